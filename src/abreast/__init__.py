@@ -1,0 +1,54 @@
+"""Did this change make it slower or wrong, and which way of running it is the fastest that is still right?
+
+Benchmark files import this module inside the measured environment, so it needs the standard library alone.
+The names that need more are imported when first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from abreast.worker.api import Timed, Work, benchmark
+from abreast.worker.errors import AbreastError, BuildError, Skip, UsageError
+
+if TYPE_CHECKING:
+    from abreast.results.run import Interrupted, Run
+    from abreast.results.store import open_run
+    from abreast.workflows.ab import ab
+    from abreast.workflows.measure import measure
+    from abreast.workflows.run import run
+
+__version__ = "0.1.0"
+__all__ = [
+    "AbreastError",
+    "BuildError",
+    "Interrupted",
+    "Run",
+    "Skip",
+    "Timed",
+    "UsageError",
+    "Work",
+    "ab",
+    "benchmark",
+    "measure",
+    "open_run",
+    "run",
+]
+
+_LATE = {
+    "Interrupted": "results.run",
+    "Run": "results.run",
+    "open_run": "results.store",
+    "ab": "workflows.ab",
+    "measure": "workflows.measure",
+    "run": "workflows.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'abreast' has no attribute {name!r}")
+    return getattr(import_module(f"abreast.{_LATE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

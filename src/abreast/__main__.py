@@ -1,0 +1,3 @@
+from abreast.cli.app import main
+
+main()

@@ -1,0 +1,44 @@
+"""The `abreast` command."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import abreast
+from abreast.cli import ab, run
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command("ab")(ab.command)
+app.command("run")(run.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"abreast {abreast.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Tell whether a change made code slower or wrong, by measuring both sides abreast."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job keeps its results too
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="abreast")
+    except abreast.AbreastError as error:
+        print(f"abreast: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"abreast: {error}", file=sys.stderr)
+        sys.exit(3)
+    except Exception:  # Python's own status, 1, would read as a finding
+        sys.excepthook(*sys.exc_info())
+        sys.exit(3)

@@ -1,0 +1,89 @@
+"""Options that mean the same in every command."""
+
+import ast
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from abreast.worker.errors import UsageError
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    md = "md"
+
+
+def option(*names: str, metavar: str | None = None, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+Texts = list[str] | None
+Paths = Annotated[
+    Texts,
+    typer.Argument(metavar="[PATH]...", help="Benchmark files or folders. Default: benchmarks/.", show_default=False),
+]
+Select = Annotated[Texts, option("-k", metavar="TEXT", help="Only cases whose id contains TEXT. Repeatable.")]
+Command = Annotated[Texts, option("--command", metavar="COMMAND", help="Benchmark a shell command. Repeatable.")]
+Smoke = Annotated[bool, option("--smoke", help="Run each case once and check it, without timing.")]
+Threshold = Annotated[
+    str | None, option("--threshold", metavar="PERCENT", help="The smallest change that matters. Default: 2%.")
+]
+Timeout = Annotated[str | None, option("--timeout", metavar="SECONDS", help="The limit for one case. Default: 600.")]
+MaxTime = Annotated[str | None, option("--max-time", metavar="TIME", help="The limit for the whole run, such as 20m.")]
+MaxPairs = Annotated[
+    int | None,
+    option("--max-pairs", metavar="N", help="Pairs of processes before a case is inconclusive. Default: 24."),
+]
+OneAtATime = Annotated[bool, option("--one-at-a-time", help="Never keep two sides in memory together.")]
+Set = Annotated[Texts, option("--set", metavar="NAME=VALUE", help="Fix a knob or a parameter. Repeatable.")]
+Device = Annotated[str | None, option("--device", metavar="NAME", help="Fix the benchmarks' parameter `device`.")]
+PytestArgs = Annotated[Texts, option("--pytest-args", metavar="TEXT", help="More arguments for pytest suites.")]
+Build = Annotated[
+    str | None,
+    option("--build", metavar="COMMAND", help="Build with this command. It may use {commit}, {out} and {python}."),
+]
+NoBuild = Annotated[bool, option("--no-build", help="Import the project from its source.")]
+Project = Annotated[
+    str | None, option("--project", metavar="FOLDER", help="The package to build, in a larger repository.")
+]
+CacheDir = Annotated[str | None, option("--cache-dir", metavar="FOLDER", help="Where builds are kept.")]
+Metadata = Annotated[Texts, option("--metadata", metavar="KEY=VALUE", help="Save this with the run. Repeatable.")]
+FailOn = Annotated[
+    str | None,
+    option(
+        "--fail-on",
+        metavar="LIST",
+        help="The findings that give exit status 1: regression and outputs (the default), inconclusive, "
+        "improvement, removed, loosened, or none.",
+    ),
+]
+Printed = Annotated[Format, option("--format", help="What standard output gets. Default: table.")]
+Output = Annotated[
+    list[Path] | None, option("-o", "--output", metavar="FILE", help="Also write a .json or .md file. Repeatable.")
+]
+
+
+def settings(given: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments as a workflow takes them. What was left out stays with the project's settings."""
+    found = {name: value for name, value in given.items() if value is not None and value is not False}
+    if found.pop("no_build", False):
+        if "build" in found:
+            raise UsageError("Give --build or --no-build, not both.")
+        found["build"] = False
+    readers: dict[str, Callable[[str], Any]] = {"set": _literal, "metadata": str}
+    for name in found.keys() & readers:
+        if bad := [text for text in found[name] if not all(text.partition("=")[:2])]:
+            raise UsageError(f"--{name} {bad[0]!r} is not of the form NAME=VALUE.")
+        found[name] = {key: readers[name](value) for key, _, value in (text.partition("=") for text in found[name])}
+    return found
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text

@@ -1,0 +1,1 @@
+"""Starts, warms, checks, alternates and stops: `engine.measure(contests, crew, budget)`."""

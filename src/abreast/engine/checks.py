@@ -1,0 +1,177 @@
+"""Decides whether a contest's lanes give the same results, and sees that they get the same inputs.
+
+Results are compared in the first pair of processes. The second pair repeats the calls under another seed, which
+shows what is random by nature. A difference that remains is looked at in further pairs before it is believed.
+"""
+
+import itertools
+import pickle
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from abreast.engine.contest import Contest, Lane
+from abreast.engine.crew import Failed
+from abreast.engine.visit import Visit
+from abreast.results.outputs import Difference, Tolerance, differences
+from abreast.worker.protocol import Evidence, Sharing, Snapshot
+
+_PAIRS, _PAIRS_IF_DIFFERENT = 2, 6
+_MAX_DIFFERENCES = 100_000
+
+
+class Check:
+    def __init__(self, contest: Contest, stem: Path, once: bool) -> None:
+        """Results and inputs wait for later pairs in files named after `stem`. `once` is for a smoke test."""
+        self._contest, self._stem, self._once = contest, stem, once
+        self._pairs = 0
+        self._random: defaultdict[Lane, dict[str, bool]] = defaultdict(dict)  # path -> its structure varies too
+        self._against_baseline: defaultdict[Lane, dict[str, Difference]] = defaultdict(dict)
+        self._against_reference: defaultdict[Lane, dict[str, Difference]] = defaultdict(dict)
+        self._compared: dict[Lane, Snapshot] = {}  # without its parts
+        self._has_reference: set[Lane] = set()
+
+    @property
+    def wanted(self) -> bool:
+        if any(lane.outputs == "differ" for lane in self._contest.running):
+            return self._pairs < _PAIRS_IF_DIFFERENT
+        has_values = any(snapshot.has_values for snapshot in self._compared.values())
+        return self._pairs < (_PAIRS if has_values and not self._once else 1)
+
+    def run(self, visit: Visit) -> None:
+        """Open every lane and judge what it gives. The lanes stay open for timing."""
+        contest = self._contest
+        found = {lane: self._examine(visit, lane) for lane in contest.running}
+        if (baseline := contest.baseline) and not self._pairs and not contest.sharing:
+            found = self._equalise_inputs(visit, baseline, found)
+        for lane, evidence in found.items():
+            self._compare(lane, evidence, found[baseline] if baseline else None)
+        self._pairs += 1
+        for lane in found:
+            self._conclude(lane)
+        if baseline and baseline.outputs == "unchecked":
+            if any(lane.outputs == "match" for lane in found):
+                baseline.outputs, baseline.outputs_reason = "match", None
+            elif len(found) > 1:
+                other = list(found)[1]
+                baseline.outputs_reason = other.outputs_reason if other.outputs == "unchecked" else None
+        for lane in found if not self.wanted else ():
+            self._file(lane).unlink(missing_ok=True)
+
+    def _examine(self, visit: Visit, lane: Lane, **options: Any) -> Evidence:
+        opened = visit.open(lane, check=True, recheck=not self._once, weigh=True, seed=self._pairs, **options)
+        assert opened.evidence
+        return opened.evidence
+
+    def _file(self, lane: Lane) -> Path:
+        return self._stem.with_suffix(f".{lane.slot}")
+
+    def _differences(self, lane: Lane, expected: Snapshot, actual: Snapshot, same_dtype: bool) -> list[Difference]:
+        tolerance = Tolerance(lane.case.rtol, lane.case.atol, same_dtype)
+        return list(itertools.islice(differences(expected, actual, tolerance), _MAX_DIFFERENCES))
+
+    def _agree(self, baseline: Lane, found: dict[Lane, Evidence]) -> bool:
+        expected, strict = found[baseline].first, self._contest.revisions
+        return not any(self._differences(lane, expected, seen.first, strict) for lane, seen in found.items())
+
+    def _equalise_inputs(self, visit: Visit, baseline: Lane, own: dict[Lane, Evidence]) -> dict[Lane, Evidence]:
+        """Where set-ups made different inputs, hand out the baseline's, unless each lane needs its own form."""
+        contest, given = self._contest, own[baseline].inputs
+        if all(seen.inputs.get(name, given[name]) == given[name] for seen in own.values() for name in given):
+            return own
+        sharing = Sharing(str(self._stem.with_suffix(".inputs")))
+        Path(sharing.path).unlink(missing_ok=True)
+        shared = {baseline: self._examine(visit, baseline, sharing=sharing)}
+        random = tuple(name for name in given if shared[baseline].inputs.get(name) != given[name])
+        agreed = self._agree(baseline, own)
+        if random or contest.revisions or not agreed:
+            sharing = sharing._replace(random=random)
+            try:
+                shared |= {lane: self._examine(visit, lane, sharing=sharing) for lane in own if lane is not baseline}
+            except Failed as failed:
+                if failed.failure.cause == "memory":
+                    raise
+                visit.recover(failed.slot)
+            else:
+                changed = [lane for lane in own if shared[lane].inputs != own[lane].inputs]
+                if changed and (not agreed or self._agree(baseline, shared)):
+                    contest.sharing = sharing
+                    for lane in set(changed) - {baseline}:
+                        lane.notes["Its set-up makes other inputs, so it was given the baseline's."] = None
+                    return shared
+            own = {lane: self._examine(visit, lane) for lane in own}
+        Path(sharing.path).unlink()
+        return own
+
+    def _compare(self, lane: Lane, seen: Evidence, baseline: Evidence | None) -> None:
+        contest = self._contest
+        if seen.reference:
+            self._has_reference.add(lane)
+            found = self._differences(lane, seen.reference, seen.first, False)
+            self._against_reference[lane] = {d.path: d for d in found} | self._against_reference[lane]
+        others = [seen.reference] if seen.reference else []
+        if baseline and lane is not contest.baseline:
+            others.append(baseline.first)
+            found = self._differences(lane, baseline.first, seen.first, contest.revisions)
+            if not found and seen.second and not self._drifts(lane, baseline):
+                later = self._differences(lane, baseline.first, seen.second, contest.revisions)
+                found = [d._replace(text=f"on the second call, {d.text}") for d in later]
+            self._against_baseline[lane] = {d.path: d for d in found} | self._against_baseline[lane]
+        elif len(contest.running) > 1 and baseline:
+            self._compared[lane] = seen.first._replace(parts={})
+        if others:
+            has_values = seen.first.has_values and any(other.has_values for other in others)
+            opaque = {kind for snapshot in (seen.first, *others) for kind in snapshot.opaque}
+            self._compared[lane] = Snapshot({}, has_values, tuple(sorted(opaque)))
+        if lane in self._compared and (lane is contest.baseline or seen.reference):
+            self._watch_for_randomness(lane, seen.first)
+
+    def _drifts(self, lane: Lane, baseline: Evidence) -> bool:
+        """Whether the baseline's own second call differs from its first, as a training step's does."""
+        return bool(baseline.second and self._differences(lane, baseline.first, baseline.second, True))
+
+    def _watch_for_randomness(self, lane: Lane, result: Snapshot) -> None:
+        if self._pairs and self._file(lane).exists():
+            with self._file(lane).open("rb") as file:
+                for difference in self._differences(lane, pickle.load(file), result, True):
+                    known = self._random[lane].get(difference.path, False)
+                    self._random[lane][difference.path] = known or difference.structural
+        else:
+            with self._file(lane).open("wb") as file:
+                pickle.dump(result, file, protocol=5)
+
+    def _conclude(self, lane: Lane) -> None:
+        baseline = self._contest.baseline
+        noise = self._random[baseline] if baseline else {}
+        own_noise = noise if baseline and lane is not baseline else self._random[lane]
+        wrong = _beyond(own_noise, self._against_reference[lane])
+        changed = _beyond(noise, self._against_baseline[lane])
+        if changed and baseline and lane in self._has_reference and not wrong and baseline.outputs == "differ":
+            changed = []  # the baseline is the one that is wrong
+        compared = self._compared.get(lane)
+        lane.outputs, lane.outputs_reason = "unchecked", None
+        if wrong or changed:
+            lane.outputs = "differ"
+            lane.outputs_reason = str(changed[0]) if changed else f"against the reference, {wrong[0]}"
+        elif compared is None or (lane is baseline and lane not in self._has_reference):
+            lane.outputs_reason = "There is no other side and no reference to compare with."
+        elif own_noise:
+            lane.outputs_reason = (
+                f"The baseline disagrees with itself from run to run, so {next(iter(own_noise))} is random."
+            )
+        else:
+            lane.outputs = "match" if compared.has_values else "unchecked"
+            if compared.opaque:
+                lane.outputs_reason = f"Objects of type {', '.join(compared.opaque)} cannot be compared."
+            elif not compared.has_values:
+                lane.outputs_reason = "The work returns nothing."
+
+
+def _beyond(noise: dict[str, bool], found: dict[str, Difference]) -> list[Difference]:
+    """The differences that randomness does not explain. Random values do not excuse another shape."""
+    shifting = tuple(f"{path}[" for path, structural in noise.items() if structural)
+    return [
+        difference
+        for path, difference in found.items()
+        if not (path in noise and (noise[path] or not difference.structural)) and not path.startswith(shifting)
+    ]

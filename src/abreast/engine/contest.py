@@ -1,0 +1,146 @@
+"""A contest is one problem with the ways of running it that are measured side by side, one in each lane."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from abreast.engine.pacing import Pace
+from abreast.results import metrics, statistics
+from abreast.results.run import Agreement, Use
+from abreast.results.statistics import Estimate, Question
+from abreast.worker.protocol import Block, CaseInfo, Failure, Sharing
+
+_MEMORY_SHARE = 0.1  # of the false alarm rate
+_ALONE_PAIRS = range(3, 8)  # processes for a case with nothing to compare it with
+_MODE_PAIRS = 10  # to tell a second speed from one odd process
+
+
+class Taken(NamedTuple):
+    process: int
+    round: int
+    use: Use
+    block: Block
+
+
+@dataclass(eq=False)
+class Lane:
+    slot: int
+    case: CaseInfo
+    name: str
+    variant: str
+    failure: Failure | None = None
+    optional: bool = False  # a pull request's base: a case that fails here is new, not broken
+    ran: bool = False
+    blocks: list[Taken] = field(default_factory=list)
+    consecutive_calls: int = 0
+    figures: dict[str, dict[int, float]] = field(default_factory=dict)  # by metric, then by process
+    units: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+    overwritten: tuple[str, ...] = ()
+    outputs: Agreement = "unchecked"
+    outputs_reason: str | None = None
+    notes: dict[str, None] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def times(self, uses: tuple[Use, ...]) -> dict[int, float]:
+        """The mean time of a call in each process."""
+        totals: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for process, _, use, block in self.blocks:
+            if use in uses:
+                totals[process][0] += sum(block.seconds) * block.batch
+                totals[process][1] += len(block.seconds) * block.batch
+        return {process: seconds / calls for process, (seconds, calls) in totals.items()}
+
+
+class Judged(NamedTuple):
+    estimate: Estimate
+    question: Question
+    pairs: int
+
+
+@dataclass(eq=False)
+class Contest:
+    id: str
+    lanes: list[Lane]  # the first is the baseline
+    threshold: float
+    timeout: float
+    revisions: bool = False  # the lanes run one benchmark on different code, not different benchmark variants
+    risk: float = statistics.FALSE_ALARM_RATE  # of a false alarm, in each lane
+    one_at_a_time: bool = False
+    sharing: Sharing | None = None
+    pace: Pace = field(default_factory=Pace)
+    visits: int = 0
+    pairs: int = 0
+    seconds: float = 0.0
+
+    @property
+    def running(self) -> list[Lane]:
+        return [lane for lane in self.lanes if lane.failure is None]
+
+    @property
+    def baseline(self) -> Lane | None:
+        return self.lanes[0] if self.lanes[0].failure is None else None
+
+    @property
+    def metric(self) -> str:
+        return self.lanes[-1].case.metric
+
+    @property
+    def uses(self) -> tuple[Use, ...]:
+        """The samples that count. On a machine that is never quiet, disturbed ones are all there is."""
+        return ("kept", "disturbed") if self.pace.never_quiet else ("kept",)
+
+    def observations(self, lane: Lane, metric: str) -> dict[int, float]:
+        return lane.times(self.uses) if metric == "time" else lane.figures.get(metric, {})
+
+    def judge(self, lane: Lane, metric: str) -> Judged | None:
+        if self.baseline in (None, lane):
+            return None
+        baseline, own = self.observations(self.lanes[0], metric), self.observations(lane, metric)
+        if not baseline.keys() & own.keys():
+            return None
+        risk = self.risk * (1 - _MEMORY_SHARE if metric == self.metric else _MEMORY_SHARE)
+        if metric == "time":
+            baseline, own = metrics.logarithms(baseline), metrics.logarithms(own)
+            question = Question.about_ratios(self.threshold, risk)
+        else:
+            floor = metrics.MEMORY_FLOOR if metric == "peak_memory" else 0.0
+            question = metrics.value_question(baseline, self.threshold, floor, risk)
+        differences = metrics.paired(baseline, own)
+        estimate = statistics.judge(differences, question)
+        if metric == "time" and not self.pace.has_looked:
+            estimate = estimate._replace(verdict="inconclusive")
+        return Judged(estimate, question, len(differences))
+
+    def needs_more(self, metric: str, max_pairs: int) -> bool:
+        """Whether the metric should be observed in another pair of processes."""
+        if self.pairs >= statistics.MIN_PAIRS and self.seconds > self.timeout * len(self.running):
+            return False
+        if self.pairs >= 4 * max_pairs:
+            return False
+        return any(self._lane_needs_more(lane, metric, max_pairs) for lane in self.running)
+
+    def _lane_needs_more(self, lane: Lane, metric: str, max_pairs: int) -> bool:
+        seen = self.observations(lane, metric)
+        if metric == "time" and 0 < len(seen) < min(_MODE_PAIRS, max_pairs):
+            two = statistics.modes(list(seen.values()))
+            if two and min(map(len, two)) == 1:
+                return True
+        if self.baseline is None or len(self.running) == 1:
+            return metric == self.metric and self._is_vague(seen, metric)
+        if lane is self.baseline:
+            return False
+        if (judged := self.judge(lane, metric)) is None:
+            return metric == "time" or (metric == self.metric and not self.pairs)
+        estimate, question, pairs = judged
+        if metric != self.metric and question.low <= estimate.center <= question.high:
+            return False  # memory holds a case up only where it seems to have changed
+        return statistics.needs_more(estimate, pairs, question, max_pairs)
+
+    def _is_vague(self, seen: dict[int, float], metric: str) -> bool:
+        if metric != "time":
+            return self.pairs < _ALONE_PAIRS.start
+        if len(seen) not in _ALONE_PAIRS:
+            return len(seen) < _ALONE_PAIRS.start
+        middle, _, high = statistics.interval(list(metrics.logarithms(seen).values()))
+        return high - middle > self.threshold or not self.pace.has_looked

@@ -1,0 +1,72 @@
+"""A crew that runs its work in this process, for notebooks."""
+
+import random
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from abreast.engine.crew import Failed, OutOfTime
+from abreast.worker import seeds, system
+from abreast.worker.api import Work
+from abreast.worker.exercise import Exercise, Job
+from abreast.worker.protocol import Close, Closed, Open, Time
+from abreast.worker.suites.case import failure
+
+
+class LocalCrew:
+    """Slots share their arguments here, so each request leaves them as it found them."""
+
+    def __init__(self, works: Sequence[Work], deadline: float) -> None:
+        self._works, self._deadline = works, deadline
+        self._open: dict[int, Exercise] = {}
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def start(self, slots: Sequence[int], files: Iterable[str]) -> None:
+        pass
+
+    def revive(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+    def is_crowded(self, peak: int, others: int) -> bool:
+        return False
+
+    def ask(self, slot: int, request: Open | Time | Close, timeout: float) -> Any:
+        if isinstance(request, Close):
+            return Closed()
+        if self.now() > self._deadline:
+            raise OutOfTime
+        try:
+            if isinstance(request, Time):
+                return self._open[slot].time(request._replace(cpu=None))
+            # The caller's own seeds would be lost, so only the calls whose results are compared are seeded.
+            self._open[slot] = Exercise(Job(self._works[slot]), seeds.seed if request.check else lambda _: None)
+            scale = system.Scale.if_possible() if request.weigh and request.check else None
+            return self._open[slot].open(request, scale)
+        except Exception as error:
+            raise Failed(slot, failure(error)._replace(cause="case")) from error
+        finally:
+            self._open[slot].restore()
+
+
+class RandomState:
+    """Puts the global random generators back as they were."""
+
+    def __enter__(self) -> None:
+        numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+        self._states = [(random.setstate, random.getstate())]
+        if numpy:
+            self._states.append((numpy.set_state, numpy.get_state()))
+        if torch:
+            self._states.append((torch.set_rng_state, torch.get_rng_state()))
+            if torch.cuda.is_initialized():
+                self._states.append((torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+
+    def __exit__(self, *_: object) -> None:
+        for restore, state in self._states:
+            restore(state)

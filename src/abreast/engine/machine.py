@@ -1,0 +1,45 @@
+"""Facts about this machine."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def facts() -> dict[str, Any]:
+    cpu = platform.machine()
+    with contextlib.suppress(OSError):
+        named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        cpu = named[1] if named else cpu
+    return {
+        "cpu": cpu,
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "memory": psutil.virtual_memory().total,
+        "system": f"{platform.system()} {platform.release()}",
+        "architecture": platform.machine(),
+    }
+
+
+def available_memory() -> int:
+    """Bytes that can still be taken, within the container's limit if there is one."""
+    available = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):  # the limit is "max" where there is none
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        used = int(Path("/sys/fs/cgroup/memory.stat").read_text().split()[1])  # "anon", the first line
+        available = min(available, limit - used)
+    return available
+
+
+@functools.cache
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
+
+
+def current_cpu() -> int | None:
+    """The core that the kernel chose for this process, which is the one most likely to be free."""
+    return int(_process(os.getpid()).cpu_num()) if psutil.LINUX else None

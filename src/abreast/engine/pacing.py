@@ -1,0 +1,247 @@
+"""How long to time a case in one pair of processes: past its warm-up, and long enough to meet its slow calls."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+from abreast.results.run import Use
+from abreast.worker.protocol import Block, Time
+from abreast.worker.timer import UNROLL
+
+Round = Sequence[Block]
+"""One block from each lane."""
+
+LOOK_CALLS = 32
+"""No verdict is given before one process has made this many calls in a row, time allowing."""
+
+_BATCH_UNDER, _BATCH_SECONDS = 5e-6, 5e-5  # calls too short to time singly, and the length of their samples
+_BLOCK_SECONDS = (1.5e-3, 1e-2)
+_MAX_SAMPLES = 2000  # in a visit, unless slow calls are so rare that it takes more
+_SETTLED = 1.05
+_SLOW_CALL = 1.0  # seconds, past which a warm-up call is worth saving
+
+
+class Span(NamedTuple):
+    """Seconds for each lane of a contest."""
+
+    visit: float  # an ordinary visit
+    look: float  # the one long visit that every case gets
+    limit: float  # the most that any visit plans for
+
+
+@dataclass
+class Tally:
+    """A lane's calls so far, and those among them that were far slower than their neighbours."""
+
+    calls: int = 0
+    seconds: float = 0.0
+    slow_calls: int = 0
+    slow_seconds: float = 0.0
+
+    def plus(self, blocks: Sequence[Block]) -> "Tally":
+        samples = [(seconds, block.batch) for block in blocks for seconds in block.seconds]
+        if len(samples) < 3:
+            return self
+        usual = median(seconds for seconds, _ in samples)
+        bar = usual + max(0.25 * usual, 8 * median(abs(seconds - usual) for seconds, _ in samples))
+        slow = [(seconds - usual) * batch for seconds, batch in samples if seconds > bar]
+        return Tally(
+            self.calls + sum(batch for _, batch in samples),
+            self.seconds + sum(seconds * batch for seconds, batch in samples),
+            self.slow_calls + len(slow),
+            self.slow_seconds + sum(slow),
+        )
+
+    def period(self, share: float) -> float:
+        """Calls from one slow call to the next, or zero if they add less than `share` to the mean."""
+        return self.calls / self.slow_calls if self.slow_seconds > share * self.seconds else 0.0
+
+
+@dataclass
+class Pace:
+    """What earlier visits to a contest have shown. Lanes are known by their slot."""
+
+    costs: dict[int, float] = field(default_factory=dict)
+    tallies: dict[int, Tally] = field(default_factory=dict)
+    warm_ups: list[dict[int, int]] = field(default_factory=list)  # calls, in each pair's first visit
+    looked: set[int] = field(default_factory=set)
+    has_looked: bool = False
+    first_call_will_do: bool = False
+    unsettled: bool = False
+    quiet_visits: int = 0
+    spoilt_visits: int = 0
+    spoilt_seconds: float = 0.0
+    never_quiet: bool = False
+
+    def count_visit(self, quiet: bool, seconds: float) -> None:
+        self.quiet_visits += quiet
+        self.spoilt_visits += not quiet
+        self.spoilt_seconds += 0 if quiet else seconds
+        if self.spoilt_visits > 3 * self.quiet_visits and (self.spoilt_visits >= 12 or self.spoilt_seconds > 10):
+            self.never_quiet = True
+
+
+class Schedule:
+    """Plans one visit round by round, from what the rounds so far have shown."""
+
+    def __init__(
+        self,
+        pace: Pace,
+        span: Span,
+        threshold: float,
+        slots: Sequence[int],
+        firsts: Round,
+        batchable: bool,
+        draw: random.Random,
+    ) -> None:
+        self._pace, self._span, self._slots, self._firsts = pace, span, slots, firsts
+        self._batchable, self._draw = batchable, draw
+        self._share = min(threshold, 0.02) / 2
+        self._looking = not pace.looked.issuperset(slots)
+        self._costs = [pace.costs.get(slot, first.wall) for slot, first in zip(slots, firsts, strict=True)]
+        self._stretch = draw.uniform(1, 1.25)
+        self._warm = [max((seen.get(slot, 0) for seen in pace.warm_ups[-2:]), default=0) for slot in slots]
+        # Start at a random point between two slow calls, or every process would meet the same number of them.
+        phase = draw.random()
+        self._skip = [phase * pace.tallies.get(slot, Tally()).period(self._share) for slot in slots]
+        self._rounds: list[Round] = []
+        self._levels: list[list[float]] = []
+        self._review_at = self._start = self._settled = 0
+        self._enough = False
+
+    def requests(self, cpu: int | None) -> list[Time]:
+        """The next round. Lanes of like speed make the same calls, so that their state keeps in step."""
+        seconds = (self._span.look if self._looking else self._span.visit) / 8
+        seconds = min(max(seconds, _BLOCK_SECONDS[0]), _BLOCK_SECONDS[1]) * self._draw.uniform(0.8, 1.25)
+        requests = []
+        for cost in self._like_costs():
+            batch = self._batch(cost)
+            samples = min(max(1, round(seconds / cost / batch)), round(_MAX_SAMPLES / 16 * self._draw.uniform(0.8, 1)))
+            requests.append(Time(samples, batch, cpu))
+        return requests
+
+    def add(self, blocks: Round) -> None:
+        self._rounds.append(blocks)
+        self._levels.append([median(block.seconds) for block in blocks])
+        recent = [blocks for blocks in self._rounds[-5:] if _is_quiet(blocks)] or self._rounds[-5:]
+        if _is_quiet(recent[0]) or not self._pace.costs:
+            walls = ([blocks[lane].wall for blocks in recent] for lane in range(len(self._slots)))
+            self._costs = [max(sorted(lane)[(len(lane) - 1) // 2], 1e-9) for lane in walls]
+
+    def is_over(self) -> bool:
+        count, slowest = len(self._rounds), max(self._costs)
+        least = 4 if slowest < 0.02 else 3 if self._looking else 2 if slowest < _SLOW_CALL else 1
+        if count < max(least, self._review_at) or (count % 2 and slowest < _SLOW_CALL):
+            return False
+        self._review_at = count + count // 8
+        usable = [place for place in range(count) if self._pace.never_quiet or _is_quiet(self._rounds[place])]
+        self._settled = self._first_settled(usable)
+        self._start = max([self._settled, *(self._reach(lane, calls) for lane, calls in enumerate(self._skip))])
+        kept = [self._rounds[place] for place in usable if place >= self._start]
+        planned = 0.0
+        self._enough = len(kept) >= max(1, least - 1)
+        for lane, cost in enumerate(self._like_costs()):
+            wanted = self._wanted(lane, cost, kept)
+            in_all = wanted + min(1.5 * self._warm[lane], self._span.limit / cost) + self._skip[lane]
+            self._enough &= _calls(kept, lane) >= wanted and _calls(self._rounds, lane) >= in_all - 1
+            planned = max(planned, max(in_all, least) * cost, least * _BLOCK_SECONDS[0])
+        if self._enough:
+            return True
+        spoilt = [blocks for blocks in self._rounds if not _is_quiet(blocks) and not self._pace.never_quiet]
+        if _seconds(spoilt) > 2 * planned + 0.01:  # come back when the neighbour has gone
+            self._enough = not self._looking and len(kept) >= max(2, least - 1) and not any(self._skip)
+            return True
+        if _seconds(self._rounds) > max(4 * planned, self._span.limit):
+            self._pace.unsettled = self._enough = True
+            self._start = min(self._start, count // 2)
+        return self._enough
+
+    def finish(self, fresh: bool) -> list[Use]:
+        """What each round is good for. `fresh` marks a case's first visit in these processes."""
+        pace = self._pace
+        uses: list[Use] = [
+            "warmup" if place < self._start else "kept" if self._enough and _is_quiet(blocks) else "disturbed"
+            for place, blocks in enumerate(self._rounds)
+        ]
+        pace.costs |= zip(self._slots, self._costs, strict=True)
+        counted = [blocks for blocks, use in zip(self._rounds, uses, strict=True) if use == "kept"]
+        if not pace.never_quiet:
+            pace.count_visit(self._enough, _seconds(self._rounds))
+        else:
+            counted = self._rounds[self._start :]
+        if not self._enough:
+            return uses
+        for lane, slot in enumerate(self._slots):
+            pace.tallies[slot] = self._tally(lane, counted)
+        if fresh:
+            warming = self._rounds[: self._settled]
+            pace.warm_ups.append({slot: _calls(warming, lane) for lane, slot in enumerate(self._slots)})
+        if self._looking:
+            pace.looked.update(self._slots)
+            pace.has_looked = True
+            pace.first_call_will_do = (
+                fresh and not self._start and all(map(self._needs_no_warm_up, range(len(self._slots))))
+            )
+        return uses
+
+    def _needs_no_warm_up(self, lane: int) -> bool:
+        steady = [self._firsts[lane].seconds[0], *(level[lane] for level in self._levels)]
+        return min(steady) > _SLOW_CALL and max(steady) < 1.03 * min(steady)
+
+    def _like_costs(self) -> list[float]:
+        slowest = max(*self._costs, 1e-9)
+        return [slowest if cost > slowest / 2 else max(cost, 1e-9) for cost in self._costs]
+
+    def _batch(self, cost: float) -> int:
+        return UNROLL * math.ceil(_BATCH_SECONDS / cost / UNROLL) if self._batchable and cost < _BATCH_UNDER else 1
+
+    def _tally(self, lane: int, rounds: Sequence[Round]) -> Tally:
+        return self._pace.tallies.get(self._slots[lane], Tally()).plus([blocks[lane] for blocks in rounds])
+
+    def _wanted(self, lane: int, cost: float, kept: Sequence[Round]) -> float:
+        """Calls to keep. They are counted, not timed: a clock would tend to run out just after a slow call."""
+        most = _MAX_SAMPLES * self._batch(cost)
+        wanted = min(self._span.visit / cost, most / 4)
+        if self._looking:
+            wanted = max(wanted, min(self._span.look / cost, most), LOOK_CALLS)
+        tally = self._tally(lane, kept)
+        # One slow call may be the machine's doing, and then a longer visit dilutes it. If it recurs, meet several.
+        periods = 1.5 if tally.slow_calls < 2 else 4
+        wanted = max(wanted, min(tally.period(self._share) * periods * self._stretch, 20 * most))
+        return min(wanted, self._span.limit / cost)
+
+    def _first_settled(self, usable: list[int]) -> int:
+        """The first round by which every lane has come down to the level of its last rounds."""
+        if len(usable) < 3:
+            return 0
+        last = usable[-max(3, len(usable) // 4) :]
+        settled = 0
+        for lane in range(len(self._slots)):
+            bar = _SETTLED * median(self._levels[place][lane] for place in last)
+            reached = next(place for place in usable if self._levels[place][lane] <= bar)
+            settled = max(settled, 0 if reached == usable[0] else reached)
+        return settled
+
+    def _reach(self, lane: int, calls: float) -> int:
+        """How many rounds it took the lane to make so many calls."""
+        for place, blocks in enumerate(self._rounds):
+            if calls < 1:
+                return place
+            calls -= _calls([blocks], lane)
+        return len(self._rounds)
+
+
+def _is_quiet(blocks: Round) -> bool:
+    return not any(block.disturbed for block in blocks)
+
+
+def _calls(rounds: Sequence[Round], lane: int) -> int:
+    return sum(len(blocks[lane].seconds) * blocks[lane].batch for blocks in rounds)
+
+
+def _seconds(rounds: Sequence[Round]) -> float:
+    """Taken by the slowest lane."""
+    return sum(max(block.wall * len(block.seconds) * block.batch for block in blocks) for blocks in rounds)

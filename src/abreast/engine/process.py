@@ -1,0 +1,135 @@
+"""One worker process, which is paused whenever it is not being asked for something."""
+
+import contextlib
+import os
+import pickle
+import re
+import select
+import signal
+import tempfile
+import time
+from typing import Any
+
+from abreast.engine.crew import OutOfTime
+from abreast.engine.sides.side import Side
+from abreast.engine.supervisor import Supervisor
+from abreast.worker.protocol import Failure, receive, send
+
+_ENTRY = "from abreast.worker.serve import main; main()"
+_POLL_SECONDS = 0.2
+_GRACE_SECONDS = 10.0  # for clean-ups, such as a pytest session's fixtures
+_LOG_LIMIT = 1 << 20
+
+
+class WorkerProcess:
+    def __init__(self, side: Side, hash_seed: int, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self.busy = False
+        their_requests, requests = os.pipe()
+        replies, their_replies = os.pipe()
+        self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
+        self._ready = select.poll()
+        self._ready.register(replies, select.POLLIN)
+        self._log = tempfile.TemporaryFile("a+b", buffering=0, dir=supervisor.scratch)  # noqa: SIM115
+        try:
+            with open(os.devnull, "wb") as nowhere:
+                self._process = supervisor.spawn(
+                    [side.python, "-c", _ENTRY, str(their_requests), str(their_replies)],
+                    cwd=side.cwd,
+                    env={"PYTHONHASHSEED": str(hash_seed), **side.variables},
+                    stdout=nowhere,
+                    stderr=self._log,
+                    pass_fds=(their_requests, their_replies),
+                )
+        finally:
+            os.close(their_requests)
+            os.close(their_replies)
+        self.pid = self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    def send(self, request: object) -> None:
+        self.busy = True
+        self._signal(signal.SIGCONT)
+        with contextlib.suppress(BrokenPipeError):  # `receive` will say why
+            send(self._requests, request)
+
+    def receive(self, timeout: float) -> Any:
+        """The reply, or a Failure if the worker dies or takes too long."""
+        waited = 0.0  # counted in steps, so that time spent suspended is not held against the worker
+        while time.monotonic() < self._supervisor.deadline:
+            if self._ready.poll(1000 * min(_POLL_SECONDS, timeout - waited)):
+                return self._read()
+            if self._process.poll() is not None:  # a child of its own holds the pipe open
+                return self._died()
+            if (waited := waited + _POLL_SECONDS) >= timeout:
+                return self._timed_out(timeout)
+            self._cap_log()
+        raise OutOfTime
+
+    def dismiss(self) -> None:
+        """Tell the worker to clean up and leave."""
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
+        self._signal(signal.SIGKILL if self.busy else signal.SIGCONT)
+
+    def end(self) -> None:
+        waited = 0.0
+        while waited < _GRACE_SECONDS and self._process.poll() is None and not self._ready.poll(20):
+            waited += 0.02
+        self._supervisor.end(self._process)
+        self._replies.close()
+        self._log.close()
+
+    def _read(self) -> Any:
+        try:
+            reply = receive(self._replies)
+        except (EOFError, pickle.UnpicklingError):
+            return self._died()
+        # Idle thread pools spin for up to 100 ms, and would take a core from the side being timed.
+        self._signal(signal.SIGSTOP)
+        _, status = os.waitpid(self.pid, os.WUNTRACED)
+        if not os.WIFSTOPPED(status):
+            self._process.returncode = os.waitstatus_to_exitcode(status)
+        self.busy = False
+        self._cap_log()
+        return reply
+
+    def _signal(self, number: int) -> None:
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+    def _cap_log(self) -> None:
+        if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
+            self._log.truncate(0)
+
+    def _last_words(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
+        return self._log.read(20_000).decode(errors="replace")
+
+    def _place(self) -> str:
+        """The innermost frame of the stack that the worker dumped last."""
+        stack = self._last_words().rpartition("(most recent call first):")[2]
+        frame = re.match(r'\s*File "(.+)", line (\d+)', stack)
+        return f" ({os.path.basename(frame[1])}:{frame[2]})" if frame else ""
+
+    def _timed_out(self, timeout: float) -> Failure:
+        os.kill(self.pid, signal.SIGUSR2)
+        time.sleep(0.1)
+        self._supervisor.end(self._process)
+        return Failure("timeout", f"It did not finish within {timeout:g} s{self._place()}.")
+
+    def _died(self) -> Failure:
+        with contextlib.suppress(Exception):
+            self._process.wait(1)
+        self._supervisor.end(self._process)
+        status = self._process.returncode
+        if status == -signal.SIGKILL:
+            return Failure("failed", "The process was killed, most likely for lack of memory.", "memory")
+        if status < 0:
+            return Failure("failed", f"The process crashed: {signal.strsignal(-status)}{self._place()}.")
+        last = self._last_words().strip().rpartition("\n")[2][-300:]
+        return Failure("failed", f"The process exited with status {status}. {last}".strip())

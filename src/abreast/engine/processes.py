@@ -1,0 +1,116 @@
+"""A crew of worker processes."""
+
+import random
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from abreast.engine import machine
+from abreast.engine.crew import Failed
+from abreast.engine.process import WorkerProcess
+from abreast.engine.sides.side import Side
+from abreast.engine.supervisor import Supervisor
+from abreast.worker.protocol import Close, Failure, Listing, Load, Open, SuiteFile, Time
+
+_LEAST_LOAD_TIMEOUT = 60.0
+_LARGE = 64 << 20
+
+
+class ProcessCrew:
+    def __init__(
+        self, sides: Sequence[Side], load: Load, supervisor: Supervisor, timeout: float, one_at_a_time: bool = False
+    ) -> None:
+        """`load` gives the files and options for every worker. With one side, every slot runs on that side."""
+        self._sides, self._load, self._supervisor = sides, load, supervisor
+        self._load_timeout = max(timeout, _LEAST_LOAD_TIMEOUT)
+        self.one_at_a_time = one_at_a_time
+        self._workers: dict[int, WorkerProcess] = {}
+        self._listings: dict[int, Listing | Failure] = {}
+        self._unloadable: set[tuple[int, str]] = set()  # files whose import kills a side's worker
+        self._files: set[str] = set()
+        self._draw = random.Random()
+        self._hash_seed = self._draw.randrange(1, 1 << 32)
+        supervisor.cleanup.callback(self.stop)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def discover(self) -> list[Listing]:
+        """What each side finds in the files. The workers stay, to serve as the first pair."""
+        slots, labels = range(len(self._sides)), [file.label for file in self._load.files]
+        found: list[Listing | Failure] = []
+        if not self.one_at_a_time:
+            self.start(slots, labels)
+            found = [self._listings[slot] for slot in slots]
+            failures = [f for one in found for f in ([one] if isinstance(one, Failure) else one.failures.values())]
+            self.one_at_a_time = len(slots) > 1 and any(failure.cause == "memory" for failure in failures)
+        if self.one_at_a_time:
+            found = [self._list_alone(slot, labels) for slot in slots]
+        return [
+            listing if isinstance(listing, Listing) else self._list_each(slot, labels, listing)
+            for slot, listing in enumerate(found)
+        ]
+
+    def _list_alone(self, slot: int, labels: Sequence[str]) -> Listing | Failure:
+        self.stop()
+        self.start([slot], labels)
+        listing = self._listings[slot]
+        self.stop()
+        return listing
+
+    def _list_each(self, slot: int, labels: Sequence[str], failure: Failure) -> Listing:
+        """Find the files whose import crashes or hangs, and list the others."""
+        whole = Listing([], {})
+        for label in labels:
+            listing = self._list_alone(slot, [label]) if len(labels) > 1 else failure
+            if isinstance(listing, Failure):
+                self._unloadable.add((slot % len(self._sides), label))
+                listing = Listing([], {label: listing})
+            whole.cases.extend(listing.cases)
+            whole.failures.update(listing.failures)
+        return whole
+
+    def start(self, slots: Sequence[int], files: Iterable[str]) -> None:
+        files = set(files)
+        if not files <= self._files or not all(worker.alive for worker in self._workers.values()):
+            self.stop()
+        if not self._workers:
+            self._files = files
+        new = [slot for slot in slots if slot not in self._workers]
+        for slot in new:
+            place = slot % len(self._sides)
+            side = self._sides[place]
+            scratch = self._supervisor.scratch / f"side-{id(side)}"
+            scratch.mkdir(exist_ok=True)
+            chosen = tuple(file for file in self._load.files if self._is_wanted(place, file))
+            self._workers[slot] = WorkerProcess(side, self._hash_seed, self._supervisor)
+            self._workers[slot].send(self._load._replace(files=chosen, scratch=str(scratch), tree=str(side.folder)))
+        for slot in new:
+            self._listings[slot] = self._workers[slot].receive(self._load_timeout)
+
+    def _is_wanted(self, place: int, file: SuiteFile) -> bool:
+        return file.label in self._files and (place, file.label) not in self._unloadable
+
+    def revive(self) -> None:
+        if self._workers and not all(worker.alive for worker in self._workers.values()):
+            self.start(list(self._workers), self._files)
+
+    def stop(self) -> None:
+        workers, self._workers = self._workers, {}
+        for worker in workers.values():
+            worker.dismiss()
+        for worker in workers.values():
+            worker.end()
+        self._hash_seed = self._draw.randrange(1, 1 << 32)
+
+    def ask(self, slot: int, request: Open | Time | Close, timeout: float) -> Any:
+        reply = self._listings[slot]
+        if not isinstance(reply, Failure):
+            self._workers[slot].send(request)
+            reply = self._workers[slot].receive(timeout)
+        if isinstance(reply, Failure):
+            raise Failed(slot, reply)
+        return reply
+
+    def is_crowded(self, peak: int, others: int) -> bool:
+        return peak > _LARGE and 1.2 * peak * others > machine.available_memory()

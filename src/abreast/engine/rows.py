@@ -1,0 +1,96 @@
+"""Turns contests, finished or not, into a run's rows and samples."""
+
+from abreast.engine.contest import Contest, Lane
+from abreast.results import metrics
+from abreast.results.run import Metric, Row, Samples
+from abreast.results.statistics import Verdict
+from abreast.worker.protocol import Status
+
+
+def rows(contest: Contest, smoke: bool, unreached: str) -> list[Row]:
+    """`unreached` is the reason given for a lane that never got its turn."""
+    return [_row(contest, lane, smoke, unreached) for lane in contest.lanes]
+
+
+def samples(lane: Lane) -> Samples:
+    columns = Samples(id=lane.case.id, variant=lane.variant, seconds=[], calls=[], process=[], round=[], use=[])
+    for process, number, use, block in lane.blocks:
+        count = len(block.seconds)
+        columns["seconds"] += block.seconds
+        columns["calls"] += [block.batch] * count
+        columns["process"] += [process] * count
+        columns["round"] += [number] * count
+        columns["use"] += [use] * count
+    return columns
+
+
+def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
+    measured = {} if smoke or lane.failure else _metrics(contest, lane)
+    status, reason = _status(contest, lane, bool(lane.ran if smoke else contest.metric in measured), unreached)
+    measured = measured if status == "ok" else {}
+    verdicts: list[Verdict | None] = [metric["verdict"] for metric in measured.values()]
+    checked = status == "ok" or lane.outputs == "differ"
+    return Row(
+        id=lane.case.id,
+        case=lane.name,
+        params=lane.case.params,
+        variant=lane.variant,
+        status=status,
+        reason=reason and reason.encode(errors="backslashreplace").decode(),
+        metrics=measured,
+        verdict="worse" if "worse" in verdicts else next(iter(verdicts), None),
+        outputs=lane.outputs if checked else "unchecked",
+        outputs_reason=lane.outputs_reason if checked else None,
+        comparison=contest.id,
+        baseline=lane is contest.lanes[0],
+        threshold=contest.threshold,
+        accepted=None,
+        notes=[*lane.notes, *_notes(contest, measured.get("time"))],
+    )
+
+
+def _status(contest: Contest, lane: Lane, measured: bool, unreached: str) -> tuple[Status, str | None]:
+    if lane.failure is None:
+        if lane.ran and contest.pairs and contest.metric == "peak_memory" and not measured:
+            return "unsupported", "Peak memory can be read on Linux only."
+        return ("ok", None) if measured else ("skipped", unreached)
+    status, reason, cause = lane.failure
+    if lane.optional and status != "skipped" and cause != "origin" and contest.running:
+        return "skipped", f"New: it does not run on the base. {reason}"
+    return status, reason
+
+
+def _metrics(contest: Contest, lane: Lane) -> dict[str, Metric]:
+    found: dict[str, Metric] = {}
+    for name in dict.fromkeys([contest.metric, "peak_memory"]):
+        judged = contest.judge(lane, name)
+        estimate = judged.estimate if judged else None
+        baseline = contest.observations(contest.lanes[0], name) if judged else None
+        own = contest.observations(lane, name)
+        if name != "time":
+            if own:
+                found[name] = metrics.value_metric(lane.units[name], own, baseline, estimate)
+            continue
+        # A run that was cut short may hold disturbed samples alone. They give a time, but no comparison.
+        uses = contest.uses if own else ("kept", "disturbed")
+        if own := own or lane.times(uses):
+            blocks = [taken.block for taken in lane.blocks if taken.use in uses]
+            seconds = [sample for block in blocks for sample in block.seconds]
+            calls = [len(block.seconds) * block.batch for block in blocks]
+            time = found["time"] = metrics.time_metric(own, seconds, calls, baseline, estimate)
+            time["consecutive_calls"] = lane.consecutive_calls
+            if contest.baseline not in (None, lane):
+                time["verdict"] = time["verdict"] or "inconclusive"
+            found |= metrics.rate_metrics(time, lane.counts, contest.lanes[0].counts)
+    return found
+
+
+def _notes(contest: Contest, time: Metric | None) -> list[str]:
+    pace = contest.pace
+    notes = {
+        "It has two modes: its speed flips from process to process.": time and time["modes"],
+        "Its timings had not settled when warm-up ran out of time.": time and pace.unsettled,
+        "Other processes took its cores throughout, so its times are too long.": time and pace.never_quiet,
+        "The sides ran one at a time, each in a process of its own.": contest.one_at_a_time,
+    }
+    return [note for note, holds in notes.items() if holds]

@@ -1,0 +1,184 @@
+"""Builds a version of the project, once for its content.
+
+Every build of a project runs at the same path, so that ccache hits and an incremental build stays one.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from abreast.engine.sides.cache import Cache, digest
+from abreast.engine.sides.checkout import check_out
+from abreast.engine.sides.dependencies import Layers, Wanted, distributions, parse_requirements, redact
+from abreast.engine.sides.git import without_git_locators
+from abreast.engine.sides.installer import uv
+from abreast.engine.sides.interpreters import editable_source
+from abreast.engine.sides.project import Project
+from abreast.engine.sides.side import activated
+from abreast.engine.sides.source import Source
+from abreast.engine.supervisor import Supervisor
+from abreast.worker.errors import BuildError
+
+# An extension must be compiled against the very framework that it will run with.
+_FRAMEWORKS = re.compile(r"""^\s*(?:import |from )?(torch|jaxlib|tensorflow)(?![\w-])""", re.MULTILINE)
+_BUILD_VARIABLES = re.compile(r"CC|CXX|DEBUG|\w*FLAGS|(CMAKE|USE|BUILD|TORCH_CUDA)_\w+|CUDA_HOME")
+_WHEEL_PLACES = ("*.whl", "dist/*.whl", "wheelhouse/*.whl", "target/wheels/*.whl", "*/dist/*.whl")
+
+
+class Build(NamedTuple):
+    """One of the two is there."""
+
+    site: Path | None  # the installed package
+    tree: Path | None  # the source, with what was built inside it
+
+
+class Order(NamedTuple):
+    label: str
+    source: Source
+    project: Project
+    place: Path  # of the project, within the source
+    home: Path  # where a command runs, within the source
+    command: str | None
+    benchmarks: tuple[str, ...]  # beginnings of the paths of benchmark code, whose edits need no new build
+
+    def is_benchmark(self, path: str) -> bool:
+        return path.endswith(".py") and path.startswith(self.benchmarks)
+
+    @property
+    def commit(self) -> str:
+        """Edits have no commit. Saying so keeps a command from fetching the wheel of the code without them."""
+        edited = not all(map(self.is_benchmark, self.source.edited))
+        return (self.source.commit or "none") + ("-dirty" if edited else "")
+
+
+class Builder(NamedTuple):
+    cache: Cache
+    supervisor: Supervisor
+    announce: Callable[[str], None]
+
+    def build(self, order: Order, layers: Layers) -> Build:
+        interpreter = layers.interpreter
+        frameworks = _FRAMEWORKS.findall("\n".join([*order.project.build_requires, order.project.setup_text]))
+        versions = {name: found.version for name in [*frameworks, "numpy"] if (found := layers.find(name))}
+        key = digest(
+            {path: entry for path, entry in order.source.files.items() if not order.is_benchmark(path)},
+            [order.place, order.home, order.command, "{commit}" in (order.command or "") and order.commit],
+            [interpreter.path, interpreter.abi, versions],
+            {name: value for name, value in os.environ.items() if _BUILD_VARIABLES.fullmatch(name)},
+        )
+        isolated = not versions.keys() & set(frameworks)
+        entry = self.cache.entry(f"build-{key}", lambda entry: self._fill(entry, order, layers, isolated))
+        return Build(*(path if path.exists() else None for path in (entry / "site-packages", entry / "tree")))
+
+    def _fill(self, entry: Path, order: Order, layers: Layers, isolated: bool) -> None:
+        self.announce(f"Building {order.label}")
+        with self.cache.exclusive(f"workshop-{digest(order.source.folder)}") as workshop:
+            tree, out, stamp = workshop / "tree", workshop / "out", workshop / "finished"
+            if order.command and stamp.exists():
+                # Some build tools compare times in whole seconds, and would take a changed file for built.
+                time.sleep(min(1, max(0, int(stamp.stat().st_mtime) + 1.02 - time.time())))
+            check_out(order.source, tree, clean=not order.command)
+            shutil.rmtree(out, ignore_errors=True)
+            out.mkdir()
+            began = (workshop / "out").stat().st_mtime
+            try:
+                if order.command:
+                    self._run_command(order, layers, workshop)
+                else:
+                    self._make_wheel(order, layers, workshop, isolated)
+            finally:
+                stamp.touch()
+            fresh = [w for p in _WHEEL_PLACES for w in (tree / order.home).glob(p) if w.stat().st_mtime > began]
+            site = entry / "site-packages"
+            if wheels := sorted(out.glob("*.whl")) or fresh:
+                python = layers.interpreter.path
+                arguments: list[str | Path] = [
+                    "pip",
+                    "install",
+                    "--no-deps",
+                    "--no-cache",
+                    "--python",
+                    python,
+                    "--target",
+                    site,
+                ]
+                uv(self.supervisor, f"Installing the build of {order.label}", [*arguments, *wheels], workshop)
+            elif any(out.iterdir()):
+                shutil.move(out, site)
+            elif filled := _installed_by_command(workshop / "python"):
+                shutil.move(filled, site)
+            else:
+                shutil.copytree(tree, entry / "tree", symlinks=True, ignore=shutil.ignore_patterns(".git"))
+
+    def _make_wheel(self, order: Order, layers: Layers, workshop: Path, isolated: bool) -> None:
+        what, folder = f"Building {order.label}", workshop / "tree" / order.place
+        arguments: list[str | Path] = ["build", "--wheel", "--out-dir", workshop / "out", folder]
+        advice = "\nFix the build, or give your own command with --build."
+        try:
+            if isolated:
+                try:
+                    return uv(self.supervisor, what, [*arguments, "--python", layers.interpreter.path], folder)
+                except BuildError as error:
+                    # An older setup.py may import what it does not declare, and offline nothing can be fetched.
+                    if not re.search("ModuleNotFoundError|Failed to (resolve|fetch|install)", str(error)):
+                        raise
+            needs = [*order.project.build_requires, *(["setuptools>=70.1"] if order.project.setup_text else [])]
+            python, variables = self._throwaway_python(layers, workshop, needs)
+            uv(self.supervisor, what, [*arguments, "--python", python, "--no-build-isolation"], folder, **variables)
+        except BuildError as error:
+            raise BuildError(f"{error}{advice}") from None
+
+    def _run_command(self, order: Order, layers: Layers, workshop: Path) -> None:
+        assert order.command
+        needs = ["pip"] if re.search(r"(?<!uv )\bpip", order.command) else []
+        python, variables = self._throwaway_python(layers, workshop, needs)
+        values = {"commit": order.commit, "out": str(workshop / "out"), "python": str(python)}
+        command = re.sub(r"\{(commit|out|python)\}", lambda match: shlex.quote(values[match[1]]), order.command)
+        what = f"Building {order.label} with `{redact(order.command)}`"
+        try:
+            self.supervisor.build_step(what, ["sh", "-c", command], workshop / "tree" / order.home, variables)
+        except BuildError as error:
+            if "{commit}" in order.command and order.commit.endswith("-dirty"):
+                raise BuildError(f"{error}\nThe working tree has edits. Commit them, or give --head.") from None
+            raise
+
+    def _throwaway_python(self, layers: Layers, workshop: Path, needs: list[str]) -> tuple[Path, dict[str, str]]:
+        """An environment that sees the project's packages, and takes whatever a build installs in its stead."""
+        tools = layers.copy()
+        unchosen = [
+            n
+            for n in parse_requirements(needs, "build-system")
+            if not (_FRAMEWORKS.match(n.name) and layers.find(n.name))
+        ]
+        tools.add(Wanted(unchosen), self.announce)
+        prefix = workshop / "python"
+        shutil.rmtree(prefix, ignore_errors=True)
+        arguments: list[str | Path] = ["venv", "--no-project", "--python", layers.interpreter.path, prefix]
+        uv(self.supervisor, "Making an environment to build in", arguments, workshop)
+        seen = [*tools.folders, *(path for path in layers.interpreter.search if path.name.endswith("-packages"))]
+        lines = [f"import site; site.addsitedir({str(folder)!a})\n" for folder in seen]
+        (next(prefix.glob("lib/*/site-packages")) / "_abreast.pth").write_text("".join(lines))
+        for name in ("pip", "pip3"):
+            (prefix / "bin" / name).write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n')
+            (prefix / "bin" / name).chmod(0o755)
+        variables = activated(layers.interpreter, tools.folders, without_git_locators(os.environ))
+        variables |= {"VIRTUAL_ENV": str(prefix), "PATH": f"{prefix / 'bin'}{os.pathsep}{variables['PATH']}"}
+        return prefix / "bin" / "python", variables
+
+
+def _installed_by_command(prefix: Path) -> Path | None:
+    """The throwaway environment's packages, if the project is among them and not just linked to."""
+    for site in prefix.glob("lib/*/site-packages"):
+        local = [
+            found for found in distributions(site) if found.read_text("direct_url.json") or found.read_text("PKG-INFO")
+        ]
+        if local and not any(map(editable_source, local)):
+            for ours in [*site.glob("_abreast.pth"), *site.glob("_virtualenv.*")]:
+                ours.unlink()
+            return site
+    return None

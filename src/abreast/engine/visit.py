@@ -1,0 +1,102 @@
+"""One visit to a contest: set its lanes up, time them in alternation, and clean up."""
+
+import contextlib
+import random
+from collections.abc import Sequence
+
+from abreast.engine.contest import Contest, Lane, Taken
+from abreast.engine.crew import Crew, Failed
+from abreast.engine.machine import current_cpu
+from abreast.engine.pacing import Round, Schedule, Span
+from abreast.results.run import Use
+from abreast.worker.protocol import Close, Open, Opened
+
+
+class Crowded(Exception):
+    """The lanes do not fit in memory together."""
+
+
+class Visit:
+    def __init__(self, contest: Contest, crew: Crew, process: int, draw: random.Random) -> None:
+        self.contest, self._crew, self._process, self._draw = contest, crew, process, draw
+        self._layout = draw.getrandbits(32)
+        self._open: dict[Lane, Opened] = {}
+
+    def open(self, lane: Lane, **options: object) -> Opened:
+        """Set the lane up afresh. Where lanes cannot share memory, that takes a new process, alone."""
+        contest = self.contest
+        if contest.one_at_a_time:
+            self.close()
+            self._crew.stop()
+            self._crew.start([lane.slot], [lane.case.file])
+        elif self._open.pop(lane, None):
+            self._crew.ask(lane.slot, Close(), contest.timeout)
+        request = Open(lane.case.id, self._layout, overwritten=lane.overwritten, sharing=contest.sharing)
+        opened: Opened = self._crew.ask(lane.slot, request._replace(**options), contest.timeout)  # type: ignore[arg-type]
+        self._open[lane] = opened._replace(evidence=None)
+        lane.ran, lane.counts = True, opened.counts or {}
+        lane.notes |= dict.fromkeys(opened.notes)
+        if opened.evidence:
+            lane.overwritten = tuple({*lane.overwritten, *opened.evidence.overwritten})
+            lane.facts = opened.evidence.facts
+        if opened.peak_memory is not None:
+            lane.units["peak_memory"] = "B"
+            lane.figures.setdefault("peak_memory", {})[self._process] = opened.peak_memory
+        if opened.value:
+            lane.figures.setdefault("value", {})[self._process], lane.units["value"] = opened.value
+        waiting = len(contest.running) - len(self._open)
+        if not contest.one_at_a_time and waiting and self._crew.is_crowded(opened.peak_memory or 0, waiting):
+            raise Crowded
+        return opened
+
+    def is_open(self, lane: Lane) -> bool:
+        return lane in self._open
+
+    def close(self) -> None:
+        while self._open:
+            self._crew.ask(self._open.popitem()[0].slot, Close(), self.contest.timeout)
+
+    def recover(self, failed_slot: int) -> None:
+        """Clean up after the lanes that did not fail, and replace the workers if one has died."""
+        self._open = {lane: opened for lane, opened in self._open.items() if lane.slot != failed_slot}
+        while self._open:
+            with contextlib.suppress(Failed):  # it will fail again in its own visit, and be recorded then
+                self.close()
+        self._crew.revive()
+
+    def time(self, lanes: Sequence[Lane], span: Span, fresh: bool) -> bool:
+        """Time open lanes, given in the order in which they were opened. False if neighbours spoilt it."""
+        pace = self.contest.pace
+        firsts = [self._open[lane].first for lane in lanes]
+        if pace.first_call_will_do or not all(self._open[lane].repeatable for lane in lanes):
+            pace.has_looked = True
+            quiet = not any(block.disturbed for block in firsts)
+            pace.count_visit(quiet, max(block.wall for block in firsts))
+            self._record(lanes, [firsts], ["kept" if quiet else "disturbed"])
+            return quiet
+
+        batchable = all(self._open[lane].batchable for lane in lanes)
+        slots = [lane.slot for lane in lanes]
+        schedule = Schedule(pace, span, self.contest.threshold, slots, firsts, batchable, self._draw)
+        rounds: list[Round] = [firsts]
+        while not schedule.is_over():
+            # A B, B A, A B: a steady drift, and following oneself, then fall on all lanes alike.
+            order = range(len(lanes))[:: -1 if len(rounds) % 2 else 1]
+            requests = schedule.requests(current_cpu() if len(lanes) > 1 else None)
+            blocks = {place: self._crew.ask(slots[place], requests[place], self.contest.timeout) for place in order}
+            rounds.append([blocks[place] for place in range(len(lanes))])
+            schedule.add(rounds[-1])
+        uses = schedule.finish(fresh)
+        self._record(lanes, rounds, ["warmup", *uses])
+        return "kept" in uses
+
+    def _record(self, lanes: Sequence[Lane], rounds: Sequence[Round], uses: Sequence[Use]) -> None:
+        for place, lane in enumerate(lanes):
+            start = lane.blocks[-1].round + 1 if lane.blocks else 0
+            taken = [
+                Taken(self._process, start + number, use, blocks[place])
+                for number, (blocks, use) in enumerate(zip(rounds, uses, strict=True))
+            ]
+            lane.blocks += taken
+            calls = sum(len(block.seconds) * block.batch for _, _, use, block in taken if use in self.contest.uses)
+            lane.consecutive_calls = max(lane.consecutive_calls, calls)

@@ -1,0 +1,104 @@
+"""From one side's observations, and its baseline's, to the metrics of a row."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from abreast.results import statistics
+from abreast.results.run import Metric
+from abreast.results.statistics import Estimate, Question
+
+ByProcess = Mapping[int, float]
+MEMORY_FLOOR = 2 << 20
+"""Bytes. The kernel's count of resident memory is no finer than this, so smaller changes read `same`."""
+
+_SHORTEST = 1e-12  # keeps the logarithm of self-timed work that reports zero finite
+_PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
+_RATES = {
+    "items": ("items_per_s", "items/s", 1.0),
+    "flops": ("gflop_per_s", "GFLOP/s", 1e9),
+    "bytes": ("gb_per_s", "GB/s", 1e9),
+}
+
+
+def logarithms(times: ByProcess) -> dict[int, float]:
+    return {process: math.log(max(seconds, _SHORTEST)) for process, seconds in times.items()}
+
+
+def paired(baseline: ByProcess, own: ByProcess) -> list[float]:
+    return [own[process] - value for process, value in baseline.items() if process in own]
+
+
+def value_question(baseline: ByProcess, threshold: float, floor: float, risk: float) -> Question:
+    band = max(threshold * abs(statistics.center(list(baseline.values()))), floor)
+    return Question(-band, band, risk)
+
+
+def _exponentials(low: float, high: float) -> list[float] | None:
+    return [math.exp(low), math.exp(high)] if high - low < 200 else None
+
+
+def time_metric(
+    times: ByProcess,
+    seconds: Sequence[float],
+    calls: Sequence[int],
+    baseline: ByProcess | None,
+    estimate: Estimate | None,
+) -> Metric:
+    """`times` holds each process's mean, and `seconds` the samples behind them, each the mean of `calls`."""
+    level, low, high = statistics.interval(list(logarithms(times).values()))
+    if baseline and estimate:
+        # The paired estimate of the mean, from which the machine's drift cancels as it does from the ratio.
+        shift = statistics.center(list(logarithms(baseline).values())) + estimate.center - level
+        level, low, high = level + shift, low + shift, high + shift
+    least, p25, median, p75, p90, p95, p99, most = np.percentile(seconds, _PERCENTILES).tolist()
+    two = statistics.modes(list(times.values()))
+    return Metric(
+        unit="s",
+        better="lower",
+        mean=math.exp(level),
+        mean_interval=_exponentials(low, high),
+        median=median,
+        min=least,
+        p25=p25,
+        p75=p75,
+        p90=p90,
+        p95=p95,
+        p99=p99,
+        max=most,
+        stdev=float(np.std(seconds, ddof=len(seconds) > 1)),
+        calls=sum(calls),
+        processes=len(times),
+        modes=[statistics.center(mode) for mode in two] if two and min(map(len, two)) > 1 else None,
+        ratio=math.exp(estimate.center) if estimate else None,
+        interval=_exponentials(estimate.low, estimate.high) if estimate else None,
+        verdict=estimate.verdict if estimate else None,
+    )
+
+
+def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estimate: Estimate | None) -> Metric:
+    """A figure that each process gives once. A baseline of zero or less has a verdict but no ratio."""
+    value = statistics.center(list(values.values()))
+    ratio = interval = None
+    if baseline and estimate and (level := statistics.center(list(baseline.values()))) > 0:
+        ratio = value / level
+        if math.isfinite(margin := (estimate.high - estimate.center) / level):
+            interval = [ratio - margin, ratio + margin]
+    verdict = estimate.verdict if estimate else None
+    return Metric(unit=unit, better="lower", value=value, ratio=ratio, interval=interval, verdict=verdict)
+
+
+def rate_metrics(time: Metric, counts: Mapping[str, float], baseline: Mapping[str, float]) -> dict[str, Metric]:
+    """Work over total time. They restate the time, so they carry no verdict of their own."""
+    rates = {}
+    for count, amount in counts.items():
+        name, unit, per = _RATES[count]
+        ratio = interval = None
+        if time["ratio"] and baseline.get(count):
+            more = amount / baseline[count]
+            ratio = more / time["ratio"]
+            interval = [more / end for end in reversed(time["interval"])] if time["interval"] else None
+        value = amount / per / time["mean"]
+        rates[name] = Metric(unit=unit, better="higher", value=value, ratio=ratio, interval=interval, verdict=None)
+    return rates

@@ -1,0 +1,141 @@
+"""What a benchmark file uses: `benchmark`, `Work` and `Timed`."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar, overload
+
+from abreast.worker import units
+from abreast.worker.errors import UsageError, suggest
+
+F = TypeVar("F", bound=Callable[..., Any])
+Axes = Mapping[str, Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Work:
+    """The call to time, `fn(*args, **kwargs)`, and what is known about it.
+
+    `flops`, `bytes` and `items` count one call's work and give its rates. `reference` computes the right
+    answer from the same arguments. Gradients are compared where an argument requires one; `grad` overrides that.
+    """
+
+    fn: Callable[..., Any]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    flops: float | None = None
+    bytes: float | None = None
+    items: float | None = None
+    reference: Callable[..., Any] | None = None
+    grad: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise UsageError(
+                f"Work needs a function, not a {type(self.fn).__name__}. Write Work(f, args=(x,)), not Work(f(x))."
+            )
+        if not isinstance(self.args, (tuple, list)):
+            raise UsageError(f"args must be a tuple, not a {type(self.args).__name__}. Write args=(x,).")
+        for name in ("flops", "bytes", "items"):
+            if (count := getattr(self, name)) is not None and not 0 <= float(count) < math.inf:
+                raise UsageError(f"{name} cannot be {count!r}. Give the count for one call.")
+
+
+class Timed(NamedTuple):
+    """What work that times itself returns."""
+
+    seconds: float
+    output: Any = None
+
+
+class Benchmark(NamedTuple):
+    """The options of a decorated function, which carries them as `__abreast__`."""
+
+    params: dict[str, list[Any]]
+    variants: dict[str, list[Any]]
+    knobs: dict[str, Any]
+    constraint: Callable[..., object] | None
+    threshold: float | None
+    timeout: float | None
+    rtol: float | None
+    atol: float | None
+
+
+@overload
+def benchmark(function: F, /) -> F: ...
+
+
+@overload
+def benchmark(
+    *,
+    params: Axes | None = None,
+    variants: Axes | None = None,
+    knobs: Axes | None = None,
+    constraint: Callable[..., object] | None = None,
+    threshold: float | str | None = None,
+    timeout: float | str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Callable[[F], F]: ...
+
+
+def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Mark a function that sets up and returns the work to time: a callable or a `Work`.
+
+    `params` say which problem, and make one case for each combination. `variants` say which way, and are
+    compared side by side with the first as the baseline. `knobs` keep the function's default unless set.
+    """
+    if unknown := sorted(options.keys() - set(Benchmark._fields)):
+        raise UsageError(f"@benchmark has no option {unknown[0]!r}. {suggest(unknown[0], Benchmark._fields)}")
+    threshold, timeout = options.get("threshold"), options.get("timeout")
+    spec = Benchmark(
+        params=_axes(options.get("params"), "params"),
+        variants=_axes(options.get("variants"), "variants"),
+        knobs=dict(options.get("knobs") or {}),
+        constraint=options.get("constraint"),
+        threshold=None if threshold is None else units.fraction(threshold),
+        timeout=None if timeout is None else units.duration(timeout, "timeout"),
+        rtol=_tolerance(options.get("rtol"), "rtol"),
+        atol=_tolerance(options.get("atol"), "atol"),
+    )
+
+    def mark(target: F) -> F:
+        _check_names(target, [*spec.params, *spec.variants, *spec.knobs])
+        target.__abreast__ = spec  # type: ignore[attr-defined]
+        return target
+
+    return mark if function is None else mark(function)
+
+
+def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UsageError(f"{option} must map names to lists, as in {option}={{'n': [1, 2]}}.")
+    axes = {}
+    for name, values in (given or {}).items():
+        if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+            raise UsageError(f"{option}[{name!r}] must be a list. Write [{values!r}].")
+        # A set's order changes from process to process.
+        axes[name] = sorted(values, key=repr) if isinstance(values, (set, frozenset)) else list(values)
+        if not axes[name]:
+            raise UsageError(f"{option}[{name!r}] is empty. Give it at least one value.")
+    return axes
+
+
+def _tolerance(given: float | None, option: str) -> float | None:
+    if given is not None and not (isinstance(given, (int, float)) and 0 <= given < math.inf):
+        raise UsageError(f"{option} cannot be {given!r}. Give a number that is zero or more.")
+    return None if given is None else float(given)
+
+
+def _check_names(function: Callable[..., Any], names: list[str]) -> None:
+    if not callable(function):
+        raise UsageError("@benchmark takes its options by name, as in @benchmark(params={'n': [1, 2]}).")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"{twice[0]!r} stands in more than one of params, variants and knobs. Keep one.")
+    signature = inspect.signature(function)
+    try:
+        signature.bind_partial(**dict.fromkeys(names))
+    except TypeError as error:
+        label = getattr(function, "__name__", "The benchmark")
+        raise UsageError(f"{label}{signature} {error}. Add it as a parameter.") from None

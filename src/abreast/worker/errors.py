@@ -1,0 +1,56 @@
+"""The errors that users meet, and how an exception in their code is told in one line."""
+
+import os
+from collections.abc import Iterable
+
+
+class AbreastError(Exception):
+    """A fault whose message gives the cause and the remedy, so it is shown without a traceback."""
+
+    exit_status = 3
+
+
+class UsageError(AbreastError, ValueError):
+    """Bad usage or input."""
+
+    exit_status = 2
+
+
+class BuildError(AbreastError):
+    """A side could not be built or installed."""
+
+
+class Skip(Exception):
+    """Raise this in a benchmark's set-up to skip the case, with the reason as its message."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows a complaint about an unknown word."""
+    import difflib
+
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices[:20])}." if choices else "There are none to choose from."
+
+
+def describe(error: BaseException) -> str:
+    """The exception, and the last place in the user's own code that it passed through."""
+    import traceback
+
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = os.path.dirname(__file__)
+    theirs = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]
+    libraries = os.path.dirname(os.__file__)
+    own = [f for f in theirs if "site-packages" not in f.filename and not f.filename.startswith(libraries)]
+    place = next(reversed(own or theirs), None)
+    message = " ".join(str(error).split())[:500]
+    if isinstance(error, SystemExit):
+        text = f"called exit({error.code!r})"
+    elif isinstance(error, AbreastError):
+        text = message
+    elif isinstance(error, AssertionError) and place and not message:
+        text = f"AssertionError: {place.line}"
+    else:
+        text = f"{type(error).__name__}: {message}".removesuffix(": ")
+    return f"{text} ({os.path.basename(place.filename)}:{place.lineno})" if place else text

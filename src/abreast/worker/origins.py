@@ -1,0 +1,48 @@
+"""Reads back what this process has really imported."""
+
+import os
+import sys
+from typing import Any
+
+from abreast.worker.errors import AbreastError
+
+_FRAMEWORKS = ("numpy", "torch", "jax")
+_inspected: set[str] = set()
+_modules: dict[str, str] = {}
+
+
+class WrongOrigin(AbreastError):
+    """A module came from another side's code."""
+
+
+def facts() -> dict[str, Any]:
+    """Where the side's own modules came from, and the frameworks' versions. Refuses a module from elsewhere."""
+    finder: Any = next((f for f in sys.meta_path if type(f).__name__ == "SideFinder"), None)
+    for name in (sys.modules.keys() - _inspected) if finder else ():
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if isinstance(file, str) and os.path.isabs(file):
+            _inspect(finder, name, file)
+        _inspected.add(name)
+    loaded = {name: sys.modules[name] for name in (*_FRAMEWORKS, *_modules) if name in sys.modules}
+    versions = {name: vars(module).get("__version__") for name, module in loaded.items()}
+    found: dict[str, Any] = {
+        "modules": dict(_modules),
+        "versions": {name: "".join(text) for name, text in versions.items() if isinstance(text, str)},
+    }
+    if torch := sys.modules.get("torch"):
+        found["torch_threads"] = torch.get_num_threads()
+    return found
+
+
+def _inspect(finder: Any, name: str, file: str) -> None:
+    rules = finder.rules
+    pinned = rules["pins"].get(name)
+    elsewhere = pinned and not file.startswith(tuple(folder + os.sep for folder in pinned))
+    if elsewhere or (finder.own(file) != file and os.path.basename(file) != "conftest.py"):
+        raise WrongOrigin(
+            f"{name} was imported from {file}, which is not this side's code, so the comparison would be "
+            "wrong. Remove the import hook or .pth file that loads it, or name its package with --project."
+        )
+    ours = file.startswith(tuple(folder + os.sep for folder in rules["paths"])) or name in rules["installed"]
+    if ours and "." not in name and name != "abreast" and not file.startswith(tuple(rules["benchmarks"])):
+        _modules[name] = os.path.dirname(file) if file.endswith("__init__.py") else file

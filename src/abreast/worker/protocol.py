@@ -1,0 +1,147 @@
+"""The four requests that a worker answers, and its replies.
+
+    Load  -> Listing   once, to import the benchmark files
+    Open  -> Opened    set a case up and call it for the first time
+    Time  -> Block     time some calls of the open case; any number of times
+    Close -> Closed    clean up after the open case
+
+A `Failure` may answer any of them, and ends the open case. Messages are pickled over a pair of pipes. They
+hold builtins and the types of this module alone, so the two ends may run different Pythons and libraries.
+"""
+
+import pickle
+from typing import IO, Any, Literal, NamedTuple
+
+Form = Literal["abreast", "asv", "pytest", "command"]
+Status = Literal["ok", "failed", "timeout", "unsupported", "skipped"]
+Tree = Any
+"""A result without its classes: builtin scalars, `Tensor` and `Opaque`, in lists and dicts."""
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class Opaque(NamedTuple):
+    """Stands for an object that abreast cannot look into."""
+
+    kind: str
+
+
+class Snapshot(NamedTuple):
+    """What a call gave: its `output`, and by name any overwritten arguments and gradients."""
+
+    parts: dict[str, Tree]
+    has_values: bool
+    opaque: tuple[str, ...]
+
+
+class SuiteFile(NamedTuple):
+    form: Form
+    label: str  # starts the ids of its cases
+    path: str  # the shell command, for that form
+    package: str = ""  # the benchmark folder of an asv suite
+
+
+class Load(NamedTuple):
+    files: tuple[SuiteFile, ...]
+    fixed: dict[str, Any]  # values for knobs and params
+    pytest_args: tuple[str, ...]
+    scratch: str  # a folder of this side's own, which lasts for the run
+    tree: str  # where commands run
+
+
+class CaseInfo(NamedTuple):
+    id: str
+    name: str
+    file: str
+    params: dict[str, Any]
+    problem: str  # the name without the benchmark's own variants
+    variant: str | None = None
+    metric: Literal["time", "peak_memory", "value"] = "time"
+    threshold: float | None = None
+    timeout: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    settable: tuple[str, ...] = ()
+
+
+class Failure(NamedTuple):
+    status: Status
+    reason: str
+    cause: Literal["case", "memory", "usage", "origin"] = "case"
+
+
+class Listing(NamedTuple):
+    cases: list[CaseInfo]
+    failures: dict[str, Failure]  # by file label
+
+
+class Sharing(NamedTuple):
+    """A file of the baseline's inputs: whoever finds it missing writes it, and the others take it over."""
+
+    path: str
+    random: tuple[str, ...] = ()  # arguments that differ even between two set-ups of the baseline
+
+
+class Open(NamedTuple):
+    id: str
+    layout: int = 0  # seeds the padding of the heap
+    seed: int = 0  # seeds the first call
+    weigh: bool = False  # read peak memory
+    check: bool = False  # return Evidence
+    recheck: bool = False  # and look at a second call's output too
+    overwritten: tuple[str, ...] = ()  # arguments to restore before each call
+    sharing: Sharing | None = None
+
+
+class Evidence(NamedTuple):
+    inputs: dict[str, int]  # a checksum for each argument
+    overwritten: tuple[str, ...]
+    first: Snapshot
+    second: Snapshot | None  # only where it is not the first again
+    reference: Snapshot | None
+    facts: dict[str, Any]
+
+
+class Block(NamedTuple):
+    seconds: list[float]  # for one call, in each sample
+    batch: int  # calls in a sample
+    wall: float  # for one call, with any untimed work around it
+    disturbed: bool  # other processes took time that cannot be subtracted
+
+
+class Opened(NamedTuple):
+    first: Block
+    peak_memory: int | None = None
+    value: tuple[float, str] | None = None
+    counts: dict[str, float] | None = None
+    batchable: bool = True
+    repeatable: bool = True
+    evidence: Evidence | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Time(NamedTuple):
+    samples: int
+    batch: int
+    cpu: int | None = None  # the core to start on
+
+
+class Close(NamedTuple):
+    pass
+
+
+class Closed(NamedTuple):
+    pass
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    pickle.dump(message, pipe, protocol=5)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Any:
+    return pickle.load(pipe)

@@ -1,0 +1,57 @@
+"""Makes the sides alike where they should be, and random where a fixed difference would bias them."""
+
+import importlib.util
+import random
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_SEEDERS = {"numpy.random": "seed", "torch": "manual_seed"}
+_current = 0
+
+
+def seed(value: int) -> None:
+    """Seed the global generators of Python, numpy and torch, those imported later included."""
+    global _current
+    _current = value
+    random.seed(value)
+    for name, function in _SEEDERS.items():
+        if module := sys.modules.get(name):
+            getattr(module, function)(value)
+
+
+class SeedOnImport:
+    """An import hook, for libraries that a benchmark imports only in its set-up."""
+
+    def __init__(self) -> None:
+        self._finding = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _SEEDERS or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(module: ModuleType) -> None:
+                execute(module)
+                getattr(module, _SEEDERS[name])(_current)
+
+            spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
+        return spec
+
+
+def padding(layout: int) -> list[bytes]:
+    """Blocks to hold while a case is set up, so that its data lands at other addresses each time.
+
+    Alignment alone moves a vectorised kernel by several percent, and without this it would follow from things
+    as slight as the length of a side's path, the same way in every process.
+    """
+    draw = random.Random(layout)
+    large = [bytes(int(2 ** draw.uniform(9, 17))) for _ in range(12)]
+    return large + [bytes(size) for size in range(8, 480, 16) for _ in range(draw.getrandbits(3))]

@@ -1,0 +1,95 @@
+"""The worker's main loop: answers the requests of `protocol`."""
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import IO, Any
+
+from abreast.worker import seeds, suites, system
+from abreast.worker.api import Timed
+from abreast.worker.exercise import Exercise, Job
+from abreast.worker.protocol import Close, Closed, Failure, Listing, Load, Open, receive, send
+from abreast.worker.suites.case import Case, failure
+
+
+class Server:
+    def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+        self._requests, self._replies = requests, replies
+        self._pid = os.getpid()
+        self._padding: list[bytes] = []
+
+    def serve(self) -> None:
+        for load in self._incoming():
+            assert isinstance(load, Load)
+            suites.host(load, self._serve_cases)
+
+    def _incoming(self) -> Iterator[Any]:
+        while True:
+            try:
+                yield receive(self._requests)
+            except EOFError:
+                return
+
+    def _reply(self, message: object) -> None:
+        if os.getpid() != self._pid:  # the work forked, and its child came back here
+            os._exit(0)
+        send(self._replies, message)
+
+    def _serve_cases(self, cases: list[Case], failures: dict[str, Failure]) -> None:
+        by_id = {case.info.id: case for case in cases}
+        self._reply(Listing([case.info for case in cases], failures))
+        for request in self._incoming():
+            if case := by_id.get(request.id):
+                self._reply(self._visit(case, request))
+            elif broken := failures.get(request.id.partition("::")[0]):
+                self._reply(broken)
+            else:
+                self._reply(Failure("failed", "It is missing in a new process: its name is not stable."))
+
+    def _visit(self, case: Case, request: Open) -> Closed | Failure:
+        """Set the case up and serve requests from inside it, since a pytest test cannot be left and re-entered."""
+        visited = False
+
+        def hold(job: Job) -> Timed:
+            nonlocal visited
+            exercise = Exercise(job, seeds.seed)
+            self._reply(opened := exercise.open(request, scale))
+            visited, block = True, opened.first
+            for step in self._incoming():
+                if isinstance(step, Close):
+                    break
+                self._reply(block := exercise.time(step))
+            return Timed(block.seconds[-1], exercise.output)
+
+        self._padding = seeds.padding(request.layout)
+        scale = system.Scale.if_possible() if request.weigh else None
+        folder = os.getcwd()
+        try:
+            seeds.seed(0)
+            case.run(hold)
+        except BaseException as error:
+            return failure(error)
+        finally:
+            os.chdir(folder)
+        return Closed() if visited else Failure("skipped", "The test never calls its benchmark fixture.")
+
+
+def main() -> None:
+    descriptors = [int(number) for number in sys.argv[1:]]
+    del sys.argv[1:]
+    sys.path[:] = [entry for entry in sys.path if entry]  # not the current folder, which `-c` adds
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2, all_threads=False)  # asks where a hung case is
+    system.prepare_worker()
+    sys.meta_path.insert(0, seeds.SeedOnImport())
+    with contextlib.suppress(BrokenPipeError):
+        Server(os.fdopen(descriptors[0], "rb"), os.fdopen(descriptors[1], "wb")).serve()
+    # Run the benchmarks' clean-ups, but wait neither for their threads nor for the interpreter's slow teardown.
+    atexit._run_exitfuncs()
+    os._exit(0)

@@ -1,0 +1,36 @@
+"""A shell command as a benchmark. It runs in the side's own source folder."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+
+from abreast.worker.api import Work
+from abreast.worker.exercise import Job
+from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
+from abreast.worker.suites.case import Case, Ended, Hold
+
+
+def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
+    info = CaseInfo(f"command::{file.path}", file.path, file.label, {}, file.path)
+    yield Case(info, partial(_run, file.path, load.tree))
+
+
+def _run(command: str, folder: str, hold: Hold) -> None:
+    peak = 0
+
+    def call() -> None:
+        nonlocal peak
+        process = subprocess.Popen(command, shell=True, cwd=folder, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        if process.returncode:
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 500))
+            last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise Ended(Failure("failed", f"It exited with status {process.returncode}. {last}".strip()))
+
+    with tempfile.TemporaryFile("a+b", buffering=0) as errors:
+        hold(Job(Work(call), after=lambda: errors.truncate(0), peak_memory=lambda: peak))

@@ -1,0 +1,134 @@
+"""What Linux tells a process about itself, and lets it do. Elsewhere these readings are absent."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import sys
+import threading
+import time
+from typing import NamedTuple
+
+LINUX = sys.platform == "linux"
+_libc = ctypes.CDLL(None)
+_LEFTOVER = 1 << 20
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 8192)
+    finally:
+        os.close(descriptor)
+
+
+def prepare_worker() -> None:
+    # glibc stops giving large blocks back to the kernel once it has freed one. Left alone, a case that frees
+    # such a block would speed up every case after it, so start in the state that any long program reaches.
+    bytes(31 << 20)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # when memory runs out, lose a worker and not the run
+
+
+def move_to(cpu: int | None) -> None:
+    """Start on the core that the other sides use, without narrowing the cores that the work may take."""
+    if LINUX and cpu is not None and cpu in (allowed := os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, {cpu})
+        os.sched_setaffinity(0, allowed)
+
+
+class Activity(NamedTuple):
+    """The scheduler's account of this process. The difference of two describes the time between them."""
+
+    wall: float
+    own_cpu: float
+    other_threads_cpu: float
+    waiting: float  # ready to run but without a core, summed over threads
+    sleeps: int  # times that this thread gave its core up
+
+    def since(self, start: "Activity") -> "Activity":
+        return Activity._make(now - then for now, then in zip(self, start, strict=True))
+
+    @property
+    def alone(self) -> bool:
+        """One thread computed throughout, so its CPU time is what the wall clock reads on an idle machine."""
+        return LINUX and self.sleeps == 0 and self.other_threads_cpu < 0.02 * self.wall
+
+    @property
+    def disturbed(self) -> bool:
+        """Threads waited while a core was not ours. Waiting for each other is the work's own cost."""
+        cores = len(os.sched_getaffinity(0)) if LINUX else 1
+        lost = min(self.waiting, cores * self.wall - self.own_cpu - self.other_threads_cpu)
+        return lost > max(2e-4, 0.04 * self.wall)
+
+
+def activity() -> Activity:
+    if not LINUX:
+        return Activity(time.perf_counter(), time.thread_time(), 0.0, 0.0, 0)
+    me, others, waiting = threading.get_native_id(), 0.0, 0.0
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no such account
+            if thread != me:
+                others += time.clock_gettime(~thread << 3 | 6)  # the id of a thread's CPU clock
+            waiting += int(_read(f"/proc/self/task/{thread}/schedstat").split()[1]) / 1e9
+    sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return Activity(time.perf_counter(), time.thread_time(), others, waiting, sleeps)
+
+
+class Memory(NamedTuple):
+    resident: int
+    files: int
+    peak: int
+
+    @property
+    def data(self) -> int:
+        return self.resident - self.files
+
+
+def _memory() -> Memory:
+    status = _read("/proc/self/status")
+    fields = (b"VmRSS:", b"RssFile:", b"VmHWM:")
+    return Memory._make(int(status.partition(field)[2].split(None, 1)[0]) << 10 for field in fields)
+
+
+class Scale:
+    """Weighs what a case's set-up keeps plus the most that its first call adds. Library code does not count."""
+
+    _level = 0  # what the process held before the last case
+
+    def __init__(self) -> None:
+        self._start = self._held_after(Scale._level)
+        Scale._level = self._start.data
+        self._kept = 0
+
+    @classmethod
+    def if_possible(cls) -> "Scale | None":
+        return cls() if os.access("/proc/self/clear_refs", os.W_OK) else None
+
+    def set_up(self) -> None:
+        self._kept = max(0, self._held_after(self._start.data).data - self._start.data)
+
+    def before_call(self) -> None:
+        self._trim()
+        with open("/proc/self/clear_refs", "w") as control:
+            control.write("5")  # resets the peak
+        self._start = _memory()
+
+    def after_call(self) -> int:
+        end = _memory()
+        return self._kept + max(0, end.peak - end.files - self._start.data)
+
+    def _held_after(self, level: int) -> Memory:
+        # A full collection takes 0.1 s beside torch, so it waits until there is something to gain.
+        self._trim()
+        if level and (held := _memory()).data < level + _LEFTOVER:
+            return held
+        gc.collect(2 if level else 1)
+        self._trim()
+        return _memory()
+
+    @staticmethod
+    def _trim() -> None:
+        if hasattr(_libc, "malloc_trim"):
+            _libc.malloc_trim(0)

@@ -1,0 +1,139 @@
+"""Turns results and arguments into `Tree`s, which can leave the process and be compared anywhere."""
+
+import array
+import dataclasses
+import enum
+import pickle
+import re
+import zlib
+from collections import deque
+from collections.abc import Mapping, Set, ValuesView
+from types import SimpleNamespace
+from typing import Any
+
+from abreast.worker import tensors
+from abreast.worker.protocol import Opaque, Snapshot, Tensor, Tree
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_VALUE_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"}
+_MAX_DEPTH = 100
+
+
+def fields(value: Any) -> dict[str, Any] | None:
+    """The public contents of a record: a dataclass, an attrs or pydantic object, or a namespace."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(value) if field.compare]
+    elif hasattr(kind, "__attrs_attrs__"):
+        names = [field.name for field in kind.__attrs_attrs__]
+    elif hasattr(kind, "__pydantic_validator__") or isinstance(value, SimpleNamespace):
+        names = list(vars(value))
+    else:
+        return None
+    return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+
+
+def key(value: Any) -> Any:
+    """A dict key or set member, as a builtin."""
+    if type(value) in SCALARS:
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(key, value))
+    if isinstance(value, frozenset):
+        return tuple(sorted(map(key, value), key=repr))
+    if tensors.is_a(value, "numpy", "number"):
+        return value.item()
+    return re.sub(r" at 0x[0-9a-f]+", "", str.__str__(value) if isinstance(value, str) else repr(value))
+
+
+class Copier:
+    """Copies values into trees, and remembers what it met."""
+
+    def __init__(self, checksums: bool = False, modules: bool = False) -> None:
+        self.has_values = False
+        self.opaque: set[str] = set()
+        self._checksums, self._modules = checksums, modules
+        self._inside: set[int] = set()
+
+    def copy(self, value: Any) -> Tree:
+        if type(value) in SCALARS:
+            self.has_values |= value is not None
+            return value
+        if id(value) in self._inside or len(self._inside) > _MAX_DEPTH:
+            return self._give_up(value)
+        self._inside.add(id(value))
+        try:
+            return self._copy_object(value)
+        except (TypeError, ValueError, RuntimeError, AttributeError):  # an exotic kind of tensor or container
+            return self._give_up(value)
+        finally:
+            self._inside.remove(id(value))
+
+    def _copy_object(self, value: Any) -> Tree:
+        if isinstance(value, (list, tuple, deque, range, array.array, ValuesView)):
+            if set(map(type, value)) <= SCALARS - {type(None)}:
+                self.has_values = True
+                return list(value)
+            return [self.copy(item) for item in value]
+        if isinstance(value, Mapping):
+            self.has_values |= not value
+            copied = {key(name): self.copy(item) for name, item in value.items()}
+            return copied if len(copied) == len(value) else self._give_up(value)
+        if tensors.is_tensor(value):
+            packed = tensors.pack(value)
+            if not isinstance(packed, Tensor):
+                return self.copy(packed)
+            self.has_values = True
+            return packed._replace(data=b"%d" % zlib.crc32(packed.data)) if self._checksums else packed
+        simpler = self._simplify(value)
+        return self._give_up(value) if simpler is None else self.copy(simpler)
+
+    def _simplify(self, value: Any) -> Any:
+        library = type(value).__module__.partition(".")[0]
+        if isinstance(value, enum.Enum):
+            return value.name
+        if isinstance(value, Set):
+            return sorted(map(key, value), key=repr)
+        if isinstance(value, (bytes, bytearray, memoryview)):
+            return bytes(memoryview(value))
+        if builtin := next((kind for kind in type(value).__mro__ if kind in (int, float, complex)), None):
+            return builtin(value)
+        if isinstance(value, str):
+            return "".join(value)
+        if tensors.is_module(value):
+            return tensors.weights(value) if self._modules else None
+        if library in _VALUE_MODULES:
+            return str(value)
+        if tensors.is_a(value, "pandas", "DataFrame"):
+            return {"index": value.index, "columns": [list(column) for column in value.items()]}
+        if library == "scipy" and hasattr(value, "tocoo"):
+            matrix = value.tocsr().tocoo(copy=True)
+            matrix.sum_duplicates()
+            matrix.eliminate_zeros()
+            return [matrix.shape, matrix.row.astype("int64"), matrix.col.astype("int64"), matrix.data]
+        if library == "cupy":
+            return value.get()
+        return value.__array__() if hasattr(type(value), "__array__") else fields(value)
+
+    def _give_up(self, value: object) -> Opaque:
+        self.opaque.add(type(value).__name__)
+        return Opaque(type(value).__name__)
+
+
+def snapshot(parts: dict[str, Any]) -> Snapshot:
+    copier = Copier()
+    trees = {name: copier.copy(value) for name, value in parts.items()}
+    return Snapshot(trees, copier.has_values, tuple(sorted(copier.opaque)))
+
+
+def checksum(value: Any, modules: bool = False) -> int:
+    total = 0
+
+    def write(data: bytes) -> None:
+        nonlocal total
+        total = zlib.crc32(data, total)
+
+    pickler = pickle.Pickler(SimpleNamespace(write=write), protocol=4)
+    pickler.fast = True  # no memo, so equal values give equal bytes whichever of them are one object
+    pickler.dump(Copier(checksums=True, modules=modules).copy(value))
+    return total

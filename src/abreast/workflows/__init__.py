@@ -1,0 +1,1 @@
+"""The jobs that users ask for. Each chooses what to measure, returns a Run and prints nothing."""

@@ -1,0 +1,160 @@
+"""`abreast ab`: the same benchmarks on two revisions, or on several environments."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from abreast.engine.contest import Contest, Lane
+from abreast.engine.sides import source
+from abreast.engine.sides.dependencies import parse_env, redact
+from abreast.engine.sides.interpreters import Interpreter, named_interpreter, project_interpreter
+from abreast.engine.sides.prepare import Code, Preparer, Request
+from abreast.results.run import Run
+from abreast.worker.errors import UsageError, suggest
+from abreast.worker.protocol import CaseInfo, Failure, Listing
+from abreast.workflows import suite_changes
+from abreast.workflows.recorder import Observer
+from abreast.workflows.run import Paths
+from abreast.workflows.session import Session, whole_file
+from abreast.workflows.settings import texts
+
+
+def ab(
+    path: Paths = None,
+    *,
+    base: str | None = None,
+    head: str | None = None,
+    python: Paths = None,
+    env: str | Sequence[str] | None = None,
+    accept: str | Sequence[str] | None = None,
+    reason: str | Sequence[str] | None = None,
+    progress: Observer | None = None,
+    **settings: Any,
+) -> Run:
+    """Compare `base` with `head`: by default, the merge base with the default branch and the working tree.
+
+    Two or more of `python` or of `env` are compared with each other instead. The cases in `accept` are meant
+    to have changed, for `reason`. `settings` are the command's other options.
+    """
+    session = Session("ab", settings | {"path": path}, progress)
+    pythons, envs = texts(python or [], "python"), texts([] if env is None else env, "env")
+    accepted = _reasons(texts(accept or [], "accept"), texts(reason or [], "reason"))
+    for text in envs:
+        parse_env(text)
+    root, home, _ = session.place
+    interpreters = [named_interpreter(text) for text in pythons] or [project_interpreter([home, root])]
+    revisions = len(pythons) < 2 and len(envs) < 2
+    if not revisions and base:
+        raise UsageError("--base compares revisions. Leave it out, or give only one --python and one --env.")
+
+    with session.open() as preparer:
+        if revisions:
+            requests = _revisions(session, preparer, base, head, interpreters[0], envs[0] if envs else None)
+        else:
+            requests = _environments(session, preparer, head, pythons, interpreters, envs)
+        tree = requests[-1].code.tree if head else root
+        suite = session.suite_in(tree)
+        sides = session.sides(preparer, requests, suite, tree)
+        before = suite_changes.base_cases(session, preparer, requests, suite, tree) if revisions else None
+        crew = session.crew(sides, suite)
+        listings = session.discover(crew, sides)
+        variants = ["base", "head"] if len(sides) == 2 else _distinct([request.label for request in requests])
+        contests = _contests(session, listings, variants, revisions)
+        if revisions:
+            suite_changes.record(session, requests, before, listings, tree)
+        session.recorder.accepted = _accepted(session, accepted, contests)
+        return session.measure(contests, crew)
+
+
+def _revisions(
+    session: Session, preparer: Preparer, base: str | None, head: str | None, interpreter: Interpreter, env: str | None
+) -> list[Request]:
+    root, _, git = session.place
+    if git is None:
+        raise UsageError(f"{root} is not in a git repository. Compare environments with --python or --env, twice.")
+    if not git.commit(head or "HEAD") and not head:
+        raise UsageError("This repository has no commits yet. Commit the code to compare with.")
+    tip = git.revision(head or "HEAD")
+    fork = git.base(base, tip.commit)
+    old = source.at_commit(git, fork.commit)
+    new = source.at_commit(git, tip.commit) if head else source.working_tree(root, git)
+    notes = session.recorder.heading.notes
+    if old.files == new.files:
+        notes.append("Both sides hold the same files. To test the last commit, give --base HEAD~1.")
+    elif base and not git.is_ancestor(fork.commit, tip.commit) and not git.is_ancestor(tip.commit, fork.commit):
+        notes.append(f"{base} has commits that the head lacks. To compare with the fork point, give --base {base}...")
+    labels = [_label(*fork), _label(*tip) if head else "working tree"]
+    return [
+        Request(label, preparer.copy(code), interpreter, env) for label, code in zip(labels, (old, new), strict=True)
+    ]
+
+
+def _label(name: str, commit: str) -> str:
+    return commit[:7] if commit.startswith(name) else f"{name} ({commit[:7]})"
+
+
+def _environments(
+    session: Session,
+    preparer: Preparer,
+    head: str | None,
+    pythons: list[str],
+    interpreters: list[Interpreter],
+    envs: list[str],
+) -> list[Request]:
+    root, _, git = session.place
+    if head and not git:
+        raise UsageError(f"--head needs a git repository, and {root} is not in one.")
+    code = preparer.copy(source.at_commit(git, git.revision(head).commit)) if head and git else Code(root)
+    requests = []
+    for place, interpreter in enumerate(interpreters):
+        for env in envs or [""]:
+            parts = [pythons[place]] * (len(pythons) > 1) + [redact(env) or "as installed"] * (len(envs) > 1)
+            requests.append(Request(" ".join(parts), code, interpreter, env, len(pythons) > 1 and not head))
+    return requests
+
+
+def _distinct(labels: list[str]) -> list[str]:
+    return [
+        f"{text}#{count}" if (count := labels[: place + 1].count(text)) > 1 else text
+        for place, text in enumerate(labels)
+    ]
+
+
+def _contests(session: Session, listings: list[Listing], variants: list[str], revisions: bool) -> list[Contest]:
+    """One for each case that any side has, and one for each file that no side could import."""
+    cases: dict[str, CaseInfo] = {}
+    for listing in reversed(listings):
+        cases |= {case.id: case for case in listing.cases if case.id not in cases}
+    listed = {case.file for case in cases.values()}
+    cases |= {file: whole_file(file) for listing in listings for file in listing.failures if file not in listed}
+    known = [{case.id for case in listing.cases} for listing in listings]
+    contests = []
+    for case in cases.values():
+        lanes = []
+        for slot, variant in enumerate(variants):
+            is_base = revisions and slot == 0
+            absent = Failure("skipped", "New: the base has no such case." if is_base else "This side has no such case.")
+            failure = None if case.id in known[slot] else listings[slot].failures.get(case.file, absent)
+            lanes.append(Lane(slot, case, case.name, variant, failure, optional=is_base))
+        if not (revisions and case.id not in known[1] and case.file not in listings[1].failures):  # else: removed
+            contests.append(session.contest(case.id, lanes, True))
+    return contests
+
+
+def _reasons(accept: list[str], reason: list[str]) -> dict[str, str]:
+    if not accept and reason:
+        raise UsageError("--reason goes with --accept CASE.")
+    if accept and (len(reason) not in (1, len(accept)) or not all(map(str.strip, reason))):
+        raise UsageError("--accept needs --reason TEXT, which goes into the report: one for all, or one for each.")
+    return dict(zip(accept, reason * len(accept), strict=False))
+
+
+def _accepted(session: Session, reasons: Mapping[str, str], contests: list[Contest]) -> dict[str, str]:
+    """A whole id, a case's name, or a benchmark's name for all its cases. Part of a name would accept too much."""
+    names: dict[str, list[str]] = {}
+    for case_id in [*(contest.id for contest in contests), *session.recorder.heading.removed]:
+        name = case_id.partition("::")[2] or case_id
+        for text in {case_id, case_id.partition("[")[0], name, name.partition("[")[0]}:
+            names.setdefault(text, []).append(case_id)
+    for text in reasons.keys() - names.keys():
+        raise UsageError(f"--accept {text!r} names no case. {suggest(text, names)}")
+    return {case_id: reason for text, reason in reasons.items() for case_id in names[text]}

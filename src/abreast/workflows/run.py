@@ -1,0 +1,43 @@
+"""`abreast run`: measure a suite, with each benchmark's variants side by side."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from abreast.engine.contest import Lane
+from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
+from abreast.engine.sides.prepare import Code, Request
+from abreast.results.run import Run
+from abreast.workflows.recorder import Observer
+from abreast.workflows.session import Session, whole_file
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+NO_VARIANT = "default"
+
+
+def run(
+    path: Paths = None,
+    *,
+    python: str | os.PathLike[str] | None = None,
+    progress: Observer | None = None,
+    **settings: Any,
+) -> Run:
+    """Measure the benchmarks under `path` in worker processes.
+
+    `settings` are the command's options, such as `select`, `smoke`, `threshold`, `timeout` and `set`.
+    """
+    session = Session("run", settings | {"path": path}, progress)
+    root, home, _ = session.place
+    suite = session.suite_in(root)
+    interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
+    with session.open() as preparer:
+        sides = session.sides(preparer, [Request("the working tree", Code(root), interpreter)], suite, root)
+        crew = session.crew(sides, suite)
+        [listing] = session.discover(crew, sides)
+        problems: dict[str, list[Lane]] = {}
+        for case in listing.cases:
+            lanes = problems.setdefault(f"{case.file}::{case.problem}", [])
+            lanes.append(Lane(len(lanes), case, case.problem, case.variant or NO_VARIANT))
+        for file, failure in listing.failures.items():
+            problems[file] = [Lane(0, whole_file(file), file, NO_VARIANT, failure)]
+        return session.measure([session.contest(name, lanes, False) for name, lanes in problems.items()], crew)

@@ -1,0 +1,125 @@
+"""A run's settings: the defaults, then `[tool.abreast]` in pyproject.toml, then the caller's."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import platformdirs
+
+from abreast.engine.sides.project import read_toml
+from abreast.results import statistics
+from abreast.results.run import DEFAULT_FAIL_ON, Finding
+from abreast.worker import units
+from abreast.worker.errors import UsageError, suggest
+
+
+class Settings(NamedTuple):
+    path: Sequence[str] = ()
+    select: Sequence[str] = ()
+    command: Sequence[str] = ()
+    smoke: bool = False
+    threshold: float = 0.02
+    timeout: float | None = None
+    max_time: float | None = None
+    max_pairs: int = statistics.MAX_PAIRS
+    one_at_a_time: bool = False
+    set: Mapping[str, Any] = {}
+    device: str | None = None
+    metadata: Mapping[str, Any] = {}
+    fail_on: Sequence[Finding] = DEFAULT_FAIL_ON
+    pytest_args: Sequence[str] = ()
+    build: str | bool = True
+    project: str | None = None
+    pythonpath: Sequence[str] = ()
+    extras: Sequence[str] = ()
+    requirements: Sequence[str] = ()
+    cache_dir: str = ""
+    cache_size: int = 20 * 10**9
+
+
+def resolve(home: Path | None, given: Mapping[str, Any]) -> Settings:
+    """Paths in the file are relative to it, and the caller's to the current folder. None means not given."""
+    values: dict[str, Any] = {
+        "cache_dir": os.environ.get("ABREAST_CACHE_DIR") or platformdirs.user_cache_dir("abreast")
+    }
+    if home:
+        file = home / "pyproject.toml"
+        try:
+            values |= _checked(read_toml(file).get("tool", {}).get("abreast", {}), home, "-")
+        except UsageError as error:
+            raise UsageError(str(error) if str(file) in str(error) else f"[tool.abreast] in {file}: {error}") from None
+    return Settings(**values | _checked(given, Path.cwd(), "_"))
+
+
+def _checked(given: Mapping[str, Any], folder: Path, joiner: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise UsageError("It must be a table.")
+    values = {}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        if name not in Settings._fields:
+            known = [field.replace("_", joiner) for field in Settings._fields]
+            raise UsageError(f"There is no setting {key!r}. {suggest(key, known)}")
+        if value is not None:
+            values[name] = _READERS[name](value, key.replace("_", "-"))
+    if "path" in values:
+        values["path"] = [str((folder / path).resolve()) for path in values["path"]]
+    for name in values.keys() & {"project", "cache_dir"}:
+        values[name] = str((folder / os.path.expanduser(values[name])).resolve())
+    return values
+
+
+def texts(value: Any, name: str) -> list[str]:
+    """One text or path, or a list of them."""
+    return [_text(item, name) for item in (value if isinstance(value, (list, tuple)) else [value])]
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise UsageError(f"{name} must be text, not {value!r}.")
+    return str(value)
+
+
+def _of_type(*kinds: type, wanted: str) -> Callable[[Any, str], Any]:
+    def read(value: Any, name: str) -> Any:
+        if not isinstance(value, kinds):
+            raise UsageError(f"{name} must be {wanted}, not {value!r}.")
+        return value
+
+    return read
+
+
+def _pairs(value: Any, name: str) -> int:
+    if type(value) is not int or value < statistics.MIN_PAIRS:
+        raise UsageError(f"{name} must be a whole number, {statistics.MIN_PAIRS} or more, not {value!r}.")
+    return value
+
+
+def _findings(value: Any, name: str) -> list[str]:
+    words = [word.strip() for text in texts(value, name) for word in text.split(",")]
+    for word in words:
+        if word not in (known := (*get_args(Finding), "none")):
+            raise UsageError(f"{name} has no {word!r}. {suggest(word, known)}")
+    return [word for word in words if word != "none"]
+
+
+_FLAG = _of_type(bool, wanted="true or false")
+_TABLE = _of_type(Mapping, wanted="a table of names and values")
+_READERS: dict[str, Callable[[Any, str], Any]] = {
+    **dict.fromkeys(("path", "select", "command", "pytest_args", "pythonpath", "extras", "requirements"), texts),
+    "smoke": _FLAG,
+    "threshold": units.fraction,
+    "timeout": units.duration,
+    "max_time": units.duration,
+    "max_pairs": _pairs,
+    "one_at_a_time": _FLAG,
+    "set": _TABLE,
+    "device": _text,
+    "metadata": _TABLE,
+    "fail_on": _findings,
+    "build": _of_type(str, bool, wanted="a command, or false"),
+    "project": _text,
+    "cache_dir": _text,
+    "cache_size": units.size,
+}
