@@ -12,7 +12,6 @@ from abreast.worker.protocol import Block, CaseInfo, Failure, Sharing
 
 _MEMORY_SHARE = 0.1  # of the false alarm rate
 _ALONE_PAIRS = range(3, 8)  # processes for a case with nothing to compare it with
-_MODE_PAIRS = 10  # to tell a second speed from one odd process
 
 
 class Taken(NamedTuple):
@@ -121,13 +120,8 @@ class Contest:
         return any(self._lane_needs_more(lane, metric, max_pairs) for lane in self.running)
 
     def _lane_needs_more(self, lane: Lane, metric: str, max_pairs: int) -> bool:
-        seen = self.observations(lane, metric)
-        if metric == "time" and 0 < len(seen) < min(_MODE_PAIRS, max_pairs):
-            two = statistics.modes(list(seen.values()))
-            if two and min(map(len, two)) == 1:
-                return True
         if self.baseline is None or len(self.running) == 1:
-            return metric == self.metric and self._is_vague(seen, metric)
+            return metric == self.metric and self._is_vague(self.observations(lane, metric), metric)
         if lane is self.baseline:
             return False
         if (judged := self.judge(lane, metric)) is None:

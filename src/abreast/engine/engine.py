@@ -149,10 +149,13 @@ class Engine:
         else:
             self._draw.shuffle(lanes)
         quiet = True
+        weigh = fresh and (
+            contest.pairs < statistics.MIN_PAIRS or contest.needs_more("peak_memory", self._budget.max_pairs)
+        )
         for group in [[lane] for lane in lanes] if contest.one_at_a_time else [lanes]:
             for lane in group:
                 if not visit.is_open(lane):
-                    visit.open(lane, weigh=fresh)
+                    visit.open(lane, weigh=weigh)
             if timed:
                 # Time for at least half as long as setting up took, or most of the run would go to set-ups.
                 seconds = max(share / _MAX_VISITS, (self._crew.now() - began) / 2) / len(contest.running)

@@ -1,7 +1,6 @@
 """Facts about this machine."""
 
 import contextlib
-import functools
 import os
 import platform
 import re
@@ -33,13 +32,3 @@ def available_memory() -> int:
         used = int(Path("/sys/fs/cgroup/memory.stat").read_text().split()[1])  # "anon", the first line
         available = min(available, limit - used)
     return available
-
-
-@functools.cache
-def _process(pid: int) -> psutil.Process:
-    return psutil.Process(pid)
-
-
-def current_cpu() -> int | None:
-    """The core that the kernel chose for this process, which is the one most likely to be free."""
-    return int(_process(os.getpid()).cpu_num()) if psutil.LINUX else None

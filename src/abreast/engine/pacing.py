@@ -112,7 +112,7 @@ class Schedule:
         self._review_at = self._start = self._settled = 0
         self._enough = False
 
-    def requests(self, cpu: int | None) -> list[Time]:
+    def requests(self) -> list[Time]:
         """The next round. Lanes of like speed make the same calls, so that their state keeps in step."""
         seconds = (self._span.look if self._looking else self._span.visit) / 8
         seconds = min(max(seconds, _BLOCK_SECONDS[0]), _BLOCK_SECONDS[1]) * self._draw.uniform(0.8, 1.25)
@@ -120,7 +120,7 @@ class Schedule:
         for cost in self._like_costs():
             batch = self._batch(cost)
             samples = min(max(1, round(seconds / cost / batch)), round(_MAX_SAMPLES / 16 * self._draw.uniform(0.8, 1)))
-            requests.append(Time(samples, batch, cpu))
+            requests.append(Time(samples, batch))
         return requests
 
     def add(self, blocks: Round) -> None:

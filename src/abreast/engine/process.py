@@ -1,4 +1,4 @@
-"""One worker process, which is paused whenever it is not being asked for something."""
+"""One worker process, seen from abreast."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import pickle
 import re
 import select
 import signal
+import subprocess
 import tempfile
 import time
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from abreast.engine.crew import OutOfTime
 from abreast.engine.sides.side import Side
 from abreast.engine.supervisor import Supervisor
+from abreast.worker import layout
 from abreast.worker.protocol import Failure, receive, send
 
 _ENTRY = "from abreast.worker.serve import main; main()"
@@ -22,22 +24,26 @@ _LOG_LIMIT = 1 << 20
 
 
 class WorkerProcess:
-    def __init__(self, side: Side, hash_seed: int, supervisor: Supervisor) -> None:
+    def __init__(self, side: Side, seed: int, alike: bool, supervisor: Supervisor) -> None:
+        """Workers with one `seed` hash alike. With `alike`, for one interpreter, they lay memory out alike too."""
         self._supervisor = supervisor
-        self.busy = False
+        self.busy = self._paused = False
         their_requests, requests = os.pipe()
         replies, their_replies = os.pipe()
         self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
         self._ready = select.poll()
         self._ready.register(replies, select.POLLIN)
         self._log = tempfile.TemporaryFile("a+b", buffering=0, dir=supervisor.scratch)  # noqa: SIM115
+        variables = {"PYTHONHASHSEED": str(seed), **side.variables}
+        variables["ABREAST_PADDING"] = layout.stack_padding(seed, variables)
+        numbers = [f"{number:010}" for number in (seed, their_requests, their_replies)]
         try:
-            with open(os.devnull, "wb") as nowhere:
+            with layout.fixed_addresses() if alike else contextlib.nullcontext():
                 self._process = supervisor.spawn(
-                    [side.python, "-c", _ENTRY, str(their_requests), str(their_replies)],
+                    [side.python, "-c", _ENTRY, *numbers],
                     cwd=side.cwd,
-                    env={"PYTHONHASHSEED": str(hash_seed), **side.variables},
-                    stdout=nowhere,
+                    env=variables,
+                    stdout=subprocess.DEVNULL,
                     stderr=self._log,
                     pass_fds=(their_requests, their_replies),
                 )
@@ -52,7 +58,9 @@ class WorkerProcess:
 
     def send(self, request: object) -> None:
         self.busy = True
-        self._signal(signal.SIGCONT)
+        if self._paused:
+            self._paused = False
+            self._signal(signal.SIGCONT)
         with contextlib.suppress(BrokenPipeError):  # `receive` will say why
             send(self._requests, request)
 
@@ -68,6 +76,15 @@ class WorkerProcess:
                 return self._timed_out(timeout)
             self._cap_log()
         raise OutOfTime
+
+    def pause(self) -> None:
+        """Idle thread pools spin for up to 100 ms, and would take a core from the side being timed."""
+        if self.alive and not self._paused:
+            self._paused = True
+            self._signal(signal.SIGSTOP)
+            _, status = os.waitpid(self.pid, os.WUNTRACED)
+            if not os.WIFSTOPPED(status):
+                self._process.returncode = os.waitstatus_to_exitcode(status)
 
     def dismiss(self) -> None:
         """Tell the worker to clean up and leave."""
@@ -88,11 +105,6 @@ class WorkerProcess:
             reply = receive(self._replies)
         except (EOFError, pickle.UnpicklingError):
             return self._died()
-        # Idle thread pools spin for up to 100 ms, and would take a core from the side being timed.
-        self._signal(signal.SIGSTOP)
-        _, status = os.waitpid(self.pid, os.WUNTRACED)
-        if not os.WIFSTOPPED(status):
-            self._process.returncode = os.waitstatus_to_exitcode(status)
         self.busy = False
         self._cap_log()
         return reply

@@ -28,8 +28,9 @@ class ProcessCrew:
         self._listings: dict[int, Listing | Failure] = {}
         self._unloadable: set[tuple[int, str]] = set()  # files whose import kills a side's worker
         self._files: set[str] = set()
+        self._alike = len({side.python for side in sides}) == 1
         self._draw = random.Random()
-        self._hash_seed = self._draw.randrange(1, 1 << 32)
+        self._seed = self._draw.randrange(1, 1 << 32)
         supervisor.cleanup.callback(self.stop)
 
     def now(self) -> float:
@@ -83,10 +84,11 @@ class ProcessCrew:
             scratch = self._supervisor.scratch / f"side-{id(side)}"
             scratch.mkdir(exist_ok=True)
             chosen = tuple(file for file in self._load.files if self._is_wanted(place, file))
-            self._workers[slot] = WorkerProcess(side, self._hash_seed, self._supervisor)
+            self._workers[slot] = WorkerProcess(side, self._seed, self._alike, self._supervisor)
             self._workers[slot].send(self._load._replace(files=chosen, scratch=str(scratch), tree=str(side.folder)))
         for slot in new:
             self._listings[slot] = self._workers[slot].receive(self._load_timeout)
+            self._workers[slot].pause()
 
     def _is_wanted(self, place: int, file: SuiteFile) -> bool:
         return file.label in self._files and (place, file.label) not in self._unloadable
@@ -101,11 +103,13 @@ class ProcessCrew:
             worker.dismiss()
         for worker in workers.values():
             worker.end()
-        self._hash_seed = self._draw.randrange(1, 1 << 32)
+        self._seed = self._draw.randrange(1, 1 << 32)
 
     def ask(self, slot: int, request: Open | Time | Close, timeout: float) -> Any:
         reply = self._listings[slot]
         if not isinstance(reply, Failure):
+            for other in self._workers.keys() - {slot}:
+                self._workers[other].pause()
             self._workers[slot].send(request)
             reply = self._workers[slot].receive(timeout)
         if isinstance(reply, Failure):

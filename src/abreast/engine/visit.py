@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from abreast.engine.contest import Contest, Lane, Taken
 from abreast.engine.crew import Crew, Failed
-from abreast.engine.machine import current_cpu
 from abreast.engine.pacing import Round, Schedule, Span
 from abreast.results.run import Use
 from abreast.worker.protocol import Close, Open, Opened
@@ -82,8 +81,11 @@ class Visit:
         while not schedule.is_over():
             # A B, B A, A B: a steady drift, and following oneself, then fall on all lanes alike.
             order = range(len(lanes))[:: -1 if len(rounds) % 2 else 1]
-            requests = schedule.requests(current_cpu() if len(lanes) > 1 else None)
-            blocks = {place: self._crew.ask(slots[place], requests[place], self.contest.timeout) for place in order}
+            requests, blocks, cpu = schedule.requests(), {}, None
+            for place in order:
+                # Cores differ in speed from moment to moment. The kernel picks one, and the other lanes follow.
+                blocks[place] = self._crew.ask(slots[place], requests[place]._replace(cpu=cpu), self.contest.timeout)
+                cpu = blocks[place].cpu
             rounds.append([blocks[place] for place in range(len(lanes))])
             schedule.add(rounds[-1])
         uses = schedule.finish(fresh)

@@ -17,10 +17,10 @@ def check_target(path: Path) -> None:
     if path.suffix.lower()[1:] not in WRITERS:
         raise UsageError(f"Cannot write {path}: its name must end in {' or '.join(f'.{end}' for end in WRITERS)}.")
     folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(
-            f"Cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is no folder that you can write to'}."
-        )
+    if path.is_dir():
+        raise UsageError(f"Cannot write {path}: it is a folder.")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
 
 
 def save(run: Run, path: Path) -> None:

@@ -19,14 +19,15 @@ class Job(NamedTuple):
     work: Work
     renew: Callable[[], Work] | None = None  # before each call but the first
     after: Callable[[], object] | None = None  # after each call
+    keeps_output: bool = False  # its first result is wanted afterwards
     repeatable: bool = True  # may be called more than once for a set-up
     peak_memory: Callable[[], int] | None = None  # for work in another process
     value: Callable[[Any], tuple[float, str]] | None = None  # reads a figure and its unit off the result
 
 
 class Exercise:
-    def __init__(self, job: Job, seed: Callable[[int], None]) -> None:
-        self._job, self._work, self._seed = job, job.work, seed
+    def __init__(self, job: Job, seed: Callable[[int], None], level_heap: Callable[[], None] = lambda: None) -> None:
+        self._job, self._work, self._seed, self._level_heap = job, job.work, seed, level_heap
         self._restorers: dict[str, list[Callable[[], object]]] = {}
         self._notes: list[str] = []
         self._shape = timer.Shape()
@@ -49,7 +50,7 @@ class Exercise:
 
         self._seed(request.seed)
         if scale:
-            scale.before_call()
+            scale.before_call(copied=request.check)
         self.output, first = self._call(self._work.fn)
         peak = scale.after_call() if scale else None
         evidence = self._examine(request, given, before, first) if request.check else None
@@ -59,10 +60,13 @@ class Exercise:
         prepare = self._prepare if job.renew or self._restorers else None
         self._timer = timer.Timer(self._work, self._shape, prepare, job.after)
         counts = {name: getattr(self._work, name) for name in ("items", "flops", "bytes")}
+        value = job.value(self.output) if job.value else None
+        if not job.keeps_output:
+            self.output = None
         return Opened(
             first,
             job.peak_memory() if job.peak_memory and request.weigh else peak,
-            job.value(self.output) if job.value else None,
+            value,
             {name: float(count) for name, count in counts.items() if count is not None},
             self._timer.batchable,
             job.repeatable,
@@ -71,8 +75,10 @@ class Exercise:
         )
 
     def time(self, request: Time) -> Block:
-        system.move_to(request.cpu)
-        return self._timer.time(request.samples, request.batch)
+        if self._timer.prepare(request.batch):
+            self._level_heap()  # for the buffers that the calls allocate
+        cpu = system.settle_on(request.cpu)
+        return self._timer.time(request.samples, request.batch)._replace(cpu=cpu)
 
     def restore(self) -> None:
         """Leave the arguments as they were given."""

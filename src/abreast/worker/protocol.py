@@ -111,6 +111,7 @@ class Block(NamedTuple):
     batch: int  # calls in a sample
     wall: float  # for one call, with any untimed work around it
     disturbed: bool  # other processes took time that cannot be subtracted
+    cpu: int | None = None  # the core that it started on
 
 
 class Opened(NamedTuple):

@@ -1,4 +1,4 @@
-"""Makes the sides alike where they should be, and random where a fixed difference would bias them."""
+"""Seeds the global random generators, so that every side sets up the same inputs."""
 
 import importlib.util
 import random
@@ -44,14 +44,3 @@ class SeedOnImport:
 
             spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
         return spec
-
-
-def padding(layout: int) -> list[bytes]:
-    """Blocks to hold while a case is set up, so that its data lands at other addresses each time.
-
-    Alignment alone moves a vectorised kernel by several percent, and without this it would follow from things
-    as slight as the length of a side's path, the same way in every process.
-    """
-    draw = random.Random(layout)
-    large = [bytes(int(2 ** draw.uniform(9, 17))) for _ in range(12)]
-    return large + [bytes(size) for size in range(8, 480, 16) for _ in range(draw.getrandbits(3))]

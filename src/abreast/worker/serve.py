@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO, Any
 
-from abreast.worker import seeds, suites, system
+from abreast.worker import layout, seeds, suites, system
 from abreast.worker.api import Timed
 from abreast.worker.exercise import Exercise, Job
 from abreast.worker.protocol import Close, Closed, Failure, Listing, Load, Open, receive, send
@@ -20,7 +20,6 @@ class Server:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._requests, self._replies = requests, replies
         self._pid = os.getpid()
-        self._padding: list[bytes] = []
 
     def serve(self) -> None:
         for load in self._incoming():
@@ -28,11 +27,9 @@ class Server:
             suites.host(load, self._serve_cases)
 
     def _incoming(self) -> Iterator[Any]:
-        while True:
-            try:
+        with contextlib.suppress(EOFError):
+            while True:
                 yield receive(self._requests)
-            except EOFError:
-                return
 
     def _reply(self, message: object) -> None:
         if os.getpid() != self._pid:  # the work forked, and its child came back here
@@ -56,7 +53,7 @@ class Server:
 
         def hold(job: Job) -> Timed:
             nonlocal visited
-            exercise = Exercise(job, seeds.seed)
+            exercise = Exercise(job, seeds.seed, heap.level)
             self._reply(opened := exercise.open(request, scale))
             visited, block = True, opened.first
             for step in self._incoming():
@@ -65,7 +62,8 @@ class Server:
                 self._reply(block := exercise.time(step))
             return Timed(block.seconds[-1], exercise.output)
 
-        self._padding = seeds.padding(request.layout)
+        heap = layout.Heap(request.layout)
+        heap.level()
         scale = system.Scale.if_possible() if request.weigh else None
         folder = os.getcwd()
         try:
@@ -75,18 +73,20 @@ class Server:
             return failure(error)
         finally:
             os.chdir(folder)
+            heap.release()
         return Closed() if visited else Failure("skipped", "The test never calls its benchmark fixture.")
 
 
 def main() -> None:
-    descriptors = [int(number) for number in sys.argv[1:]]
+    seed, *descriptors = map(int, sys.argv[1:])
     del sys.argv[1:]
     sys.path[:] = [entry for entry in sys.path if entry]  # not the current folder, which `-c` adds
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # asks where a hung case is
-    system.prepare_worker()
+    system.yield_to_out_of_memory_killer()
+    layout.begin(seed)
     sys.meta_path.insert(0, seeds.SeedOnImport())
     with contextlib.suppress(BrokenPipeError):
         Server(os.fdopen(descriptors[0], "rb"), os.fdopen(descriptors[1], "wb")).serve()

@@ -10,6 +10,8 @@ import threading
 import time
 from typing import NamedTuple
 
+from abreast.worker import layout
+
 LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None)
 _LEFTOVER = 1 << 20
@@ -23,19 +25,35 @@ def _read(path: str) -> bytes:
         os.close(descriptor)
 
 
-def prepare_worker() -> None:
-    # glibc stops giving large blocks back to the kernel once it has freed one. Left alone, a case that frees
-    # such a block would speed up every case after it, so start in the state that any long program reaches.
-    bytes(31 << 20)
+def yield_to_out_of_memory_killer() -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # when memory runs out, lose a worker and not the run
 
 
-def move_to(cpu: int | None) -> None:
-    """Start on the core that the other sides use, without narrowing the cores that the work may take."""
-    if LINUX and cpu is not None and cpu in (allowed := os.sched_getaffinity(0)):
+def settle_on(cpu: int | None) -> int | None:
+    """Start on the core that the other sides used, if any, without narrowing the cores that the work may take.
+
+    Other threads are moved off it: they have all just been woken at once, and two that share a core and spin
+    for each other take twenty times as long. Returns the core.
+    """
+    if not LINUX:
+        return None
+    here = int(_libc.sched_getcpu())
+    allowed = os.sched_getaffinity(0)
+    if cpu is not None and cpu != here and cpu in allowed:
         os.sched_setaffinity(0, {cpu})
         os.sched_setaffinity(0, allowed)
+        here = cpu
+    for thread in _threads() - {threading.get_native_id()}:
+        with contextlib.suppress(OSError):  # it has ended
+            if here in (theirs := os.sched_getaffinity(thread)) and len(theirs) > 1:
+                os.sched_setaffinity(thread, theirs - {here})
+                os.sched_setaffinity(thread, theirs)
+    return here
+
+
+def _threads() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task")))
 
 
 class Activity(NamedTuple):
@@ -67,7 +85,7 @@ def activity() -> Activity:
     if not LINUX:
         return Activity(time.perf_counter(), time.thread_time(), 0.0, 0.0, 0)
     me, others, waiting = threading.get_native_id(), 0.0, 0.0
-    for thread in map(int, os.listdir("/proc/self/task")):
+    for thread in _threads():
         with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no such account
             if thread != me:
                 others += time.clock_gettime(~thread << 3 | 6)  # the id of a thread's CPU clock
@@ -109,10 +127,11 @@ class Scale:
     def set_up(self) -> None:
         self._kept = max(0, self._held_after(self._start.data).data - self._start.data)
 
-    def before_call(self) -> None:
-        self._trim()
-        with open("/proc/self/clear_refs", "w") as control:
-            control.write("5")  # resets the peak
+    def before_call(self, copied: bool) -> None:
+        if copied:
+            layout.trim()
+        with open("/proc/self/clear_refs", "wb", buffering=0) as control:
+            control.write(b"5")  # resets the peak
         self._start = _memory()
 
     def after_call(self) -> int:
@@ -121,14 +140,9 @@ class Scale:
 
     def _held_after(self, level: int) -> Memory:
         # A full collection takes 0.1 s beside torch, so it waits until there is something to gain.
-        self._trim()
+        layout.trim()
         if level and (held := _memory()).data < level + _LEFTOVER:
             return held
         gc.collect(2 if level else 1)
-        self._trim()
+        layout.trim()
         return _memory()
-
-    @staticmethod
-    def _trim() -> None:
-        if hasattr(_libc, "malloc_trim"):
-            _libc.malloc_trim(0)

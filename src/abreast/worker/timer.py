@@ -90,6 +90,12 @@ class Timer:
             waits = "".join(f"; wait{place}(result)" for place in range(len(shape.waits)))
             self._call = f"result = {self._call}{waits}{'' if shape.self_timed else '; del result'}"
 
+    def prepare(self, batch: int) -> bool:
+        """Make the loop for batches of this size. Returns whether it is new."""
+        if is_new := (batch > 1) not in self._loops:
+            self._loops[batch > 1] = self._compile(batch > 1)
+        return is_new
+
     def time(self, samples: int, batch: int) -> Block:
         if samples * batch >= _LEAD_IN_FROM:
             # The other side has emptied the caches. In a short call that would show as the 99th percentile.
@@ -99,12 +105,9 @@ class Timer:
         return block(walls, cpus, batch, system.activity().since(start), self._shape)
 
     def _run(self, samples: int, batch: int) -> tuple[list[float], list[float]]:
-        batched = batch > 1
-        if batched not in self._loops:
-            self._loops[batched] = self._compile(batched)
         walls: list[float] = []
         cpus: list[float] = []
-        running = self._loops[batched](samples, batch // UNROLL, walls, cpus, *self._values.values())
+        running = self._loops[batch > 1](samples, batch // UNROLL, walls, cpus, *self._values.values())
         if self._shape.awaited:
             waiting.finish(running)
         return walls, cpus

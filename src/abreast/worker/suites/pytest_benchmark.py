@@ -123,7 +123,7 @@ class Plugin:
 
     def _measure(self, fixture: Any, job: Job) -> Any:
         assert self._hold
-        held = self._hold(job)
+        held = self._hold(job._replace(keeps_output=True))
         fixture._make_stats(1).update(held.seconds)  # for tests that go on to read `benchmark.stats`
         return held.output
 
