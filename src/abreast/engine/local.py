@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from abreast.engine.crew import Failed, OutOfTime
-from abreast.worker import seeds, system
+from abreast.worker import gradients, seeds, system
 from abreast.worker.api import Work
 from abreast.worker.exercise import Exercise, Job
 from abreast.worker.protocol import Close, Closed, Open, Time
@@ -20,6 +20,7 @@ class LocalCrew:
     def __init__(self, works: Sequence[Work], deadline: float) -> None:
         self._works, self._deadline = works, deadline
         self._open: dict[int, Exercise] = {}
+        self._restore_gradients = list(map(gradients.keep, works))
 
     def now(self) -> float:
         return time.monotonic()
@@ -52,6 +53,7 @@ class LocalCrew:
             raise Failed(slot, failure(error)._replace(cause="case")) from error
         finally:
             self._open[slot].restore()
+            self._restore_gradients[slot]()
 
 
 class RandomState:

@@ -114,14 +114,10 @@ class Schedule:
 
     def requests(self) -> list[Time]:
         """The next round. Lanes of like speed make the same calls, so that their state keeps in step."""
-        seconds = (self._span.look if self._looking else self._span.visit) / 8
-        seconds = min(max(seconds, _BLOCK_SECONDS[0]), _BLOCK_SECONDS[1]) * self._draw.uniform(0.8, 1.25)
-        requests = []
-        for cost in self._like_costs():
-            batch = self._batch(cost)
-            samples = min(max(1, round(seconds / cost / batch)), round(_MAX_SAMPLES / 16 * self._draw.uniform(0.8, 1)))
-            requests.append(Time(samples, batch))
-        return requests
+        jitter = self._draw.uniform(0.8, 1.25)  # or blocks might fall in step with the work's own period
+        return [
+            Time(max(1, round(self._block_samples(cost) * jitter)), self._batch(cost)) for cost in self._like_costs()
+        ]
 
     def add(self, blocks: Round) -> None:
         self._rounds.append(blocks)
@@ -198,12 +194,19 @@ class Schedule:
     def _batch(self, cost: float) -> int:
         return UNROLL * math.ceil(_BATCH_SECONDS / cost / UNROLL) if self._batchable and cost < _BATCH_UNDER else 1
 
+    def _block_samples(self, cost: float) -> float:
+        """Beside a far slower lane, a fast one takes longer turns, so as not to call for more of the slow one's."""
+        seconds = (self._span.look if self._looking else self._span.visit) / 8
+        seconds = max(min(max(seconds, _BLOCK_SECONDS[0]), _BLOCK_SECONDS[1]), max(self._costs) / 4)
+        return min(max(1, seconds / cost / self._batch(cost)), _MAX_SAMPLES / 16)
+
     def _tally(self, lane: int, rounds: Sequence[Round]) -> Tally:
         return self._pace.tallies.get(self._slots[lane], Tally()).plus([blocks[lane] for blocks in rounds])
 
     def _wanted(self, lane: int, cost: float, kept: Sequence[Round]) -> float:
         """Calls to keep. They are counted, not timed: a clock would tend to run out just after a slow call."""
         most = _MAX_SAMPLES * self._batch(cost)
+        cost = max(cost, max(self._costs) / self._block_samples(cost) / self._batch(cost))  # with the others' turns
         wanted = min(self._span.visit / cost, most / 4)
         if self._looking:
             wanted = max(wanted, min(self._span.look / cost, most), LOOK_CALLS)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from abreast.render import numbers, sentences
+from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.run import Metric, Row, Run
 
 Tone = Literal["plain", "bad", "good", "unsure"]
@@ -85,7 +86,10 @@ def _trimmed(headings: list[str], lines: list[Line]) -> Table:
     return Table([headings[p] for p in used], [line._replace(cells=[line.cells[p] for p in used]) for line in lines])
 
 
-def _figure(metric: Metric | None) -> str:
+def _figure(metrics: dict[str, Metric], name: str) -> str:
+    metric = metrics.get(name)
+    if metric and name == "peak_memory" and metric["value"] < MEMORY_FLOOR:
+        return f"<{MEMORY_FLOOR >> 20} MiB"
     return numbers.quantity(numbers.figure(metric), metric["unit"]) if metric else ""
 
 
@@ -122,8 +126,8 @@ def _notes(row: Row) -> list[str]:
 
 def _pair_lines(name: str, base: Row, head: Row, smoke: bool) -> Iterator[Line]:
     def line(label: str, metric: str) -> Line:
-        old, new = base["metrics"].get(metric), head["metrics"].get(metric)
-        cells = [_figure(old), _figure(new), numbers.change(new) if new else ""]
+        new = head["metrics"].get(metric)
+        cells = [_figure(base["metrics"], metric), _figure(head["metrics"], metric), numbers.change(new) if new else ""]
         return Line(label, [] if smoke else cells, *_judgement(metric, new, True), [])
 
     main = line(name, next(iter(head["metrics"] or base["metrics"]), "time"))
@@ -151,11 +155,11 @@ def _row_line(run: Run, name: str, row: Row, rates: list[str]) -> Line:
     main_name = next(iter(metrics), "time")
     main, time, memory = metrics.get(main_name), metrics.get("time"), metrics.get("peak_memory")
     cells = [
-        _figure(main) if main_name != "peak_memory" else "",
+        _figure(metrics, main_name) if main_name != "peak_memory" else "",
         numbers.spread(time) if time else "",
         numbers.quantity(time["p99"], "s") if time else "",
-        _figure(memory),
-        *(_figure(metrics.get(rate)).removesuffix(f" {_RATES[rate]}") for rate in rates),
+        _figure(metrics, "peak_memory"),
+        *(_figure(metrics, rate).removesuffix(f" {_RATES[rate]}") for rate in rates),
         numbers.change(main) if main else "",
     ]
     verdict, tone = _judgement(main_name, main, run.kind == "ab")

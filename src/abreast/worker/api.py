@@ -10,6 +10,7 @@ from abreast.worker import units
 from abreast.worker.errors import UsageError, suggest
 
 F = TypeVar("F", bound=Callable[..., Any])
+MAX_CASES = 100_000  # for one benchmark
 Axes = Mapping[str, Iterable[Any]]
 
 
@@ -115,6 +116,8 @@ def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
     for name, values in (given or {}).items():
         if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
             raise UsageError(f"{option}[{name!r}] must be a list. Write [{values!r}].")
+        if isinstance(values, range) and len(values) > MAX_CASES:
+            raise UsageError(f"{option}[{name!r}] has {len(values):,} values, and the limit is {MAX_CASES:,}.")
         # A set's order changes from process to process.
         axes[name] = sorted(values, key=repr) if isinstance(values, (set, frozenset)) else list(values)
         if not axes[name]:

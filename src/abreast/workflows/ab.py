@@ -107,7 +107,8 @@ def _environments(
     requests = []
     for place, interpreter in enumerate(interpreters):
         for env in envs or [""]:
-            parts = [pythons[place]] * (len(pythons) > 1) + [redact(env) or "as installed"] * (len(envs) > 1)
+            parts = [pythons[place]] if len(pythons) > 1 else []
+            parts += [redact(env) or "as installed"] if len(envs) > 1 else []
             requests.append(Request(" ".join(parts), code, interpreter, env, len(pythons) > 1 and not head))
     return requests
 

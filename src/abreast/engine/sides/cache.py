@@ -31,6 +31,7 @@ class Cache:
         except OSError as error:
             raise UsageError(f"Cannot write to the cache {folder}: {error.strerror}. Give --cache-dir.") from None
         self._grew = False
+        self._used: set[str] = set()
         held.callback(self._prune)
 
     def entry(self, name: str, fill: Callable[[Path], None]) -> Path:
@@ -70,6 +71,7 @@ class Cache:
 
     def _use(self, name: str) -> Path:
         self._held.enter_context(self._lock(name, fcntl.LOCK_SH))
+        self._used.add(name)
         (self.folder / "locks" / name).touch()
         return self.folder / "entries" / name
 
@@ -93,7 +95,7 @@ class Cache:
             sizes = {folder: _known_size(folder) for folder in (self.folder / "entries").iterdir()}
             total = sum(sizes.values())
             for folder in sorted(sizes, key=lambda folder: (self.folder / "locks" / folder.name).stat().st_mtime):
-                if total > self._limit:
+                if total > self._limit and folder.name not in self._used:
                     with contextlib.suppress(BlockingIOError), self._lock(folder.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
                         (folder / _DONE).unlink(missing_ok=True)
                         shutil.rmtree(folder, ignore_errors=True)

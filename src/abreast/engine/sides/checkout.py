@@ -40,7 +40,7 @@ def check_out(source: Source, target: Path, clean: bool) -> None:
             Git(target).run("clean", "-ffdxq")
 
     record.write_text(json.dumps(source.changed))
-    for path in source.changed:
+    for path in [*source.changed, *source.absent_submodules]:
         _remove(target / path)
     for path in filter(source.files.__contains__, source.changed):
         original, copy = source.folder / path, target / path
@@ -70,6 +70,8 @@ def _borrow_history(git: Git, commit: str, target: Path) -> None:
 
 
 def _remove(path: Path) -> None:
+    if path.parent.resolve() != path.parent:  # behind a link, and so not the cache's own
+        return
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif path.parent.is_dir():

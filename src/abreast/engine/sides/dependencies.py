@@ -130,7 +130,7 @@ class Layers:
 
     def add(self, wanted: Wanted, announce: Callable[[str], None]) -> None:
         needs = self._with_extras(applying(wanted.requirements, self.interpreter, ()))
-        missing = sorted(str(need) for need in needs if need.url or not self._is_met(need))
+        missing = sorted({str(need) for need in needs if need.url or not self._is_met(need)})
         if not missing and not wanted.locations:
             return
 
@@ -165,7 +165,7 @@ class Layers:
                 "--target",
                 target,
             ]
-            uv(self._supervisor, what, [*arguments, *options, "--", *batch], self._cwd)
+            uv(self._supervisor, what, [*arguments, *options, *batch], self._cwd)
             present = distributions(target)
             direct |= {canonicalize_name(distribution.name) for distribution in present if not depth}
             implied = [need for distribution in present for need in self._requires(distribution, ())]

@@ -28,6 +28,10 @@ class Source:
     edited: list[str] = field(default_factory=list)  # those of `changed` that git tracks
     submodules: dict[str, "Source"] = field(default_factory=dict)
 
+    @property
+    def absent_submodules(self) -> list[str]:
+        return [path for path, entry in self.files.items() if entry[:6] == _SUBMODULE and path not in self.submodules]
+
 
 def at_commit(git: Git, commit: str, folder: Path | None = None) -> Source:
     source = _committed(git, commit, folder or git.folder)
@@ -55,7 +59,11 @@ def working_tree(folder: Path, git: Git | None) -> Source:
         # git does not look at files marked assume-unchanged or skip-worktree.
         unwatched = [path for mark, _, path in index if mark != "H" and (folder / path).is_file()]
         source.edited = [record[3:] for record in status if not record.startswith("??")] + unwatched
-        for path in (path for _, mode, path in index if mode == _SUBMODULE):
+        linked = [path for _, mode, path in index if mode == _SUBMODULE]
+        source.edited += [
+            path for path, entry in source.files.items() if entry[:6] == _SUBMODULE and path not in linked
+        ]
+        for path in linked:
             if (folder / path / ".git").exists():
                 inner = working_tree(folder / path, Git(folder / path))
                 source.files[path] = f"{_SUBMODULE} {inner.commit}"
@@ -66,7 +74,8 @@ def working_tree(folder: Path, git: Git | None) -> Source:
     source.changed = sorted({*source.edited, *(path for path in new if not path.endswith("/"))} - {*source.submodules})
     for path in source.changed:
         source.files.pop(path, None)
-        if entry := _entry(folder / path):
+        behind_link = (folder / path).parent.resolve() != (folder / path).parent
+        if not behind_link and (entry := _entry(folder / path)):
             source.files[path] = entry
     return source
 

@@ -18,7 +18,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
@@ -68,7 +68,24 @@ class SideFinder:
         return spec
 
 
+def _also_read_installed_bytecode() -> None:
+    """Bytecode is written to abreast's cache, and Python would then compile all of torch again to put it there."""
+    read, prefix = SourceFileLoader.get_data, sys.pycache_prefix or "none"
+
+    def get_data(self: SourceFileLoader, path: str) -> bytes:
+        try:
+            return read(self, path)
+        except FileNotFoundError:
+            folder, name = os.path.split(path)
+            if not folder.startswith(prefix):
+                raise
+            return read(self, os.path.join(folder[len(prefix) :], "__pycache__", name))
+
+    SourceFileLoader.get_data = get_data  # type: ignore[assignment, method-assign]
+
+
 def _install() -> None:
+    _also_read_installed_bytecode()
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     # The environment's own sitecustomize, which this one hides.

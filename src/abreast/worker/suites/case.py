@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from abreast.worker import tensors
-from abreast.worker.api import Timed
+from abreast.worker.api import MAX_CASES, Timed
 from abreast.worker.errors import Skip, UsageError, describe
 from abreast.worker.exercise import Job
 from abreast.worker.origins import WrongOrigin
 from abreast.worker.protocol import CaseInfo, Failure
 
-MAX_CASES = 100_000
 _MAX_LABEL = 60
 
 Hold = Callable[[Job], Timed]

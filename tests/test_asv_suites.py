@@ -1,0 +1,112 @@
+import pytest
+from helpers import only, rows, write
+
+import abreast
+
+CONFIG = """
+    // Comments and trailing commas, as asv allows.
+    {"version": 1, "benchmark_dir": "cases", "matrix": {"env_nobuild": {"FLAVOUR": ["mint"]}},}
+"""
+SUITE = """
+    import os, pathlib, lib
+    from .common import Base
+
+    class Sizes(Base):
+        params = ([1, 2, 3], ["a"])
+        param_names = ["n"]
+
+        def setup(self, n, letter):
+            if n == 2:
+                raise NotImplementedError("too even")
+            self.items = [n]
+
+        def time_consume(self, n, letter):
+            return self.items.pop()
+
+        time_consume.skip_params = [(3, "a")]
+
+    class Cached:
+        def setup_cache(self):
+            with open(os.environ["LOG"], "a") as log:
+                print("cached", file=log)
+            pathlib.Path("data").write_text("4")
+            return 10
+
+        def track_value(self, cached):
+            return cached * int(pathlib.Path("data").read_text()) * lib.FACTOR
+
+    def peakmem_bytes():
+        b"x" * (lib.FACTOR * 30 << 20)
+
+    def timeraw_sleep():
+        assert os.environ["FLAVOUR"] == "mint"
+        return "lib.FACTOR", "import lib"
+
+    def track_zero():
+        return lib.FACTOR - 1
+
+    def time_hidden():
+        raise AssertionError
+
+    time_hidden.skip_benchmark = True
+
+    def helper():
+        raise AssertionError
+"""
+
+
+def test_a_suite_runs_unchanged(repo, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOG", str(tmp_path / "log"))
+    files = {"cases/__init__.py": "", "cases/common.py": "class Base: timeout = 5", "cases/suite.py": SUITE}
+    repo.commit(
+        {f"asv_bench/{name}": text for name, text in {"asv.conf.json": CONFIG, **files}.items()}
+        | {"lib.py": "FACTOR = 1"}
+    )
+    repo.write({"lib.py": "FACTOR = 2"})
+    run = abreast.ab(threshold="50%", max_pairs=5)
+    found = rows(run)
+    assert {name: row["reason"] or next(iter(row["metrics"])) for name, row in found.items()} == {
+        "Sizes.time_consume[n=1,param2=a]": "time",
+        "Sizes.time_consume[n=2,param2=a]": "too even",
+        "Sizes.time_consume[n=3,param2=a]": "The suite skips these parameters.",
+        "Cached.track_value": "value",
+        "peakmem_bytes": "peak_memory",
+        "timeraw_sleep": "time",
+        "track_zero": "value",
+    }
+    tracked = found["Cached.track_value"]["metrics"]["value"]
+    assert (tracked["value"], tracked["ratio"], tracked["verdict"]) == (80, 2, "worse")
+    assert (found["track_zero"]["verdict"], found["track_zero"]["metrics"]["value"]["ratio"]) == ("worse", None)
+    assert found["peakmem_bytes"]["metrics"]["peak_memory"]["ratio"] == pytest.approx(2, abs=0.1)
+    assert found["peakmem_bytes"]["verdict"] == "worse"
+    assert (tmp_path / "log").read_text().count("cached") == 2
+    assert repo.git("status", "--porcelain") == "M lib.py"
+
+
+@pytest.mark.parametrize("path", [None, ".", "asv.conf.json", "benchmarks", "benchmarks/bench_it.py"])
+def test_it_is_found_by_its_configuration(path):
+    write(".", {"asv.conf.json": "{}", "benchmarks/__init__.py": "", "benchmarks/bench_it.py": "def time_it(): pass"})
+    assert only(abreast.run(path, smoke=True), "default")["id"] == "bench_it.py::time_it"
+
+
+def test_asvs_own_decorators_and_object_sizes():
+    suite = """
+        from asv_runner.benchmarks.mark import SkipNotImplemented, parameterize
+
+        @parameterize({"n": [1000]})
+        def mem_list(n):
+            return [None] * n
+
+        def time_later():
+            raise SkipNotImplemented("later")
+    """
+    write(".", {"asv.conf.json": "{}", "benchmarks/suite.py": suite})
+    size, later = abreast.run().rows
+    assert size["metrics"]["value"]["value"] == pytest.approx(8000, abs=100)
+    assert (later["status"], later["reason"]) == ("skipped", "later")
+
+
+def test_a_broken_configuration():
+    write(".", {"asv.conf.json": '{"benchmark_dir": '})
+    with pytest.raises(abreast.UsageError, match="not a valid asv configuration"):
+        abreast.run()

@@ -1,0 +1,186 @@
+"""Inputs, outputs and gradients, through real workers."""
+
+import pytest
+from helpers import only, rows, write
+
+import abreast
+
+
+def outputs(run, variant="head"):
+    return {name: row["outputs"] for name, row in rows(run, variant).items()}
+
+
+def test_inputs_are_the_same_and_are_restored(repo):
+    benchmark = """
+        import abreast, lib, os, random
+        import numpy as np
+
+        def free(function, *args, **options):
+            return abreast.Work(lambda *given: abreast.Timed(1.0, function(*given)), args=args, **options)
+
+        @abreast.benchmark
+        def seeded():
+            x = [random.random(), np.random.rand()]
+            return free(lambda: x)
+
+        @abreast.benchmark
+        def unseeded():
+            return free(lambda *x: x, np.random.default_rng().random(5), os.urandom(4), {"n": os.urandom(4)})
+
+        @abreast.benchmark
+        def made_by_the_project():
+            return free(np.sum, lib.data())
+
+        @abreast.benchmark
+        def encoded_by_each_side():
+            return free(lib.decode, lib.encode(np.arange(20)))
+
+        @abreast.benchmark
+        def a_setting_is_not_an_input():
+            return abreast.Work(abreast.Timed, args=(lib.BLOCK,))
+
+        @abreast.benchmark
+        def overwritten():
+            def sort(array, items):
+                assert array[0] == items["list"][0] == 3
+                array.sort(), items["list"].sort()
+            return free(sort, np.array([3, 1, 2]), {"list": [3, 1, 2]})
+
+        @abreast.benchmark
+        def wrong_in_place():
+            return free(lib.scale, np.ones(3))
+
+        @abreast.benchmark
+        def wrong_from_the_second_call():
+            return free(lib.cached)
+
+        @abreast.benchmark
+        def stateful():
+            return free(iter(range(10**9)).__next__)
+
+        @abreast.benchmark
+        def mended():
+            return free(lambda: lib.BLOCK, reference=lambda: 2)
+
+        @abreast.benchmark
+        def nothing():
+            return free(lambda: None)
+    """
+    library = """
+        import numpy as np
+        BLOCK = {0}
+        calls = []
+        def data(): return np.arange(20) * BLOCK
+        def encode(x): return x + BLOCK
+        def decode(x): return x - BLOCK
+        def scale(x): x *= BLOCK
+        def cached():
+            calls.append(1)
+            return BLOCK if len(calls) > 1 else 1
+    """
+    repo.change(benchmark, library.format(1), library.format(2))
+    run = abreast.ab()
+    found = outputs(run)
+    assert [name for name in found if found[name] != "match"] == [
+        "a_setting_is_not_an_input",
+        "wrong_in_place",
+        "wrong_from_the_second_call",
+        "nothing",
+    ]
+    assert (found["wrong_in_place"], found["wrong_from_the_second_call"], found["nothing"]) == (
+        "differ",
+        "differ",
+        "unchecked",
+    )
+    assert rows(run)["a_setting_is_not_an_input"]["verdict"] == "worse"
+    assert outputs(run, "base")["mended"] == "differ"
+    assert {row["status"] for row in run.rows} == {"ok"}
+
+
+def test_torch_outputs_and_gradients(repo):
+    benchmark = """
+        import abreast, lib, torch
+
+        @abreast.benchmark(params={"name": ["right", "wrong_backward", "detached", "wrong_forward"]})
+        def function(name):
+            x = torch.randn(8, 8, requires_grad=True)
+            return abreast.Work(getattr(lib, name), args=(x,))
+
+        @abreast.benchmark
+        def module():
+            return abreast.Work(lib.model(), args=(torch.randn(2, 5, 8, requires_grad=True),))
+
+        @abreast.benchmark
+        def own_backward():
+            def step(x): lib.wrong_backward(x).mul(x).sum().backward()
+            return abreast.Work(step, args=(torch.randn(4, 4, requires_grad=True),))
+
+        @abreast.benchmark
+        def in_place():
+            return abreast.Work(lambda x: x.mul_(2).t_(), args=(torch.ones(2, 3),), reference=lambda x: 2 * x.T)
+    """
+    before = """
+        import torch
+        right = wrong_backward = detached = wrong_forward = lambda x: x.softmax(1)
+        def model(): return torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0)
+    """
+    after = """
+        import torch
+        def right(x): return x.exp() / x.exp().sum(1, keepdim=True)
+        def wrong_backward(x): return x.exp() / x.exp().sum(1, keepdim=True).detach()
+        def detached(x): return right(x).detach()
+        def wrong_forward(x): return x.softmax(0)
+        def model():
+            torch.randn(3)  # other weights, from the same seed
+            return torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0)
+    """
+    repo.change(benchmark, before, after)
+    run = abreast.ab(smoke=True)
+    assert [name for name, found in outputs(run).items() if found != "differ"] == [
+        "function[name=right]",
+        "module",
+        "in_place",
+    ]
+    assert set(outputs(run).values()) == {"match", "differ"}
+    assert rows(run)["function[name=wrong_backward]"]["outputs_reason"].startswith("gradient of args[0]: max error")
+    assert run.exit_status == 1
+
+
+def test_jax_gradients():
+    benchmark = """
+        import abreast, jax, jax.numpy as jnp
+
+        WAYS = {
+            "builtin": jax.nn.softmax,
+            "formula": lambda x: jnp.exp(x) / jnp.exp(x).sum(),
+            "stopped": lambda x: jnp.exp(x) / jax.lax.stop_gradient(jnp.exp(x).sum()),
+        }
+
+        @abreast.benchmark(variants={"way": list(WAYS)})
+        def softmax(way):
+            return abreast.Work(lambda p, n: WAYS[way](p["x"] * n), args=({"x": jnp.linspace(0, 1, 8)}, 2), grad=True)
+    """
+    write(".", {"benchmarks/bench_it.py": benchmark})
+    run = abreast.run(smoke=True)
+    assert [row["outputs"] for row in run.rows] == ["match", "match", "differ"]
+    assert "gradient of args[0]['x']" in only(run, "stopped")["outputs_reason"]
+
+
+def test_variants_keep_their_own_data_and_meet_the_reference():
+    benchmark = """
+        import abreast, numpy as np
+
+        @abreast.benchmark(variants={"order": ["up", "down"]})
+        def total(order):
+            data = np.arange(1, 21)[:: 1 if order == "up" else -1]
+            return abreast.Work(lambda x: abreast.Timed(x[0], x.sum()), args=(data,), reference=sum)
+
+        @abreast.benchmark(rtol=0.01, params={"error": [0.001, 0.1]})
+        def rough(error):
+            return abreast.Work(lambda: abreast.Timed(1, 1 + error), reference=lambda: 1.0)
+    """
+    write(".", {"benchmarks/bench_it.py": benchmark})
+    run = abreast.run()
+    assert only(run, "down")["metrics"]["time"]["ratio"] == pytest.approx(20)
+    assert [row["outputs"] for row in run.rows] == ["match", "match", "match", "differ"]
+    assert (run.rows[-1]["outputs_reason"], run.exit_status) == ("against the reference, 1.1, expected 1", 1)

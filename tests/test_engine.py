@@ -1,0 +1,128 @@
+import pytest
+from fakes import FakeCrew, race
+
+SEEDS = range(12)
+
+
+def noise(crew, size=0.01):
+    return crew.draw.lognormvariate(0, size)
+
+
+def time_of(row):
+    return row["metrics"]["time"]
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [(1, "same"), (1.005, "same"), (1.05, "worse"), (0.9, "better")])
+def test_verdicts(tmp_path, ratio, verdict):
+    [row] = race(FakeCrew(lambda crew, slot, _: 1e-3 * ratio**slot * noise(crew)), tmp_path)
+    assert row["verdict"] == verdict
+    assert time_of(row)["ratio"] == pytest.approx(ratio, abs=0.01)
+
+
+@pytest.mark.parametrize("seconds", [5e-8, 3e-6, 2e-4, 0.03, 2, 60])
+def test_serves_calls_of_any_length(tmp_path, seconds):
+    crew = FakeCrew(lambda crew, slot, _: seconds * 1.1**slot)
+    [row] = race(crew, tmp_path)
+    assert row["verdict"] == "worse"
+    assert time_of(row)["mean"] == pytest.approx(seconds * 1.1)
+    assert crew.clock < 6 + 60 * seconds + 100 * min(seconds, 0.05)
+
+
+def test_a_call_of_a_minute_is_not_warmed_up_in_vain(tmp_path):
+    crew = FakeCrew(lambda *_: 60)
+    assert race(crew, tmp_path)[0]["verdict"] == "same"
+    assert crew.total_calls["0", 1] <= 8
+
+
+def test_a_slow_call_that_compiles_first_is_warmed_up_every_time(tmp_path):
+    [row] = race(FakeCrew(lambda _, slot, call: 2 + 30 * (call == 0) * slot), tmp_path)
+    assert (row["verdict"], time_of(row)["max"]) == ("same", 2)
+
+
+def test_sides_alternate(tmp_path):
+    crew = FakeCrew(lambda *_: 1e-3)
+    race(crew, tmp_path)
+    assert all(set(crew.order[start : start + 2]) == {0, 1} for start in range(0, len(crew.order), 2))
+    assert crew.order[:4] in ([0, 1, 1, 0], [1, 0, 0, 1])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "slowdown", [lambda t: 1 + t / 3, lambda t: 1.6 if t > 0.9 else 1, lambda t: 1 + (t % 0.6 > 0.3)]
+)
+def test_pitfall_a_machine_that_heats_up_or_gains_a_neighbour(tmp_path, seed, slowdown):
+    crew = FakeCrew(lambda crew, *_: 1e-3 * slowdown(crew.clock) * noise(crew), seed)
+    assert {row["verdict"] for row in race(crew, tmp_path, cases=4)} <= {"same", "inconclusive"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("period", "factor"), [(20, 3), (20, 21), (30, 10), (7, 2)])
+def test_pitfall_a_slowdown_in_only_some_calls(tmp_path, seed, period, factor):
+    def cost(crew, slot, call):
+        return 2e-3 * noise(crew) * (factor if slot and crew.case == "0" and call % period == period - 1 else 1)
+
+    first, *others = race(FakeCrew(cost, seed), tmp_path, cases=24)
+    assert first["verdict"] == "worse"
+    assert time_of(first)["ratio"] - 1 == pytest.approx((factor - 1) / period, rel=0.2)
+    assert time_of(first)["median"] == pytest.approx(2e-3, rel=0.01)
+    assert {row["verdict"] for row in others} == {"same"}
+    assert min(time_of(row)["consecutive_calls"] for row in others) >= 32
+
+
+def test_faster_calls_that_are_paid_for_by_a_flush_are_no_improvement(tmp_path):
+    [row] = race(FakeCrew(lambda _, slot, call: 1e-3 * ((10 if call % 25 == 24 else 0.8) if slot else 1)), tmp_path)
+    assert row["verdict"] == "worse"
+
+
+def test_pitfall_two_speeds(tmp_path):
+    found = []
+    for seed in range(40):
+        crew = FakeCrew(lambda crew, slot, _: 1e-2 * (1.4 if crew.luck[slot] < 0.5 else 1) * noise(crew), seed)
+        found += race(crew, tmp_path)
+    assert {row["verdict"] for row in found} <= {"same", "inconclusive"}
+    noted = [row for row in found if any("two modes" in note for note in row["notes"])]
+    assert len(noted) >= 36
+    assert time_of(noted[0])["modes"] == pytest.approx([0.01, 0.014], rel=0.02)
+
+
+@pytest.mark.parametrize("warm_up", [lambda call: 5 if call < 40 else 1, lambda call: 1 + 4 * 0.9**call])
+def test_warm_up_ends_when_timings_settle(tmp_path, warm_up):
+    [row] = race(FakeCrew(lambda crew, slot, call: 1e-3 * (warm_up(call) if slot else 1) * noise(crew)), tmp_path)
+    assert row["verdict"] == "same"
+    assert time_of(row)["max"] < 1.15e-3
+
+
+def test_time_goes_to_the_undecided_case(tmp_path):
+    def cost(crew, slot, _):
+        return 1e-3 * (1 + 0.2 * crew.luck[slot] * (crew.case == "0"))
+
+    noisy, quiet = race(FakeCrew(cost), tmp_path, cases=2)
+    assert (noisy["verdict"], quiet["verdict"]) == ("inconclusive", "same")
+    assert time_of(quiet)["processes"] == 5
+    assert time_of(noisy)["processes"] >= 12
+
+
+def test_rounds_that_a_neighbour_disturbed_do_not_count(tmp_path):
+    def busy(crew):
+        return crew.clock % 0.5 > 0.3
+
+    crew = FakeCrew(lambda crew, slot, _: 1e-3 * 1.05**slot * (1 + 9 * crew.draw.random() * busy(crew)), 0, busy)
+    for row in race(crew, tmp_path, cases=3):
+        assert (row["verdict"], time_of(row)["max"]) == ("worse", pytest.approx(1.05e-3))
+
+
+def test_a_machine_that_is_never_quiet_still_gives_a_result_and_says_so(tmp_path):
+    [row] = race(FakeCrew(lambda crew, slot, _: 1e-3 * 2**slot * noise(crew), 0, lambda _: True), tmp_path)
+    assert row["verdict"] == "worse"
+    assert "Other processes" in row["notes"][0]
+
+
+def test_sides_that_do_not_fit_in_memory_together_take_turns(tmp_path):
+    found = race(FakeCrew(lambda crew, slot, _: 1e-3 * 1.2**slot * noise(crew), fits=1), tmp_path, cases=2)
+    assert [(row["verdict"], "one at a time" in row["notes"][0]) for row in found] == [("worse", True)] * 2
+
+
+def test_a_smoke_test_calls_each_case_once(tmp_path):
+    crew = FakeCrew(lambda *_: 1e-3)
+    race(crew, tmp_path, cases=3, smoke=True)
+    assert list(crew.total_calls.values()) == [1] * 6

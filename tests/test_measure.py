@@ -1,0 +1,79 @@
+import asyncio
+import random
+import time
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import abreast
+
+QUICK = {"threshold": "50%"}
+
+
+def test_functions_are_compared_in_this_process():
+    ways = {
+        "old": lambda x: abreast.Timed(2, x),
+        "new": lambda x: abreast.Timed(1, x),
+        "bad": lambda x: abreast.Timed(0.1, -x),
+    }
+    run = abreast.measure(ways, args=(np.ones(3),), items=6)
+    assert [(row["variant"], row["verdict"], row["outputs"]) for row in run.rows] == [
+        ("old", None, "match"),
+        ("new", "better", "match"),
+        ("bad", "better", "differ"),
+    ]
+    assert run.rows[1]["metrics"]["items_per_s"]["value"] == pytest.approx(6)
+    assert "new is 2 times as fast as old. 1 wrong output." in repr(run)
+
+
+def test_it_leaves_no_trace(tmp_path):
+    def work(array, tensor):
+        array += random.random() + np.random.rand() + torch.rand(1).item()
+        tensor.sum().backward()
+
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    array, tensor, before = np.zeros(3), torch.ones(3, requires_grad=True), states()
+    assert abreast.measure({"a": work, "b": work}, args=(array, tensor), **QUICK).exit_status == 0
+    assert (states(), array.tolist(), tensor.grad, list(tmp_path.iterdir())) == (before, [0, 0, 0], None, [])
+
+
+def test_a_call_of_nanoseconds_is_timed_in_batches():
+    run = abreast.measure(int, **QUICK)
+    assert run.rows[0]["metrics"]["time"]["mean"] < 2e-6
+    assert max(run.samples[0]["calls"]) >= 10
+
+
+def test_a_function_that_raises_is_a_row():
+    run = abreast.measure({"bad": lambda: 1 / 0, "good": lambda: abreast.Timed(1)})
+    assert [row["status"] for row in run.rows] == ["failed", "ok"]
+
+
+def test_coroutines_inside_a_running_loop():
+    async def notebook():
+        return abreast.measure(asyncio.sleep, args=(0.005,), **QUICK)
+
+    assert asyncio.run(notebook()).rows[0]["metrics"]["time"]["min"] > 0.0049
+
+
+@pytest.mark.parametrize("wrap", [lambda y: y, lambda y: {"y": [y]}, lambda y, kept=[None]: kept.__setitem__(0, y)])
+def test_jax_is_waited_for(wrap):
+    x = jax.numpy.ones((700, 700))
+    work = jax.jit(lambda x: x @ x @ x)
+    waited = []
+    for _ in range(5):
+        began = time.perf_counter()
+        work(x).block_until_ready()
+        waited.append(time.perf_counter() - began)
+    run = abreast.measure(lambda: wrap(work(x)), **QUICK)
+    assert run.rows[0]["metrics"]["time"]["min"] > min(waited) / 5
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_is_waited_for():
+    torch.ones(1, device="cuda")
+    run = abreast.measure(torch.cuda._sleep, args=(20_000_000,), **QUICK)  # clock cycles: 5 ms at 4 GHz
+    assert run.rows[0]["metrics"]["time"]["min"] > 0.005

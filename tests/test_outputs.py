@@ -1,0 +1,148 @@
+import collections
+import dataclasses
+import decimal
+import enum
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from abreast.results.outputs import Tolerance, decode, differences
+from abreast.worker import trees
+
+X = np.random.default_rng(0).standard_normal((64, 64)).astype("float32")
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
+nested = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=15)
+
+
+def compare(expected, actual, **tolerance):
+    snapshots = [trees.snapshot({"output": value}) for value in (expected, actual)]
+    return [str(difference) for difference in differences(*snapshots, Tolerance(**tolerance))]
+
+
+def changed(array, place, value):
+    copy = array.copy()
+    copy[place] = value
+    return copy
+
+
+@dataclasses.dataclass
+class Record:
+    value: object
+    _cache: object = None
+
+
+@given(nested, st.booleans())
+def test_a_value_matches_a_copy_of_itself(value, same_dtype):
+    assert compare(value, pickle.loads(pickle.dumps(value)), same_dtype=same_dtype) == []
+
+
+@given(nested, nested, st.booleans())
+def test_any_two_values_can_be_compared(one, other, same_dtype):
+    assert compare([one, "a"], [other, "b"], same_dtype=same_dtype)[-1] == "output[1]: 'b', expected 'a'"
+
+
+@given(st.integers(-25, 25), st.integers(0, X.size - 1))
+def test_tolerance_follows_the_scale(exponent, place):
+    scaled = X.ravel() * np.float32(10.0**exponent)
+    assert compare(scaled, np.nextafter(scaled, np.float32("inf"))) == []
+    assert compare(scaled, scaled * 0)
+    assert compare(scaled, scaled * np.float32(1.001))
+    assert f"at [{place}]" in compare(scaled, changed(scaled, place, scaled[place] + 10.0**exponent / 100))[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_another_correct_formula_passes_and_a_wrong_one_does_not(dtype):
+    x = torch.from_numpy(X).to(dtype)
+    assert compare(x.softmax(1), x.exp() / x.exp().sum(1, keepdim=True)) == []
+    assert compare(x @ x, x[:, :32] @ x[:32] + x[:, 32:] @ x[32:]) == []
+    assert compare(x.softmax(1), x.softmax(0))
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "message"),
+    [
+        (X, changed(X, (0, 17), X[0, 17] + 0.31), "max error 0.31 at [0, 17]"),
+        (X, X[:1], "shape [1, 64], expected [64, 64]"),
+        (X, X.astype("float16"), "dtype float16, expected float32"),
+        (X, changed(X, (1, 1), np.nan), "worst at [1, 1] (nan"),
+        (changed(X, (1, 1), np.inf), changed(X, (1, 1), -np.inf), "(-inf, expected inf)"),
+        (np.triu(np.full_like(X, -1e9)) + X, np.triu(np.full_like(X, -1e9)) + X * 1.01, "max error"),
+        (np.array([2**62]), np.array([2**62 + 1]), "1 of 1 differ"),
+        (10**30, 10**30 + 1, "expected"),
+        ([2**63, -1], [2**63 + 1, -1], "expected"),
+        (1000001.0, 1000002.0, "1000002, expected 1000001"),
+        (0.1, 0.1001, "0.1001, expected 0.1"),
+        ([10**9, 0.5], [10**9 + 1, 0.5], "output[0]"),
+        (X, None, "None, expected float32 tensor [64, 64]"),
+        ((X, X), (X,), "1 items, expected 2"),
+        ({"a": 1, "b": 2}, {"a": 1}, "lacks key 'b'"),
+        ({"a": [1, {"b": "x"}]}, {"a": [1, {"b": "y"}]}, "output['a'][1]['b']: 'y', expected 'x'"),
+        ("a" * 100 + "b", "a" * 100 + "c", "from position 100"),
+        ({1, 2}, {1, 3}, "differ"),
+        (Record(1), Record(2), "output['value']"),
+        (decimal.Decimal("1.5"), decimal.Decimal("1.6"), "'1.6'"),
+        (np.array(["a", "b"]), np.array(["a", "c"]), "output[1]"),
+        (np.array([1 + 1j]), np.array([1 - 1j]), "max error 2"),
+        (pd.DataFrame({"a": [1.0]}), pd.DataFrame({"a": [2.0]}), "max error 1"),
+        (scipy.sparse.eye(3), 2 * scipy.sparse.eye(3), "max error 1"),
+        (torch.eye(3).to_sparse(), 2 * torch.eye(3).to_sparse(), "max error 1"),
+        (jnp.ones(3, jnp.bfloat16), 2 * jnp.ones(3, jnp.bfloat16), "max error 1"),
+        (object(), None, "None, expected object"),
+    ],
+)
+def test_differences(expected, actual, message):
+    assert message in compare(expected, actual)[0]
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [
+        (X, np.asfortranarray(X)),
+        (X, X.astype(">f4")),
+        (X, torch.from_numpy(X.T.copy()).T.requires_grad_()),
+        (X, jnp.asarray(X)),
+        (changed(X, (0, 0), np.nan), changed(X, (0, 0), -np.nan)),
+        (np.zeros((0, 3)), torch.zeros(0, 3, dtype=torch.float64)),
+        (0.1 + 0.2, 0.3),
+        (float(X.sum()), float(X.T.copy()[::-1].sum())),
+        (np.float64(1.5), 1.5),
+        ([1, 2], (1, 2)),
+        ({"a": 1, "b": 2}, collections.OrderedDict(b=2, a=1)),
+        (Record(1, "cached"), Record(1)),
+        (enum.Enum("Colour", "red").red, enum.Enum("Colour", "red").red),
+        (torch.tensor([1 + 1j]).conj(), torch.tensor([1 - 1j])),
+    ],
+)
+def test_matches(expected, actual):
+    assert compare(expected, actual) == []
+
+
+def test_variants_may_differ_in_dtype_and_container():
+    assert compare(X.astype("float64"), torch.from_numpy(X).bfloat16(), same_dtype=False) == []
+    assert compare(X.tolist(), X, same_dtype=False) == []
+    assert compare(X.tolist(), X.T, same_dtype=False)
+
+
+def test_given_tolerances_replace_the_defaults():
+    assert compare(X, X * 1.01, rtol=0.02) == []
+    assert compare(X, X + 0.01, atol=0.02) == []
+    assert compare(X, np.nextafter(X, 9), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16"])
+def test_narrow_floats_are_decoded_as_torch_does(dtype):
+    tensor = torch.arange(256).byte().view(getattr(torch, dtype))
+    np.testing.assert_array_equal(decode(trees.snapshot({"": tensor}).parts[""]), tensor.float().numpy())
+
+
+def test_what_cannot_be_looked_into_is_named_and_is_no_evidence():
+    loop = []
+    loop.append(loop)
+    assert trees.snapshot({"output": [None, object(), loop]})[1:] == (False, ("list", "object"))
