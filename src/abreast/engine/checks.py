@@ -16,7 +16,8 @@ from abreast.engine.visit import Visit
 from abreast.results.outputs import Difference, Tolerance, differences
 from abreast.worker.protocol import Evidence, Sharing, Snapshot
 
-_PAIRS, _PAIRS_IF_DIFFERENT = 2, 6
+_PAIRS = 2
+_RESULTS_IF_DIFFERENT = 7  # a tossed coin gives so many alike less than twice in a hundred
 _MAX_DIFFERENCES = 100_000
 
 
@@ -24,7 +25,7 @@ class Check:
     def __init__(self, contest: Contest, stem: Path, once: bool) -> None:
         """Results and inputs wait for later pairs in files named after `stem`. `once` is for a smoke test."""
         self._contest, self._stem, self._once = contest, stem, once
-        self._pairs = 0
+        self._pairs = self._results = 0
         self._random: defaultdict[Lane, dict[str, bool]] = defaultdict(dict)  # path -> its structure varies too
         self._against_baseline: defaultdict[Lane, dict[str, Difference]] = defaultdict(dict)
         self._against_reference: defaultdict[Lane, dict[str, Difference]] = defaultdict(dict)
@@ -34,7 +35,7 @@ class Check:
     @property
     def wanted(self) -> bool:
         if any(lane.outputs == "differ" for lane in self._contest.running):
-            return self._pairs < _PAIRS_IF_DIFFERENT
+            return self._results < _RESULTS_IF_DIFFERENT
         has_values = any(snapshot.has_values for snapshot in self._compared.values())
         return self._pairs < (_PAIRS if has_values and not self._once else 1)
 
@@ -47,6 +48,7 @@ class Check:
         for lane, evidence in found.items():
             self._compare(lane, evidence, found[baseline] if baseline else None)
         self._pairs += 1
+        self._results += 1 + next(iter(found.values())).repeats
         for lane in found:
             self._conclude(lane)
         if baseline and baseline.outputs == "unchecked":
@@ -59,7 +61,9 @@ class Check:
             self._file(lane).unlink(missing_ok=True)
 
     def _examine(self, visit: Visit, lane: Lane, **options: Any) -> Evidence:
-        opened = visit.open(lane, check=True, recheck=not self._once, weigh=True, seed=self._pairs, **options)
+        opened = visit.open(
+            lane, check=True, recheck=bool(self._pairs) or not self._once, weigh=True, seed=self._pairs, **options
+        )
         assert opened.evidence
         return opened.evidence
 

@@ -20,6 +20,7 @@ LOOK_CALLS = 32
 _BATCH_UNDER, _BATCH_SECONDS = 5e-6, 5e-5  # calls too short to time singly, and the length of their samples
 _BLOCK_SECONDS = (1.5e-3, 1e-2)
 _MAX_SAMPLES = 2000  # in a visit, unless slow calls are so rare that it takes more
+_BLOCKED_SECONDS = 0.03
 _SETTLED = 1.05
 _SLOW_CALL = 1.0  # seconds, past which a warm-up call is worth saving
 
@@ -147,7 +148,10 @@ class Schedule:
         if self._enough:
             return True
         spoilt = [blocks for blocks in self._rounds if not _is_quiet(blocks) and not self._pace.never_quiet]
-        if _seconds(spoilt) > 2 * planned + 0.01:  # come back when the neighbour has gone
+        blocked = len(spoilt) >= 4 and not any(map(_is_quiet, self._rounds[-4:]))
+        if (blocked and _seconds(spoilt) > _BLOCKED_SECONDS) or _seconds(
+            spoilt
+        ) > 2 * planned + 0.01:  # come back when the neighbour has gone
             self._enough = not self._looking and len(kept) >= max(2, least - 1) and not any(self._skip)
             return True
         if _seconds(self._rounds) > max(4 * planned, self._span.limit):

@@ -44,7 +44,8 @@ class Exercise:
             scale.set_up()
         given = {name: trees.checksum(value, True) for name, value in arguments.items() if request.check}
         before = self._checksums() if request.check else {}
-        self._restorers = {name: inputs.keep(arguments[name]) for name in before or request.overwritten}
+        restored = () if job.renew else request.overwritten
+        self._restorers = {name: inputs.keep(arguments[name]) for name in before or restored}
         if request.check:
             self._restore_gradients = gradients.keep(self._work)
 
@@ -147,6 +148,7 @@ class Exercise:
         overwritten = self._overwritten(before)
         result = self._snapshot(self._work.fn, self.output, overwritten)
         reference = second = None
+        repeats = False
         if self._work.reference:
             self.restore()
             self._seed(request.seed)
@@ -155,19 +157,19 @@ class Exercise:
             self.restore()
         if job.after:
             job.after()
-        self._restorers = {name: self._restorers[name] for name in overwritten}
+        self._restorers = {name: self._restorers[name] for name in overwritten if not job.renew}
 
         # A cache that is filled wrongly shows only from the second call on.
         if request.recheck and job.repeatable and result.has_values and first.wall < _RECHECK_UNDER:
             self._prepare()
             second = trees.snapshot(self._parts(self._call(self._work.fn)[0], overwritten))
-            if second.parts["output"] == result.parts["output"]:
+            if repeats := second.parts["output"] == result.parts["output"]:
                 second = None
             if job.after:
                 job.after()
         if job.value:
             result = trees.snapshot({"output": None})
-        return Evidence(given, tuple(overwritten), result, second, reference, origins.facts())
+        return Evidence(given, tuple(overwritten), result, second, reference, origins.facts(), repeats)
 
 
 def as_work(made: object) -> Work:

@@ -104,6 +104,7 @@ class Evidence(NamedTuple):
     second: Snapshot | None  # only where it is not the first again
     reference: Snapshot | None
     facts: dict[str, Any]
+    repeats: bool = False  # a second call gave the very same
 
 
 class Block(NamedTuple):

@@ -64,6 +64,7 @@ class Activity(NamedTuple):
     other_threads_cpu: float
     waiting: float  # ready to run but without a core, summed over threads
     sleeps: int  # times that this thread gave its core up
+    children_cpu: float
 
     def since(self, start: "Activity") -> "Activity":
         return Activity._make(now - then for now, then in zip(self, start, strict=True))
@@ -75,15 +76,15 @@ class Activity(NamedTuple):
 
     @property
     def disturbed(self) -> bool:
-        """Threads waited while a core was not ours. Waiting for each other is the work's own cost."""
+        """Threads waited while a core was not ours. Waiting for each other, or for children, is the work's own cost."""
         cores = len(os.sched_getaffinity(0)) if LINUX else 1
-        lost = min(self.waiting, cores * self.wall - self.own_cpu - self.other_threads_cpu)
+        lost = min(self.waiting - self.children_cpu, cores * self.wall - self.own_cpu - self.other_threads_cpu)
         return lost > max(2e-4, 0.04 * self.wall)
 
 
 def activity() -> Activity:
     if not LINUX:
-        return Activity(time.perf_counter(), time.thread_time(), 0.0, 0.0, 0)
+        return Activity(time.perf_counter(), time.thread_time(), 0.0, 0.0, 0, 0.0)
     me, others, waiting = threading.get_native_id(), 0.0, 0.0
     for thread in _threads():
         with contextlib.suppress(OSError):  # the thread has ended, or the kernel keeps no such account
@@ -91,7 +92,8 @@ def activity() -> Activity:
                 others += time.clock_gettime(~thread << 3 | 6)  # the id of a thread's CPU clock
             waiting += int(_read(f"/proc/self/task/{thread}/schedstat").split()[1]) / 1e9
     sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-    return Activity(time.perf_counter(), time.thread_time(), others, waiting, sleeps)
+    children = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    return Activity(time.perf_counter(), time.thread_time(), others, waiting, sleeps, children)
 
 
 class Memory(NamedTuple):

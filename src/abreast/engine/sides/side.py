@@ -37,8 +37,8 @@ def variables(interpreter: Interpreter, imports: Imports, suite: Suite, cache: P
     benchmarks = [*sorted(suite.folders), *suite.loose]
     pins = dict(imports.pins)
     for path in benchmarks:
-        name, folder = module_name(str(path))
-        pins[name] = [Path(folder), *(pins.get(name, []) if name not in imports.pins else [])]
+        name, _ = module_name(str(path))
+        pins[name] = [path.parent, *(pins.get(name, []) if name not in imports.pins else [])]
     pins |= {Path(file.package).name: [Path(file.package).parent] for file in suite.files if file.package}
     pins["abreast"] = [_PACKAGE.parent]
 
