@@ -46,6 +46,7 @@ Build = Annotated[
     str | None,
     option("--build", metavar="COMMAND", help="Build with this command. It may use {commit}, {out} and {python}."),
 ]
+With = Annotated[Texts, option("--with", metavar="PACKAGE", help="A package that the benchmarks need. Repeatable.")]
 NoBuild = Annotated[bool, option("--no-build", help="Import the project from its source.")]
 Project = Annotated[
     str | None, option("--project", metavar="FOLDER", help="The package to build, in a larger repository.")

@@ -24,6 +24,7 @@ _SHARED = {
     "build": options.Build,
     "no_build": options.NoBuild,
     "project": options.Project,
+    "requirements": options.With,
     "cache_dir": options.CacheDir,
     "metadata": options.Metadata,
     "fail_on": options.FailOn,

@@ -54,9 +54,11 @@ def report(run: Run) -> Report:
         headings = [] if run.smoke else ["mean", "", "p99", "memory", *map(_RATES.__getitem__, rates), "change"]
         lines = [[_row_line(run, names[key], row, rates) for row in rows] for key, rows in groups.items()]
 
-    shown, folded, folded_rows = [], [], []
+    shown, folded, folded_rows, skipped = [], [], [], []
     for rows, own in zip(groups.values(), lines, strict=True):
-        if (run.kind == "ab" or run.smoke) and all(line.tone == "plain" and not line.details for line in own):
+        if {row["status"] for row in rows} == {"skipped"}:
+            skipped.append(rows[-1])
+        elif (run.kind == "ab" or run.smoke) and all(line.tone == "plain" and not line.details for line in own):
             folded += own
             folded_rows.append(rows)
         else:
@@ -70,7 +72,7 @@ def report(run: Run) -> Report:
         _trimmed(headings, [line for own in shown for line in own]),
         _trimmed(headings, folded),
         sentences.unchanged(run, folded_rows),
-        sentences.notes(run),
+        sentences.notes(run, skipped),
         sentences.closing(run, list(groups.values())),
         tone,
     )

@@ -1,11 +1,9 @@
 """The prose of a report."""
 
-from collections import Counter
-
 from abreast.render.numbers import count, percent
 from abreast.results.run import Row, Run
 
-_LISTED = 10
+_NAMED = 2
 _ENDINGS = {
     "unfinished": "The run had not finished when this was saved.",
     "interrupted": "The run was interrupted. This is what had been measured.",
@@ -52,27 +50,34 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
     return f"{count(len(groups), 'case is', 'cases are')} the same within {within}{covered}."
 
 
-def notes(run: Run) -> list[str]:
+def notes(run: Run, skipped: list[Row]) -> list[str]:
     found = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
     found += run.notes
     ran = [row for row in run.rows if row["status"] == "ok" and not row["baseline"]]
-    if run.kind == "ab" and ran and not any(s.get("modules") for s in run.sides) and _compares_revisions(run):
+    python_cases = [row for row in ran if not row["id"].startswith("command::")]
+    if run.revisions and python_cases and not any(side.get("modules") for side in run.sides):
         found.append("The benchmarks import none of the project's modules, so both sides may run the same code.")
+    if any(row["status"] == "failed" and "ModuleNotFoundError" in (row["reason"] or "") for row in run.rows):
+        found.append("If the benchmarks need a package that the environment lacks, add it with --with PACKAGE.")
     found += [f"Removed by the head: {case}" for case in run.removed]
     for change in run.loosened:
         show = percent if change["setting"] == "threshold" else "{:g}".format
         old, new = ("the default" if value is None else show(value) for value in (change["base"], change["head"]))
         found.append(f"Loosened by the head: {change['setting']} of {change['case']}, from {old} to {new}")
-    unchecked = Counter(row["outputs_reason"] for row in ran if row["outputs"] == "unchecked" and row["outputs_reason"])
-    for reason, number in unchecked.most_common(_LISTED):
-        named = next(row["case"] for row in ran if row["outputs_reason"] == reason and row["outputs"] == "unchecked")
-        found.append(f"Outputs unchecked in {named if number == 1 else count(number, 'case')}. {reason}")
-    return found
+    unchecked = [row for row in ran if row["outputs"] == "unchecked" and "value" not in row["metrics"]]
+    found += _by_reason("Skipped", [(row["case"], row["reason"]) for row in skipped])
+    return found + _by_reason("Outputs unchecked in", [(row["case"], row["outputs_reason"]) for row in unchecked])
 
 
-def _compares_revisions(run: Run) -> bool:
-    python_cases = any(not row["id"].startswith("command::") for row in run.rows)
-    return python_cases and len({(side["commit"], side["uncommitted"]) for side in run.sides}) > 1
+def _by_reason(lead: str, cases: list[tuple[str, str | None]]) -> list[str]:
+    names: dict[str, dict[str, None]] = {}
+    for name, reason in cases:
+        if reason:
+            names.setdefault(reason, {})[name] = None
+    return [
+        f"{lead} {', '.join(own) if len(own) <= _NAMED else count(len(own), 'case')}: {reason}"
+        for reason, own in names.items()
+    ]
 
 
 def closing(run: Run, groups: list[list[Row]]) -> str:
@@ -96,7 +101,7 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
     parts = [count(number, noun) for number, noun in counts if number]
     if not any(row["status"] == "ok" for row in run.rows):
         lead = "Nothing was measured."
-    elif run.kind == "ab" and not any(sum(row["status"] == "ok" for row in rows) > 1 for rows in groups):
+    elif run.kind == "ab" and not run.compared:
         lead = "No case ran on both sides, so nothing was compared."
     elif run.smoke or run.kind != "ab":
         lead = _fastest(groups[0]) if len(groups) == 1 and not run.smoke else ""

@@ -1,6 +1,7 @@
 """A report for the terminal. Colour marks findings only."""
 
 import io
+import itertools
 import textwrap
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.text import Text
 
-from abreast.render.report import Table, Tone, printable, report
+from abreast.render.report import Line, Table, Tone, printable, report
 from abreast.results.run import Run
 
 _STYLES: dict[Tone, str] = {"plain": "", "bad": "bold red", "good": "green", "unsure": "yellow"}
@@ -34,6 +35,14 @@ def _paragraph(text: str, width: int, indent: int, style: str = "") -> list[Text
     return [Text(" " * indent + line, style) for line in lines]
 
 
+def _with_details_once(lines: list[Line]) -> Iterator[Line]:
+    """One cause often fails many cases."""
+    for details, group in itertools.groupby(lines, lambda line: line.details):
+        *others, last = group
+        yield from (line._replace(details=[]) for line in others)
+        yield last._replace(details=[f"These {len(others) + 1}: {text}" for text in details]) if others else last
+
+
 def _table(table: Table, width: int) -> Iterator[Text]:
     """A name that does not fit stands whole on a line of its own, since it is what `-k` and `--accept` take."""
     if not table.lines:
@@ -49,9 +58,9 @@ def _table(table: Table, width: int) -> Iterator[Text]:
         return f" {name}{' ' * (name_width - cell_len(name))}{columns}"
 
     yield Text(row("case" if name_width else "", table.headings).rstrip(), "bold")
-    for line, length in zip(table.lines, lengths, strict=True):
+    for line in _with_details_once(table.lines):
         name = printable(line.name)
-        if length > name_width:
+        if (length := cell_len(name)) > name_width:
             yield from (Text(f" {part}") for part in chop_cells(name, width - 1))
         text = Text.assemble(
             row(name if length <= name_width else "", line.cells), "  ", (line.verdict, _STYLES[line.tone])

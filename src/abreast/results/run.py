@@ -90,6 +90,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     started: str
     seconds: float = 0.0
     smoke: bool = False
+    revisions: bool = False  # the sides are versions of the code, not environments
     ending: Ending = "unfinished"
     machine: dict[str, Any] = {}
     metadata: dict[str, str] = {}
@@ -127,10 +128,21 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
         return "base" if self.kind == "ab" else None
 
     @property
+    def compared(self) -> bool:
+        """Whether any case ran on its baseline and on another side."""
+        ran = [
+            {row["comparison"] for row in self.rows if row["status"] == "ok" and row["baseline"] is first}
+            for first in (True, False)
+        ]
+        return bool(ran[0] & ran[1])
+
+    @property
     def exit_status(self) -> int:
         """What the command exits with: 0, 1 for a finding, or 3 if a case failed or nothing ran."""
         statuses = {row["status"] for row in self.rows}
         if statuses & {"failed", "timeout"} or "ok" not in statuses:
+            return 3
+        if self.kind == "ab" and not self.revisions and not self.compared:
             return 3
         findings = self.findings()
         return int(any(findings[kind] for kind in self.fail_on))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from abreast.engine.contest import Contest, Lane
 from abreast.engine.sides import source
 from abreast.engine.sides.dependencies import parse_env, redact
@@ -45,6 +47,8 @@ def ab(
     revisions = len(pythons) < 2 and len(envs) < 2
     if not revisions and base:
         raise UsageError("--base compares revisions. Leave it out, or give only one --python and one --env.")
+
+    session.recorder.heading = msgspec.structs.replace(session.recorder.heading, revisions=revisions)
 
     with session.open() as preparer:
         if revisions:
@@ -132,7 +136,7 @@ def _contests(session: Session, listings: list[Listing], variants: list[str], re
     for case in cases.values():
         lanes = []
         for slot, variant in enumerate(variants):
-            is_base = revisions and slot == 0
+            is_base = slot == 0 and (revisions or (len(variants) == 2 and bool(known[0])))
             absent = Failure("skipped", "New: the base has no such case." if is_base else "This side has no such case.")
             failure = None if case.id in known[slot] else listings[slot].failures.get(case.file, absent)
             lanes.append(Lane(slot, case, case.name, variant, failure, optional=is_base))

@@ -38,8 +38,11 @@ _OVERRIDES: dict[str, object] = {
 def host(load: Load, serve: Serve) -> None:
     labels = {file.path: file.label for file in load.files if file.form == "pytest"}
     plugin = Plugin(labels, serve)
+    # To name a file that is never saved, it would run `git describe --dirty`, which writes to the user's index.
+    vars(importlib.import_module("pytest_benchmark.utils"))["get_tag"] = lambda *_: "abreast"
     arguments = ["--capture=no", "--assert=plain", "--maxfail=0", "-p", "no:faulthandler"]
     arguments += ["-o", f"cache_dir={load.scratch}/pytest", f"--benchmark-storage={load.scratch}/benchmarks"]
+    arguments += ["-W", "ignore::pytest.PytestUnknownMarkWarning"]  # of plugins that only other tests need
     for module, restraint in _RESTRAINTS.items():
         arguments += restraint if importlib.util.find_spec(module) else []
     plugin.run([*arguments, *load.pytest_args, *labels])
@@ -68,6 +71,9 @@ class Plugin:
         if "not bench" in config.option.markexpr:  # keeps benchmarks out of ordinary test runs
             config.option.markexpr = ""
 
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._failures |= dict.fromkeys(self._labels.values(), failure(excinfo.value))
+
     def pytest_collectstart(self) -> None:
         seeds.seed(0)
 
@@ -86,6 +92,7 @@ class Plugin:
         self._served = True
         with open(2, "w", closefd=False, errors="backslashreplace") as errors, redirect_stderr(errors):
             self._serve([Case(self._describe(test), partial(self._run, test)) for test in tests], self._failures)
+        vars(session.config)["_benchmarksession"].benchmarks.clear()  # nobody reads its table
         return True
 
     def _describe(self, test: pytest.Item) -> CaseInfo:
