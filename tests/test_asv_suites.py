@@ -110,3 +110,27 @@ def test_a_broken_configuration():
     write(".", {"asv.conf.json": '{"benchmark_dir": '})
     with pytest.raises(abreast.UsageError, match="not a valid asv configuration"):
         abreast.run()
+
+
+def test_a_dear_setup_is_repeated_only_where_calls_depend_on_it():
+    suite = """
+        import time
+
+        class Dear:
+            params = ["steady", "cached", "used up"]
+
+            def setup(self, kind):
+                time.sleep(0.05)
+                self.calls = 0
+
+            def time_it(self, kind):
+                self.calls += 1
+                assert kind != "used up" or self.calls < 5
+                return abreast.Timed(0.001 if kind == "cached" and self.calls > 1 else 0.01, self.calls)
+
+        import abreast
+    """
+    write(".", {"asv.conf.json": "{}", "benchmarks/suite.py": suite})
+    times = [row["metrics"]["time"] for row in abreast.run().rows]
+    assert [time["min"] for time in times] == [0.01] * 3
+    assert [time["calls"] > 200 for time in times] == [True, False, False]

@@ -62,7 +62,13 @@ class Check:
 
     def _examine(self, visit: Visit, lane: Lane, **options: Any) -> Evidence:
         opened = visit.open(
-            lane, check=True, recheck=bool(self._pairs) or not self._once, weigh=True, seed=self._pairs, **options
+            lane,
+            check=True,
+            recheck=bool(self._pairs) or not self._once,
+            probe=not (self._pairs or self._once),
+            weigh=True,
+            seed=self._pairs,
+            **options,
         )
         assert opened.evidence
         return opened.evidence
@@ -93,8 +99,6 @@ class Check:
             try:
                 shared |= {lane: self._examine(visit, lane, sharing=sharing) for lane in own if lane is not baseline}
             except Failed as failed:
-                if failed.failure.cause == "memory":
-                    raise
                 visit.recover(failed.slot)
             else:
                 changed = [lane for lane in own if shared[lane].inputs != own[lane].inputs]

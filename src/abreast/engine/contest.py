@@ -36,6 +36,7 @@ class Lane:
     units: dict[str, str] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
     overwritten: tuple[str, ...] = ()
+    renewal_is_needless: bool = False
     outputs: Agreement = "unchecked"
     outputs_reason: str | None = None
     notes: dict[str, None] = field(default_factory=dict)
@@ -66,9 +67,9 @@ class Contest:
     revisions: bool = False  # the lanes run one benchmark on different code, not different benchmark variants
     risk: float = statistics.FALSE_ALARM_RATE  # of a false alarm, in each lane
     one_at_a_time: bool = False
+    must_renew: bool = False
     sharing: Sharing | None = None
     pace: Pace = field(default_factory=Pace)
-    visits: int = 0
     pairs: int = 0
     seconds: float = 0.0
 
@@ -79,6 +80,16 @@ class Contest:
     @property
     def baseline(self) -> Lane | None:
         return self.lanes[0] if self.lanes[0].failure is None else None
+
+    @property
+    def renews(self) -> bool:
+        return self.must_renew or not all(lane.renewal_is_needless for lane in self.running)
+
+    def start_over_with_renewal(self) -> None:
+        """For when calls turn out to use their state up after all."""
+        self.must_renew, self.pace, self.pairs = True, Pace(), 0
+        for lane in self.lanes:
+            lane.blocks, lane.consecutive_calls = [], 0
 
     @property
     def metric(self) -> str:

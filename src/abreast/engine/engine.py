@@ -122,16 +122,15 @@ class Engine:
             try:
                 return self._visit(visit, fresh, share)
             except Crowded:
-                pass
+                contest.one_at_a_time = True
+                self._crew.stop()
+                break
             except Failed as failed:
-                crowded = failed.failure.cause == "memory" and len(contest.running) > 1 and not contest.one_at_a_time
-                if not crowded:
+                if contest.renews:
                     next(lane for lane in contest.running if lane.slot == failed.slot).failure = failed.failure
-                    visit.recover(failed.slot)
-                    continue
-            contest.one_at_a_time = True
-            self._crew.stop()
-            break
+                else:
+                    contest.start_over_with_renewal()
+                visit.recover(failed.slot)
         return False, True
 
     def _visit(self, visit: Visit, fresh: bool, share: float) -> tuple[bool, bool]:

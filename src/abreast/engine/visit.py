@@ -3,12 +3,13 @@
 import contextlib
 import random
 from collections.abc import Sequence
+from typing import Any
 
 from abreast.engine.contest import Contest, Lane, Taken
 from abreast.engine.crew import Crew, Failed
 from abreast.engine.pacing import Round, Schedule, Span
 from abreast.results.run import Use
-from abreast.worker.protocol import Close, Open, Opened
+from abreast.worker.protocol import Close, Open, Opened, Time
 
 
 class Crowded(Exception):
@@ -21,7 +22,7 @@ class Visit:
         self._layout = draw.getrandbits(32)
         self._open: dict[Lane, Opened] = {}
 
-    def open(self, lane: Lane, **options: object) -> Opened:
+    def open(self, lane: Lane, **options: Any) -> Opened:
         """Set the lane up afresh. Where lanes cannot share memory, that takes a new process, alone."""
         contest = self.contest
         if contest.one_at_a_time:
@@ -29,11 +30,12 @@ class Visit:
             self._crew.stop()
             self._crew.start([lane.slot], [lane.case.file])
         elif self._open.pop(lane, None):
-            self._crew.ask(lane.slot, Close(), contest.timeout)
+            self._ask(lane.slot, Close())
         request = Open(lane.case.id, self._layout, overwritten=lane.overwritten, sharing=contest.sharing)
-        opened: Opened = self._crew.ask(lane.slot, request._replace(**options), contest.timeout)  # type: ignore[arg-type]
+        opened: Opened = self._ask(lane.slot, request._replace(**options))
         self._open[lane] = opened._replace(evidence=None)
         lane.ran, lane.counts = True, opened.counts or {}
+        lane.renewal_is_needless |= opened.renewal_is_needless
         lane.notes |= dict.fromkeys(opened.notes)
         if opened.evidence:
             lane.overwritten = tuple({*lane.overwritten, *opened.evidence.overwritten})
@@ -53,13 +55,13 @@ class Visit:
 
     def close(self) -> None:
         while self._open:
-            self._crew.ask(self._open.popitem()[0].slot, Close(), self.contest.timeout)
+            self._ask(self._open.popitem()[0].slot, Close())
 
     def recover(self, failed_slot: int) -> None:
         """Clean up after the lanes that did not fail, and replace the workers if one has died."""
         self._open = {lane: opened for lane, opened in self._open.items() if lane.slot != failed_slot}
         while self._open:
-            with contextlib.suppress(Failed):  # it will fail again in its own visit, and be recorded then
+            with contextlib.suppress(Failed, Crowded):  # it will fail again in its own visit, and be recorded then
                 self.close()
         self._crew.revive()
 
@@ -84,13 +86,22 @@ class Visit:
             requests, blocks, cpu = schedule.requests(), {}, None
             for place in order:
                 # Cores differ in speed from moment to moment. The kernel picks one, and the other lanes follow.
-                blocks[place] = self._crew.ask(slots[place], requests[place]._replace(cpu=cpu), self.contest.timeout)
+                blocks[place] = self._ask(slots[place], requests[place]._replace(cpu=cpu, renew=self.contest.renews))
                 cpu = blocks[place].cpu
             rounds.append([blocks[place] for place in range(len(lanes))])
             schedule.add(rounds[-1])
         uses = schedule.finish(fresh)
         self._record(lanes, rounds, ["warmup", *uses])
         return "kept" in uses
+
+    def _ask(self, slot: int, request: Open | Time | Close) -> Any:
+        contest = self.contest
+        try:
+            return self._crew.ask(slot, request, contest.timeout)
+        except Failed as failed:
+            if failed.failure.cause == "memory" and len(contest.running) > 1 and not contest.one_at_a_time:
+                raise Crowded from None
+            raise
 
     def _record(self, lanes: Sequence[Lane], rounds: Sequence[Round], uses: Sequence[Use]) -> None:
         for place, lane in enumerate(lanes):

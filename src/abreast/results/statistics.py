@@ -118,7 +118,7 @@ def needs_more(estimate: Estimate, pairs: int, question: Question, max_pairs: in
     room = min(question.high - estimate.center, estimate.center - question.low)
     if abs(estimate.center) > 0.75 * margin and room < margin / 4:  # it looks like a change that matters
         may_be_large = estimate.high > 2 * question.high or estimate.low < 2 * question.low
-        return pairs < max_pairs * (_OVERTIME if may_be_large else 1)
+        return pairs < max(max_pairs * (_OVERTIME if may_be_large else 1), _FIRST_LOOKS)
     if pairs < max(MIN_PAIRS, max_pairs / 2):
         return True
     # Give up early where it is surely no large change, and `same` is out of reach.

@@ -11,6 +11,8 @@ from abreast.worker.errors import UsageError
 from abreast.worker.protocol import Block, Evidence, Open, Opened, Snapshot, Time
 
 _RECHECK_UNDER = 1.0  # seconds
+_DEAR_RENEWAL = 0.01  # seconds
+_ALIKE = 1.25
 
 
 class Job(NamedTuple):
@@ -19,6 +21,7 @@ class Job(NamedTuple):
     work: Work
     renew: Callable[[], Work] | None = None  # before each call but the first
     after: Callable[[], object] | None = None  # after each call
+    must_renew: bool = True  # even where that is dear and changes nothing
     keeps_output: bool = False  # its first result is wanted afterwards
     repeatable: bool = True  # may be called more than once for a set-up
     peak_memory: Callable[[], int] | None = None  # for work in another process
@@ -31,6 +34,7 @@ class Exercise:
         self._restorers: dict[str, list[Callable[[], object]]] = {}
         self._notes: list[str] = []
         self._shape = timer.Shape()
+        self._renews = True
         self._restore_gradients: Callable[[], None] = lambda: None
         self.output: Any = None
 
@@ -71,11 +75,13 @@ class Exercise:
             {name: float(count) for name, count in counts.items() if count is not None},
             self._timer.batchable,
             job.repeatable,
+            request.probe and not job.must_renew and job.repeatable and self._is_renewal_needless(first),
             evidence,
             tuple(self._notes),
         )
 
     def time(self, request: Time) -> Block:
+        self._renews = request.renew
         if self._timer.prepare(request.batch):
             self._level_heap()  # for the buffers that the calls allocate
         cpu = system.settle_on(request.cpu)
@@ -93,7 +99,7 @@ class Exercise:
 
     def _prepare(self) -> Work:
         self._restore_values()
-        if self._job.renew:
+        if self._job.renew and self._renews:
             self._work = self._job.renew()
         for wait in waiting.device_waits():
             wait(None)
@@ -121,6 +127,20 @@ class Exercise:
             if inspect.isgenerator(result) or inspect.isasyncgen(result):
                 self._notes = ["It returns a generator, whose body is not timed. Consume it in the work."]
         return result.result() if waiting.is_future(result) else result, reading
+
+    def _is_renewal_needless(self, first: Block) -> bool:
+        fresh, repeated = [], []
+        for _ in range(2):
+            began = time.perf_counter()
+            self._prepare()
+            if time.perf_counter() - began < max(_DEAR_RENEWAL, first.wall):
+                return False
+            fresh += self._call(self._work.fn)[1].seconds
+            try:
+                repeated += self._call(self._work.fn)[1].seconds
+            except Exception:  # the call used its state up
+                return False
+        return 1 / _ALIKE < min(repeated) / max(min(fresh), 1e-9) < _ALIKE
 
     def _checksums(self) -> dict[str, int]:
         return {name: trees.checksum(value) for name, value in inputs.named(self._work).items()}

@@ -93,6 +93,7 @@ class Open(NamedTuple):
     weigh: bool = False  # read peak memory
     check: bool = False  # return Evidence
     recheck: bool = False  # and look at a second call's output too
+    probe: bool = False  # find out whether renewal is needless
     overwritten: tuple[str, ...] = ()  # arguments to restore before each call
     sharing: Sharing | None = None
 
@@ -122,6 +123,7 @@ class Opened(NamedTuple):
     counts: dict[str, float] | None = None
     batchable: bool = True
     repeatable: bool = True
+    renewal_is_needless: bool = False  # its set-up is dear, and calls take as long without a new one
     evidence: Evidence | None = None
     notes: tuple[str, ...] = ()
 
@@ -130,6 +132,7 @@ class Time(NamedTuple):
     samples: int
     batch: int
     cpu: int | None = None  # the core to start on
+    renew: bool = True  # repeat the set-up before each call, in suites that ask for it
 
 
 class Close(NamedTuple):

@@ -126,7 +126,8 @@ def _run(found: Found, kind: str, values: tuple[Any, ...], scratch: str, hold: H
             hold(Job(work, repeatable=False, value=read))
         else:  # as in asv, each timed call meets freshly set-up state
             renew = partial(run_all, teardowns + setups) if setups else None
-            hold(Job(work, renew, repeatable=kind != "peakmem"))
+            insists = not renew or bool(_attribute(sources, "number"))
+            hold(Job(work, renew, must_renew=insists, repeatable=kind != "peakmem"))
     except NotImplementedError as error:
         if type(error).__name__ != "SkipNotImplemented":
             raise
