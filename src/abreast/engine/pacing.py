@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from abreast.results.run import Use
-from abreast.worker.protocol import Block, Time
+from abreast.worker.protocol import Block, Opened, Time
 from abreast.worker.timer import UNROLL
 
 Round = Sequence[Block]
@@ -94,15 +94,17 @@ class Schedule:
         span: Span,
         threshold: float,
         slots: Sequence[int],
-        firsts: Round,
-        batchable: bool,
+        opened: Sequence[Opened],
+        renews: bool,
         draw: random.Random,
     ) -> None:
-        self._pace, self._span, self._slots, self._firsts = pace, span, slots, firsts
-        self._batchable, self._draw = batchable, draw
+        self._pace, self._span, self._slots, self._draw = pace, span, slots, draw
+        self._firsts = [lane.first for lane in opened]
+        self._batchable = all(lane.batchable for lane in opened)
+        self._renewed = renews and any(lane.renewable for lane in opened)
         self._share = min(threshold, 0.02) / 2
         self._looking = not pace.looked.issuperset(slots)
-        self._costs = [pace.costs.get(slot, first.wall) for slot, first in zip(slots, firsts, strict=True)]
+        self._costs = [pace.costs.get(slot, first.wall) for slot, first in zip(slots, self._firsts, strict=True)]
         self._stretch = draw.uniform(1, 1.25)
         self._warm = [max((seen.get(slot, 0) for seen in pace.warm_ups[-2:]), default=0) for slot in slots]
         # Start at a random point between two slow calls, or every process would meet the same number of them.
@@ -204,7 +206,13 @@ class Schedule:
         seconds = max(min(max(seconds, _BLOCK_SECONDS[0]), _BLOCK_SECONDS[1]), max(self._costs) / 4)
         return min(max(1, seconds / cost / self._batch(cost)), _MAX_SAMPLES / 16)
 
+    def _is_mostly_set_up(self) -> bool:
+        """Calls that each follow a dear set-up have no warm-up or period, and looking for one would take minutes."""
+        return self._renewed and min(self._costs) > max(0.01, 3 * max(self._levels[-1]))
+
     def _tally(self, lane: int, rounds: Sequence[Round]) -> Tally:
+        if self._is_mostly_set_up():
+            return Tally()
         return self._pace.tallies.get(self._slots[lane], Tally()).plus([blocks[lane] for blocks in rounds])
 
     def _wanted(self, lane: int, cost: float, kept: Sequence[Round]) -> float:
@@ -222,7 +230,7 @@ class Schedule:
 
     def _first_settled(self, usable: list[int]) -> int:
         """The first round by which every lane has come down to the level of its last rounds."""
-        if len(usable) < 3:
+        if len(usable) < 3 or self._is_mostly_set_up():
             return 0
         last = usable[-max(3, len(usable) // 4) :]
         settled = 0

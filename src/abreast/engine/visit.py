@@ -76,9 +76,9 @@ class Visit:
             self._record(lanes, [firsts], ["kept" if quiet else "disturbed"])
             return quiet
 
-        batchable = all(self._open[lane].batchable for lane in lanes)
+        opened = [self._open[lane] for lane in lanes]
         slots = [lane.slot for lane in lanes]
-        schedule = Schedule(pace, span, self.contest.threshold, slots, firsts, batchable, self._draw)
+        schedule = Schedule(pace, span, self.contest.threshold, slots, opened, self.contest.renews, self._draw)
         rounds: list[Round] = [firsts]
         while not schedule.is_over():
             # A B, B A, A B: a steady drift, and following oneself, then fall on all lanes alike.

@@ -75,6 +75,7 @@ class Exercise:
             {name: float(count) for name, count in counts.items() if count is not None},
             self._timer.batchable,
             job.repeatable,
+            job.renew is not None,
             request.probe and not job.must_renew and job.repeatable and self._is_renewal_needless(first),
             evidence,
             tuple(self._notes),

@@ -123,6 +123,7 @@ class Opened(NamedTuple):
     counts: dict[str, float] | None = None
     batchable: bool = True
     repeatable: bool = True
+    renewable: bool = False  # its suite repeats the set-up before each call
     renewal_is_needless: bool = False  # its set-up is dear, and calls take as long without a new one
     evidence: Evidence | None = None
     notes: tuple[str, ...] = ()
