@@ -35,7 +35,7 @@ def eventually(condition):
         (1.1, 0, [], 1, "1 regression."),
         (1.1, 0, ["--threshold", "20%"], 0, "No regressions."),
         (1.1, 0, ["--fail-on", "outputs"], 0, "1 regression."),
-        (0.5, 1, [], 1, "1 wrong output, 1 improvement."),
+        (0.5, 1, [], 1, "1 wrong output."),
         (1.1, 1, ["--smoke"], 1, "1 wrong output."),
         (1.1, 1, ["--accept", "cost", "--reason", "More exact"], 0, "1 accepted change."),
     ],

@@ -23,8 +23,7 @@ def option(*names: str, metavar: str | None = None, help: str) -> Any:
 
 Texts = list[str] | None
 Paths = Annotated[
-    Texts,
-    typer.Argument(metavar="[PATH]...", help="Benchmark files or folders. Default: benchmarks/.", show_default=False),
+    Texts, typer.Argument(metavar="PATH", help="Benchmark files or folders. Default: benchmarks/.", show_default=False)
 ]
 Select = Annotated[Texts, option("-k", metavar="TEXT", help="Only cases whose id contains TEXT. Repeatable.")]
 Command = Annotated[Texts, option("--command", metavar="COMMAND", help="Benchmark a shell command. Repeatable.")]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from abreast.engine.pacing import Pace
+from abreast.engine.pace import Pace
 from abreast.results import metrics, statistics
 from abreast.results.run import Agreement, Use
 from abreast.results.statistics import Estimate, Question

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from abreast.engine.checks import Check
 from abreast.engine.contest import Contest
 from abreast.engine.crew import Crew, Failed
-from abreast.engine.pacing import Span
+from abreast.engine.schedule import Span
 from abreast.engine.visit import Crowded, Visit
 from abreast.results import statistics
 

@@ -56,7 +56,7 @@ def _status(contest: Contest, lane: Lane, measured: bool, unreached: str) -> tup
         return ("ok", None) if measured else ("skipped", unreached)
     status, reason, cause = lane.failure
     if lane.optional and status != "skipped" and cause != "origin" and contest.running:
-        return "skipped", f"New: it does not run on the base. {reason}"
+        return "skipped", f"New: It does not run on the base. {reason}"
     return status, reason
 
 

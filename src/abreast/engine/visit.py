@@ -7,7 +7,7 @@ from typing import Any
 
 from abreast.engine.contest import Contest, Lane, Taken
 from abreast.engine.crew import Crew, Failed
-from abreast.engine.pacing import Round, Schedule, Span
+from abreast.engine.schedule import Round, Schedule, Span
 from abreast.results.run import Use
 from abreast.worker.protocol import Close, Open, Opened, Time
 

@@ -24,10 +24,15 @@ def as_markdown(run: Run) -> str:
 
 def _text(text: str) -> str:
     """Users' words, with nothing in them that Markdown, HTML or GitHub would act on."""
-    escaped = re.sub(r"[\\`*_\[\]|~$!]", r"\\\g<0>", printable(text[:1000]))
+    escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text[:1000]))
     escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     # An empty comment keeps mentions, issue numbers, emoji codes and addresses from becoming links.
-    return re.sub(r"@|#|:(?=[\w/])|(?<=www)\.", r"\g<0><!---->", escaped)
+    return re.sub(r"@|#|:(?=//|[\w+-]+:)|(?<=www)\.", r"\g<0><!---->", escaped)
+
+
+def _name(text: str) -> str:
+    """As code where that is safe, so that it can be copied into `-k` or `--accept`."""
+    return f"`{text}`" if re.fullmatch(r"[\w\[\]=,.:/() +-]{1,300}", text) and text[0] != " " else _text(text.strip())
 
 
 def _fitted(lines: list[str], room: int) -> str:
@@ -48,5 +53,5 @@ def _table(table: Table, room: int) -> str:
     if not table.lines:
         return ""
     lines = [row(["case", *table.headings, "verdict"]), row([":--", *["--:"] * len(table.headings), ":--"])]
-    lines += [row([_text(line.name.strip()), *map(_text, line.cells), verdict(line)]) for line in table.lines]
+    lines += [row([_name(line.name), *map(_text, line.cells), verdict(line)]) for line in table.lines]
     return _fitted(lines, room)

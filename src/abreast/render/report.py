@@ -138,7 +138,7 @@ def _pair_lines(name: str, base: Row, head: Row, smoke: bool) -> Iterator[Line]:
     ]
     if base["status"] != "ok" and (base["status"], base["reason"]) != (head["status"], head["reason"]):
         new = (base["reason"] or "").startswith("New: ")
-        details.insert(0, base["reason"] or "" if new else f"Base: {base['reason']}")
+        details.insert(0, (base["reason"] or "").removeprefix("New: ") if new else f"Base: {base['reason']}")
         failed = base["status"] in ("failed", "timeout")
         main = main._replace(
             verdict="new" if new else "BASE FAILED" if failed else "head only", tone="bad" if failed else "unsure"

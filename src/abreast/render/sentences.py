@@ -64,7 +64,12 @@ def notes(run: Run, skipped: list[Row]) -> list[str]:
         show = percent if change["setting"] == "threshold" else "{:g}".format
         old, new = ("the default" if value is None else show(value) for value in (change["base"], change["head"]))
         found.append(f"Loosened by the head: {change['setting']} of {change['case']}, from {old} to {new}")
-    unchecked = [row for row in ran if row["outputs"] == "unchecked" and "value" not in row["metrics"]]
+    paired = {row["comparison"] for row in run.rows if row["baseline"] and row["status"] == "ok"}
+    unchecked = [
+        row
+        for row in ran
+        if row["outputs"] == "unchecked" and row["comparison"] in paired and "value" not in row["metrics"]
+    ]
     found += _by_reason("Skipped", [(row["case"], row["reason"]) for row in skipped])
     return found + _by_reason("Outputs unchecked in", [(row["case"], row["outputs_reason"]) for row in unchecked])
 

@@ -117,7 +117,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
             kinds["worse"] = "regression"
         for row in self.rows:
             if row["accepted"] is None and row["variant"] != self._past():
-                if row["verdict"] in kinds:
+                if row["verdict"] in kinds and (row["outputs"] != "differ" or row["verdict"] == "worse"):
                     found[kinds[row["verdict"]]].append(row["id"])
                 if row["outputs"] == "differ":
                     found["outputs"].append(row["id"])

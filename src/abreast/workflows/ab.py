@@ -137,7 +137,7 @@ def _contests(session: Session, listings: list[Listing], variants: list[str], re
         lanes = []
         for slot, variant in enumerate(variants):
             is_base = slot == 0 and (revisions or (len(variants) == 2 and bool(known[0])))
-            absent = Failure("skipped", "New: the base has no such case." if is_base else "This side has no such case.")
+            absent = Failure("skipped", "New: The base has no such case." if is_base else "This side has no such case.")
             failure = None if case.id in known[slot] else listings[slot].failures.get(case.file, absent)
             lanes.append(Lane(slot, case, case.name, variant, failure, optional=is_base))
         if not (revisions and case.id not in known[1] and case.file not in listings[1].failures):  # else: removed

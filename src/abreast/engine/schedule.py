@@ -3,10 +3,10 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
+from abreast.engine.pace import Pace, Tally
 from abreast.results.run import Use
 from abreast.worker.protocol import Block, Opened, Time
 from abreast.worker.timer import UNROLL
@@ -31,58 +31,6 @@ class Span(NamedTuple):
     visit: float  # an ordinary visit
     look: float  # the one long visit that every case gets
     limit: float  # the most that any visit plans for
-
-
-@dataclass
-class Tally:
-    """A lane's calls so far, and those among them that were far slower than their neighbours."""
-
-    calls: int = 0
-    seconds: float = 0.0
-    slow_calls: int = 0
-    slow_seconds: float = 0.0
-
-    def plus(self, blocks: Sequence[Block]) -> "Tally":
-        samples = [(seconds, block.batch) for block in blocks for seconds in block.seconds]
-        if len(samples) < 3:
-            return self
-        usual = median(seconds for seconds, _ in samples)
-        bar = usual + max(0.25 * usual, 8 * median(abs(seconds - usual) for seconds, _ in samples))
-        slow = [(seconds - usual) * batch for seconds, batch in samples if seconds > bar]
-        return Tally(
-            self.calls + sum(batch for _, batch in samples),
-            self.seconds + sum(seconds * batch for seconds, batch in samples),
-            self.slow_calls + len(slow),
-            self.slow_seconds + sum(slow),
-        )
-
-    def period(self, share: float) -> float:
-        """Calls from one slow call to the next, or zero if they add less than `share` to the mean."""
-        return self.calls / self.slow_calls if self.slow_seconds > share * self.seconds else 0.0
-
-
-@dataclass
-class Pace:
-    """What earlier visits to a contest have shown. Lanes are known by their slot."""
-
-    costs: dict[int, float] = field(default_factory=dict)
-    tallies: dict[int, Tally] = field(default_factory=dict)
-    warm_ups: list[dict[int, int]] = field(default_factory=list)  # calls, in each pair's first visit
-    looked: set[int] = field(default_factory=set)
-    has_looked: bool = False
-    first_call_will_do: bool = False
-    unsettled: bool = False
-    quiet_visits: int = 0
-    spoilt_visits: int = 0
-    spoilt_seconds: float = 0.0
-    never_quiet: bool = False
-
-    def count_visit(self, quiet: bool, seconds: float) -> None:
-        self.quiet_visits += quiet
-        self.spoilt_visits += not quiet
-        self.spoilt_seconds += 0 if quiet else seconds
-        if self.spoilt_visits > 3 * self.quiet_visits and (self.spoilt_visits >= 12 or self.spoilt_seconds > 10):
-            self.never_quiet = True
 
 
 class Schedule:
@@ -149,11 +97,7 @@ class Schedule:
             planned = max(planned, max(in_all, least) * cost, least * _BLOCK_SECONDS[0])
         if self._enough:
             return True
-        spoilt = [blocks for blocks in self._rounds if not _is_quiet(blocks) and not self._pace.never_quiet]
-        blocked = len(spoilt) >= 4 and not any(map(_is_quiet, self._rounds[-4:]))
-        if (blocked and _seconds(spoilt) > _BLOCKED_SECONDS) or _seconds(
-            spoilt
-        ) > 2 * planned + 0.01:  # come back when the neighbour has gone
+        if self._is_spoilt(planned):  # come back when the neighbour has gone
             self._enough = not self._looking and len(kept) >= max(2, least - 1) and not any(self._skip)
             return True
         if _seconds(self._rounds) > max(4 * planned, self._span.limit):
@@ -188,6 +132,11 @@ class Schedule:
                 fresh and not self._start and all(map(self._needs_no_warm_up, range(len(self._slots))))
             )
         return uses
+
+    def _is_spoilt(self, planned: float) -> bool:
+        spoilt = [blocks for blocks in self._rounds if not _is_quiet(blocks) and not self._pace.never_quiet]
+        blocked = len(spoilt) >= 4 and not any(map(_is_quiet, self._rounds[-4:]))
+        return _seconds(spoilt) > (_BLOCKED_SECONDS if blocked else 2 * planned + 0.01)
 
     def _needs_no_warm_up(self, lane: int) -> bool:
         steady = [self._firsts[lane].seconds[0], *(level[lane] for level in self._levels)]

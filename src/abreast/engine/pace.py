@@ -1,0 +1,59 @@
+"""What earlier visits to a contest have shown about how to time it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from abreast.worker.protocol import Block
+
+
+@dataclass
+class Tally:
+    """A lane's calls so far, and those among them that were far slower than their neighbours."""
+
+    calls: int = 0
+    seconds: float = 0.0
+    slow_calls: int = 0
+    slow_seconds: float = 0.0
+
+    def plus(self, blocks: Sequence[Block]) -> "Tally":
+        samples = [(seconds, block.batch) for block in blocks for seconds in block.seconds]
+        if len(samples) < 3:
+            return self
+        usual = median(seconds for seconds, _ in samples)
+        bar = usual + max(0.25 * usual, 8 * median(abs(seconds - usual) for seconds, _ in samples))
+        slow = [(seconds - usual) * batch for seconds, batch in samples if seconds > bar]
+        return Tally(
+            self.calls + sum(batch for _, batch in samples),
+            self.seconds + sum(seconds * batch for seconds, batch in samples),
+            self.slow_calls + len(slow),
+            self.slow_seconds + sum(slow),
+        )
+
+    def period(self, share: float) -> float:
+        """Calls from one slow call to the next, or zero if they add less than `share` to the mean."""
+        return self.calls / self.slow_calls if self.slow_seconds > share * self.seconds else 0.0
+
+
+@dataclass
+class Pace:
+    """Lanes are known by their slot."""
+
+    costs: dict[int, float] = field(default_factory=dict)
+    tallies: dict[int, Tally] = field(default_factory=dict)
+    warm_ups: list[dict[int, int]] = field(default_factory=list)  # calls, in each pair's first visit
+    looked: set[int] = field(default_factory=set)
+    has_looked: bool = False
+    first_call_will_do: bool = False
+    unsettled: bool = False
+    quiet_visits: int = 0
+    spoilt_visits: int = 0
+    spoilt_seconds: float = 0.0
+    never_quiet: bool = False
+
+    def count_visit(self, quiet: bool, seconds: float) -> None:
+        self.quiet_visits += quiet
+        self.spoilt_visits += not quiet
+        self.spoilt_seconds += 0 if quiet else seconds
+        if self.spoilt_visits > 3 * self.quiet_visits and (self.spoilt_visits >= 12 or self.spoilt_seconds > 10):
+            self.never_quiet = True

@@ -1,0 +1,59 @@
+"""runs/version-N.json holds a run in each released format. They must always open, whole."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import abreast
+from abreast.results import store
+
+RUNS = sorted(Path(__file__).parent.glob("runs/version-*.json"))
+TEXT = RUNS[-1].read_text()
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
+def test_every_format_opens_whole(path):
+    assert abreast.open_run(path).to_dict() == json.loads(path.read_text())
+
+
+def test_a_run_that_an_editor_saved_again():
+    Path("run é.json").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    assert abreast.open_run("run é.json") == abreast.open_run(RUNS[-1])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (TEXT.replace('"version": 1', '"version": 99').encode(), "format version 99"),
+        (TEXT.replace('"status": "ok"', '"status": 5').encode(), r"not a whole abreast run.*status"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        (b'{"benchmarks": []}', "not an abreast run"),
+        (b"[" * 100_000, "not a whole abreast run"),
+    ],
+    ids=["newer", "edited", "utf-16", "foreign", "nested"],
+)
+def test_a_file_that_cannot_be_opened_says_why(data, message):
+    Path("run.json").write_bytes(data)
+    with pytest.raises(abreast.UsageError, match=message):
+        abreast.open_run("run.json")
+
+
+@given(st.integers(0, len(TEXT) - 1))
+def test_a_truncated_file_is_never_taken_for_a_run(length):
+    Path("run.json").write_text(TEXT[:length])
+    with pytest.raises(abreast.UsageError, match="not a whole abreast run"):
+        abreast.open_run("run.json")
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    Path("run.json").write_text("old")
+    monkeypatch.setattr(store.os, "fsync", full)
+    with pytest.raises(abreast.UsageError, match="No space left"):
+        abreast.open_run(RUNS[-1]).save("run.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
