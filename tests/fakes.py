@@ -48,7 +48,7 @@ class FakeCrew:
             if self.fits and len(self.calls) >= self.fits:
                 raise Failed(slot, Failure("failed", "MemoryError", "memory"))
             self.calls[slot], self.case = 0, request.id
-            nothing = Evidence({}, (), Snapshot({"output": None}, False, ()), None, None, {})
+            nothing = Evidence({}, (), Snapshot({"output": None}, False, ()), None, {})
             return Opened(self._block(slot, 1, 1), evidence=nothing if request.check else None)
         self.order.append(slot)
         return self._block(slot, request.samples, request.batch)
@@ -65,11 +65,13 @@ class FakeCrew:
         return Block(seconds, batch, sum(seconds) / samples, disturbed)
 
 
-def race(crew, folder, cases=1, **budget):
-    """The head's rows from an A/B test of so many cases, named 0, 1 and so on."""
+def race(crew, folder, cases=1, side=1, **budget):
+    """One side's rows from an A/B test of so many cases, named 0, 1 and so on."""
     contests = []
     for name in map(str, range(cases)):
         case = CaseInfo(name, name, "file", {}, name)
-        contests.append(Contest(name, [Lane(0, case, name, "base"), Lane(1, case, name, "head")], 0.02, 600, True))
+        contests.append(
+            Contest(name, [Lane(0, case, name, "base", optional=True), Lane(1, case, name, "head")], 0.02, 600, True)
+        )
     Engine(contests, crew, Budget(**budget), folder, crew.draw).measure(lambda progress: None)
-    return [rows.rows(contest, False, "")[1] for contest in contests]
+    return [rows.rows(contest, False, "")[side] for contest in contests]

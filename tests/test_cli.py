@@ -193,3 +193,18 @@ def test_importing_abreast_needs_the_standard_library_alone():
     code = "import sys; before = set(sys.modules); import abreast.worker.serve; print(*set(sys.modules) - before)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"abreast"}
+
+
+def test_other_ways_of_turning_the_test_off_are_listed(repo):
+    benchmark = (
+        "import abreast, lib\n@abreast.benchmark\ndef cost():\n    if lib.OFF: raise abreast.Skip\n    return int"
+    )
+    repo.change(benchmark + "\n@abreast.benchmark\ndef other(): return int", "OFF = False", "OFF = True")
+    repo.write({"pyproject.toml": "[tool.abreast]\nsmoke = true"})
+    run = abreast.ab(fail_on="removed,loosened")
+    assert (run.findings()["removed"], run.loosened[0]["setting"], run.exit_status) == (
+        ["bench_it.py::cost"],
+        "smoke",
+        1,
+    )
+    assert abreast.ab(fail_on="removed,loosened", accept=["cost", "[tool.abreast]"], reason="Meant").exit_status == 0

@@ -184,3 +184,111 @@ def test_variants_keep_their_own_data_and_meet_the_reference():
     assert only(run, "down")["metrics"]["time"]["ratio"] == pytest.approx(20)
     assert [row["outputs"] for row in run.rows] == ["match", "match", "match", "differ"]
     assert (run.rows[-1]["outputs_reason"], run.exit_status) == ("against the reference, 1.1, expected 1", 1)
+
+
+def test_awkward_arguments_and_state(repo):
+    benchmark = """
+        import abreast, dataclasses, lib, pathlib, tempfile
+        import numpy as np, pandas as pd
+
+        def free(function, *args):
+            return abreast.Work(lambda *given: abreast.Timed(1.0, function(*given)), args=args)
+
+        @abreast.benchmark
+        def own_path():
+            return abreast.Work(lambda path: abreast.Timed(int(pathlib.Path(path).read_text()[-1])), args=(lib.__file__,))
+
+        @abreast.benchmark
+        def temporary_file():
+            with tempfile.TemporaryDirectory() as folder:
+                np.save(path := folder + "/x.npy", np.arange(3))
+                yield free(np.load, path)
+
+        @abreast.benchmark
+        def frame():
+            def sort(table):
+                assert table.a.iloc[0] == 3
+                table.sort_values("a", inplace=True)
+            return free(sort, pd.DataFrame({"a": [3, 1, 2]}))
+
+        @dataclasses.dataclass
+        class Cache:
+            keys: list
+            _used: int = 0
+
+        @abreast.benchmark
+        def private_fields():
+            def add(cache):
+                cache.keys.append(1)
+                cache._used += 1
+                return cache.keys[cache._used - 1]
+            return free(add, Cache([]))
+
+        @abreast.benchmark
+        def tangled():
+            deep = shared = [1]
+            for level in range(2000):
+                deep, shared = [deep], [shared, shared] if level < 40 else shared
+            return free(lambda *given: 1, deep, shared)
+
+        @abreast.benchmark
+        def wrong_state():
+            cache = [0]
+            return free(lambda: cache.append(lib.N) or cache[-2])
+
+        @abreast.benchmark
+        def random_but_not_a_number():
+            return free(lambda: np.random.rand(5) * (1 if lib.N == 1 else np.nan))
+
+        @abreast.benchmark
+        def wrong_beside_random():
+            return free(lambda: (lib.N / 10, np.random.rand()))
+
+        @abreast.benchmark
+        def iterator():
+            return free(sum, iter([1, 2]))
+    """
+    repo.change(benchmark, "N = 1", "N = 5")
+    found = rows(abreast.ab())
+    assert found["own_path"]["metrics"]["time"]["ratio"] == pytest.approx(5)
+    assert "uses up the iterator" in found.pop("iterator")["reason"]
+    assert {row["status"] for row in found.values()} == {"ok"}
+    assert [row["outputs"] for row in found.values()] == ["unchecked", *["match"] * 4, *["differ"] * 3]
+
+
+def test_training_steps(repo):
+    benchmark = """
+        import abreast, lib, torch
+
+        def trainer(model, forward):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+            def step(model, x):
+                loss = forward(model(x)).sum()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                return loss.item()
+
+            return step
+
+        @abreast.benchmark(params={"forward": ["right", "wrong_backward"]})
+        def train(forward):
+            step = trainer(model := torch.nn.Linear(4, 4), getattr(lib, forward))
+            return abreast.Work(step, args=(model, torch.randn(2, 4)), reference=step)
+
+        @abreast.benchmark
+        def running_statistics():
+            return abreast.Work(torch.nn.BatchNorm1d(4, momentum=lib.SLOPE / 10), args=(torch.randn(8, 4),))
+
+        @abreast.benchmark
+        def stale_gradient():
+            x = torch.randn(3, requires_grad=True)
+            x.grad = torch.zeros(3)
+            return abreast.Work(lib.wrong_backward, args=(x,))
+    """
+    library = (
+        "SLOPE = {}\ndef right(y): return y * y\ndef wrong_backward(y): return y.detach() + SLOPE * (y - y.detach())"
+    )
+    repo.change(benchmark, library.format(1), library.format(3))
+    assert list(outputs(abreast.ab(smoke=True)).values()) == ["match", "differ", "differ", "differ"]

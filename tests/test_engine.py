@@ -1,6 +1,9 @@
 import pytest
 from fakes import FakeCrew, race
 
+from abreast.engine.crew import Failed
+from abreast.worker.protocol import Failure
+
 SEEDS = range(12)
 
 
@@ -126,3 +129,28 @@ def test_a_smoke_test_calls_each_case_once(tmp_path):
     crew = FakeCrew(lambda *_: 1e-3)
     race(crew, tmp_path, cases=3, smoke=True)
     assert list(crew.total_calls.values()) == [1] * 6
+
+
+def test_sides_that_take_turns_each_get_the_warm_up_that_they_need(tmp_path):
+    [row] = race(FakeCrew(lambda _, slot, call: 2 if slot else 1.1 if call else 10, fits=1), tmp_path)
+    assert time_of(row)["ratio"] == pytest.approx(2 / 1.1)
+
+
+def test_calls_of_minutes_reach_a_verdict_in_a_large_suite(tmp_path):
+    found = race(FakeCrew(lambda _, slot, call: 100 * 2**slot), tmp_path, cases=30)
+    assert {row["verdict"] for row in found} == {"worse"}
+
+
+def test_work_whose_state_grows_is_compared_at_the_same_state(tmp_path):
+    [row] = race(FakeCrew(lambda _, slot, call: 1e-5 * (call + 1) * 3**slot), tmp_path)
+    assert time_of(row)["ratio"] == pytest.approx(3)
+
+
+def test_a_base_that_fails_later_on_is_a_failure_and_no_new_case(tmp_path):
+    def cost(crew, slot, _):
+        if slot == 0 and crew.clock > 1:
+            raise Failed(0, Failure("failed", "flaky"))
+        return 1e-3
+
+    crew = FakeCrew(cost)
+    assert race(crew, tmp_path, side=0)[0]["status"] == "failed"

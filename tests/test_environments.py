@@ -86,3 +86,26 @@ def test_other_pythons(version, monkeypatch):
     write(".", {"benchmarks/bench_it.py": benchmark})
     run = abreast.ab(python=[sys.executable, found], threshold="900%")
     assert (only(run)["outputs"], run.sides[1]["python_version"].startswith(version)) == ("match", True)
+
+
+def test_a_project_whose_name_only_its_build_knows(wheels, tmp_path):
+    write(
+        ".", {"setup.py": "from setuptools import setup\nNAME = 'lib'\nsetup(name=NAME)", "lib/__init__.py": "COST = 9"}
+    )
+    assert ratio(abreast.ab(python=[make_venv(tmp_path / str(n), wheels[n]) for n in (0, 1)])) == 2
+
+
+def test_a_name_with_an_index_of_its_own_is_installed_from_there(wheels, tmp_path):
+    make_venv(".venv", wheels[0])
+    make_wheel(tmp_path / "nightly", "lib", "4", "COST = 4")
+    write(tmp_path, {"pins/top.txt": "-r inner.txt", "pins/inner.txt": "lib==2"})
+    run = abreast.ab(env=["lib", f"-r {tmp_path}/pins/top.txt", "-f ../nightly lib"])
+    assert [row["metrics"]["time"]["mean"] for row in run.rows] == pytest.approx([1, 2, 4])
+
+
+def test_a_folder_is_built_from_a_copy(wheels, monkeypatch):
+    monkeypatch.delenv("PIP_NO_INDEX")
+    write(".", {"pyproject.toml": pyproject(), "src/lib/__init__.py": "COST = 9"})
+    before = contents(".")
+    assert ratio(abreast.ab(env=[str(wheels[0]), "-e ."])) == 9
+    assert contents(".") == before

@@ -77,3 +77,19 @@ def test_cuda_is_waited_for():
     torch.ones(1, device="cuda")
     run = abreast.measure(torch.cuda._sleep, args=(20_000_000,), **QUICK)  # clock cycles: 5 ms at 4 GHz
     assert run.rows[0]["metrics"]["time"]["min"] > 0.005
+
+
+def test_buffers_that_jax_donates_are_replaced():
+    x = jax.numpy.ones(8)
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    ways = {"donating": lambda x: abreast.Timed(1, step(x)), "plain": lambda x: abreast.Timed(1, x + 1)}
+    assert [(row["status"], row["outputs"]) for row in abreast.measure(ways, args=(x,)).rows] == [("ok", "match")] * 2
+    assert x.tolist() == [1] * 8
+
+
+def test_the_others_are_compared_when_the_first_fails():
+    run = abreast.measure({"a": lambda: 1 / 0, "b": lambda: abreast.Timed(1, 1), "c": lambda: abreast.Timed(2, 2)})
+    assert [(row["baseline"], row["verdict"], row["outputs"]) for row in run.rows[1:]] == [
+        (True, None, "unchecked"),
+        (False, "worse", "differ"),
+    ]

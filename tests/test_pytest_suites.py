@@ -113,3 +113,15 @@ def test_what_pytest_cannot_run_says_why(files, reason):
     write(".", {"tests/test_it.py": "def test_it(benchmark): benchmark(int)", **files})
     row = only(abreast.run("tests", smoke=True), "default")
     assert (row["status"], reason in row["reason"]) == ("failed", True)
+
+
+def test_wrapped_fixtures_other_file_names_and_deselected_tests():
+    files = {
+        "pytest.ini": "[pytest]\naddopts = -p no:benchmark --import-mode=importlib -m 'not slow'",
+        "tests/conftest.py": "import pytest\n@pytest.fixture\ndef timed(benchmark): return benchmark",
+        "tests/test_wrapped.py": "def test_wrapped(timed): timed(int)",
+        "tests/speed.py": "import pytest\n@pytest.mark.slow\ndef test_slow(benchmark): benchmark(int)",
+    }
+    write(".", files)
+    found = rows(abreast.run(smoke=True), "default")
+    assert {name: row["status"] for name, row in found.items()} == {"test_wrapped": "ok", "test_slow": "skipped"}

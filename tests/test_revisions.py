@@ -20,9 +20,7 @@ EXTENSION = """
         return made;
     }
 """
-EXTENSION_SETUP = (
-    "from setuptools import *\nsetup(name='lib', ext_modules=[Extension('lib', ['lib.c'], depends=['cost.h'])])"
-)
+EXTENSION_SETUP = "from setuptools import *\nsetup(name='lib', ext_modules=[Extension('lib', ['lib.c'])])"
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
@@ -206,7 +204,14 @@ def test_a_requirements_file_that_changed(repo, tmp_path, monkeypatch):
     for version in (1, 2):
         make_wheel(tmp_path / "wheels", "abreast_test_listed", version, f"COST = {version}")
         listed = f"-e .\nabreast_test_never_needed\nabreast_test_listed=={version}  # pinned"
-        repo.commit({"requirements.txt": listed, "lib.py": "from abreast_test_listed import COST", **BENCH})
+        repo.commit(
+            {
+                "requirements.txt": "-r pins/base.txt",
+                "pins/base.txt": listed,
+                "lib.py": "from abreast_test_listed import COST",
+                **BENCH,
+            }
+        )
     assert ratio(abreast.ab(base="HEAD~1")) == 2
 
 
@@ -224,3 +229,80 @@ def test_the_cache_keeps_to_its_limit(repo, tmp_path):
         repo.write({"lib.py": f"COST = {cost}"})
         abreast.ab(build="true", smoke=True, cache_dir=tmp_path / "small", cache_size="1kB")
     assert len(list(tmp_path.glob("small/*/entries/build-*"))) == 2
+
+
+@needs_compiler
+def test_a_library_is_not_loaded_from_where_it_was_built(repo):
+    makefile = "libouter.so: outer.c libinner.so\n\tcc -shared -fPIC $< -o $@ -L. -linner -Wl,-rpath,$(CURDIR)\n"
+    makefile += "libinner.so: inner.o\n\tcc -shared $< -o $@\n"
+    library = "import ctypes, os\nCOST = ctypes.CDLL(os.path.dirname(__file__) + '/libouter.so').outer()"
+    sources = {"outer.c": "int inner(); int outer() { return inner(); }", "cost.h": "#define COST 1"}
+    sources["inner.c"] = '#include "cost.h"\nint inner() { return COST; }'
+    repo.commit({"Makefile": makefile, "lib.py": library, **sources, **BENCH})
+    repo.write({"cost.h": "#define COST 2"})  # which the Makefile does not know to watch
+    assert ratio(abreast.ab(build="make")) == 2
+
+
+def test_what_the_last_build_left_is_not_imported(repo):
+    repo.commit({"pyproject.toml": pyproject(), "lib/__init__.py": "from .core import COST", **BENCH})
+    repo.commit({"lib/core/__init__.py": "COST = 1"})
+    repo.write({"lib/core/__init__.py": None, "lib/core.py": "COST = 2"})
+    assert ratio(abreast.ab(build="pip wheel --no-deps -w {out} .")) == 2
+
+
+@pytest.mark.parametrize("folder", ["lib/performance/tests", "lib/performance"])
+def test_a_subpackage_with_a_benchmarks_name_is_still_each_sides_own(repo, folder):
+    files = {"lib/__init__.py": "from .performance import COST", "lib/performance/__init__.py": "COST = 1"}
+    repo.commit({**files, f"{folder}/bench_it.py": COST_BENCHMARK})
+    repo.write({"lib/performance/__init__.py": "COST = 2"})
+    assert ratio(abreast.ab(folder)) == 2
+
+
+@pytest.mark.parametrize("install", [None, [], ["-e"]])
+def test_the_repositorys_other_packages_are_each_sides_own(repo, install):
+    name = "abreast_test_sibling"
+    project = pyproject(name, extra="[tool.setuptools]\npy-modules = ['lib']")
+    sibling = {
+        "libs/core/pyproject.toml": pyproject().replace('"lib"', f'"{name}"'),
+        f"libs/core/{name}.py": "COST = 1",
+    }
+    repo.commit({"pyproject.toml": project, "lib.py": f"from {name} import COST", **sibling, **BENCH})
+    if install is not None:
+        make_venv(repo.path / ".venv", *install, repo.path / "libs/core")
+    repo.write({f"libs/core/{name}.py": "COST = 2"})
+    run = abreast.ab()
+    assert (ratio(run), run.sides[0]["added_packages"]) == (2, {})
+
+
+def test_a_private_dependency_is_not_fetched_from_the_index(repo):
+    extra = "[tool.uv]\npackage = false\n[tool.uv.sources]\nabreast_test_private = {path = '../elsewhere'}"
+    repo.commit({"pyproject.toml": pyproject("abreast_test_private", extra=extra), "lib.py": "COST = 1", **BENCH})
+    with pytest.raises(abreast.UsageError, match="Install it into the environment"):
+        abreast.ab()
+
+
+def test_a_packaged_helper_does_not_displace_the_root(repo):
+    helper = {"plugins/helper/pyproject.toml": pyproject().replace('"lib"', '"helper"'), "plugins/helper/helper.py": ""}
+    repo.commit({"src/lib.py": "COST = 1", **helper, **BENCH})
+    repo.write({"src/lib.py": "COST = 2"})
+    assert ratio(abreast.ab()) == 2
+
+
+def test_a_link_from_the_benchmarks_to_the_code(repo):
+    repo.commit({"code/lib.py": "COST = 1", **BENCH})
+    (repo.path / "benchmarks/lib.py").symlink_to("../code/lib.py")
+    repo.commit({})
+    repo.write({"code/lib.py": "COST = 2"})
+    assert ratio(abreast.ab()) == 2
+
+
+def test_a_package_that_only_the_base_needs_and_lacks_is_a_failure(repo):
+    repo.change(COST_BENCHMARK, "import abreast_test_absent\nCOST = 1", "COST = 2")
+    run = abreast.ab()
+    assert (only(run, "base")["status"], run.exit_status) == ("failed", 3)
+
+
+def test_credentials_in_commands_stay_out_of_the_run(repo):
+    repo.commit({"job.sh": ""})
+    command = "HF_TOKEN=s3cret-s3cret true https://me:s3cret@example.org; echo api_key=s3cret-s3cret >&2; false"
+    assert "s3cret" not in str(abreast.ab(command=command, smoke=True).to_dict())

@@ -99,7 +99,7 @@ def test_asynchronous_work_is_waited_for():
         @abreast.benchmark
         def future():
             with ThreadPoolExecutor() as pool:
-                yield lambda: pool.submit(time.sleep, 0.01)
+                yield lambda: [pool.submit(time.sleep, 0.01)]
     """)
     assert [row["metrics"]["time"]["min"] >= 0.0099 for row in abreast.run(threshold=0.9).rows] == [True, True]
 

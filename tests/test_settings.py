@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast import UsageError
-from abreast.engine.sides.dependencies import parse_env, redact
+from abreast.engine.sides.requirements import parse_env
 from abreast.worker import units
+from abreast.worker.redaction import redact
 from abreast.workflows.settings import resolve
 
 
@@ -58,6 +59,8 @@ def test_the_caller_outranks_the_file(tmp_path, start):
         ("timeout = 'soon'", "timeout cannot be 'soon'"),
         ("fail-on = ['regresion']", "Did you mean 'regression'"),
         ("build = 3", "build must be a command"),
+        ('pytest-args = "\'"', "No closing quotation"),
+        ("[project]\ndependencies = 'six'", "Expected `array`"),
         ("threshold = ", "not valid UTF-8 TOML"),
     ],
 )

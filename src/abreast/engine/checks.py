@@ -43,7 +43,7 @@ class Check:
         """Open every lane and judge what it gives. The lanes stay open for timing."""
         contest = self._contest
         found = {lane: self._examine(visit, lane) for lane in contest.running}
-        if (baseline := contest.baseline) and not self._pairs and not contest.sharing:
+        if (baseline := contest.baseline) and not self._pairs and not contest.sharing and contest.may_share:
             found = self._equalise_inputs(visit, baseline, found)
         for lane, evidence in found.items():
             self._compare(lane, evidence, found[baseline] if baseline else None)
@@ -51,6 +51,7 @@ class Check:
         self._results += 1 + next(iter(found.values())).repeats
         for lane in found:
             self._conclude(lane)
+            lane.may_be_random = self._results < 2
         if baseline and baseline.outputs == "unchecked":
             if any(lane.outputs == "match" for lane in found):
                 baseline.outputs, baseline.outputs_reason = "match", None
@@ -81,8 +82,8 @@ class Check:
         return list(itertools.islice(differences(expected, actual, tolerance), _MAX_DIFFERENCES))
 
     def _agree(self, baseline: Lane, found: dict[Lane, Evidence]) -> bool:
-        expected, strict = found[baseline].first, self._contest.revisions
-        return not any(self._differences(lane, expected, seen.first, strict) for lane, seen in found.items())
+        expected, strict = found[baseline].result, self._contest.revisions
+        return not any(self._differences(lane, expected, seen.result, strict) for lane, seen in found.items())
 
     def _equalise_inputs(self, visit: Visit, baseline: Lane, own: dict[Lane, Evidence]) -> dict[Lane, Evidence]:
         """Where set-ups made different inputs, hand out the baseline's, unless each lane needs its own form."""
@@ -115,28 +116,21 @@ class Check:
         contest = self._contest
         if seen.reference:
             self._has_reference.add(lane)
-            found = self._differences(lane, seen.reference, seen.first, False)
+            found = self._differences(lane, seen.reference, seen.result, False)
             self._against_reference[lane] = {d.path: d for d in found} | self._against_reference[lane]
         others = [seen.reference] if seen.reference else []
         if baseline and lane is not contest.baseline:
-            others.append(baseline.first)
-            found = self._differences(lane, baseline.first, seen.first, contest.revisions)
-            if not found and seen.second and not self._drifts(lane, baseline):
-                later = self._differences(lane, baseline.first, seen.second, contest.revisions)
-                found = [d._replace(text=f"on the second call, {d.text}") for d in later]
+            others.append(baseline.result)
+            found = self._differences(lane, baseline.result, seen.result, contest.revisions)
             self._against_baseline[lane] = {d.path: d for d in found} | self._against_baseline[lane]
         elif len(contest.running) > 1 and baseline:
-            self._compared[lane] = seen.first._replace(parts={})
+            self._compared[lane] = seen.result._replace(parts={})
         if others:
-            has_values = seen.first.has_values and any(other.has_values for other in others)
-            opaque = {kind for snapshot in (seen.first, *others) for kind in snapshot.opaque}
+            has_values = seen.result.has_values and any(other.has_values for other in others)
+            opaque = {kind for snapshot in (seen.result, *others) for kind in snapshot.opaque}
             self._compared[lane] = Snapshot({}, has_values, tuple(sorted(opaque)))
         if lane in self._compared and (lane is contest.baseline or seen.reference):
-            self._watch_for_randomness(lane, seen.first)
-
-    def _drifts(self, lane: Lane, baseline: Evidence) -> bool:
-        """Whether the baseline's own second call differs from its first, as a training step's does."""
-        return bool(baseline.second and self._differences(lane, baseline.first, baseline.second, True))
+            self._watch_for_randomness(lane, seen.result)
 
     def _watch_for_randomness(self, lane: Lane, result: Snapshot) -> None:
         if self._pairs and self._file(lane).exists():

@@ -29,7 +29,9 @@ class Lane:
     variant: str
     failure: Failure | None = None
     optional: bool = False  # a pull request's base: a case that fails here is new, not broken
+    should_run: bool = False  # the base has this very benchmark, so a package that it lacks is a fault
     ran: bool = False
+    completed: bool = False  # a whole visit
     blocks: list[Taken] = field(default_factory=list)
     consecutive_calls: int = 0
     figures: dict[str, dict[int, float]] = field(default_factory=dict)  # by metric, then by process
@@ -39,6 +41,7 @@ class Lane:
     renewal_is_needless: bool = False
     outputs: Agreement = "unchecked"
     outputs_reason: str | None = None
+    may_be_random: bool = False  # the baseline has given only one result so far
     notes: dict[str, None] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
 
@@ -69,6 +72,7 @@ class Contest:
     one_at_a_time: bool = False
     must_renew: bool = False
     sharing: Sharing | None = None
+    may_share: bool = True
     pace: Pace = field(default_factory=Pace)
     pairs: int = 0
     seconds: float = 0.0
@@ -79,17 +83,30 @@ class Contest:
 
     @property
     def baseline(self) -> Lane | None:
-        return self.lanes[0] if self.lanes[0].failure is None else None
+        """The first lane or, if that has failed and others are left to compare, the next."""
+        running = self.running
+        return running[0] if running and (running[0] is self.lanes[0] or len(running) > 1) else None
+
+    @property
+    def has_looked(self) -> bool:
+        return self.pace.looked.issuperset(lane.slot for lane in self.running)
 
     @property
     def renews(self) -> bool:
         return self.must_renew or not all(lane.renewal_is_needless for lane in self.running)
 
-    def start_over_with_renewal(self) -> None:
-        """For when calls turn out to use their state up after all."""
-        self.must_renew, self.pace, self.pairs = True, Pace(), 0
+    def retreat(self) -> bool:
+        """After a failure, start over without a liberty that abreast took and that may have caused it."""
+        if not self.renews:
+            self.must_renew = True
+        elif self.sharing:
+            self.sharing, self.may_share = None, False
+        else:
+            return False
+        self.pace, self.pairs = Pace(), 0
         for lane in self.lanes:
             lane.blocks, lane.consecutive_calls = [], 0
+        return True
 
     @property
     def metric(self) -> str:
@@ -104,9 +121,9 @@ class Contest:
         return lane.times(self.uses) if metric == "time" else lane.figures.get(metric, {})
 
     def judge(self, lane: Lane, metric: str) -> Judged | None:
-        if self.baseline in (None, lane):
+        if (first := self.baseline) is None or first is lane:
             return None
-        baseline, own = self.observations(self.lanes[0], metric), self.observations(lane, metric)
+        baseline, own = self.observations(first, metric), self.observations(lane, metric)
         if not baseline.keys() & own.keys():
             return None
         risk = self.risk * (1 - _MEMORY_SHARE if metric == self.metric else _MEMORY_SHARE)
@@ -118,13 +135,13 @@ class Contest:
             question = metrics.value_question(baseline, self.threshold, floor, risk)
         differences = metrics.paired(baseline, own)
         estimate = statistics.judge(differences, question)
-        if metric == "time" and not self.pace.has_looked:
+        if metric == "time" and not self.has_looked:
             estimate = estimate._replace(verdict="inconclusive")
         return Judged(estimate, question, len(differences))
 
     def needs_more(self, metric: str, max_pairs: int) -> bool:
         """Whether the metric should be observed in another pair of processes."""
-        if self.pairs >= statistics.MIN_PAIRS and self.seconds > self.timeout * len(self.running):
+        if self.pairs > statistics.fewest_pairs(self.risk) and self.seconds > self.timeout * len(self.running):
             return False
         if self.pairs >= 4 * max_pairs:
             return False
@@ -148,4 +165,4 @@ class Contest:
         if len(seen) not in _ALONE_PAIRS:
             return len(seen) < _ALONE_PAIRS.start
         middle, _, high = statistics.interval(list(metrics.logarithms(seen).values()))
-        return high - middle > self.threshold or not self.pace.has_looked
+        return high - middle > self.threshold or not self.has_looked

@@ -126,10 +126,8 @@ class Engine:
                 self._crew.stop()
                 break
             except Failed as failed:
-                if contest.renews:
+                if not contest.retreat():
                     next(lane for lane in contest.running if lane.slot == failed.slot).failure = failed.failure
-                else:
-                    contest.start_over_with_renewal()
                 visit.recover(failed.slot)
         return False, True
 
@@ -148,9 +146,8 @@ class Engine:
         else:
             self._draw.shuffle(lanes)
         quiet = True
-        weigh = fresh and (
-            contest.pairs < statistics.MIN_PAIRS or contest.needs_more("peak_memory", self._budget.max_pairs)
-        )
+        weighed = min(len(lane.figures.get("peak_memory", ())) for lane in contest.running)
+        weigh = fresh and (weighed < statistics.MIN_PAIRS or contest.needs_more("peak_memory", self._budget.max_pairs))
         for group in [[lane] for lane in lanes] if contest.one_at_a_time else [lanes]:
             for lane in group:
                 if not visit.is_open(lane):
@@ -161,6 +158,8 @@ class Engine:
                 quiet &= visit.time(group, self._span(contest, seconds), fresh)
             began = self._crew.now()
         visit.close()
+        for lane in contest.running:
+            lane.completed = True
         return timed, quiet
 
     def _span(self, contest: Contest, seconds: float) -> Span:

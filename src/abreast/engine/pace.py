@@ -43,8 +43,7 @@ class Pace:
     tallies: dict[int, Tally] = field(default_factory=dict)
     warm_ups: list[dict[int, int]] = field(default_factory=list)  # calls, in each pair's first visit
     looked: set[int] = field(default_factory=set)
-    has_looked: bool = False
-    first_call_will_do: bool = False
+    warm_from_the_start: set[int] = field(default_factory=set)  # slow calls, of which the first will do
     unsettled: bool = False
     quiet_visits: int = 0
     spoilt_visits: int = 0

@@ -1,10 +1,13 @@
 """Turns contests, finished or not, into a run's rows and samples."""
 
+import re
+
 from abreast.engine.contest import Contest, Lane
 from abreast.results import metrics
 from abreast.results.run import Metric, Row, Samples
 from abreast.results.statistics import Verdict
 from abreast.worker.protocol import Status
+from abreast.worker.redaction import redact
 
 
 def rows(contest: Contest, smoke: bool, unreached: str) -> list[Row]:
@@ -29,20 +32,24 @@ def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
     status, reason = _status(contest, lane, bool(lane.ran if smoke else contest.metric in measured), unreached)
     measured = measured if status == "ok" else {}
     verdicts: list[Verdict | None] = [metric["verdict"] for metric in measured.values()]
-    checked = status == "ok" or lane.outputs == "differ"
+    outputs, why = lane.outputs, lane.outputs_reason
+    if outputs == "differ" and lane.may_be_random:
+        outputs, why = "unchecked", f"The run ended before randomness could be ruled out as the cause of: {why}"
+    elif outputs != "differ" and status != "ok":
+        outputs, why = "unchecked", None
     return Row(
         id=lane.case.id,
         case=lane.name,
         params=lane.case.params,
         variant=lane.variant,
         status=status,
-        reason=reason and reason.encode(errors="backslashreplace").decode(),
+        reason=reason and redact(reason).encode(errors="backslashreplace").decode(),
         metrics=measured,
         verdict="worse" if "worse" in verdicts else next(iter(verdicts), None),
-        outputs=lane.outputs if checked else "unchecked",
-        outputs_reason=lane.outputs_reason if checked else None,
+        outputs=outputs,
+        outputs_reason=why,
         comparison=contest.id,
-        baseline=lane is contest.lanes[0],
+        baseline=lane is (contest.baseline or contest.lanes[0]),
         threshold=contest.threshold,
         accepted=None,
         notes=[*lane.notes, *_notes(contest, measured.get("time"))],
@@ -55,17 +62,20 @@ def _status(contest: Contest, lane: Lane, measured: bool, unreached: str) -> tup
             return "unsupported", "Peak memory can be read on Linux only."
         return ("ok", None) if measured else ("skipped", unreached)
     status, reason, cause = lane.failure
-    if lane.optional and status != "skipped" and cause != "origin" and contest.running:
+    lacks_package = lane.should_run and re.search(r"No module named '\w+'(?! in this side)", reason)
+    is_fault = cause == "origin" or lacks_package or lane.completed
+    if lane.optional and status != "skipped" and contest.running and not is_fault:
         return "skipped", f"New: It does not run on the base. {reason}"
     return status, reason
 
 
 def _metrics(contest: Contest, lane: Lane) -> dict[str, Metric]:
     found: dict[str, Metric] = {}
+    first = contest.baseline or lane
     for name in dict.fromkeys([contest.metric, "peak_memory"]):
         judged = contest.judge(lane, name)
         estimate = judged.estimate if judged else None
-        baseline = contest.observations(contest.lanes[0], name) if judged else None
+        baseline = contest.observations(first, name) if judged else None
         own = contest.observations(lane, name)
         if name != "time":
             if own:
@@ -81,7 +91,7 @@ def _metrics(contest: Contest, lane: Lane) -> dict[str, Metric]:
             time["consecutive_calls"] = lane.consecutive_calls
             if contest.baseline not in (None, lane):
                 time["verdict"] = time["verdict"] or "inconclusive"
-            found |= metrics.rate_metrics(time, lane.counts, contest.lanes[0].counts)
+            found |= metrics.rate_metrics(time, lane.counts, first.counts)
     return found
 
 

@@ -21,6 +21,7 @@ _BATCH_UNDER, _BATCH_SECONDS = 5e-6, 5e-5  # calls too short to time singly, and
 _BLOCK_SECONDS = (1.5e-3, 1e-2)
 _MAX_SAMPLES = 2000  # in a visit, unless slow calls are so rare that it takes more
 _BLOCKED_SECONDS = 0.03
+_LIKE = 10  # the factor within which lanes make the same calls
 _SETTLED = 1.05
 _SLOW_CALL = 1.0  # seconds, past which a warm-up call is worth saving
 
@@ -52,7 +53,9 @@ class Schedule:
         self._renewed = renews and any(lane.renewable for lane in opened)
         self._share = min(threshold, 0.02) / 2
         self._looking = not pace.looked.issuperset(slots)
-        self._costs = [pace.costs.get(slot, first.wall) for slot, first in zip(slots, self._firsts, strict=True)]
+        self._costs = [
+            pace.costs.get(slot, max(first.wall, 1e-9)) for slot, first in zip(slots, self._firsts, strict=True)
+        ]
         self._stretch = draw.uniform(1, 1.25)
         self._warm = [max((seen.get(slot, 0) for seen in pace.warm_ups[-2:]), default=0) for slot in slots]
         # Start at a random point between two slow calls, or every process would meet the same number of them.
@@ -127,10 +130,8 @@ class Schedule:
             pace.warm_ups.append({slot: _calls(warming, lane) for lane, slot in enumerate(self._slots)})
         if self._looking:
             pace.looked.update(self._slots)
-            pace.has_looked = True
-            pace.first_call_will_do = (
-                fresh and not self._start and all(map(self._needs_no_warm_up, range(len(self._slots))))
-            )
+            lanes = enumerate(self._slots) if fresh and not self._start else ()
+            pace.warm_from_the_start.update(slot for lane, slot in lanes if self._needs_no_warm_up(lane))
         return uses
 
     def _is_spoilt(self, planned: float) -> bool:
@@ -144,9 +145,11 @@ class Schedule:
 
     def _like_costs(self) -> list[float]:
         slowest = max(*self._costs, 1e-9)
-        return [slowest if cost > slowest / 2 else max(cost, 1e-9) for cost in self._costs]
+        return [slowest if cost > slowest / _LIKE else max(cost, 1e-9) for cost in self._costs]
 
     def _batch(self, cost: float) -> int:
+        if cost > (bar := max(self._costs) / _LIKE):
+            cost = max(min(other for other in self._costs if other > bar), 1e-9)
         return UNROLL * math.ceil(_BATCH_SECONDS / cost / UNROLL) if self._batchable and cost < _BATCH_UNDER else 1
 
     def _block_samples(self, cost: float) -> float:

@@ -12,7 +12,8 @@ from abreast.worker.protocol import Form, SuiteFile
 
 _ASV_CONFIGS = ("asv.conf.json", "asv.conf.jsonc")
 _BENCHMARK_FOLDER = re.compile(r"(.*[_-])?(bench(es|marks?|marking)?|perf|performance|suites?|tests?|testing)")
-_TAKES_FIXTURE = re.compile(rb"def \w+\((?:[^()]|\([^()]*\))*?\bbenchmark(_weave)?\s*[,:)]")
+_BENCHMARK_PACKAGE = re.compile(r"bench(es|marks?)?|(.*_)?(benchmarks|tests)|test")
+_FUNCTION = re.compile(rb"def (\w+)\(((?:[^()]|\([^()]*\))*)\)")
 _NOT_SOURCE = {"__pycache__", "node_modules", "site-packages", "build", "dist"}
 
 
@@ -30,8 +31,15 @@ class Suite:
         paths = [Path(file.path) for file in self.files if file.form != "command"]
         return [path for path in paths if not self.folders & set(path.parents)]
 
+    def code_in(self, tree: Path) -> list[Path]:
+        """The benchmark code that lies inside a tree, relative to it."""
+        return [path.relative_to(tree) for path in [*sorted(self.folders), *self.loose] if path.is_relative_to(tree)]
+
 
 def is_benchmark_folder(path: Path) -> bool:
+    """A package with a name such as `gpu_perf` or `mylib.performance` is more likely the product."""
+    if (path / "__init__.py").exists() and (path.name != "perf" or (path.parent / "__init__.py").exists()):
+        return bool(_BENCHMARK_PACKAGE.fullmatch(path.name.lower()))
     return bool(_BENCHMARK_FOLDER.fullmatch(path.name.lower()))
 
 
@@ -73,7 +81,13 @@ def _add(suite: Suite, root: Path, home: Path, path: Path) -> None:
 
     for file in [path] if path.is_file() else _python_files(path):
         text = file.read_bytes()
-        form = _form(file, text, in_asv=bool(package and file.is_relative_to(package)), named=file == path)
+        form = _form(
+            file,
+            text,
+            in_asv=bool(package and file.is_relative_to(package)),
+            named=file == path,
+            fixtures=_fixtures(file, root),
+        )
         if form is None:
             continue
         relative = (
@@ -104,18 +118,41 @@ def _python_files(folder: Path) -> Iterator[Path]:
         yield from (Path(place, name) for name in sorted(names) if name.endswith(".py") and name[0] != ".")
 
 
-def _form(file: Path, text: bytes, in_asv: bool, named: bool) -> Form | None:
-    uses_abreast = re.search(rb"^\s*(import|from) abreast\b", text, re.MULTILINE)
+def _takers(text: bytes, fixtures: frozenset[bytes]) -> set[bytes]:
+    """The functions that take one of the fixtures, directly or through another of them."""
+    functions = [(name, set(re.findall(rb"\w+", taken))) for name, taken in _FUNCTION.findall(text)]
+    found: set[bytes] = set()
+    while more := {name for name, taken in functions if taken & (fixtures | found)} - found:
+        found |= more
+    return found
+
+
+def _fixtures(file: Path, root: Path) -> frozenset[bytes]:
+    """pytest-benchmark's fixtures, and those of the file's conftests that wrap them."""
+    fixtures = frozenset([b"benchmark", b"benchmark_weave"])
+    for folder in reversed(file.parents):
+        if (folder.is_relative_to(root) or folder == file.parent) and (conftest := folder / "conftest.py").is_file():
+            fixtures |= _takers(text, fixtures) if b"benchmark" in (text := conftest.read_bytes()) else set()
+    return fixtures
+
+
+def _form(file: Path, text: bytes, in_asv: bool, named: bool, fixtures: frozenset[bytes]) -> Form | None:
     is_bench = named or file.name.startswith("bench_")
-    if is_bench and uses_abreast and b"benchmark" in text and not file.name.startswith("test_"):
+    if is_bench and re.search(rb"abreast\.benchmark\b|from abreast import [^#]*?\bbenchmark\b", text):
         return "abreast"
-    is_test = is_bench or file.name.startswith("test_") or file.name.endswith("_test.py")
-    if is_test and b"benchmark" in text and _TAKES_FIXTURE.search(text):
-        return "pytest"
+    if file.name != "conftest.py" and any(fixture in text for fixture in fixtures):
+        takers = _takers(text, fixtures)
+        is_test = is_bench or re.match(r"test_|benchmark_|.*_(test|bench\w*)\.py", file.name)
+        if any(is_test or name.startswith(b"test") for name in takers):
+            return "pytest"
     if in_asv:
         return "asv" if text.strip() and file.name != "conftest.py" and not file.name.startswith("__main") else None
     # A script that merely has such a name must not be run by importing it.
-    return "abreast" if is_bench and file.suffix == ".py" and re.search(rb"@[\w.]*benchmark\b", text) else None
+    return (
+        "abreast"
+        if is_bench and file.suffix == ".py" and re.search(rb"@[\w.]*benchmark\b|import abreast", text)
+        else None
+    )
 
 
 def _read_asv_config(path: Path) -> dict[str, Any]:
@@ -128,6 +165,8 @@ def _read_asv_config(path: Path) -> dict[str, Any]:
     kinds = {"benchmark_dir": str, "repo_subdir": str, "matrix": dict}
     if not isinstance(settings, dict) or any(not isinstance(settings.get(k, t()), t) for k, t in kinds.items()):
         raise UsageError(f"{path} is not a valid asv configuration: check {', '.join(kinds)}.")
+    if not all(isinstance(settings.get("matrix", {}).get(key, {}), dict) for key in ("req", "env", "env_nobuild")):
+        raise UsageError(f"{path} is not a valid asv configuration: req, env and env_nobuild must be objects.")
     return settings
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from abreast.engine.crew import OutOfTime
 from abreast.worker.errors import BuildError
+from abreast.worker.redaction import redact
 
 _TAIL_LINES = 20
 
@@ -68,7 +69,7 @@ class Supervisor:
                 log.seek(max(0, log.tell() - 8000))
                 lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
                 quoted = "".join(f"\n  {line}" for line in lines[-_TAIL_LINES:])
-                raise BuildError(f"{what} failed with status {status}{':' if lines else '.'}{quoted}")
+                raise BuildError(f"{what} failed with status {status}{':' if lines else '.'}{redact(quoted)}")
 
     def _tell(self, line: str) -> None:
         assert self._reaper.stdin

@@ -69,8 +69,9 @@ class Visit:
         """Time open lanes, given in the order in which they were opened. False if neighbours spoilt it."""
         pace = self.contest.pace
         firsts = [self._open[lane].first for lane in lanes]
-        if pace.first_call_will_do or not all(self._open[lane].repeatable for lane in lanes):
-            pace.has_looked = True
+        warm = pace.warm_from_the_start.issuperset(lane.slot for lane in self.contest.running)
+        if warm or not all(self._open[lane].repeatable for lane in lanes):
+            pace.looked.update(lane.slot for lane in lanes)
             quiet = not any(block.disturbed for block in firsts)
             pace.count_visit(quiet, max(block.wall for block in firsts))
             self._record(lanes, [firsts], ["kept" if quiet else "disturbed"])

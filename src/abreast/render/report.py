@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from abreast.render import numbers, sentences
 from abreast.results.metrics import MEMORY_FLOOR
-from abreast.results.run import Metric, Row, Run
+from abreast.results.run import Metric, Row, Run, main_metric
 
 Tone = Literal["plain", "bad", "good", "unsure"]
 _ORDER: tuple[Tone, ...] = ("bad", "good", "unsure", "plain")
@@ -132,7 +132,7 @@ def _pair_lines(name: str, base: Row, head: Row, smoke: bool) -> Iterator[Line]:
         cells = [_figure(base["metrics"], metric), _figure(head["metrics"], metric), numbers.change(new) if new else ""]
         return Line(label, [] if smoke else cells, *_judgement(metric, new, True), [])
 
-    main = line(name, next(iter(head["metrics"] or base["metrics"]), "time"))
+    main = line(name, main_metric(head if head["metrics"] else base))
     details = _notes(head) + [
         f"Base: {note}" for note in _notes(base) if not any(note[:20] == n[:20] for n in head["notes"])
     ]
@@ -154,7 +154,7 @@ def _pair_lines(name: str, base: Row, head: Row, smoke: bool) -> Iterator[Line]:
 
 def _row_line(run: Run, name: str, row: Row, rates: list[str]) -> Line:
     metrics = row["metrics"]
-    main_name = next(iter(metrics), "time")
+    main_name = main_metric(row)
     main, time, memory = metrics.get(main_name), metrics.get("time"), metrics.get("peak_memory")
     cells = [
         _figure(metrics, main_name) if main_name != "peak_memory" else "",

@@ -14,7 +14,7 @@ _ENDINGS = {
 def title(run: Run) -> str:
     if run.kind != "ab":
         return ""
-    return (" → " if len(run.sides) == 2 else ", ").join(side["label"] for side in run.sides)
+    return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
 
 
 def environment(run: Run) -> str:
@@ -26,7 +26,7 @@ def environment(run: Run) -> str:
     if not run.sides:
         return ""
     why = run.sides[0].get("environment")
-    parts = [f"Python {told([side['python_version'] for side in run.sides])}"]
+    parts = [f"Python {told([str(side.get('python_version')) for side in run.sides])}"]
     parts[0] += f" from {why}" if why and why != "--python" else ""
     versions = [side.get("added_packages", {}) | side.get("versions", {}) for side in run.sides]
     for name in dict.fromkeys(name for side in versions for name in side):
@@ -59,11 +59,16 @@ def notes(run: Run, skipped: list[Row]) -> list[str]:
         found.append("The benchmarks import none of the project's modules, so both sides may run the same code.")
     if any(row["status"] == "failed" and "ModuleNotFoundError" in (row["reason"] or "") for row in run.rows):
         found.append("If the benchmarks need a package that the environment lacks, add it with --with PACKAGE.")
-    found += [f"Removed by the head: {case}" for case in run.removed]
+
+    def excuse(case: str) -> str:
+        return f". Accepted: {run.accepted[case]}" if case in run.accepted else ""
+
+    found += [f"Removed by the head: {case}{excuse(case)}" for case in run.removed]
     for change in run.loosened:
-        show = percent if change["setting"] == "threshold" else "{:g}".format
-        old, new = ("the default" if value is None else show(value) for value in (change["base"], change["head"]))
-        found.append(f"Loosened by the head: {change['setting']} of {change['case']}, from {old} to {new}")
+        old, new = (_setting(change["setting"], value) for value in (change["base"], change["head"]))
+        verb = "Loosened" if change["setting"] in ("threshold", "rtol", "atol") else "Changed"
+        what = f"{change['setting']} of {change['case']}"
+        found.append(f"{verb} by the head: {what}, from {old} to {new}{excuse(change['case'])}")
     paired = {row["comparison"] for row in run.rows if row["baseline"] and row["status"] == "ok"}
     unchecked = [
         row
@@ -72,6 +77,12 @@ def notes(run: Run, skipped: list[Row]) -> list[str]:
     ]
     found += _by_reason("Skipped", [(row["case"], row["reason"]) for row in skipped])
     return found + _by_reason("Outputs unchecked in", [(row["case"], row["outputs_reason"]) for row in unchecked])
+
+
+def _setting(name: str, value: float | str | None) -> str:
+    if value is None or isinstance(value, str):
+        return "the default" if value is None else value
+    return percent(value) if name == "threshold" else f"{value:g}"
 
 
 def _by_reason(lead: str, cases: list[tuple[str, str | None]]) -> list[str]:
@@ -102,6 +113,8 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
         (len(accepted), "accepted change"),
         (findings["improvement"] if run.kind == "ab" else 0, "improvement"),
         (findings["inconclusive"], "inconclusive case"),
+        (findings["removed"], "dropped case"),
+        (findings["loosened"], "loosened check"),
     ]
     parts = [count(number, noun) for number, noun in counts if number]
     if not any(row["status"] == "ok" for row in run.rows):
@@ -128,7 +141,7 @@ def _fastest(rows: list[Row]) -> str:
     verdicts = [row["metrics"]["time"]["verdict"] for row in right if not row["baseline"]]
     if best["metrics"]["time"]["verdict"] == "better":
         ratio = best["metrics"]["time"]["ratio"] or 1
-        return f"{best['variant']} is {1 / ratio:.3g} times as fast as {rows[0]['variant']}."
+        return f"{best['variant']} is {1 / ratio:.3g} times as fast as {next(row['variant'] for row in rows if row['baseline'])}."
     if best["baseline"] and all(verdict == "worse" for verdict in verdicts):
         return f"{best['variant']} is the fastest{'' if len(right) == len(rows) else ' that is right'}."
     return ""

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator
 
@@ -35,6 +36,15 @@ def _paragraph(text: str, width: int, indent: int, style: str = "") -> list[Text
     return [Text(" " * indent + line, style) for line in lines]
 
 
+def _broken(name: str, width: int) -> list[str]:
+    lines = [""]
+    for piece in re.split(r"(?<=[,\[])|(?<=::)", name):
+        if lines[-1] and cell_len(lines[-1] + piece) > width:
+            lines.append("")
+        lines[-1] += piece
+    return [part for line in lines for part in chop_cells(line, width)]
+
+
 def _with_details_once(lines: list[Line]) -> Iterator[Line]:
     """One cause often fails many cases."""
     for details, group in itertools.groupby(lines, lambda line: line.details):
@@ -61,7 +71,7 @@ def _table(table: Table, width: int) -> Iterator[Text]:
     for line in _with_details_once(table.lines):
         name = printable(line.name)
         if (length := cell_len(name)) > name_width:
-            yield from (Text(f" {part}") for part in chop_cells(name, width - 1))
+            yield from (Text(f" {part}") for part in _broken(name, width - 1))
         text = Text.assemble(
             row(name if length <= name_width else "", line.cells), "  ", (line.verdict, _STYLES[line.tone])
         )

@@ -84,7 +84,7 @@ def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estim
     if baseline and estimate and (level := statistics.center(list(baseline.values()))) > 0:
         ratio = value / level
         if math.isfinite(margin := (estimate.high - estimate.center) / level):
-            interval = [ratio - margin, ratio + margin]
+            interval = [max(ratio - margin, min(ratio, 0.0)), ratio + margin]
     verdict = estimate.verdict if estimate else None
     return Metric(unit=unit, better="lower", value=value, ratio=ratio, interval=interval, verdict=verdict)
 

@@ -29,6 +29,8 @@ RTOL = {
     "float8_e5m2": 0.25,
     "float8_e5m2fnuz": 0.25,
 }
+_RECORD = 16  # a list this short holds unlike things, each compared by itself
+_NEIGHBOURS = 1e-3  # of their scale, within which an item may be their rounding error
 _CHUNK = 1 << 20
 _NUMBERS = {bool, int, float, complex}
 
@@ -42,7 +44,7 @@ class Tolerance(NamedTuple):
 class Difference(NamedTuple):
     path: str
     text: str
-    structural: bool = False  # of type, shape or length rather than of value
+    structural: bool = False  # no other draw of random values would explain it
 
     def __str__(self) -> str:
         return self.text if self.path == "output" else f"{self.path}: {self.text}"
@@ -84,8 +86,10 @@ class _Walk(NamedTuple):
             if len(expected) != len(actual):
                 yield Difference(path, f"{len(actual)} items, expected {len(expected)}", True)
                 return
+            floats = [item for item in expected if type(item) is float]
+            inner = self._replace(least_scale=_NEIGHBOURS * _scale(np.array(floats))) if floats else self
             for place, pair in enumerate(zip(expected, actual, strict=True)):
-                yield from self.compare(pair[0], pair[1], f"{path}[{place}]")
+                yield from inner.compare(pair[0], pair[1], f"{path}[{place}]")
         elif isinstance(expected, dict):
             for word, keys in (("lacks", expected.keys() - actual), ("has the extra", actual.keys() - expected)):
                 if keys:
@@ -117,7 +121,7 @@ class _Walk(NamedTuple):
                 where = [int(index) for index in np.unravel_index(place, expected.shape)]
                 lead = f"max error {error:.3g}" if math.isfinite(error) else "worst"
                 values = f"{lead} at {where} ({values}); {count:,} of {expected.values.size:,} differ"
-            yield Difference(path, values)
+            yield Difference(path, values, _is_unlike(expected.values, actual.values))
 
 
 class _Numbers(NamedTuple):
@@ -136,7 +140,11 @@ def _as_numbers(expected: Tree, actual: Tree, lenient: bool) -> tuple[_Numbers, 
     if not tensors and (len(lists) == 1 or (lists and len(expected) != len(actual))):
         return None
     # Whole numbers among floats are compared one by one, and so exactly.
-    if not tensors and lists and set(map(type, expected)) not in ({float}, {int}, {complex}):
+    if (
+        not tensors
+        and lists
+        and (len(expected) < _RECORD or set(map(type, expected)) not in ({float}, {int}, {complex}))
+    ):
         return None
     first, second = _numbers(expected), _numbers(actual)
     return (first, second) if first and second else None
@@ -159,7 +167,9 @@ def _numbers(tree: Tree) -> _Numbers | None:
         with np.errstate(over="ignore", invalid="ignore"):
             # What `.item()` and `.tolist()` give for float32 is no more precise than float32.
             narrow = np.array_equal(array.astype("float32"), array, equal_nan=True)
-            short = np.array_equal(np.round(array * 16), array * 16, equal_nan=True)
+            fraction = np.frexp(array)[0] * 2**12
+            exact = (fraction == np.round(fraction)) | ((array == np.round(array)) & (np.abs(array) < 2**20))
+            short = (exact | ~np.isfinite(array)).all()  # counts and round figures
         dtype = "float32" if narrow and not short else dtype
     return _Numbers(array.ravel(), array.shape, dtype, False)
 
@@ -213,8 +223,20 @@ def _scale(values: NDArray[Any]) -> float:
     sizes = sizes[np.isfinite(sizes)]
     if not sizes.any():
         return 0.0
+    if (largest := sizes.max()) > 1e3 and (sizes == largest).sum() > 1 and sizes[sizes < largest].any():
+        sizes = sizes[sizes < largest]
     sizes = sizes[sizes / 1e3 <= max(1.0, np.quantile(sizes[sizes > 0], 0.1, method="lower"))]
     return float(sizes.max() * np.sqrt(np.mean((sizes / sizes.max()) ** 2)))
+
+
+def _is_unlike(expected: NDArray[Any], actual: NDArray[Any]) -> bool:
+    """Whether two tensors are not even draws of one kind: NaNs where there were none, or another magnitude."""
+    with np.errstate(invalid="ignore"):
+        samples = [np.abs(_wide(values[:: max(1, values.size // _CHUNK)])) for values in (expected, actual)]
+    if np.isfinite(samples[0]).all() and not np.isfinite(samples[1]).all():
+        return True
+    wanted, got = (sample[sample > 0] for sample in samples)
+    return wanted.size >= 64 and not (got.size and np.median(wanted) / 4 < np.median(got) < np.median(wanted) * 4)
 
 
 def _mismatches(expected: NDArray[Any], actual: NDArray[Any], rtol: float, atol: float) -> tuple[int, float, int]:

@@ -53,7 +53,7 @@ class Row(TypedDict):
     variant: str
     status: Status
     reason: str | None
-    metrics: dict[str, Metric]  # the main one first
+    metrics: dict[str, Metric]
     verdict: Verdict | None
     outputs: Agreement
     outputs_reason: str | None
@@ -62,6 +62,10 @@ class Row(TypedDict):
     threshold: float
     accepted: str | None
     notes: list[str]
+
+
+def main_metric(row: Row) -> str:
+    return next((name for name in ("value", "time", "peak_memory") if name in row["metrics"]), "time")
 
 
 class Samples(TypedDict):
@@ -79,8 +83,8 @@ class Samples(TypedDict):
 class Loosened(TypedDict):
     case: str  # an id, or the settings table
     setting: str
-    base: float | None
-    head: float | None
+    base: float | str | None
+    head: float | str | None
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,6 +103,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     removed: list[str] = []
     loosened: list[Loosened] = []
+    accepted: dict[str, str] = {}  # the reason, by id
     rows: list[Row] = []
     samples: list[Samples] = []
 
@@ -109,8 +114,8 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
             "outputs": [],
             "inconclusive": [],
             "improvement": [],
-            "removed": self.removed,
-            "loosened": [change["case"] for change in self.loosened],
+            "removed": [case for case in self.removed + self.newly_skipped if case not in self.accepted],
+            "loosened": [change["case"] for change in self.loosened if change["case"] not in self.accepted],
         }
         kinds: dict[Verdict | None, Finding] = {"inconclusive": "inconclusive", "better": "improvement"}
         if self.kind == "ab":  # elsewhere a slower variant is a result, not a fault
@@ -122,6 +127,13 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
                 if row["outputs"] == "differ":
                     found["outputs"].append(row["id"])
         return found
+
+    @property
+    def newly_skipped(self) -> list[str]:
+        """The cases that ran on the base, and that the head skips."""
+        ran = {row["id"] for row in self.rows if row["variant"] == self._past() and row["status"] == "ok"}
+        skipped = [row["id"] for row in self.rows if row["status"] in ("skipped", "unsupported") and row["id"] in ran]
+        return skipped if self.ending == "complete" else []
 
     def _past(self) -> str | None:
         """The variant whose faults a pull request is not to blame for."""

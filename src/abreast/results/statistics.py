@@ -59,8 +59,8 @@ def _standard_error(values: Sequence[float]) -> tuple[float, int]:
     middle = ordered[cut : len(values) - cut]
     clipped = [middle[0]] * cut + middle + [middle[-1]] * cut
     mean = math.fsum(clipped) / len(clipped)
-    squares = math.fsum([(value - mean) ** 2 for value in clipped])
-    return math.sqrt(squares / (len(middle) * (len(middle) - 1))), len(middle) - 1
+    spread = math.hypot(*[value - mean for value in clipped])
+    return spread / math.sqrt(len(middle) * (len(middle) - 1)), len(middle) - 1
 
 
 @cache
@@ -108,6 +108,11 @@ def _surely_changed(differences: Sequence[float], middle: float, risk: float) ->
     tail = risk / 2
     spent = tail / 8 / max(1, len(differences) / _FIRST_LOOKS) ** 2
     return abs(middle) > _student(freedom, spent) * error and _by_two_speeds(len(differences), agreeing) < tail / 2
+
+
+def fewest_pairs(risk: float) -> int:
+    """That can show a change."""
+    return max(MIN_PAIRS, math.ceil(math.log(4 / risk, 4)))
 
 
 def needs_more(estimate: Estimate, pairs: int, question: Question, max_pairs: int = MAX_PAIRS) -> bool:

@@ -62,4 +62,6 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         raise UsageError(f"{path} is not a whole abreast run: {error}.") from None
     if heading.format != FORMAT:
         raise UsageError(f"{path} is not an abreast run: it lacks the format name {FORMAT!r}.")
-    raise UsageError(f"{path} has format version {heading.version}, and this abreast reads {VERSION}. Upgrade abreast.")
+    raise UsageError(
+        f"{path} has format version {heading.version!r}, and this abreast reads {VERSION}. Upgrade abreast."
+    )

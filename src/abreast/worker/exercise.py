@@ -2,14 +2,16 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from abreast.worker import gradients, inputs, origins, system, timer, trees, waiting
+from abreast.worker import examiner, gradients, inputs, origins, restoring, system, timer, trees, waiting
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import UsageError
-from abreast.worker.protocol import Block, Evidence, Open, Opened, Snapshot, Time
+from abreast.worker.examiner import Examiner
+from abreast.worker.protocol import Block, Evidence, Open, Opened, Time
 
+SECOND_OUTPUT = "second call's output"
 _RECHECK_UNDER = 1.0  # seconds
 _DEAR_RENEWAL = 0.01  # seconds
 _ALIKE = 1.25
@@ -31,54 +33,45 @@ class Job(NamedTuple):
 class Exercise:
     def __init__(self, job: Job, seed: Callable[[int], None], level_heap: Callable[[], None] = lambda: None) -> None:
         self._job, self._work, self._seed, self._level_heap = job, job.work, seed, level_heap
-        self._restorers: dict[str, list[Callable[[], object]]] = {}
+        self._keeper = restoring.Keeper(job.work, ())
         self._notes: list[str] = []
         self._shape = timer.Shape()
         self._renews = True
-        self._restore_gradients: Callable[[], None] = lambda: None
         self.output: Any = None
 
     def open(self, request: Open, scale: system.Scale | None) -> Opened:
         job = self._job
-        if request.sharing:
-            self._work = inputs.share(self._work, request.sharing)
-        arguments = inputs.named(self._work)
-        waiting.drain(arguments)
+        work = inputs.share(job.work, request.sharing) if request.sharing else job.work
+        waiting.drain(inputs.named(work))
         if scale:
             scale.set_up()
-        given = {name: trees.checksum(value, True) for name, value in arguments.items() if request.check}
-        before = self._checksums() if request.check else {}
-        restored = () if job.renew else request.overwritten
-        self._restorers = {name: inputs.keep(arguments[name]) for name in before or restored}
+        kept = inputs.named(work) if request.check else () if job.renew else request.overwritten
+        self._keeper = restoring.Keeper(work, kept, modules=request.check and work.reference is not None)
+        self._work = self._keeper.work()
+        evidence = None
         if request.check:
-            self._restore_gradients = gradients.keep(self._work)
+            first, peak, evidence = self._checked_call(request, scale)
+        else:
+            first, peak = self._first_call(request, scale)
+            self._after()
 
-        self._seed(request.seed)
-        if scale:
-            scale.before_call(copied=request.check)
-        self.output, first = self._call(self._work.fn)
-        peak = scale.after_call() if scale else None
-        evidence = self._examine(request, given, before, first) if request.check else None
-        if job.after and not evidence:
-            job.after()
-
-        prepare = self._prepare if job.renew or self._restorers else None
-        self._timer = timer.Timer(self._work, self._shape, prepare, job.after)
-        counts = {name: getattr(self._work, name) for name in ("items", "flops", "bytes")}
+        prepare = self._prepare if job.renew or self._keeper else None
+        self._timer = timer.Timer(self._work if prepare else work, self._shape, prepare, job.after)
+        counts = {name: getattr(work, name) for name in ("items", "flops", "bytes")}
         value = job.value(self.output) if job.value else None
         if not job.keeps_output:
             self.output = None
         return Opened(
-            first,
-            job.peak_memory() if job.peak_memory and request.weigh else peak,
-            value,
-            {name: float(count) for name, count in counts.items() if count is not None},
-            self._timer.batchable,
-            job.repeatable,
-            job.renew is not None,
-            request.probe and not job.must_renew and job.repeatable and self._is_renewal_needless(first),
-            evidence,
-            tuple(self._notes),
+            first=first,
+            peak_memory=job.peak_memory() if job.peak_memory and request.weigh else peak,
+            value=value,
+            counts={name: float(count) for name, count in counts.items() if count is not None},
+            batchable=self._timer.batchable,
+            repeatable=job.repeatable,
+            renewable=job.renew is not None,
+            renewal_is_needless=request.probe and not job.must_renew and self._is_renewal_needless(first),
+            evidence=evidence,
+            notes=tuple(self._notes),
         )
 
     def time(self, request: Time) -> Block:
@@ -90,21 +83,20 @@ class Exercise:
 
     def restore(self) -> None:
         """Leave the arguments as they were given."""
-        self._restore_gradients()
-        self._restore_values()
-
-    def _restore_values(self) -> None:
-        for restorers in self._restorers.values():
-            for restore in restorers:
-                restore()
+        self._work = self._keeper.restore()
 
     def _prepare(self) -> Work:
-        self._restore_values()
-        if self._job.renew and self._renews:
+        if not self._job.renew:
+            self.restore()
+        elif self._renews:
             self._work = self._job.renew()
         for wait in waiting.device_waits():
             wait(None)
         return self._work
+
+    def _after(self) -> None:
+        if self._job.after:
+            self._job.after()
 
     def _call(self, function: Callable[..., Any]) -> tuple[Any, Block]:
         """One call of a function whose shape is not known yet."""
@@ -125,9 +117,58 @@ class Exercise:
         reading = timer.block([wall], [time.thread_time() - cpu], 1, system.activity().since(activity), shape)
         if function is self._work.fn:
             self._shape = shape
-            if inspect.isgenerator(result) or inspect.isasyncgen(result):
-                self._notes = ["It returns a generator, whose body is not timed. Consume it in the work."]
-        return result.result() if waiting.is_future(result) else result, reading
+        return result, reading
+
+    def _first_call(self, request: Open, scale: system.Scale | None) -> tuple[Block, int | None]:
+        self._seed(request.seed)
+        if scale:
+            scale.before_call(copied=request.check)
+        self.output, reading = self._call(self._work.fn)
+        return reading, scale.after_call() if scale else None
+
+    def _checked_call(self, request: Open, scale: system.Scale | None) -> tuple[Block, int | None, Evidence]:
+        job, work = self._job, self._work
+        given, restore_gradients = examiner.checksums(work, modules=True), gradients.keep(work)
+        watch = Examiner(work, work.fn)
+        first, peak = self._first_call(request, scale)
+        peak = None if watch.tap.caught else peak  # the copies of its gradients are not the work's memory
+        overwritten = watch.overwritten()
+        result = watch.snapshot(None if job.value else self.output, self._keeper.work)
+        self._notes += watch.notes
+        self._refuse_lazy_work()
+
+        reference = None
+        if work.reference:
+            self.restore()
+            restore_gradients()
+            self._seed(request.seed)
+            other = Examiner(self._work, work.reference)
+            reference = other.snapshot(self._call(work.reference)[0], self._keeper.work)
+            self.restore()
+            restore_gradients()
+        self._after()
+        self._keeper.narrow(() if job.renew else overwritten)
+        if self._keeper and job.repeatable and not watch.is_restored(self._prepare()):
+            self._notes.append("It overwrites an argument that cannot be restored, so later calls get other inputs.")
+
+        repeats = False
+        # A cache that is filled wrongly, or a wrong update of state, shows only from the second call on.
+        if request.recheck and job.repeatable and result.has_values and first.wall < _RECHECK_UNDER:
+            again = self._prepare()
+            output = examiner.results(again, self._call(work.fn)[0], overwritten)["output"]
+            second = trees.snapshot({"output": output}).parts["output"]
+            repeats = second == result.parts["output"]
+            result.parts[SECOND_OUTPUT] = result.parts["output"] if repeats else second
+            self._after()
+        return first, peak, Evidence(given, tuple(overwritten), result, reference, origins.facts(), repeats)
+
+    def _refuse_lazy_work(self) -> None:
+        """Two ways of timing nothing."""
+        if inspect.isgenerator(self.output) or inspect.isasyncgen(self.output):
+            self._notes.append("It returns a generator, whose body is not timed. Consume it in the work.")
+        for name, value in inputs.named(self._work).items():
+            if self._job.repeatable and not self._job.renew and restoring.is_used_up(value):
+                raise UsageError(f"The first call uses up the iterator in {name}. Pass a list, or make it in the work.")
 
     def _is_renewal_needless(self, first: Block) -> bool:
         fresh, repeated = [], []
@@ -142,55 +183,6 @@ class Exercise:
             except Exception:  # the call used its state up
                 return False
         return 1 / _ALIKE < min(repeated) / max(min(fresh), 1e-9) < _ALIKE
-
-    def _checksums(self) -> dict[str, int]:
-        return {name: trees.checksum(value) for name, value in inputs.named(self._work).items()}
-
-    def _overwritten(self, before: dict[str, int]) -> list[str]:
-        return [name for name, now in self._checksums().items() if now != before.get(name)]
-
-    def _parts(self, output: Any, overwritten: Iterable[str]) -> dict[str, Any]:
-        arguments = inputs.named(self._work)
-        written = {name: arguments[name] for name in overwritten}
-        if output is None and written:  # in-place work: what it wrote is its result
-            return {"output": written if len(written) > 1 else next(iter(written.values()))}
-        return {"output": output, **written}
-
-    def _snapshot(self, function: Callable[..., Any], output: Any, overwritten: list[str]) -> Snapshot:
-        found = gradients.gradients(self._work, function, output)
-        if failed := [value for value in found.values() if isinstance(value, gradients.NoBackward)]:
-            self._notes.append(f"Its backward pass raised {failed[0].reason}")
-            found = dict.fromkeys(found)
-        return trees.snapshot(self._parts(output, overwritten) | found)
-
-    def _examine(self, request: Open, given: dict[str, int], before: dict[str, int], first: Block) -> Evidence:
-        """Everything that the outputs are judged by. It leaves only the overwritten arguments to be restored."""
-        job = self._job
-        overwritten = self._overwritten(before)
-        result = self._snapshot(self._work.fn, self.output, overwritten)
-        reference = second = None
-        repeats = False
-        if self._work.reference:
-            self.restore()
-            self._seed(request.seed)
-            expected = self._call(self._work.reference)[0]
-            reference = self._snapshot(self._work.reference, expected, self._overwritten(before))
-            self.restore()
-        if job.after:
-            job.after()
-        self._restorers = {name: self._restorers[name] for name in overwritten if not job.renew}
-
-        # A cache that is filled wrongly shows only from the second call on.
-        if request.recheck and job.repeatable and result.has_values and first.wall < _RECHECK_UNDER:
-            self._prepare()
-            second = trees.snapshot(self._parts(self._call(self._work.fn)[0], overwritten))
-            if repeats := second.parts["output"] == result.parts["output"]:
-                second = None
-            if job.after:
-                job.after()
-        if job.value:
-            result = trees.snapshot({"output": None})
-        return Evidence(given, tuple(overwritten), result, second, reference, origins.facts(), repeats)
 
 
 def as_work(made: object) -> Work:

@@ -1,7 +1,8 @@
 """The gradients of a work's output with respect to its arguments, for torch and JAX."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from abreast.worker import inputs, tensors
@@ -11,33 +12,53 @@ from abreast.worker.errors import describe
 PREFIX = "gradient of "
 
 
+class NoGradients(Exception):
+    def __init__(self, reason: str, names: Iterable[str] = ()) -> None:
+        self.reason, self.names = reason, list(names)
+
+
+class Tap:
+    """Catches the gradients of a torch work's own backward pass, before its optimizer uses and clears them."""
+
+    def __init__(self, work: Work) -> None:
+        self.caught: dict[str, Any] = {}
+        self._leaves = {} if work.grad is False else _torch_leaves(work)
+        self._hooks = [leaf.register_hook(partial(self._catch, path)) for path, leaf in self._leaves.items()]
+
+    def _catch(self, path: str, gradient: Any) -> None:
+        if gradient is not None:
+            copy = gradient.detach().to("cpu", copy=True)
+            self.caught[path] = self.caught[path] + copy if path in self.caught else copy
+
+    def close(self) -> dict[str, Any]:
+        for hook in self._hooks:
+            hook.remove()
+        return {PREFIX + path: self.caught.get(path) for path in self._leaves if self.caught}
+
+
 def gradients(work: Work, function: Callable[..., Any], output: Any) -> dict[str, Any]:
     """Named gradients, where `output` came from `function` on the work's arguments. None marks an absent one."""
     if work.grad is False:
         return {}
-    parts = _parts(work)
-    if work.grad and any(tensors.is_jax(part) for _, part in parts):
-        leaves = {path: part for path, part in parts if _is_jax_float(part)}
-        differentiate: Callable[[], list[Any]] = lambda: _jax(work, function, list(leaves.values()))  # noqa: E731
-    else:
-        leaves = _torch_leaves(parts)
-        differentiate = lambda: _torch(output, list(leaves.values()))  # noqa: E731
-        if not work.grad and all(path.startswith("fn") for path in leaves):
-            return {}
+    for_jax = {path: part for path, part in inputs.parts(work) if work.grad and _is_jax_float(part)}
+    leaves = for_jax or _torch_leaves(work)
+    if work.grad and not leaves:
+        raise NoGradients("It asks for gradients, but no argument has any. Pass the model or tensors in args.")
+    if not work.grad and all(path.startswith("fn") for path in leaves):
+        return {}
+    names, is_reference = [PREFIX + path for path in leaves], function is not work.fn
     try:
-        found = differentiate() if leaves else []
+        found = _jax(work, function, list(leaves.values())) if for_jax else _torch(output, list(leaves.values()))
     except Exception as error:  # work without a backward pass is still worth timing
-        if function is not work.fn:
-            return {}
-        found = [NoBackward(describe(error))] * len(leaves)
-    if function is not work.fn and all(gradient is None for gradient in found):
+        raise NoGradients(f"Its backward pass raised {describe(error)}", () if is_reference else names) from None
+    if is_reference and all(gradient is None for gradient in found):
         return {}  # a reference need not be differentiable
-    return {PREFIX + path: gradient for path, gradient in zip(leaves, found, strict=True)}
+    return dict(zip(names, found, strict=True))
 
 
 def keep(work: Work) -> Callable[[], None]:
     """A function that puts `.grad` back as it is now, since work with its own backward pass adds to it."""
-    leaves = [leaf for leaf in _torch_leaves(_parts(work)).values() if leaf.is_leaf]
+    leaves = [leaf for leaf in _torch_leaves(work).values() if leaf.is_leaf]
     saved = [(leaf, None if leaf.grad is None else leaf.grad.clone()) for leaf in leaves]
 
     def restore() -> None:
@@ -45,17 +66,6 @@ def keep(work: Work) -> Callable[[], None]:
             leaf.grad = None if gradient is None else gradient.clone()
 
     return restore
-
-
-def _parts(work: Work) -> list[tuple[str, Any]]:
-    return [found for name, value in inputs.named(work).items() for found in inputs.walk(value, name)]
-
-
-class NoBackward:
-    """Stands for the gradients of work whose backward pass raised."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
 
 
 def _upstream(index: Any, salt: int) -> Any:
@@ -67,9 +77,9 @@ def _upstream(index: Any, salt: int) -> Any:
     return (mixed * mixed % 2147483647 * 69621 % 2147483647 - 1073741823) / 1073741823
 
 
-def _torch_leaves(parts: list[tuple[str, Any]]) -> dict[str, Any]:
+def _torch_leaves(work: Work) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
-    for path, part in parts:
+    for path, part in inputs.parts(work):
         if tensors.is_module(part):
             leaves |= {f"{path}.{name}": weight for name, weight in part.named_parameters()}
         elif tensors.is_torch(part):
@@ -79,10 +89,9 @@ def _torch_leaves(parts: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _torch(output: Any, leaves: list[Any]) -> list[Any]:
     torch = sys.modules["torch"]
-    accumulated = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
     ends = [part for _, part in inputs.walk(output) if tensors.is_torch(part) and part.requires_grad]
-    if not ends or any(gradient is not None for gradient in accumulated):
-        return accumulated  # the work ran its own backward pass, or has none
+    if not ends:
+        return [None] * len(leaves)
     upstream = [
         _upstream(torch.arange(end.numel()), salt).reshape(end.shape).to(end.device, end.dtype)
         for salt, end in enumerate(ends)
@@ -91,8 +100,8 @@ def _torch(output: Any, leaves: list[Any]) -> list[Any]:
 
 
 def _is_jax_float(value: Any) -> bool:
-    jax = sys.modules["jax"]
-    return tensors.is_jax(value) and bool(jax.numpy.issubdtype(value.dtype, jax.numpy.inexact))
+    numpy = sys.modules["jax"].numpy if tensors.is_jax(value) else None
+    return numpy is not None and bool(numpy.issubdtype(value.dtype, numpy.inexact))
 
 
 def _jax(work: Work, function: Callable[..., Any], leaves: list[Any]) -> list[Any]:

@@ -1,18 +1,17 @@
-"""A work's explicit arguments: naming them, restoring them, and taking over the baseline's."""
+"""A work's explicit arguments: naming them, looking inside them, and taking over the baseline's."""
 
-import array
 import dataclasses
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from abreast.worker import tensors, trees
 from abreast.worker.api import Work
 from abreast.worker.protocol import Opaque, Sharing, Tensor, Tree, receive, send
 
-# Shorter sequences, and scalars, are settings rather than data. A change in one may be the change under test.
-_DATA_LENGTH = 16
+# Anything shorter is a setting rather than data. A change in a setting may be the change under test.
+_DATA_ITEMS, _DATA_CHARACTERS = 16, 256
 
 
 def named(work: Work) -> dict[str, Any]:
@@ -24,42 +23,34 @@ def named(work: Work) -> dict[str, Any]:
     return arguments
 
 
-def children(value: Any) -> dict[Any, Any]:
-    if isinstance(value, (list, tuple, deque)):
-        return {} if set(map(type, value)) <= trees.SCALARS else dict(enumerate(value))
-    return value if isinstance(value, dict) else trees.fields(value) or {}
+def replaced(work: Work, changes: dict[str, Any]) -> Work:
+    values = list((named(work) | changes).values())
+    kwargs = dict(zip(work.kwargs, values[len(work.args) :], strict=False))
+    return dataclasses.replace(work, args=values[: len(work.args)], kwargs=kwargs)
 
 
-def walk(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+def parts(work: Work) -> list[tuple[str, Any]]:
+    return [found for name, value in named(work).items() for found in walk(value, name)]
+
+
+def walk(value: Any, path: str = "", private: bool = False) -> Iterator[tuple[str, Any]]:
     """The value and each container, tensor or object inside it, once, with its path."""
-    seen = set() if seen is None else seen
-    if type(value) not in trees.SCALARS and id(value) not in seen:
+    seen, waiting = set(), [(path, value, 0)]
+    while waiting:
+        path, value, depth = waiting.pop()
+        if type(value) in trees.SCALARS or id(value) in seen or depth > trees.MAX_DEPTH:
+            continue
         seen.add(id(value))
         yield path, value
-        for name, child in children(value).items():
-            if type(child) not in trees.SCALARS:
-                yield from walk(child, f"{path}[{trees.key(name)!r}]", seen)
+        if isinstance(value, (list, tuple, deque)):
+            children: dict[Any, Any] = {} if set(map(type, value)) <= trees.SCALARS else dict(enumerate(value))
+        else:
+            children = value if isinstance(value, dict) else trees.fields(value, private) or {}
+        inner = [(name, child) for name, child in children.items() if type(child) not in trees.SCALARS]
+        waiting += [(f"{path}[{trees.key(name)!r}]", child, depth + 1) for name, child in reversed(inner)]
 
 
-def keep(value: Any) -> list[Callable[[], object]]:
-    """Functions that put back, in place, what the value holds now."""
-    return [restore for _, part in walk(value) if (restore := _keep_one(part))]
-
-
-def _keep_one(value: Any) -> Callable[[], object] | None:
-    if isinstance(value, (list, bytearray, array.array)):
-        items: Any = value[:]
-        return lambda: value.__setitem__(slice(None), items)
-    if isinstance(value, (dict, set, deque)):
-        saved: Any = dict(value) if isinstance(value, dict) else list(value)
-        fill = value.extend if isinstance(value, deque) else value.update
-        return lambda: (value.clear(), fill(saved))
-    if record := trees.fields(value):
-        return lambda: _set_fields(value, record)
-    return tensors.keep(value)
-
-
-def _set_fields(record: object, values: dict[str, Any]) -> None:
+def set_fields(record: object, values: dict[str, Any]) -> None:
     for name, value in values.items():
         object.__setattr__(record, name, value)  # a frozen record too
 
@@ -73,40 +64,49 @@ def share(work: Work, sharing: Sharing) -> Work:
         return work
     with open(sharing.path, "rb") as file:
         theirs = receive(file)
-    values = [
-        _adopt(value, theirs[name], name in sharing.random) if name in theirs else value for name, value in own.items()
-    ]
-    kwargs = dict(zip(work.kwargs, values[len(work.args) :], strict=False))
-    return dataclasses.replace(work, args=values[: len(work.args)], kwargs=kwargs)
+    return replaced(
+        work, {name: _adopt(own[name], theirs[name], name in sharing.random) for name in own.keys() & theirs}
+    )
 
 
-def _adopt(own: Any, theirs: Tree, settings_too: bool) -> Any:
+def _is_address(value: object) -> bool:
+    """A path leads to a side's own files, or to a folder that lasts for one set-up."""
+    if not isinstance(value, str) or len(value) > 4096:
+        return False
+    return (os.path.isabs(value) or "://" in value or os.path.exists(value)) and "\n" not in value
+
+
+def _adopt(own: Any, theirs: Tree, random: bool) -> Any:
     if tensors.is_tensor(own):
         return tensors.refill(own, theirs) if isinstance(theirs, Tensor) else own
     if isinstance(theirs, (Tensor, Opaque)):
         return own
     if tensors.is_module(own) and isinstance(theirs, dict):
-        _adopt(tensors.weights(own), theirs, settings_too)
+        _adopt(tensors.weights(own), theirs, random)
         return own
-    is_data = settings_too or (isinstance(theirs, (str, bytes, list, dict)) and len(theirs) >= _DATA_LENGTH)
-    if type(own) in trees.SCALARS:
-        return theirs if is_data else own
-    if is_data and type(own) is bytearray:
-        return bytearray(theirs)
+    if isinstance(own, (str, bytes, bytearray)):
+        is_data = isinstance(theirs, str if isinstance(own, str) else bytes) and (
+            random or len(theirs) >= _DATA_CHARACTERS
+        )
+        return type(own)(theirs) if is_data and not _is_address(own) else own
+    if type(own) in trees.SCALARS:  # a random integer is more likely a port or a handle than data
+        return theirs if random and type(own) is type(theirs) is float else own
     if isinstance(own, (list, tuple)) and isinstance(theirs, list):
-        if is_data and set(map(type, own)) | set(map(type, theirs)) <= trees.SCALARS:
-            items = theirs
-        elif len(own) == len(theirs):
-            items = [_adopt(mine, other, is_data) for mine, other in zip(own, theirs, strict=True)]
-        else:
-            return own
-        return type(own)(*items) if hasattr(own, "_fields") else type(own)(items)
+        return _adopt_items(own, theirs, random)
     if isinstance(own, dict) and isinstance(theirs, dict):
-        if settings_too and set(map(type, [*own, *own.values()])) <= trees.SCALARS:
-            own.clear()
-            own.update(theirs)
         for name in own.keys() & theirs.keys():
-            own[name] = _adopt(own[name], theirs[name], settings_too)
+            own[name] = _adopt(own[name], theirs[name], random)
     elif (record := trees.fields(own)) and isinstance(theirs, dict):
-        _set_fields(own, _adopt(record, theirs, settings_too))
+        set_fields(own, _adopt(record, theirs, random))
     return own
+
+
+def _adopt_items(own: list[Any] | tuple[Any, ...], theirs: list[Tree], random: bool) -> Any:
+    kinds, is_long = set(map(type, own)) | set(map(type, theirs)), len(theirs) >= _DATA_ITEMS
+    if kinds <= trees.SCALARS and (is_long or (random and len(kinds) == 1)) and not any(map(_is_address, own[:1])):
+        items = theirs
+    elif len(own) == len(theirs):
+        items = [_adopt(mine, other, random or is_long) for mine, other in zip(own, theirs, strict=True)]
+    else:
+        return own
+    return type(own)(*items) if hasattr(own, "_fields") else type(own)(items)

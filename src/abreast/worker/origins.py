@@ -37,12 +37,14 @@ def facts() -> dict[str, Any]:
 def _inspect(finder: Any, name: str, file: str) -> None:
     rules = finder.rules
     pinned = rules["pins"].get(name)
-    elsewhere = pinned and not file.startswith(tuple(folder + os.sep for folder in pinned))
+    elsewhere = pinned and not file.startswith(tuple(folder + os.sep for folder in [*pinned, rules["tree"]]))
     if elsewhere or (finder.own(file) != file and os.path.basename(file) != "conftest.py"):
         raise WrongOrigin(
             f"{name} was imported from {file}, which is not this side's code, so the comparison would be "
             "wrong. Remove the import hook or .pth file that loads it, or name its package with --project."
         )
     ours = file.startswith(tuple(folder + os.sep for folder in rules["paths"])) or name in rules["installed"]
-    if ours and "." not in name and name != "abreast" and not file.startswith(tuple(rules["benchmarks"])):
-        _modules[name] = os.path.dirname(file) if file.endswith("__init__.py") else file
+    top = name.partition(".")[0]
+    is_outermost = name == top or (top not in _modules and not getattr(sys.modules.get(top), "__file__", None))
+    if ours and is_outermost and top != "abreast" and not file.startswith(tuple(rules["benchmarks"])):
+        _modules[top] = os.path.dirname(file) if file.endswith("__init__.py") else file

@@ -101,8 +101,7 @@ class Open(NamedTuple):
 class Evidence(NamedTuple):
     inputs: dict[str, int]  # a checksum for each argument
     overwritten: tuple[str, ...]
-    first: Snapshot
-    second: Snapshot | None  # only where it is not the first again
+    result: Snapshot
     reference: Snapshot | None
     facts: dict[str, Any]
     repeats: bool = False  # a second call gave the very same

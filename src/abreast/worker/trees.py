@@ -16,21 +16,26 @@ from abreast.worker.protocol import Opaque, Snapshot, Tensor, Tree
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _VALUE_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"}
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
+_MAX_REPEATS = 10_000  # of containers that are reached by several paths, whose copies can grow exponentially
 
 
-def fields(value: Any) -> dict[str, Any] | None:
+def fields(value: Any, private: bool = False) -> dict[str, Any] | None:
     """The public contents of a record: a dataclass, an attrs or pydantic object, or a namespace."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(value) if field.compare]
+        names = [field.name for field in dataclasses.fields(value) if field.compare or private]
     elif hasattr(kind, "__attrs_attrs__"):
         names = [field.name for field in kind.__attrs_attrs__]
     elif hasattr(kind, "__pydantic_validator__") or isinstance(value, SimpleNamespace):
         names = list(vars(value))
     else:
         return None
-    return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+    return {name: getattr(value, name, None) for name in names if private or not name.startswith("_")}
+
+
+def is_sparse(value: object) -> bool:
+    return type(value).__module__.startswith("scipy.sparse") and hasattr(value, "tocoo")
 
 
 def key(value: Any) -> Any:
@@ -54,20 +59,29 @@ class Copier:
         self.opaque: set[str] = set()
         self._checksums, self._modules = checksums, modules
         self._inside: set[int] = set()
+        self._parents: list[Any] = []
+        self._branches: dict[int, Any] = {}  # containers of containers, held so that their ids stay theirs
+        self._repeats = 0
 
     def copy(self, value: Any) -> Tree:
         if type(value) in SCALARS:
             self.has_values |= value is not None
             return value
-        if id(value) in self._inside or len(self._inside) > _MAX_DEPTH:
+        if id(value) in self._inside or len(self._inside) > MAX_DEPTH:
             return self._give_up(value)
+        self._repeats += id(value) in self._branches
+        if self._repeats > _MAX_REPEATS and id(value) in self._branches:
+            return self._give_up(value)
+        if self._parents:
+            self._branches[id(self._parents[-1])] = self._parents[-1]
         self._inside.add(id(value))
+        self._parents.append(value)
         try:
             return self._copy_object(value)
         except (TypeError, ValueError, RuntimeError, AttributeError):  # an exotic kind of tensor or container
             return self._give_up(value)
         finally:
-            self._inside.remove(id(value))
+            self._inside.remove(id(self._parents.pop()))
 
     def _copy_object(self, value: Any) -> Tree:
         if isinstance(value, (list, tuple, deque, range, array.array, ValuesView)):
@@ -79,6 +93,10 @@ class Copier:
             self.has_values |= not value
             copied = {key(name): self.copy(item) for name, item in value.items()}
             return copied if len(copied) == len(value) else self._give_up(value)
+        if tensors.is_jax(value) and value.is_deleted():  # donated to the call
+            return None
+        if tensors.is_a(value, "concurrent.futures", "Future") and value.done():
+            return self.copy(value.result())
         if tensors.is_tensor(value):
             packed = tensors.pack(value)
             if not isinstance(packed, Tensor):
@@ -106,7 +124,7 @@ class Copier:
             return str(value)
         if tensors.is_a(value, "pandas", "DataFrame"):
             return {"index": value.index, "columns": [list(column) for column in value.items()]}
-        if library == "scipy" and hasattr(value, "tocoo"):
+        if is_sparse(value):
             matrix = value.tocsr().tocoo(copy=True)
             matrix.sum_duplicates()
             matrix.eliminate_zeros()

@@ -32,8 +32,9 @@ def finish(awaitable: Awaitable[Any]) -> Any:
     return _event_loop().run_until_complete(awaitable)
 
 
-def is_future(value: object) -> bool:
-    return tensors.is_a(value, "concurrent.futures", "Future")
+def _futures(result: Any) -> list[Any]:
+    found = inputs.walk(result) if "concurrent.futures" in sys.modules else ()
+    return [part for _, part in found if tensors.is_a(part, "concurrent.futures", "Future")]
 
 
 def jax_arrays() -> list[Any]:
@@ -43,8 +44,8 @@ def jax_arrays() -> list[Any]:
 def waits_for(result: Any, arrays_before: set[int]) -> list[Wait]:
     """What must follow each call of work that gave this result, so that the clock stops when it is done."""
     waits: list[Wait] = []
-    if is_future(result):
-        waits.append(lambda future: future.result())
+    if _futures(result):
+        waits.append(lambda returned: [future.result() for future in _futures(returned)])
     if tensors.is_jax(result):
         waits.append(lambda array: array.block_until_ready())
     elif made := {id(array) for array in jax_arrays()} - arrays_before:

@@ -7,17 +7,19 @@ import msgspec
 
 from abreast.engine.contest import Contest, Lane
 from abreast.engine.sides import source
-from abreast.engine.sides.dependencies import parse_env, redact
+from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import Interpreter, named_interpreter, project_interpreter
-from abreast.engine.sides.prepare import Code, Preparer, Request
+from abreast.engine.sides.prepare import Preparer
+from abreast.engine.sides.requirements import parse_env
 from abreast.results.run import Run
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Failure, Listing
-from abreast.workflows import suite_changes
+from abreast.worker.redaction import redact
 from abreast.workflows.recorder import Observer
 from abreast.workflows.run import Paths
 from abreast.workflows.session import Session, whole_file
 from abreast.workflows.settings import texts
+from abreast.workflows.suite_changes import SuiteChanges
 
 
 def ab(
@@ -58,14 +60,18 @@ def ab(
         tree = requests[-1].code.tree if head else root
         suite = session.suite_in(tree)
         sides = session.sides(preparer, requests, suite, tree)
-        before = suite_changes.base_cases(session, preparer, requests, suite, tree) if revisions else None
+        changes = SuiteChanges(session, preparer, requests, suite, tree) if revisions else None
+        if not revisions and len({(side.python, side.variables["ABREAST_IMPORTS"]) for side in sides}) < len(sides):
+            session.recorder.heading.notes.append("Two of the sides come to the same interpreter and packages.")
         crew = session.crew(sides, suite)
         listings = session.discover(crew, sides)
         variants = ["base", "head"] if len(sides) == 2 else _distinct([request.label for request in requests])
         contests = _contests(session, listings, variants, revisions)
-        if revisions:
-            suite_changes.record(session, requests, before, listings, tree)
-        session.recorder.accepted = _accepted(session, accepted, contests)
+        if changes:
+            changes.record(listings)
+        for contest in contests if changes and changes.is_untouched else ():
+            contest.lanes[0].should_run = True
+        session.recorder.heading.accepted.update(_accepted(session, accepted, contests))
         return session.measure(contests, crew)
 
 
@@ -156,7 +162,12 @@ def _reasons(accept: list[str], reason: list[str]) -> dict[str, str]:
 def _accepted(session: Session, reasons: Mapping[str, str], contests: list[Contest]) -> dict[str, str]:
     """A whole id, a case's name, or a benchmark's name for all its cases. Part of a name would accept too much."""
     names: dict[str, list[str]] = {}
-    for case_id in [*(contest.id for contest in contests), *session.recorder.heading.removed]:
+    heading = session.recorder.heading
+    for case_id in [
+        *(contest.id for contest in contests),
+        *heading.removed,
+        *(change["case"] for change in heading.loosened),
+    ]:
         name = case_id.partition("::")[2] or case_id
         for text in {case_id, case_id.partition("[")[0], name, name.partition("[")[0]}:
             names.setdefault(text, []).append(case_id)

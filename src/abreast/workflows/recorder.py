@@ -37,7 +37,6 @@ class Recorder:
         self._next_save = self._began + _SAVE_SECONDS
         self._file: Path | None = None
         self._contests: Sequence[Contest] = ()
-        self.accepted: dict[str, str] = {}  # the reason, by id
         self.heading = Run(
             kind=kind,
             started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -85,7 +84,7 @@ class Recorder:
     def _snapshot(self, ending: Ending) -> Run:
         made = [row for c in self._contests for row in rows.rows(c, self._settings.smoke, _UNREACHED[ending])]
         for row in made:
-            row["accepted"] = None if row["baseline"] else self.accepted.get(row["id"])
+            row["accepted"] = None if row["baseline"] else self.heading.accepted.get(row["id"])
         sides = [dict(side) for side in self.heading.sides]
         lanes = [lane for contest in self._contests for lane in contest.lanes]
         for lane in lanes:

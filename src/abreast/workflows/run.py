@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from abreast.engine.contest import Lane
+from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
-from abreast.engine.sides.prepare import Code, Request
 from abreast.results.run import Run
 from abreast.workflows.recorder import Observer
 from abreast.workflows.session import Session, whole_file

@@ -1,7 +1,6 @@
 """The steps that `run` and `ab` share: find the suite, prepare the sides, list their cases and measure them."""
 
 import contextlib
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,9 @@ from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import OutOfTime
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.sides.cache import Cache
-from abreast.engine.sides.prepare import Options, Preparer, Request
+from abreast.engine.sides.draft import Plan, Request
+from abreast.engine.sides.prepare import Preparer
+from abreast.engine.sides.project import Project
 from abreast.engine.sides.side import Side
 from abreast.engine.suite import Suite, find_suite
 from abreast.engine.supervisor import Supervisor
@@ -33,11 +34,11 @@ class Session:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Preparer]:
-        root, home, git = self.place
+        plan = self._plan()
         try:
             with self.supervisor:
                 cache = Cache(Path(self.settings.cache_dir), self.settings.cache_size, self.supervisor.cleanup)
-                yield Preparer(root, home.relative_to(root), git, cache, self.supervisor, self.recorder.announce)
+                yield Preparer(plan, cache, self.supervisor, self.recorder.announce)
         except OutOfTime:
             raise AbreastError("--max-time ran out before anything was measured. Allow more time.") from None
 
@@ -48,24 +49,28 @@ class Session:
         return find_suite(tree, tree / home.relative_to(root), paths, self.settings.command)
 
     def sides(self, preparer: Preparer, requests: Sequence[Request], suite: Suite, tree: Path) -> list[Side]:
-        settings, root = self.settings, self.place.root
+        return preparer.sides(requests, suite, tree, self.settings.requirements)
+
+    def _plan(self) -> Plan:
+        settings, (root, home, git) = self.settings, self.place
         project = Path(settings.project) if settings.project else None
         if project and not (project.is_dir() and project.is_relative_to(root)):
             raise UsageError(f"The project {project} is not a folder inside {root}.")
-        options = Options(
-            settings.build if settings.build != "" else False,
-            project and project.relative_to(root),
-            settings.pythonpath,
-            settings.extras,
-            settings.requirements,
+        for path in settings.pythonpath if not isinstance(settings.build, str) else ():
+            if not (home / path).is_dir():
+                raise UsageError(f"The setting pythonpath names {path!r}, which is not a folder in {home}.")
+        for extra in settings.extras:
+            if (known := Project.read(project or home).extras) and extra not in known:
+                raise UsageError(f"The project has no extra {extra!r}. {suggest(extra, known)}")
+        inside = project and project.relative_to(root)
+        return Plan(
+            root, git, home.relative_to(root), inside, settings.build or False, settings.pythonpath, settings.extras
         )
-        return preparer.sides(requests, suite, tree, options)
 
     def crew(self, sides: Sequence[Side], suite: Suite) -> ProcessCrew:
         settings = self.settings
         fixed = dict(settings.set) | ({"device": settings.device} if settings.device else {})
-        arguments = tuple(word for text in settings.pytest_args for word in shlex.split(text))
-        load = Load(tuple(suite.files), fixed, arguments, "", "")
+        load = Load(tuple(suite.files), fixed, tuple(settings.pytest_args), "", "")
         return ProcessCrew(sides, load, self.supervisor, settings.timeout or DEFAULT_TIMEOUT, settings.one_at_a_time)
 
     def discover(self, crew: ProcessCrew, sides: Sequence[Side]) -> list[Listing]:

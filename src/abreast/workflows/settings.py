@@ -1,13 +1,14 @@
 """A run's settings: the defaults, then `[tool.abreast]` in pyproject.toml, then the caller's."""
 
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import platformdirs
 
-from abreast.engine.sides.project import read_toml
+from abreast.engine.sides.project import read_pyproject
 from abreast.results import statistics
 from abreast.results.run import DEFAULT_FAIL_ON, Finding
 from abreast.worker import units
@@ -46,15 +47,13 @@ def resolve(home: Path | None, given: Mapping[str, Any]) -> Settings:
     if home:
         file = home / "pyproject.toml"
         try:
-            values |= _checked(read_toml(file).get("tool", {}).get("abreast", {}), home, "-")
+            values |= _checked(read_pyproject(home).tool.get("abreast", {}), home, "-")
         except UsageError as error:
             raise UsageError(str(error) if str(file) in str(error) else f"[tool.abreast] in {file}: {error}") from None
     return Settings(**values | _checked(given, Path.cwd(), "_"))
 
 
 def _checked(given: Mapping[str, Any], folder: Path, joiner: str) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        raise UsageError("It must be a table.")
     values = {}
     for key, value in given.items():
         name = key.replace("-", "_")
@@ -90,6 +89,13 @@ def _of_type(*kinds: type, wanted: str) -> Callable[[Any, str], Any]:
     return read
 
 
+def _words(value: Any, name: str) -> list[str]:
+    try:
+        return [word for text in texts(value, name) for word in shlex.split(text)]
+    except ValueError as error:
+        raise UsageError(f"{name} cannot be {value!r}: {error}.") from None
+
+
 def _pairs(value: Any, name: str) -> int:
     if type(value) is not int or value < statistics.MIN_PAIRS:
         raise UsageError(f"{name} must be a whole number, {statistics.MIN_PAIRS} or more, not {value!r}.")
@@ -107,7 +113,8 @@ def _findings(value: Any, name: str) -> list[str]:
 _FLAG = _of_type(bool, wanted="true or false")
 _TABLE = _of_type(Mapping, wanted="a table of names and values")
 _READERS: dict[str, Callable[[Any, str], Any]] = {
-    **dict.fromkeys(("path", "select", "command", "pytest_args", "pythonpath", "extras", "requirements"), texts),
+    **dict.fromkeys(("path", "select", "command", "pythonpath", "extras", "requirements"), texts),
+    "pytest_args": _words,
     "smoke": _FLAG,
     "threshold": units.fraction,
     "timeout": units.duration,

@@ -1,9 +1,13 @@
-"""What a pull request did to the test itself: the cases that it removed and the limits that it loosened."""
+"""What a pull request did to the test itself: the cases that it removed and the checks that it loosened."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from abreast.engine.sides.prepare import Preparer, Request
+from abreast.engine.sides.draft import Request
+from abreast.engine.sides.prepare import Preparer
+from abreast.engine.sides.project import read_pyproject
+from abreast.engine.sides.source import changed_files
 from abreast.engine.suite import Suite
 from abreast.results.run import Loosened
 from abreast.worker.errors import UsageError
@@ -11,57 +15,72 @@ from abreast.worker.protocol import CaseInfo, Listing
 from abreast.workflows.session import Session
 from abreast.workflows.settings import resolve
 
-
-def base_cases(
-    session: Session, preparer: Preparer, requests: Sequence[Request], suite: Suite, tree: Path
-) -> list[CaseInfo] | None:
-    """The cases of the base's own benchmark code, or None where that code is the head's too."""
-    base, head = (request.code for request in requests)
-    assert base.source and head.source
-    try:
-        own = session.suite_in(base.tree)
-    except UsageError:  # the head brings the first benchmarks
-        return None
-    places = [*_places(own, base.tree), *_places(suite, tree)]
-    changed = {path for path, _ in base.source.files.items() ^ head.source.files.items()}
-    if not any(path.startswith(tuple(places)) for path in changed):
-        return None
-    session.recorder.announce("Listing the base's benchmarks")
-    crew = session.crew(session.sides(preparer, requests, own, base.tree)[:1], own)
-    [listing] = crew.discover()
-    crew.stop()
-    return [case for case in listing.cases if session.is_selected(case.id)]
+_TABLE = "[tool.abreast]"
+_GATES = ("path", "select", "command", "smoke", "fail-on", "max-time", "max-pairs", "set", "pytest-args")
+_LOCK_FILE = re.compile(r"(.*/)?(\w+\.lock|pylock\.toml|environment\.ya?ml)")
 
 
-def _places(suite: Suite, tree: Path) -> list[str]:
-    return [path.relative_to(tree).as_posix() for path in [*suite.folders, *suite.loose] if path.is_relative_to(tree)]
+class SuiteChanges:
+    def __init__(
+        self, session: Session, preparer: Preparer, requests: Sequence[Request], suite: Suite, tree: Path
+    ) -> None:
+        """Lists the cases of the base's own benchmark code, where that differs from the head's."""
+        base, head = (request.code for request in requests)
+        assert base.source and head.source
+        home = session.place.home.relative_to(session.place.root)
+        self._session, self._homes = session, (base.tree / home, tree / home)
+        self._changed = changed_files(base.source, head.source)
+        self._before: list[CaseInfo] = []
+        self.is_untouched = False
+        try:
+            own = session.suite_in(base.tree)
+        except UsageError:  # the head brings the first benchmarks
+            return
+        places = tuple(path.as_posix() for path in [*own.code_in(base.tree), *suite.code_in(tree)])
+        self.is_untouched = not any(path.startswith(places) for path in self._changed)
+        if not self.is_untouched:
+            session.recorder.announce("Listing the base's benchmarks")
+            crew = session.crew(session.sides(preparer, requests, own, base.tree)[:1], own)
+            self._before = [case for case in crew.discover()[0].cases if session.is_selected(case.id)]
+            crew.stop()
 
-
-def record(
-    session: Session, requests: Sequence[Request], before: list[CaseInfo] | None, listings: list[Listing], tree: Path
-) -> None:
-    """Put them into the run's heading."""
-    heading, home = session.recorder.heading, session.place.home.relative_to(session.place.root)
-    try:
-        old_default, new_default = (resolve(folder / home, {}).threshold for folder in (requests[0].code.tree, tree))
-    except UsageError:  # the head may be mending a typo
-        old_default = new_default = session.settings.threshold
-    if new_default > old_default:
-        heading.loosened.append(
-            Loosened(case="[tool.abreast]", setting="threshold", base=old_default, head=new_default)
-        )
-
-    now = {case.id: case for case in listings[1].cases}
-    for old in {case.id: case for case in [*listings[0].cases, *(before or [])]}.values():
-        new = now.get(old.id)
-        if new is None:
-            if old.file not in listings[1].failures:
+    def record(self, listings: list[Listing]) -> None:
+        """Put the changes into the run's heading."""
+        heading = self._session.recorder.heading
+        if locks := [path for path in self._changed if _LOCK_FILE.fullmatch(path) and "Cargo" not in path]:
+            heading.notes.append(f"{locks[0]} differs, but lock files are not applied. To compare them, use --python.")
+        defaults = self._record_settings()
+        now = {case.id: case for case in listings[1].cases}
+        for old in {case.id: case for case in [*listings[0].cases, *self._before]}.values():
+            if new := now.get(old.id):
+                heading.loosened.extend(_loosened(old, new, *defaults))
+            elif old.file not in listings[1].failures:
                 heading.removed.append(old.id)
-            continue
-        was, becomes = old.threshold or old_default, new.threshold or new_default
-        if becomes > was and (old.threshold or new.threshold):
-            heading.loosened.append(Loosened(case=old.id, setting="threshold", base=was, head=becomes))
-        for name in ("rtol", "atol"):
-            given, tolerance = getattr(old, name), getattr(new, name)
-            if tolerance and tolerance > (given or 0):
-                heading.loosened.append(Loosened(case=old.id, setting=name, base=given, head=tolerance))
+
+    def _record_settings(self) -> tuple[float, float]:
+        """Returns the two sides' default thresholds."""
+        loosened = self._session.recorder.heading.loosened
+        try:
+            was, becomes = (resolve(home, {}).threshold for home in self._homes)
+        except UsageError:  # the head may be mending a typo
+            return self._session.settings.threshold, self._session.settings.threshold
+        if becomes > was:
+            loosened.append(Loosened(case=_TABLE, setting="threshold", base=was, head=becomes))
+        tables = [read_pyproject(home).tool.get("abreast", {}) for home in self._homes]
+        old, new = ({key.replace("_", "-"): repr(value) for key, value in table.items()} for table in tables)
+        for name in _GATES:
+            if old.get(name) != new.get(name):
+                loosened.append(Loosened(case=_TABLE, setting=name, base=old.get(name), head=new.get(name)))
+        return was, becomes
+
+
+def _loosened(old: CaseInfo, new: CaseInfo, old_default: float, new_default: float) -> list[Loosened]:
+    found = []
+    was, becomes = old.threshold or old_default, new.threshold or new_default
+    if becomes > was and (old.threshold or new.threshold):
+        found.append(Loosened(case=old.id, setting="threshold", base=was, head=becomes))
+    for name in ("rtol", "atol"):
+        given, tolerance = getattr(old, name), getattr(new, name)
+        if tolerance and tolerance > (given or 0):
+            found.append(Loosened(case=old.id, setting=name, base=given, head=tolerance))
+    return found

@@ -1,28 +1,27 @@
-"""Builds a version of the project, once for its content.
+"""Builds a version of the project, once for its content."""
 
-Every build of a project runs at the same path, so that ccache hits and an incremental build stays one.
-"""
-
+import json
 import os
 import re
 import shlex
 import shutil
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from abreast.engine.sides.cache import Cache, digest
-from abreast.engine.sides.checkout import check_out
-from abreast.engine.sides.dependencies import Layers, Wanted, distributions, parse_requirements, redact
+from abreast.engine.sides.dependencies import Layers, distributions
 from abreast.engine.sides.git import without_git_locators
-from abreast.engine.sides.installer import uv
+from abreast.engine.sides.installer import install, uv
 from abreast.engine.sides.interpreters import editable_source
 from abreast.engine.sides.project import Project
+from abreast.engine.sides.requirements import Wanted, parse_requirements
 from abreast.engine.sides.side import activated
 from abreast.engine.sides.source import Source
+from abreast.engine.sides.workshop import library_folders, open_workshop
 from abreast.engine.supervisor import Supervisor
 from abreast.worker.errors import BuildError
+from abreast.worker.redaction import redact
 
 # An extension must be compiled against the very framework that it will run with.
 _FRAMEWORKS = re.compile(r"""^\s*(?:import |from )?(torch|jaxlib|tensorflow)(?![\w-])""", re.MULTILINE)
@@ -31,10 +30,9 @@ _WHEEL_PLACES = ("*.whl", "dist/*.whl", "wheelhouse/*.whl", "target/wheels/*.whl
 
 
 class Build(NamedTuple):
-    """One of the two is there."""
-
     site: Path | None  # the installed package
-    tree: Path | None  # the source, with what was built inside it
+    tree: Path | None  # or else the source, with what was built inside it
+    libraries: list[Path]  # folders of shared libraries in that tree
 
 
 class Order(NamedTuple):
@@ -73,52 +71,40 @@ class Builder(NamedTuple):
         )
         isolated = not versions.keys() & set(frameworks)
         entry = self.cache.entry(f"build-{key}", lambda entry: self._fill(entry, order, layers, isolated))
-        return Build(*(path if path.exists() else None for path in (entry / "site-packages", entry / "tree")))
+        if not (tree := entry / "tree").exists():
+            return Build(entry / "site-packages", None, [])
+        return Build(None, tree, [tree / folder for folder in json.loads((entry / "libraries.json").read_text())])
 
     def _fill(self, entry: Path, order: Order, layers: Layers, isolated: bool) -> None:
-        self.announce(f"Building {order.label}")
-        with self.cache.exclusive(f"workshop-{digest(order.source.folder)}") as workshop:
-            tree, out, stamp = workshop / "tree", workshop / "out", workshop / "finished"
-            if order.command and stamp.exists():
-                # Some build tools compare times in whole seconds, and would take a changed file for built.
-                time.sleep(min(1, max(0, int(stamp.stat().st_mtime) + 1.02 - time.time())))
-            check_out(order.source, tree, clean=not order.command)
-            shutil.rmtree(out, ignore_errors=True)
+        self.announce(f"Building {order.label}" + (f": {order.place}" if order.place.parts else ""))
+        with (
+            self.cache.exclusive(f"workshop-{digest(order.source.folder)}") as workshop,
+            open_workshop(workshop, order.source, order.command) as tree,
+        ):
+            shutil.rmtree(out := workshop / "out", ignore_errors=True)
             out.mkdir()
-            began = (workshop / "out").stat().st_mtime
-            try:
-                if order.command:
-                    self._run_command(order, layers, workshop)
-                else:
-                    self._make_wheel(order, layers, workshop, isolated)
-            finally:
-                stamp.touch()
+            began = out.stat().st_mtime
+            if order.command:
+                self._run_command(order, layers, workshop)
+            else:
+                self._make_wheel(order, layers, workshop, isolated)
             fresh = [w for p in _WHEEL_PLACES for w in (tree / order.home).glob(p) if w.stat().st_mtime > began]
             site = entry / "site-packages"
-            if wheels := sorted(out.glob("*.whl")) or fresh:
-                python = layers.interpreter.path
-                arguments: list[str | Path] = [
-                    "pip",
-                    "install",
-                    "--no-deps",
-                    "--no-cache",
-                    "--python",
-                    python,
-                    "--target",
-                    site,
-                ]
-                uv(self.supervisor, f"Installing the build of {order.label}", [*arguments, *wheels], workshop)
+            if wheels := list(map(str, sorted(out.glob("*.whl")) or fresh)):
+                what = f"Installing the build of {order.label}"
+                install(self.supervisor, what, layers.interpreter.path, site, ["--no-cache", *wheels], workshop)
             elif any(out.iterdir()):
                 shutil.move(out, site)
             elif filled := _installed_by_command(workshop / "python"):
                 shutil.move(filled, site)
             else:
                 shutil.copytree(tree, entry / "tree", symlinks=True, ignore=shutil.ignore_patterns(".git"))
+                (entry / "libraries.json").write_text(json.dumps(library_folders(tree, order.source.files)))
 
     def _make_wheel(self, order: Order, layers: Layers, workshop: Path, isolated: bool) -> None:
         what, folder = f"Building {order.label}", workshop / "tree" / order.place
         arguments: list[str | Path] = ["build", "--wheel", "--out-dir", workshop / "out", folder]
-        advice = "\nFix the build, or give your own command with --build."
+        advice = "\nFix the build, give your own command with --build, or import the source with --no-build."
         try:
             if isolated:
                 try:

@@ -3,97 +3,37 @@
 What the environment already has is used as it is, so a framework of several gigabytes is not installed again.
 """
 
-import contextlib
 import copy
-import re
 import secrets
-import shlex
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import Distribution
 from pathlib import Path
-from typing import NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from abreast.engine.sides.cache import Cache, digest
-from abreast.engine.sides.installer import uv
+from abreast.engine.sides.checkout import check_out
+from abreast.engine.sides.git import Git
+from abreast.engine.sides.installer import install
 from abreast.engine.sides.interpreters import Interpreter, installed
+from abreast.engine.sides.requirements import Wanted, applying, parse_requirements
+from abreast.engine.sides.source import working_tree
 from abreast.engine.supervisor import Supervisor
-from abreast.worker.errors import BuildError, UsageError
+from abreast.worker.errors import BuildError
+from abreast.worker.redaction import redact
 
-_FLAGS = {"--pre", "--no-index", "--upgrade", "-U"}  # options of `--env` that take no value
 _MAX_DEPTH = 25
-
-
-class Wanted(NamedTuple):
-    requirements: Sequence[Requirement] = ()
-    locations: Sequence[str] = ()  # wheels, folders and URLs
-    options: Sequence[str] = ()  # for the installer
-
-
-def parse_env(text: str) -> Wanted:
-    """`torch==2.12 'numpy<2'`, as it would follow `pip install`."""
-    try:
-        words = shlex.split(re.sub(r"\s*(,|[<>=!~]=|[<>]|\s@\s)\s*", lambda match: match[1].strip(), text))
-    except ValueError as error:
-        raise UsageError(f"--env {text!r}: {error}.") from None
-    requirements, locations, options = [], [], []
-    while words:
-        word = words.pop(0)
-        if word in ("-r", "--requirement") and words:
-            if not (file := Path(words.pop(0))).is_file():
-                raise UsageError(f"--env {text!r}: there is no file {file}.")
-            words[:0] = [w for line in requirement_lines(file) for w in (line.split() if line[0] == "-" else [line])]
-        elif word.startswith("-"):
-            options += [word] if word in _FLAGS or "=" in word or not words else [word, words.pop(0)]
-        elif re.match(r"[\w+]+://", word):
-            locations.append(word)
-        elif re.match(r"[.~]|[^@]*/|[^@]*\.(whl|tar\.gz|zip)$", word):
-            if not (path := Path(word).expanduser()).exists():
-                raise UsageError(f"--env {text!r}: there is no {word}.")
-            locations.append(str(path.resolve()))
-        else:
-            requirements += parse_requirements([word], f"--env {text!r}")
-    return Wanted(requirements, locations, options)
-
-
-def requirement_lines(file: Path) -> list[str]:
-    text = file.read_text(encoding="utf-8-sig", errors="replace").replace("\\\n", " ")
-    return [line for raw in text.splitlines() if (line := re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", raw).strip())]
-
-
-def listed_requirements(file: Path) -> list[Requirement]:
-    """The named packages of a requirements file. Its options and paths are left to the environment."""
-    found = []
-    for line in requirement_lines(file):
-        with contextlib.suppress(InvalidRequirement):
-            found.append(Requirement(line))
-    return found
-
-
-def parse_requirements(texts: Iterable[str], where: str) -> list[Requirement]:
-    try:
-        return [Requirement(text) for text in texts]
-    except InvalidRequirement as error:
-        raise UsageError(f"{where} holds a requirement that is not valid: {error}") from None
-
-
-def applying(requirements: Iterable[Requirement], interpreter: Interpreter, extras: Iterable[str]) -> list[Requirement]:
-    """Those whose markers hold, without the markers. abreast itself is always at hand."""
-    found = []
-    settings = [interpreter.markers | {"extra": extra} for extra in ("", *extras)]
-    for requirement in requirements:
-        if requirement.name != "abreast" and (
-            not requirement.marker or any(map(requirement.marker.evaluate, settings))
-        ):
-            found.append(plain := Requirement(str(requirement)))
-            plain.marker = None
-    return found
 
 
 def distributions(folder: Path) -> list[Distribution]:
     return list(Distribution.discover(path=[str(folder)]))
+
+
+def top_level_modules(distribution: Distribution) -> set[str]:
+    files = [file for file in distribution.files or [] if file.suffix in (".py", ".so")]
+    return {name for file in files if (name := file.parts[0].partition(".")[0]).isidentifier() and name[:2] != "__"}
 
 
 class Layers:
@@ -104,8 +44,12 @@ class Layers:
         self.folders: list[Path] = []
         self.chosen: set[str] = set()  # packages whose version the user named
 
+    @property
+    def search(self) -> list[Path]:
+        return [*self.folders, *self.interpreter.search]
+
     def find(self, name: str) -> Distribution | None:
-        return installed(name, [*self.folders, *self.interpreter.search])
+        return installed(name, self.search)
 
     def copy(self) -> "Layers":
         other = copy.copy(self)
@@ -124,24 +68,25 @@ class Layers:
         self.chosen = set(map(canonicalize_name, [need.name for need in wanted.requirements] + located))
 
     def chosen_modules(self) -> set[str]:
-        files = [file for name in self.chosen if (found := self.find(name)) for file in found.files or []]
-        tops = {file.parts[0].partition(".")[0] for file in files if file.suffix in (".py", ".so")}
-        return set(filter(str.isidentifier, tops))
+        return {module for name in self.chosen if (found := self.find(name)) for module in top_level_modules(found)}
 
     def add(self, wanted: Wanted, announce: Callable[[str], None]) -> None:
         needs = self._with_extras(applying(wanted.requirements, self.interpreter, ()))
-        missing = sorted({str(need) for need in needs if need.url or not self._is_met(need)})
+        # With an index or constraints of its own, a name means the package from there.
+        missing = sorted({str(need) for need in needs if need.url or wanted.options or not self.is_met(need)})
         if not missing and not wanted.locations:
             return
 
         def fill(entry: Path) -> None:
             self.folders.insert(0, entry / "site-packages")
             try:
-                self._install([*missing, *wanted.locations], needs, wanted.options, announce)
+                self._install(
+                    [*missing, *map(self._outside_checkout, wanted.locations)], needs, wanted.options, announce
+                )
             finally:
                 del self.folders[0]
 
-        places = [*wanted.locations, *(need.url.removeprefix("file://") for need in needs if need.url)]
+        places = [*wanted.locations, *wanted.options, *(need.url.removeprefix("file://") for need in needs if need.url)]
         key = digest(
             [self.interpreter.path, self.interpreter.abi, self.interpreter.packages, self.folders],
             [missing, wanted.options, [_stamp(Path(place)) for place in places]],
@@ -156,27 +101,28 @@ class Layers:
         direct = {canonicalize_name(need.name) for need in needs}
         for depth in range(_MAX_DEPTH):
             announce(what := f"Installing {redact(' '.join(batch))[:200]}")
-            arguments: list[str | Path] = [
-                "pip",
-                "install",
-                "--no-deps",
-                "--python",
-                self.interpreter.path,
-                "--target",
-                target,
-            ]
-            uv(self._supervisor, what, [*arguments, *options, *batch], self._cwd)
+            install(self._supervisor, what, self.interpreter.path, target, [*options, *batch], self._cwd)
             present = distributions(target)
             direct |= {canonicalize_name(distribution.name) for distribution in present if not depth}
             implied = [need for distribution in present for need in self._requires(distribution, ())]
             fixed = direct | self.chosen
             every = self._with_extras(needs + [n for n in implied if canonicalize_name(n.name) not in self.chosen])
-            unmet = {canonicalize_name(need.name) for need in every if not self._is_met(need)}
+            unmet = {canonicalize_name(need.name) for need in every if not self.is_met(need)}
             unmet -= {name for name in fixed if self.find(name)}
             if not unmet:
                 return
             batch = sorted({str(need) for need in every if canonicalize_name(need.name) in unmet})
         raise BuildError(f"The requirements {', '.join(batch)} conflict. Install them into an environment yourself.")
+
+    def _outside_checkout(self, location: str) -> str:
+        """A folder is built where it stands, so build a copy."""
+        if not (folder := Path(location)).is_dir():
+            return location
+        git = Git.around(folder)
+        git = git if git and git.ask("ls-files", "--", folder) else None
+        top, scratch = git.folder if git else folder, Path(tempfile.mkdtemp(dir=self._supervisor.scratch))
+        check_out(working_tree(top, git), scratch / top.name, clean=True)
+        return str(scratch / top.name / folder.relative_to(top))
 
     def _requires(self, distribution: Distribution, extras: Iterable[str]) -> list[Requirement]:
         return applying(parse_requirements(distribution.requires or [], distribution.name), self.interpreter, extras)
@@ -189,7 +135,7 @@ class Layers:
                 found += [new for new in self._requires(distribution, need.extras) if new not in always + found]
         return found
 
-    def _is_met(self, need: Requirement) -> bool:
+    def is_met(self, need: Requirement) -> bool:
         distribution = self.find(need.name)
         return distribution is not None and need.specifier.contains(distribution.version, prereleases=True)
 
@@ -199,8 +145,3 @@ def _stamp(path: Path) -> object:
     if path.is_dir():
         return secrets.token_hex()
     return [path, path.stat().st_size, path.stat().st_mtime_ns] if path.is_file() else path
-
-
-def redact(text: str) -> str:
-    """Without the credentials of any URL, since runs are saved and shared."""
-    return re.sub(r"(://)[^/\s]+@", r"\1***@", text)

@@ -69,6 +69,8 @@ class Git(NamedTuple):
     def revision(self, name: str) -> Revision:
         if commit := self.commit(name):
             return Revision(name, commit)
+        if ".." in name:
+            raise UsageError(f"{name!r} is a range. Give its ends as --base and --head.")
         if self.commit(f"origin/{name}"):
             raise UsageError(f"There is no local branch {name!r}. Use origin/{name}.")
         remedy = self._shallow_remedy() or "Check its spelling, or fetch it with: git fetch --tags"

@@ -30,6 +30,11 @@ def uv(supervisor: Supervisor, what: str, arguments: Sequence[str | Path], cwd: 
     supervisor.build_step(what, [find_uv_bin(), *arguments, *offline, "--color=never"], cwd, environment)
 
 
+def install(supervisor: Supervisor, what: str, python: Path, target: Path, words: Sequence[str], cwd: Path) -> None:
+    """Into a plain folder, without dependencies."""
+    uv(supervisor, what, ["pip", "install", "--no-deps", "--python", python, "--target", target, *words], cwd)
+
+
 def _pip_settings() -> dict[str, str]:
     files = [
         Path("/etc/xdg/pip/pip.conf"),

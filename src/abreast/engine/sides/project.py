@@ -1,52 +1,80 @@
 """What a project's files say about its packaging."""
 
+import ast
+import contextlib
 import re
 import tomllib
+from collections.abc import Iterable
 from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
+from packaging.utils import canonicalize_name
 
 from abreast.engine.suite import is_benchmark_folder, is_environment
 from abreast.worker.errors import UsageError
 
 MARKERS = ("pyproject.toml", "setup.py", "setup.cfg")
-_ASIDE = re.compile(
-    r"\..*|docs?|examples?|samples?|third.?party|vendor(ed)?|extern(al)?|tools|scripts|build|node_modules"
-)
+_ASIDE = re.compile(r"\..*|docs?|examples?|samples?|third.?party|vendor(ed)?|extern(al)?|scripts|build|node_modules")
+_DEPTH = 3  # of the folders that are searched for packages
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+class _Metadata(msgspec.Struct, rename="kebab"):
+    name: str | None = None
+    dependencies: list[str] = []
+    optional_dependencies: dict[str, list[str]] = {}
+
+
+class _BuildSystem(msgspec.Struct):
+    requires: list[str] = msgspec.field(default_factory=lambda: ["setuptools"])
+
+
+class Pyproject(msgspec.Struct, rename="kebab"):
+    project: _Metadata | None = None
+    build_system: _BuildSystem | None = None
+    tool: dict[str, dict[str, Any]] = {}
+
+
+def read_pyproject(folder: Path) -> Pyproject:
+    path = folder / "pyproject.toml"
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+        return msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")) if path.is_file() else {}, Pyproject)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path} is not valid: {error}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid UTF-8 TOML: {error}") from None
 
 
 class Project(NamedTuple):
     folder: Path
-    name: str | None
+    name: str | None  # canonical; None if only a build could tell
     packaged: bool
     build_requires: list[str]
     dependencies: list[str]
     extras: dict[str, list[str]]
     setup_text: str
+    private: set[str]  # dependencies that it takes from somewhere other than the index
 
     @classmethod
     def read(cls, folder: Path) -> "Project":
-        document = read_toml(folder / "pyproject.toml")
-        table = document.get("project", {})
-        setups = [folder / name for name in MARKERS[1:] if (folder / name).is_file()]
-        text = "\n".join(path.read_text(errors="replace") for path in setups)
-        named = re.search(r"\bname\s*=\s*[\"']?([\w.-]+)", text)
-        builds = "build-system" in document or bool(re.search(r"\bsetup\s*\(", text))
+        document = read_pyproject(folder)
+        metadata, poetry, uv = document.project or _Metadata(), *(document.tool.get(t, {}) for t in ("poetry", "uv"))
+        script, config = (
+            p.read_text(errors="replace") if (p := folder / name).is_file() else "" for name in MARKERS[1:]
+        )
+        configured = re.search(r"^name\s*[=:]\s*([\w.-]+)", config, re.MULTILINE)
+        name = metadata.name or poetry.get("name") or (configured and configured[1]) or _name_in_setup(script)
+        builds = document.build_system or "setuptools" in document.tool or re.search(r"\bsetup\s*\(", script)
         return cls(
             folder,
-            table.get("name") or document.get("tool", {}).get("poetry", {}).get("name") or (named and named[1]),
-            builds or ("setuptools" in document.get("tool", {})),
-            document.get("build-system", {}).get("requires", ["setuptools"]),
-            table.get("dependencies", []),
-            table.get("optional-dependencies", {}),
-            text,
+            canonicalize_name(str(name)) if name else None,
+            bool(builds) and poetry.get("package-mode") is not False and uv.get("package") is not False,
+            (document.build_system or _BuildSystem()).requires,
+            metadata.dependencies,
+            metadata.optional_dependencies,
+            script + config,
+            set(map(canonicalize_name, uv.get("sources", {}))),
         )
 
     @property
@@ -55,32 +83,37 @@ class Project(NamedTuple):
         src = self.folder / "src"
         return [src, self.folder] if src.is_dir() else [self.folder]
 
+    @property
+    def modules(self) -> set[str]:
+        return {name for folder in self.import_roots for name in module_names(folder, False)} - {"setup"}
 
-def find_project(home: Path, aside: set[Path]) -> Project:
-    """The package in `home` or, if there is none, the only one in a folder below it."""
-    if (project := Project.read(home)).packaged:
-        return project
 
-    def children(folder: Path) -> list[Path]:
-        return [
-            child
-            for child in sorted(folder.iterdir())
-            if child.is_dir()
-            and not (_ASIDE.fullmatch(child.name) or is_benchmark_folder(child) or child in aside)
-            and not (is_environment(child) or (child / ".git").exists() or (child / "__init__.py").exists())
-        ]
+def _name_in_setup(script: str) -> str | None:
+    with contextlib.suppress(SyntaxError, ValueError):
+        for call in ast.walk(ast.parse(script)):
+            if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == "setup":
+                given = [word.value for word in call.keywords if word.arg == "name"]
+                return next((str(value.value) for value in given if isinstance(value, ast.Constant)), None)
+    return None
 
-    level = [home] if home.is_dir() else []
-    for _ in range(2):
-        level = [child for folder in level for child in children(folder)]
-        marked = [folder for folder in level if any((folder / name).exists() for name in MARKERS)]
-        found = [package for package in map(Project.read, marked) if package.packaged]
-        if len(found) > 1:
-            names = ", ".join(str(package.folder.relative_to(home)) for package in found[:8])
-            raise UsageError(f"There are several packages here: {names}. Name the one to build with --project.")
-        if found:
-            return found[0]
-    return project
+
+def packages_below(top: Path, aside: Iterable[Path]) -> list[Project]:
+    """The packages in a repository's subfolders, nearest first."""
+    skipped, level, found = set(aside), [top] if top.is_dir() else [], []
+    for _ in range(_DEPTH):
+        level = [child for folder in level for child in sorted(folder.iterdir()) if _may_hold_package(child)]
+        level = [folder for folder in level if folder not in skipped]
+        for folder in level:
+            if any((folder / name).exists() for name in MARKERS):
+                with contextlib.suppress(UsageError):  # a template, say
+                    found.append(Project.read(folder))
+    return [project for project in found if project.packaged]
+
+
+def _may_hold_package(folder: Path) -> bool:
+    if _ASIDE.fullmatch(folder.name) or folder.is_symlink() or not folder.is_dir() or is_benchmark_folder(folder):
+        return False
+    return not (is_environment(folder) or (folder / ".git").exists() or (folder / "__init__.py").exists())
 
 
 def module_names(folder: Path, built: bool) -> set[str]:

@@ -29,7 +29,8 @@ class Imports(NamedTuple):
     paths: list[Path]
     pins: dict[str, list[Path]]
     checkouts: list[Path]
-    installed: list[str]
+    installed: dict[str, list[Path]]
+    libraries: list[Path]  # for the dynamic loader
 
 
 def variables(interpreter: Interpreter, imports: Imports, suite: Suite, cache: Path, bytecode: Path) -> dict[str, str]:
@@ -51,6 +52,8 @@ def variables(interpreter: Interpreter, imports: Imports, suite: Suite, cache: P
     found = activated(interpreter, imports.paths, os.environ) | suite.variables
     found["ABREAST_IMPORTS"] = json.dumps(rules, default=str)
     found["PYTHONPATH"] = _joined([_PACKAGE / "worker" / "boot"], found.get("PYTHONPATH"))
+    if imports.libraries:
+        found["LD_LIBRARY_PATH"] = _joined(imports.libraries, found.get("LD_LIBRARY_PATH"))
     # Workers start dozens of times, so bytecode matters, and it must not land in the checkout or the environment.
     found["PYTHONPYCACHEPREFIX"] = str(bytecode)
     found.pop("PYTHONDONTWRITEBYTECODE", None)

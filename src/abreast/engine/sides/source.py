@@ -80,6 +80,10 @@ def working_tree(folder: Path, git: Git | None) -> Source:
     return source
 
 
+def changed_files(old: Source, new: Source) -> list[str]:
+    return sorted({path for path, _ in old.files.items() ^ new.files.items()})
+
+
 def _committed(git: Git, commit: str, folder: Path) -> Source:
     records = (record.partition("\t") for record in git.records("ls-tree", "-r", "--full-tree", commit))
     return Source(folder, git, commit, {path: f"{entry[:6]} {entry.split()[2]}" for entry, _, path in records})

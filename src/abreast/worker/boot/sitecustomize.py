@@ -8,7 +8,7 @@ so the finder below stands ahead of those that editable installs add. ABREAST_IM
     tree       the side's source, which stands in for any folder inside one of `checkouts`
     checkouts  other copies of the project's source
     exempt     folders and files inside those that every side shares: the benchmarks and the environment
-    installed  modules that must come from the environment, whatever the checkouts hold
+    installed  module name -> folders of the environment that it comes from, whatever the checkouts hold
     benchmarks the part of `exempt` that is benchmark code
 """
 
@@ -19,7 +19,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import module_from_spec
+from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
@@ -48,23 +48,29 @@ class SideFinder:
             return None
         given = [os.fspath(entry) for entry in (sys.path if path is None else path)]
         if name in self.rules["installed"]:
-            source = [self.rules["tree"], *self.rules["checkouts"]]
-            outside = [p for p in given if "site-packages" in p or not _within(os.path.realpath(p), source)]
-            return PathFinder.find_spec(name, outside)
+            folders = [p for p in self.rules["installed"][name] if p not in self.rules["paths"] or "-packages" in p]
+            return spec if (spec := PathFinder.find_spec(name, folders)) and spec.loader else None
         if name in self._pins:
             spec = PathFinder.find_spec(name, self._pins[name])
             if spec is None:
-                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+                raise ModuleNotFoundError(f"No module named {name!r} in this side's source", name=name)
             if spec.loader is not None:  # a namespace package has parts elsewhere too
-                return spec
+                return self._unlinked(spec)
         search = self._pins.get(name, []) + [self.own(entry) for entry in given]
-        if search == given:
-            return PathFinder.find_spec(name, given) if path and name.partition(".")[0] in self._pins else None
+        if search == given and not (path and name.partition(".")[0] in self._pins):
+            found = PathFinder.find_spec(name, [p for p in given if _within(p, self.rules["benchmarks"])])
+            return spec if found and (spec := self._unlinked(found)) is not found else None
         spec = PathFinder.find_spec(name, search)
         if spec is None and (other := PathFinder.find_spec(name, given)) and other.loader:
             raise ModuleNotFoundError(
                 f"No module named {name!r} in this side's source. If a build makes it, give --build", name=name
             )
+        return spec and self._unlinked(spec)
+
+    def _unlinked(self, spec: ModuleSpec) -> ModuleSpec:
+        """The side's own file, where this one is a symbolic link into another checkout."""
+        if spec.origin and spec.has_location and (own := self.own(spec.origin)) != spec.origin:
+            return spec_from_file_location(spec.name, own) or spec
         return spec
 
 

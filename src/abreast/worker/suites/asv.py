@@ -126,7 +126,7 @@ def _run(found: Found, kind: str, values: tuple[Any, ...], scratch: str, hold: H
             hold(Job(work, repeatable=False, value=read))
         else:  # as in asv, each timed call meets freshly set-up state
             renew = partial(run_all, teardowns + setups) if setups else None
-            insists = not renew or bool(_attribute(sources, "number"))
+            insists = not renew or kind == "peakmem" or bool(_attribute(sources, "number"))
             hold(Job(work, renew, must_renew=insists, repeatable=kind != "peakmem"))
     except NotImplementedError as error:
         if type(error).__name__ != "SkipNotImplemented":
@@ -171,8 +171,10 @@ def _takes_nothing(function: Callable[..., Any]) -> bool:
 def _tracked(sources: list[Any], result: Any) -> tuple[float, str]:
     if isinstance(result, dict) and "samples" in result:
         result = sum(result["samples"]) / len(result["samples"])
-    if result is None or not math.isfinite(result):
+    if result is None or math.isnan(result):
         raise Skip(f"It returned {result}.")
+    if math.isinf(result):
+        raise Ended(Failure("failed", f"It returned {result}."))
     return units.normalise(float(result), str(_attribute(sources, "unit", "unit")))
 
 

@@ -10,11 +10,13 @@ from functools import partial
 from abreast.worker.api import Work
 from abreast.worker.exercise import Job
 from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
+from abreast.worker.redaction import redact
 from abreast.worker.suites.case import Case, Ended, Hold
 
 
 def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
-    info = CaseInfo(f"command::{file.path}", file.path, file.label, {}, file.path)
+    name = redact(file.path)
+    info = CaseInfo(f"command::{name}", name, file.label, {}, name)
     yield Case(info, partial(_run, file.path, load.tree))
 
 

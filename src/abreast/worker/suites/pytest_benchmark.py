@@ -1,10 +1,11 @@
 """Tests written for pytest-benchmark. pytest collects and runs them; abreast takes over the fixture's timing."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import io
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import redirect_stderr
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from abreast.worker import seeds
 from abreast.worker.api import Work
 from abreast.worker.exercise import Job
 from abreast.worker.protocol import CaseInfo, Failure, Load
-from abreast.worker.suites.case import Case, Ended, Hold, failure, label, plain
+from abreast.worker.suites.case import Case, Ended, Hold, failure, label, module_name, plain
 
 Serve = Callable[[list[Case], dict[str, Failure]], None]
 
@@ -40,11 +41,16 @@ def host(load: Load, serve: Serve) -> None:
     plugin = Plugin(labels, serve)
     # To name a file that is never saved, it would run `git describe --dirty`, which writes to the user's index.
     vars(importlib.import_module("pytest_benchmark.utils"))["get_tag"] = lambda *_: "abreast"
-    arguments = ["--capture=no", "--assert=plain", "--maxfail=0", "-p", "no:faulthandler"]
+    arguments = ["--capture=no", "--assert=plain", "--maxfail=0", "-p", "no:faulthandler", "-p", "benchmark"]
     arguments += ["-o", f"cache_dir={load.scratch}/pytest", f"--benchmark-storage={load.scratch}/benchmarks"]
     arguments += ["-W", "ignore::pytest.PytestUnknownMarkWarning"]  # of plugins that only other tests need
     for module, restraint in _RESTRAINTS.items():
         arguments += restraint if importlib.util.find_spec(module) else []
+    for path in labels:
+        # Left to pytest's importlib mode, the package around a test would be loaded from beside it, on every side.
+        with contextlib.suppress(Exception):
+            if package := module_name(path)[0].rpartition(".")[0]:
+                importlib.import_module(package)
     plugin.run([*arguments, *load.pytest_args, *labels])
 
 
@@ -52,6 +58,7 @@ class Plugin:
     def __init__(self, labels: dict[str, str], serve: Serve) -> None:
         self._labels, self._serve = labels, serve
         self._failures: dict[str, Failure] = {}
+        self._deselected: list[pytest.Item] = []
         self._served = False
         self._hold: Hold | None = None
         self._outcome: Failure | None = None
@@ -62,7 +69,8 @@ class Plugin:
         if not self._served:
             lines = [line.removeprefix("E ").strip() for line in self._complaints.getvalue().splitlines()]
             said = [line for line in lines if "rror" in line] or lines or [f"status {status}"]
-            broken = Failure("failed", f"pytest could not start: {said[-1]}")
+            advice = ". Add the plugin that it belongs to with --with." if "unrecognized" in said[-1] else ""
+            broken = Failure("failed", f"pytest could not start: {said[-1]}{advice}")
             self._serve([], dict.fromkeys(self._labels.values(), broken) | self._failures)
 
     @pytest.hookimpl(tryfirst=True)
@@ -73,6 +81,9 @@ class Plugin:
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._failures |= dict.fromkeys(self._labels.values(), failure(excinfo.value))
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected += items
 
     def pytest_collectstart(self) -> None:
         seeds.seed(0)
@@ -88,7 +99,7 @@ class Plugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        tests = [item for item in session.items if "benchmark" in getattr(item, "fixturenames", ())]
+        tests = [item for item in session.items + self._deselected if "benchmark" in getattr(item, "fixturenames", ())]
         self._served = True
         with open(2, "w", closefd=False, errors="backslashreplace") as errors, redirect_stderr(errors):
             self._serve([Case(self._describe(test), partial(self._run, test)) for test in tests], self._failures)
@@ -102,6 +113,8 @@ class Plugin:
         return CaseInfo(f"{file}::{name}", name, file, params, name)
 
     def _run(self, test: Any, hold: Hold) -> None:
+        if test in self._deselected:
+            raise Ended(Failure("skipped", "pytest's options deselect it. Change them with --pytest-args."))
         self._hold, self._outcome = hold, None
         # Fixtures of the test's class, module and session stay up for as long as the next test can use them.
         test.session._setupstate.teardown_exact(test)
