@@ -19,6 +19,12 @@ def timed(command, cwd):
     return time.perf_counter() - began, done
 
 
+def commit(repository):
+    git = ["git", "-C", repository, "-c", "user.name=planted", "-c", "user.email=planted@example.org"]
+    for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change"]):
+        subprocess.run([*git, *arguments], check=True)
+
+
 def ab(repository, *arguments):
     """The seconds that `abreast ab` took on the last commit, and the head's rows."""
     command = [sys.executable, "-m", "abreast", "ab", "--base", "HEAD~1", "--format", "json", *arguments]

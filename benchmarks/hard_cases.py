@@ -7,11 +7,10 @@ Every second run has a bursty CPU hog beside it.
 
 import argparse
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 
-from common import ab, hogs
+from common import ab, commit, hogs
 
 TORCH = """
 import abreast, torch, lib
@@ -51,12 +50,9 @@ def make_repository(folder):
     (folder / "benchmarks").mkdir(parents=True)
     (folder / "benchmarks/bench_torch.py").write_text(TORCH)
     (folder / "benchmarks/bench_rare.py").write_text(RARE)
-    git = ["git", "-C", folder, "-c", "user.name=planted", "-c", "user.email=planted@example.org"]
-    subprocess.run([*git, "init", "-q"], check=True)
     for changed in (False, True):
         (folder / "lib.py").write_text(f"CHANGED = {changed}\n")
-        subprocess.run([*git, "add", "-A"], check=True)
-        subprocess.run([*git, "commit", "-qm", "Change"], check=True)
+        commit(folder)
 
 
 def main():

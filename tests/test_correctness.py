@@ -188,15 +188,15 @@ def test_variants_keep_their_own_data_and_meet_the_reference():
 
 def test_awkward_arguments_and_state(repo):
     benchmark = """
-        import abreast, dataclasses, lib, pathlib, tempfile
+        import abreast, dataclasses, lib, tempfile
         import numpy as np, pandas as pd
 
         def free(function, *args):
             return abreast.Work(lambda *given: abreast.Timed(1.0, function(*given)), args=args)
 
-        @abreast.benchmark
-        def own_path():
-            return abreast.Work(lambda path: abreast.Timed(int(pathlib.Path(path).read_text()[-1])), args=(lib.__file__,))
+        @abreast.benchmark(params={"file": [lib.__file__]})
+        def own_path(file):
+            return abreast.Work(lambda path: abreast.Timed(int(open(path).read()[-1])), args=(file,))
 
         @abreast.benchmark
         def temporary_file():
@@ -250,7 +250,7 @@ def test_awkward_arguments_and_state(repo):
     """
     repo.change(benchmark, "N = 1", "N = 5")
     found = rows(abreast.ab())
-    assert found["own_path"]["metrics"]["time"]["ratio"] == pytest.approx(5)
+    assert found["own_path[file=lib.py]"]["metrics"]["time"]["ratio"] == pytest.approx(5)
     assert "uses up the iterator" in found.pop("iterator")["reason"]
     assert {row["status"] for row in found.values()} == {"ok"}
     assert [row["outputs"] for row in found.values()] == ["unchecked", *["match"] * 4, *["differ"] * 3]

@@ -105,7 +105,7 @@ class Check:
                 changed = [lane for lane in own if shared[lane].inputs != own[lane].inputs]
                 if changed and (not agreed or self._agree(baseline, shared)):
                     contest.sharing = sharing
-                    for lane in set(changed) - {baseline}:
+                    for lane in set(changed) - {baseline} if not random else ():  # random inputs are no news
                         lane.notes["Its set-up makes other inputs, so it was given the baseline's."] = None
                     return shared
             own = {lane: self._examine(visit, lane) for lane in own}
@@ -122,6 +122,8 @@ class Check:
         if baseline and lane is not contest.baseline:
             others.append(baseline.result)
             found = self._differences(lane, baseline.result, seen.result, contest.revisions)
+            if contest.revisions and (kept := set(baseline.overwritten) - set(seen.overwritten)):
+                lane.notes[f"It no longer writes to {min(kept)}, as the baseline does."] = None
             self._against_baseline[lane] = {d.path: d for d in found} | self._against_baseline[lane]
         elif len(contest.running) > 1 and baseline:
             self._compared[lane] = seen.result._replace(parts={})

@@ -141,7 +141,8 @@ def _fastest(rows: list[Row]) -> str:
     verdicts = [row["metrics"]["time"]["verdict"] for row in right if not row["baseline"]]
     if best["metrics"]["time"]["verdict"] == "better":
         ratio = best["metrics"]["time"]["ratio"] or 1
-        return f"{best['variant']} is {1 / ratio:.3g} times as fast as {next(row['variant'] for row in rows if row['baseline'])}."
+        baseline = next(row for row in rows if row["baseline"])
+        return f"{best['variant']} is {1 / ratio:.3g} times as fast as {baseline['variant']}."
     if best["baseline"] and all(verdict == "worse" for verdict in verdicts):
         return f"{best['variant']} is the fastest{'' if len(right) == len(rows) else ' that is right'}."
     return ""

@@ -15,9 +15,22 @@ class WrongOrigin(AbreastError):
     """A module came from another side's code."""
 
 
+def _finder() -> Any:
+    return next((finder for finder in sys.meta_path if type(finder).__name__ == "SideFinder"), None)
+
+
+def without_own_folders(name: str) -> str:
+    """A case that is named after one of the project's files must have the same name on every side."""
+    for folder in (
+        sorted(finder.rules["paths"], key=len, reverse=True) if os.sep in name and (finder := _finder()) else ()
+    ):
+        name = name.replace(folder + os.sep, "")
+    return name
+
+
 def facts() -> dict[str, Any]:
     """Where the side's own modules came from, and the frameworks' versions. Refuses a module from elsewhere."""
-    finder: Any = next((f for f in sys.meta_path if type(f).__name__ == "SideFinder"), None)
+    finder = _finder()
     for name in (sys.modules.keys() - _inspected) if finder else ():
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if isinstance(file, str) and os.path.isabs(file):

@@ -132,8 +132,9 @@ class Draft:
             self._pin(around)
         self._pin(given, first=self.how == "source" or self.tree != source_tree)
         self.more_roots = [self.tree / plan.home]
+        may_differ = any(path.endswith((".txt", ".in")) for path in plan.changed)
         for folder in dict.fromkeys([project.folder, home.folder]):
-            if (file := folder / "requirements.txt").is_file():
+            if may_differ and (file := folder / "requirements.txt").is_file():
                 self.listed += applying(listed_requirements(file), self.request.interpreter, ())
         self.listed = [need for need in self.listed if canonicalize_name(need.name) not in self._own]
 

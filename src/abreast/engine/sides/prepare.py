@@ -104,14 +104,10 @@ def _unmet(draft: Draft, drafts: Sequence[Draft], tools: list[Requirement]) -> l
     others = [other.declared + other.listed for other in drafts if not other.how.startswith("installed")]
     differing = [need for need in draft.declared + draft.listed if not all(need in needs for needs in others)]
     absent = [need for need in draft.declared + tools if need.extras or not draft.layers.find(need.name)]
-    # A pin in requirements.txt says which version of an absent package is meant.
-    pins = [
-        need for need in draft.listed if canonicalize_name(need.name) in {canonicalize_name(n.name) for n in absent}
-    ]
     for need in differing + absent:
         if canonicalize_name(need.name) in draft.private - draft.layers.chosen and not draft.layers.is_met(need):
             raise UsageError(
                 f"{draft.request.label} needs {need} from [tool.uv.sources], and the index may hold a stranger's "
                 "package of that name. Install it into the environment first."
             )
-    return differing + absent + pins
+    return differing + absent

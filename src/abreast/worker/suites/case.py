@@ -13,7 +13,7 @@ from abreast.worker import tensors
 from abreast.worker.api import MAX_CASES, Timed
 from abreast.worker.errors import Skip, UsageError, describe
 from abreast.worker.exercise import Job
-from abreast.worker.origins import WrongOrigin
+from abreast.worker.origins import WrongOrigin, without_own_folders
 from abreast.worker.protocol import CaseInfo, Failure
 
 _MAX_LABEL = 60
@@ -76,7 +76,7 @@ def label(value: Any) -> str:
     elif tensors.is_tensor(value) and value.shape:
         text = "x".join(map(str, value.shape))
     else:
-        text = str(getattr(value, "__name__", value))
+        text = without_own_folders(str(getattr(value, "__name__", value)))
     text = re.sub(r" (object )?at 0x[0-9a-fA-F]+", "", " ".join(text.split()))
     text = text.encode(errors="backslashreplace").decode()
     return text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…"

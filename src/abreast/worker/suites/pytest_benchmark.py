@@ -16,6 +16,7 @@ from _pytest.runner import runtestprotocol
 from abreast.worker import seeds
 from abreast.worker.api import Work
 from abreast.worker.exercise import Job
+from abreast.worker.origins import without_own_folders
 from abreast.worker.protocol import CaseInfo, Failure, Load
 from abreast.worker.suites.case import Case, Ended, Hold, failure, label, module_name, plain
 
@@ -107,7 +108,7 @@ class Plugin:
         return True
 
     def _describe(self, test: pytest.Item) -> CaseInfo:
-        file, name = self._labels[str(test.path)], test.nodeid.partition("::")[2]
+        file, name = self._labels[str(test.path)], without_own_folders(test.nodeid.partition("::")[2])
         given = getattr(getattr(test, "callspec", None), "params", {})
         params = {key: plain(value, label(value)) for key, value in given.items()}
         return CaseInfo(f"{file}::{name}", name, file, params, name)
