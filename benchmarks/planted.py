@@ -39,13 +39,13 @@ def summary(name, results):
         f"| {name} | {means} | {slowed.count('worse')} of {len(slowed)} | {alarms} of {len(results)} "
         f"| {same} of {sum(map(len, unchanged))} |"
     )
-    return sum(times)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--asv", help="the asv command, from an environment that also has virtualenv")
+    parser.add_argument("--asv-runs", type=int, default=10, help="how many of the runs asv takes its turn in")
     parser.add_argument("--suite", default="benchmarks")
     parser.add_argument("--hogs", type=int, default=1)
     options = parser.parse_args()
@@ -61,7 +61,7 @@ def main():
             timed([options.asv, "continuous", "--quick", "HEAD~1", "HEAD"], repository)
         results = {name: [] for name in tools}
         for run in range(options.runs):
-            for name, tool in tools.items():
+            for name, tool in list(tools.items())[: 2 if run < options.asv_runs else 1]:
                 with hogs(options.hogs * (run % 2), run):
                     seconds, verdicts = tool()
                 results[name].append((seconds, verdicts))
@@ -69,9 +69,13 @@ def main():
                 print(f"run {run}, {name}: {seconds:.1f} s {wrong}", flush=True)
     print("| Tool | Seconds, quiet | Seconds, beside the hog | Slowdowns caught | Runs with a false alarm | `same` |")
     print("|---|--:|--:|--:|--:|--:|")
-    totals = {name: summary(name, outcome) for name, outcome in results.items()}
-    if options.asv:
-        print(f"abreast took {totals['abreast'] / totals['asv']:.2f} of asv's time.")
+    for name, outcome in results.items():
+        summary(name, outcome)
+    turns = [(ours[0], theirs[0]) for ours, theirs in zip(results["abreast"], results.get("asv", []), strict=False)]
+    for name, part in {"In all": turns, "Quiet": turns[::2], "Beside the hog": turns[1::2]}.items():
+        if part:
+            ours, theirs = map(sum, zip(*part, strict=True))
+            print(f"{name}, in turn, abreast took {ours / theirs:.2f} of asv's time.")
 
 
 if __name__ == "__main__":

@@ -154,3 +154,12 @@ def test_a_base_that_fails_later_on_is_a_failure_and_no_new_case(tmp_path):
 
     crew = FakeCrew(cost)
     assert race(crew, tmp_path, side=0)[0]["status"] == "failed"
+
+
+def test_one_long_stall_of_the_machine_does_not_lengthen_every_visit(tmp_path):
+    def cost(crew, slot, _):
+        return 0.2 if (crew.case, slot, crew.total_calls["0", 1]) == ("0", 1, 10) else 1e-3
+
+    crew = FakeCrew(cost)
+    assert race(crew, tmp_path, cases=24)[0]["verdict"] == "same"
+    assert crew.total_calls["0", 1] < 1000  # diluting it to 1% would take 20,000

@@ -1,5 +1,6 @@
 """A contest is one problem with the ways of running it that are measured side by side, one in each lane."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,6 +77,7 @@ class Contest:
     pace: Pace = field(default_factory=Pace)
     pairs: int = 0
     seconds: float = 0.0
+    open_seconds: float = math.inf  # the least that setting its lanes up has taken
 
     @property
     def running(self) -> list[Lane]:

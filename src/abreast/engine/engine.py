@@ -138,7 +138,6 @@ class Engine:
         lanes = contest.running
         if fresh and self._checks[contest].wanted:
             self._checks[contest].run(visit)
-            began = self._crew.now()
             if contest.one_at_a_time and not timed:
                 lanes = []
             elif contest.one_at_a_time:
@@ -154,7 +153,9 @@ class Engine:
                     visit.open(lane, weigh=weigh)
             if timed:
                 # Time for at least half as long as setting up took, or most of the run would go to set-ups.
-                seconds = max(share / _MAX_VISITS, (self._crew.now() - began) / 2) / len(contest.running)
+                contest.open_seconds = min(contest.open_seconds, self._crew.now() - began)
+                opening = contest.open_seconds if contest.pairs > 1 else 0.0  # the first pairs also check outputs
+                seconds = max(share / _MAX_VISITS, opening / 2) / len(contest.running)
                 quiet &= visit.time(group, self._span(contest, seconds), fresh)
             began = self._crew.now()
         visit.close()

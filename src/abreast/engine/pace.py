@@ -30,9 +30,18 @@ class Tally:
             self.slow_seconds + sum(slow),
         )
 
-    def period(self, share: float) -> float:
-        """Calls from one slow call to the next, or zero if they add less than `share` to the mean."""
-        return self.calls / self.slow_calls if self.slow_seconds > share * self.seconds else 0.0
+    def period(self, share: float, horizon: float) -> float:
+        """Calls from one slow call to the next. Zero if they add less than `share` to the mean, or do not recur.
+
+        After a stall of the machine, this grows with every further call. `horizon` is where the waiting ends.
+        """
+        period = self.calls / self.slow_calls if self.slow_seconds > share * self.seconds else 0.0
+        return period if period < horizon else 0.0
+
+    @property
+    def is_weighty(self) -> bool:
+        """Slow calls recur, and so heavily that one more or less in a visit would show."""
+        return self.slow_calls > 1 and self.slow_seconds > 0.04 * self.seconds
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """One worker process, seen from abreast."""
 
 import contextlib
+import fcntl
 import os
 import pickle
 import re
@@ -30,6 +31,8 @@ class WorkerProcess:
         self.busy = self._paused = False
         their_requests, requests = os.pipe()
         replies, their_replies = os.pipe()
+        with contextlib.suppress(AttributeError, OSError):  # a wider pipe, for large outputs
+            fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
         self._ready = select.poll()
         self._ready.register(replies, select.POLLIN)

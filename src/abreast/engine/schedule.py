@@ -60,7 +60,8 @@ class Schedule:
         self._warm = [max((seen.get(slot, 0) for seen in pace.warm_ups[-2:]), default=0) for slot in slots]
         # Start at a random point between two slow calls, or every process would meet the same number of them.
         phase = draw.random()
-        self._skip = [phase * pace.tallies.get(slot, Tally()).period(self._share) for slot in slots]
+        tallies = [pace.tallies.get(slot, Tally()) for slot in slots]
+        self._skip = [phase * self._period(*lane) for lane in zip(tallies, self._like_costs(), strict=True)]
         self._rounds: list[Round] = []
         self._levels: list[list[float]] = []
         self._review_at = self._start = self._settled = 0
@@ -167,18 +168,25 @@ class Schedule:
             return Tally()
         return self._pace.tallies.get(self._slots[lane], Tally()).plus([blocks[lane] for blocks in rounds])
 
+    def _calls_in(self, seconds: float, cost: float) -> float:
+        """How many calls a lane gets to make in so long, if the others' turns are as long as the slowest's."""
+        return seconds / max(cost, max(self._costs) / self._block_samples(cost) / self._batch(cost))
+
+    def _look_calls(self, cost: float) -> float:
+        return max(LOOK_CALLS, min(self._calls_in(self._span.look, cost), _MAX_SAMPLES * self._batch(cost)))
+
+    def _period(self, tally: Tally, cost: float) -> float:
+        return tally.period(self._share, horizon=2.5 * self._look_calls(cost))
+
     def _wanted(self, lane: int, cost: float, kept: Sequence[Round]) -> float:
         """Calls to keep. They are counted, not timed: a clock would tend to run out just after a slow call."""
-        most = _MAX_SAMPLES * self._batch(cost)
-        cost = max(cost, max(self._costs) / self._block_samples(cost) / self._batch(cost))  # with the others' turns
-        wanted = min(self._span.visit / cost, most / 4)
-        if self._looking:
-            wanted = max(wanted, min(self._span.look / cost, most), LOOK_CALLS)
         tally = self._tally(lane, kept)
-        # One slow call may be the machine's doing, and then a longer visit dilutes it. If it recurs, meet several.
-        periods = 1.5 if tally.slow_calls < 2 else 4
-        wanted = max(wanted, min(tally.period(self._share) * periods * self._stretch, 20 * most))
-        return min(wanted, self._span.limit / cost)
+        wanted = max(
+            min(self._calls_in(self._span.visit, cost), _MAX_SAMPLES / 4 * self._batch(cost)),
+            self._look_calls(cost) if self._looking else 0,
+            self._period(tally, cost) * (4 if tally.is_weighty else 1.25) * self._stretch,
+        )
+        return min(wanted, self._calls_in(self._span.limit, cost))
 
     def _first_settled(self, usable: list[int]) -> int:
         """The first round by which every lane has come down to the level of its last rounds."""

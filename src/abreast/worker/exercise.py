@@ -121,6 +121,7 @@ class Exercise:
 
     def _first_call(self, request: Open, scale: system.Scale | None) -> tuple[Block, int | None]:
         self._seed(request.seed)
+        system.settle_on(None)
         if scale:
             scale.before_call(copied=request.check)
         self.output, reading = self._call(self._work.fn)
