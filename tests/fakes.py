@@ -36,6 +36,12 @@ class FakeCrew:
     def stop(self):
         self.luck, self.calls = {}, {}
 
+    def await_quiet(self, seconds):
+        end = self.clock + seconds
+        while self.is_disturbed(self) and self.clock < end:
+            self.clock += 0.005
+        return not self.is_disturbed(self)
+
     def is_crowded(self, peak, others):
         return False
 

@@ -1,7 +1,7 @@
 """Decides whether a contest's lanes give the same results, and sees that they get the same inputs.
 
-Results are compared in the first pair of processes. The second pair repeats the calls under another seed, which
-shows what is random by nature. A difference that remains is looked at in further pairs before it is believed.
+Results are compared in the first pair of processes. Unless all are alike, the second pair repeats the calls under
+another seed, which shows what is random. A difference is looked at in further pairs before it is believed.
 """
 
 import itertools
@@ -26,6 +26,7 @@ class Check:
         """Results and inputs wait for later pairs in files named after `stem`. `once` is for a smoke test."""
         self._contest, self._stem, self._once = contest, stem, once
         self._pairs = self._results = 0
+        self._is_plain = False  # every call so far gave the same
         self._random: defaultdict[Lane, dict[str, bool]] = defaultdict(dict)  # path -> its structure varies too
         self._against_baseline: defaultdict[Lane, dict[str, Difference]] = defaultdict(dict)
         self._against_reference: defaultdict[Lane, dict[str, Difference]] = defaultdict(dict)
@@ -37,7 +38,7 @@ class Check:
         if any(lane.outputs == "differ" for lane in self._contest.running):
             return self._results < _RESULTS_IF_DIFFERENT
         has_values = any(snapshot.has_values for snapshot in self._compared.values())
-        return self._pairs < (_PAIRS if has_values and not self._once else 1)
+        return self._pairs < (_PAIRS if has_values and not (self._once or self._is_plain) else 1)
 
     def run(self, visit: Visit) -> None:
         """Open every lane and judge what it gives. The lanes stay open for timing."""
@@ -47,6 +48,11 @@ class Check:
             found = self._equalise_inputs(visit, baseline, found)
         for lane, evidence in found.items():
             self._compare(lane, evidence, found[baseline] if baseline else None)
+        differs = any([*self._against_baseline.values(), *self._against_reference.values()])
+        self._is_plain = not (self._pairs or differs) and all(seen.repeats for seen in found.values())
+        for lane, seen in found.items():
+            if not self._is_plain and lane in self._compared and (lane is baseline or seen.reference):
+                self._watch_for_randomness(lane, seen.result)
         self._pairs += 1
         self._results += 1 + next(iter(found.values())).repeats
         for lane in found:
@@ -131,8 +137,6 @@ class Check:
             has_values = seen.result.has_values and any(other.has_values for other in others)
             opaque = {kind for snapshot in (seen.result, *others) for kind in snapshot.opaque}
             self._compared[lane] = Snapshot({}, has_values, tuple(sorted(opaque)))
-        if lane in self._compared and (lane is contest.baseline or seen.reference):
-            self._watch_for_randomness(lane, seen.result)
 
     def _watch_for_randomness(self, lane: Lane, result: Snapshot) -> None:
         if self._pairs and self._file(lane).exists():

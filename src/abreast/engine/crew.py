@@ -34,5 +34,8 @@ class Crew(Protocol):
     def ask(self, slot: int, request: Open | Time | Close, timeout: float) -> Any:
         """The reply, while every other worker is paused. Raises `Failed` in place of returning a failure."""
 
+    def await_quiet(self, seconds: float) -> bool:
+        """Whether no other process wants a core, now or within so long."""
+
     def is_crowded(self, peak: int, others: int) -> bool:
         """Whether memory is too short for `others` more workers, each needing `peak` for its case."""

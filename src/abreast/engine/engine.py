@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from abreast.engine.agenda import Agenda
 from abreast.engine.checks import Check
 from abreast.engine.contest import Contest
 from abreast.engine.crew import Crew, Failed
@@ -15,7 +16,7 @@ from abreast.engine.visit import Crowded, Visit
 from abreast.results import statistics
 
 _VISIT_SECONDS = 0.004
-_LOOK_SECONDS = (0.3, 0.8)  # for one case at most, and for the whole suite
+_LOOK_SECONDS = (0.3, 0.6)  # for one case at most, and for the whole suite
 _LIMIT_SECONDS = 5.0
 _MAX_VISITS = 4  # to one contest in one pair
 
@@ -41,6 +42,7 @@ class Engine:
         self._draw = draw or random.Random()
         self._checks = {c: Check(c, scratch / f"case{place}", budget.smoke) for place, c in enumerate(contests)}
         self._undecided = {contest for contest in contests if contest.running}
+        self._agenda = Agenda(crew)
         self._start_seconds = 0.0
         self._visit_seconds: dict[Contest, float] = {}
         comparisons = sum(max(0, len(contest.running) - 1) for contest in contests)
@@ -67,10 +69,11 @@ class Engine:
         # much of a process's bias lies in where the data happens to be allocated.
         share = 1.5 * self._start_seconds / len(contests)
         spent = dict.fromkeys(contests, 0.0)
-        queue = deque((contest, 1) for contest in together)
+        agenda = self._agenda
+        agenda.add(together, visit=1)
         apart = deque((contest, 1) for contest in contests if contest.one_at_a_time)
-        while queue or apart:
-            contest, number = (queue or apart).popleft()
+        while agenda or apart:
+            contest, number = agenda.next() if agenda else apart.popleft()
             observe(self._progress(contest))
             began = self._crew.now()
             timed, quiet = self._attempt(contest, process, number == 1, share)
@@ -79,7 +82,7 @@ class Engine:
             contest.seconds += took
             if contest.one_at_a_time and contest in together:
                 together.remove(contest)
-                self._start(together if queue else [])
+                self._start(together if agenda else [])
                 apart.append((contest, 1))
             elif (
                 timed
@@ -87,7 +90,7 @@ class Engine:
                 and number < _MAX_VISITS
                 and (spent[contest] + took / 2 < share or (not quiet and number == 1 and took < 1))
             ):
-                queue.append((contest, number + 1))
+                agenda.add([contest], number + 1)
             else:
                 contest.pairs += 1
                 if not self._is_undecided(contest):

@@ -34,6 +34,9 @@ class LocalCrew:
     def stop(self) -> None:
         pass
 
+    def await_quiet(self, seconds: float) -> bool:
+        return True
+
     def is_crowded(self, peak: int, others: int) -> bool:
         return False
 

@@ -24,6 +24,13 @@ def facts() -> dict[str, Any]:
     }
 
 
+def is_busy() -> bool:
+    """Whether any thread but the caller is running or waiting to, as far as can be known."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) > 1
+    return False
+
+
 def available_memory() -> int:
     """Bytes that can still be taken, within the container's limit if there is one."""
     available = int(psutil.virtual_memory().available)

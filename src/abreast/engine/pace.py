@@ -57,9 +57,11 @@ class Pace:
     quiet_visits: int = 0
     spoilt_visits: int = 0
     spoilt_seconds: float = 0.0
+    was_disturbed: bool = False  # heavily, at least once
     never_quiet: bool = False
 
     def count_visit(self, quiet: bool, seconds: float) -> None:
+        self.was_disturbed |= not quiet
         self.quiet_visits += quiet
         self.spoilt_visits += not quiet
         self.spoilt_seconds += 0 if quiet else seconds

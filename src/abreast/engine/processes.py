@@ -116,5 +116,13 @@ class ProcessCrew:
             raise Failed(slot, reply)
         return reply
 
+    def await_quiet(self, seconds: float) -> bool:
+        for worker in self._workers.values():
+            worker.pause()
+        end = self.now() + seconds
+        while (busy := machine.is_busy()) and self.now() < end:
+            time.sleep(0.005)
+        return not busy
+
     def is_crowded(self, peak: int, others: int) -> bool:
         return peak > _LARGE and 1.2 * peak * others > machine.available_memory()

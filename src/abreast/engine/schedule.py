@@ -66,13 +66,13 @@ class Schedule:
         self._levels: list[list[float]] = []
         self._review_at = self._start = self._settled = 0
         self._enough = False
+        self._taper = 1.0  # shortens the last blocks to what is still lacking
 
     def requests(self) -> list[Time]:
         """The next round. Lanes of like speed make the same calls, so that their state keeps in step."""
         jitter = self._draw.uniform(0.8, 1.25)  # or blocks might fall in step with the work's own period
-        return [
-            Time(max(1, round(self._block_samples(cost) * jitter)), self._batch(cost)) for cost in self._like_costs()
-        ]
+        samples = [max(1, round(self._block_samples(cost) * jitter * self._taper)) for cost in self._like_costs()]
+        return [Time(count, self._batch(cost)) for count, cost in zip(samples, self._like_costs(), strict=True)]
 
     def add(self, blocks: Round) -> None:
         self._rounds.append(blocks)
@@ -92,13 +92,16 @@ class Schedule:
         self._settled = self._first_settled(usable)
         self._start = max([self._settled, *(self._reach(lane, calls) for lane, calls in enumerate(self._skip))])
         kept = [self._rounds[place] for place in usable if place >= self._start]
-        planned = 0.0
+        planned = lacking = 0.0
         self._enough = len(kept) >= max(1, least - 1)
         for lane, cost in enumerate(self._like_costs()):
             wanted = self._wanted(lane, cost, kept)
             in_all = wanted + min(1.5 * self._warm[lane], self._span.limit / cost) + self._skip[lane]
             self._enough &= _calls(kept, lane) >= wanted and _calls(self._rounds, lane) >= in_all - 1
+            short = max(wanted - _calls(kept, lane), in_all - _calls(self._rounds, lane))
+            lacking = max(lacking, short / self._block_samples(cost) / self._batch(cost))
             planned = max(planned, max(in_all, least) * cost, least * _BLOCK_SECONDS[0])
+        self._taper = min(1.0, max(0.25, 0.6 * lacking))
         if self._enough:
             return True
         if self._is_spoilt(planned):  # come back when the neighbour has gone

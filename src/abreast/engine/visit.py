@@ -1,6 +1,7 @@
 """One visit to a contest: set its lanes up, time them in alternation, and clean up."""
 
 import contextlib
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -69,6 +70,10 @@ class Visit:
         """Time open lanes, given in the order in which they were opened. False if neighbours spoilt it."""
         pace = self.contest.pace
         firsts = [self._open[lane].first for lane in lanes]
+        costs = [pace.costs.get(lane.slot, math.inf) for lane in lanes]
+        pace.was_disturbed |= any(
+            first.disturbed and first.wall > 3 * cost for first, cost in zip(firsts, costs, strict=True)
+        )
         warm = pace.warm_from_the_start.issuperset(lane.slot for lane in self.contest.running)
         if warm or not all(self._open[lane].repeatable for lane in lanes):
             pace.looked.update(lane.slot for lane in lanes)
