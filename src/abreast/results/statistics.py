@@ -19,7 +19,7 @@ FALSE_ALARM_RATE = 0.01
 """For a whole run, however many comparisons it makes."""
 
 _INTERVAL_TAIL = 0.008  # each tail at one look, which leaves 95% coverage at the look that stops
-_FIRST_LOOKS = 12  # each of these spends an eighth of a comparison's risk, since they overlap; later ones, ever less
+_FIRST_LOOKS = 12  # those from the fifth on spend an eleventh of a comparison's risk each; later ones, ever less
 _OVERTIME = 2.5  # times the usual number of pairs, for what looks like a change
 
 
@@ -106,7 +106,7 @@ def _surely_changed(differences: Sequence[float], middle: float, risk: float) ->
     error, freedom = _standard_error(differences)
     agreeing = sum(difference / middle > 1 / 3 for difference in differences)
     tail = risk / 2
-    spent = tail / 8 / max(1, len(differences) / _FIRST_LOOKS) ** 2
+    spent = tail / 11 / max(1, len(differences) / _FIRST_LOOKS) ** 2
     return abs(middle) > _student(freedom, spent) * error and _by_two_speeds(len(differences), agreeing) < tail / 2
 
 
