@@ -3,6 +3,7 @@
 python benchmarks/overheads.py
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,10 @@ def repository(folder, cases, work, files):
 
 
 def main():
-    print("| Input | Seconds, first run | Seconds, next run | With `--smoke` |")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--largest", type=int, default=100, help="the most cases to time; 1000 takes minutes")
+    largest = parser.parse_args().largest
+    print("| Input | First `--smoke` | Next `--smoke` | `abreast ab` |")
     print("|---|--:|--:|--:|")
     for command in (["-c", "import numpy"], ["-c", "import abreast"], ["-m", "abreast", "--help"]):
         best = min(timed([sys.executable, *command], ".")[0] for _ in range(10))
@@ -42,7 +46,7 @@ def main():
     for name, suite in SUITES.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = repository(Path(scratch, "project"), *suite)
-            runs = [ab(folder)[0], ab(folder)[0] if suite[0] < 1000 else None, ab(folder, "--smoke")[0]]
+            runs = [ab(folder, "--smoke")[0], ab(folder, "--smoke")[0], ab(folder)[0] if suite[0] <= largest else None]
             print(f"| {name} | {' | '.join(f'{run:.1f}' if run else '' for run in runs)} |", flush=True)
 
 
