@@ -31,9 +31,14 @@ class Suite:
         paths = [Path(file.path) for file in self.files if file.form != "command"]
         return [path for path in paths if not self.folders & set(path.parents)]
 
+    @property
+    def code(self) -> list[Path]:
+        """The folders and files that all sides share."""
+        return [*sorted(self.folders), *self.loose]
+
     def code_in(self, tree: Path) -> list[Path]:
         """The benchmark code that lies inside a tree, relative to it."""
-        return [path.relative_to(tree) for path in [*sorted(self.folders), *self.loose] if path.is_relative_to(tree)]
+        return [path.relative_to(tree) for path in self.code if path.is_relative_to(tree)]
 
 
 def is_benchmark_folder(path: Path) -> bool:

@@ -69,20 +69,20 @@ class Visit:
     def time(self, lanes: Sequence[Lane], span: Span, fresh: bool) -> bool:
         """Time open lanes, given in the order in which they were opened. False if neighbours spoilt it."""
         pace = self.contest.pace
-        firsts = [self._open[lane].first for lane in lanes]
+        opened = [self._open[lane] for lane in lanes]
+        firsts = [one.first for one in opened]
         costs = [pace.costs.get(lane.slot, math.inf) for lane in lanes]
         pace.was_disturbed |= any(
             first.disturbed and first.wall > 3 * cost for first, cost in zip(firsts, costs, strict=True)
         )
         warm = pace.warm_from_the_start.issuperset(lane.slot for lane in self.contest.running)
-        if warm or not all(self._open[lane].repeatable for lane in lanes):
+        if warm or not all(one.repeatable for one in opened):
             pace.looked.update(lane.slot for lane in lanes)
             quiet = not any(block.disturbed for block in firsts)
             pace.count_visit(quiet, max(block.wall for block in firsts))
             self._record(lanes, [firsts], ["kept" if quiet else "disturbed"])
             return quiet
 
-        opened = [self._open[lane] for lane in lanes]
         slots = [lane.slot for lane in lanes]
         schedule = Schedule(pace, span, self.contest.threshold, slots, opened, self.contest.renews, self._draw)
         rounds: list[Round] = [firsts]

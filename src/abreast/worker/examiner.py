@@ -24,10 +24,10 @@ class Examiner:
     def is_restored(self, work: Work) -> bool:
         return checksums(work) == self._before
 
-    def snapshot(self, output: Any, intact: Callable[[], Work]) -> Snapshot:
+    def snapshot(self, output: Any, overwritten: list[str], intact: Callable[[], Work]) -> Snapshot:
         """`intact` gives the work with its JAX arguments as they were."""
         tapped = self.tap.close()
-        parts = results(self._work, output, self.overwritten())
+        parts = results(self._work, output, overwritten)
         now = _buffers(self._work)
         parts |= {
             name: now[name] for name, was in self._buffers.items() if name in now and trees.checksum(now[name]) != was

@@ -134,7 +134,7 @@ class Exercise:
         first, peak = self._first_call(request, scale)
         peak = None if watch.tap.caught else peak  # the copies of its gradients are not the work's memory
         overwritten = watch.overwritten()
-        result = watch.snapshot(None if job.value else self.output, self._keeper.work)
+        result = watch.snapshot(None if job.value else self.output, overwritten, self._keeper.work)
         self._notes += watch.notes
         self._refuse_lazy_work()
 
@@ -144,7 +144,8 @@ class Exercise:
             restore_gradients()
             self._seed(request.seed)
             other = Examiner(self._work, work.reference)
-            reference = other.snapshot(self._call(work.reference)[0], self._keeper.work)
+            expected, _ = self._call(work.reference)
+            reference = other.snapshot(expected, other.overwritten(), self._keeper.work)
             self.restore()
             restore_gradients()
         self._after()

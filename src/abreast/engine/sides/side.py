@@ -35,7 +35,7 @@ class Imports(NamedTuple):
 
 def variables(interpreter: Interpreter, imports: Imports, suite: Suite, cache: Path, bytecode: Path) -> dict[str, str]:
     """The environment variables of a side's workers."""
-    benchmarks = [*sorted(suite.folders), *suite.loose]
+    benchmarks = suite.code
     pins = dict(imports.pins)
     for path in benchmarks:
         name, _ = module_name(str(path))
