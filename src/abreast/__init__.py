@@ -11,11 +11,12 @@ from abreast.worker.api import Timed, Work, benchmark
 from abreast.worker.errors import AbreastError, BuildError, Skip, UsageError
 
 if TYPE_CHECKING:
+    from abreast.results.readers import open_run
     from abreast.results.run import Interrupted, Run
-    from abreast.results.store import open_run
     from abreast.workflows.ab import ab
     from abreast.workflows.measure import measure
     from abreast.workflows.run import run
+    from abreast.workflows.saved import compare, report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,18 +30,22 @@ __all__ = [
     "Work",
     "ab",
     "benchmark",
+    "compare",
     "measure",
     "open_run",
+    "report",
     "run",
 ]
 
 _LATE = {
     "Interrupted": "results.run",
     "Run": "results.run",
-    "open_run": "results.store",
+    "open_run": "results.readers",
     "ab": "workflows.ab",
     "measure": "workflows.measure",
     "run": "workflows.run",
+    "compare": "workflows.saved",
+    "report": "workflows.saved",
 }
 
 

@@ -15,6 +15,7 @@ class Format(StrEnum):
     table = "table"
     json = "json"
     md = "md"
+    csv = "csv"
 
 
 def option(*names: str, metavar: str | None = None, help: str) -> Any:
@@ -52,6 +53,9 @@ Project = Annotated[
 ]
 CacheDir = Annotated[str | None, option("--cache-dir", metavar="FOLDER", help="Where builds are kept.")]
 Metadata = Annotated[Texts, option("--metadata", metavar="KEY=VALUE", help="Save this with the run. Repeatable.")]
+Weight = Annotated[
+    Texts, option("--weight", metavar="TEXT=N", help="The suite score's weight for each id with TEXT. Repeatable.")
+]
 FailOn = Annotated[
     str | None,
     option(
@@ -63,7 +67,8 @@ FailOn = Annotated[
 ]
 Printed = Annotated[Format, option("--format", help="What standard output gets. Default: table.")]
 Output = Annotated[
-    list[Path] | None, option("-o", "--output", metavar="FILE", help="Also write a .json or .md file. Repeatable.")
+    list[Path] | None,
+    option("-o", "--output", metavar="FILE", help="Also write a .json, .xlsx, .html, .md or .csv file. Repeatable."),
 ]
 
 
@@ -74,11 +79,12 @@ def settings(given: dict[str, Any]) -> dict[str, Any]:
         if "build" in found:
             raise UsageError("Give --build or --no-build, not both.")
         found["build"] = False
-    readers: dict[str, Callable[[str], Any]] = {"set": _literal, "metadata": str}
+    readers: dict[str, Callable[[str], Any]] = {"set": _literal, "metadata": str, "weights": _literal}
     for name in found.keys() & readers:
-        if bad := [text for text in found[name] if not all(text.partition("=")[:2])]:
-            raise UsageError(f"--{name} {bad[0]!r} is not of the form NAME=VALUE.")
-        found[name] = {key: readers[name](value) for key, _, value in (text.partition("=") for text in found[name])}
+        split = str.rpartition if name == "weights" else str.partition  # an id may hold equals signs
+        if bad := [text for text in found[name] if not all(split(text, "=")[:2])]:
+            raise UsageError(f"--{name.removesuffix('s')} {bad[0]!r} is not of the form NAME=VALUE.")
+        found[name] = {key: readers[name](value) for key, _, value in (split(text, "=") for text in found[name])}
     return found
 
 

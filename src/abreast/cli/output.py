@@ -1,6 +1,7 @@
 """Shows progress while a workflow runs, then prints and writes its Run."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,28 +12,52 @@ from abreast.cli.options import Format
 from abreast.cli.progress import ProgressLine
 from abreast.render import files, terminal
 from abreast.results.run import Interrupted, Run
+from abreast.worker.errors import UsageError, describe
 from abreast.workflows.recorder import Observer
 
 _INTERRUPTED = 130
+_PIPED_WIDTH = 80
 
 
-def deliver(workflow: Callable[[Observer], Run], printed: Format, targets: Sequence[Path]) -> int:
-    """Returns the exit status."""
+def deliver(workflow: Callable[[Observer], Run], printed: Format, targets: Sequence[Path], judge: bool = True) -> int:
+    """Returns the exit status, in which the run's findings count only if `judge`."""
     for target in targets:
         files.check_target(target)
     try:
         with contextlib.closing(ProgressLine(sys.stderr)) as progress:
             run = workflow(progress.show)
-        status = run.exit_status
+        status = run.exit_status if judge else 0
     except Interrupted as interrupted:
         run, status = interrupted.run, _INTERRUPTED
+    faults = [fault for target in targets if (fault := _export(run, target))]
+    if printed is Format.table:
+        has_width = sys.stdout.isatty() or os.environ.get("COLUMNS")
+        plain = {"color_system": None} if os.environ.get("NO_COLOR") else {}  # which rich alone would leave bold
+        terminal.show(run, Console(width=None if has_width else _PIPED_WIDTH, **plain))  # type: ignore[arg-type]
+    else:
+        sys.stdout.buffer.write(files.written(run, printed))
+        sys.stdout.flush()
+    for fault in faults:
+        print(f"abreast: {fault}", file=sys.stderr)
+    if faults and judge and run.kind != "compare":
+        print("abreast: The run is kept in .abreast/runs/, and `abreast report` can write it again.", file=sys.stderr)
+    return max(status, UsageError.exit_status) if faults else status
+
+
+def _export(run: Run, target: Path) -> str | None:
+    """Whatever goes wrong with one file, the others are written and the result is printed."""
     try:
-        for target in targets:
-            files.save(run, target)
-    finally:
-        if printed is Format.table:
-            terminal.show(run, Console(width=None if sys.stdout.isatty() else 120))
-        else:
-            sys.stdout.buffer.write(files.WRITERS[printed](run))
-            sys.stdout.flush()
-    return status
+        files.save(run, target)
+    except UsageError as error:
+        return str(error)
+    except Exception as error:
+        return f"Cannot write {target}: {describe(error)}"
+    return None
+
+
+def refuse_overwriting(sources: Sequence[Path], targets: Sequence[Path]) -> None:
+    from abreast.results.readers import files_in
+
+    for target in filter(os.path.isfile, targets):
+        if any(file.exists() and file.samefile(target) for source in sources for file in files_in(source)):
+            raise UsageError(f"Cannot write {target}: it is one of the files being read.")

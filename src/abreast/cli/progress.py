@@ -7,7 +7,7 @@ from typing import TextIO
 from rich.cells import set_cell_size
 
 from abreast.engine.engine import Progress
-from abreast.render.report import printable
+from abreast.render.tables import printable
 
 _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 15.0

@@ -27,6 +27,7 @@ _SHARED = {
     "requirements": options.With,
     "cache_dir": options.CacheDir,
     "metadata": options.Metadata,
+    "weights": options.Weight,
     "fail_on": options.FailOn,
     "format": options.Printed,
     "output": options.Output,

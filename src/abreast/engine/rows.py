@@ -4,7 +4,7 @@ import re
 
 from abreast.engine.contest import Contest, Lane
 from abreast.results import metrics
-from abreast.results.run import Metric, Row, Samples
+from abreast.results.run import NEW, Metric, Row, Samples
 from abreast.results.statistics import Verdict
 from abreast.worker.protocol import Status
 from abreast.worker.redaction import redact
@@ -37,7 +37,7 @@ def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
         outputs, why = "unchecked", f"The run ended before randomness could be ruled out as the cause of: {why}"
     elif outputs != "differ" and status != "ok":
         outputs, why = "unchecked", None
-    return Row(
+    row = Row(
         id=lane.case.id,
         case=lane.name,
         params=lane.case.params,
@@ -54,6 +54,11 @@ def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
         accepted=None,
         notes=[*lane.notes, *_notes(contest, measured.get("time"))],
     )
+    if lane.case.group:
+        row["group"] = lane.case.group
+    if lane.case.weight is not None:
+        row["weight"] = lane.case.weight
+    return row
 
 
 def _status(contest: Contest, lane: Lane, measured: bool, unreached: str) -> tuple[Status, str | None]:
@@ -65,7 +70,7 @@ def _status(contest: Contest, lane: Lane, measured: bool, unreached: str) -> tup
     lacks_package = lane.should_run and re.search(r"No module named '\w+'(?! in this side)", reason)
     is_fault = cause == "origin" or lacks_package or lane.completed
     if lane.optional and status != "skipped" and contest.running and not is_fault:
-        return "skipped", f"New: It does not run on the base. {reason}"
+        return "skipped", f"{NEW}It does not run on the base. {reason}"
     return status, reason
 
 

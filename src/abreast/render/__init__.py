@@ -1,1 +1,1 @@
-"""From a Run to what people read. `report` decides what is said; each other module writes one format."""
+"""From a Run to what people read. `report` and `charts` decide what is said, and `files` lists the formats."""

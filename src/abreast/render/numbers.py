@@ -1,42 +1,57 @@
 """Numbers as people read them, with no more digits than the noise supports."""
 
 import math
+from collections.abc import Sequence
 
-from abreast.results.run import Metric
+from abreast.results.run import Metric, figure
 
 _TIMES = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 _SIZES = ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
 _COUNTS = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""))
 
 
-def figure(metric: Metric) -> float:
-    return metric["mean"] if "mean" in metric else metric["value"]
+def significant(value: float, digits: int = 3) -> str:
+    rounded = float(f"{value:.{digits}g}")
+    if rounded and not 1e-3 <= abs(rounded) < 1e9:
+        return f"{value:.{digits}g}"
+    return f"{rounded:,.{decimals(rounded, digits)}f}"
 
 
-def three_digits(value: float) -> str:
-    rounded = float(f"{value:.3g}")
-    if rounded and not 1e-3 <= abs(rounded) < 1e6:
-        return f"{value:.3g}"
-    return f"{rounded:.{max(0, 2 - math.floor(math.log10(abs(rounded))))}f}" if rounded else "0"
+def decimals(value: float, digits: int = 3) -> int:
+    """The places after the point that show so many digits."""
+    return max(0, digits - 1 - math.floor(math.log10(abs(value)))) if value else 0
 
 
-def quantity(value: float, unit: str) -> str:
-    scales = {"s": _TIMES, "B": _SIZES, "items/s": _COUNTS}.get(unit)
-    if scales is None:
-        return f"{three_digits(value)} {'' if unit == 'unit' else unit}".strip()
-    factor, name = next((scale for scale in scales if abs(value) >= scale[0] * 0.9995), scales[-1])
-    return f"{three_digits(value / factor)} {name}" + ("/s" if unit == "items/s" else "")
+def supported_digits(metric: Metric) -> int:
+    """Two where the third would be a thirtieth of the figure's uncertainty or less."""
+    value = figure(metric) or 0
+    margin = relative_margin(metric)
+    if margin is None and metric.get("calls", 0) > 1 and value:
+        margin = 2 * metric.get("stdev", 0) / abs(value) / math.sqrt(metric["calls"])
+    return 2 if margin and value and margin * abs(value) >= 30 * 10 ** (math.floor(math.log10(abs(value))) - 2) else 3
+
+
+def scale(value: float, unit: str) -> tuple[float, str]:
+    """The multiple of the unit that suits the value, and its name."""
+    scales = {"s": _TIMES, "B": _SIZES}.get(unit, ((1.0, "" if unit == "unit" else unit),))
+    return next((scale for scale in scales if abs(value) >= scale[0] * 0.9995), scales[-1])
+
+
+def quantity(value: float, unit: str, digits: int = 3) -> str:
+    if unit == "items/s":
+        factor, prefix = next((scale for scale in _COUNTS if abs(value) >= scale[0] * 0.9995), _COUNTS[-1])
+        return f"{significant(value / factor, digits)} {prefix}/s"
+    factor, name = scale(value, unit)
+    is_count = factor == 1 and unit != "s" and float(value).is_integer() and abs(value) < 1e9
+    return f"{f'{value:,.0f}' if is_count else significant(value / factor, digits)} {name}".strip()
 
 
 def percent(fraction: float) -> str:
     return f"{fraction * 100:.3g}%" if fraction < 9 else f"{fraction * 100:.0f}%"
 
 
-def change(metric: Metric) -> str:
+def change(ratio: float, interval: Sequence[float] | None) -> str:
     """`+6.4% ±1.1%`, or `3.20× ±0.05` for a large one."""
-    ratio, interval = metric["ratio"], metric["interval"]
-    if ratio is None:
-        return ""
     margin = (interval[1] - interval[0]) / 2 if interval else None
     if margin is not None and margin > max(1.0, ratio) * 10:
         margin = None
@@ -50,10 +65,13 @@ def change(metric: Metric) -> str:
     return f"{text} ±{'?' if margin is None else f'{margin * 100:.{places}f}%'}"
 
 
-def spread(metric: Metric) -> str:
+def relative_margin(metric: Metric) -> float | None:
     """How well the mean is known."""
-    interval = metric.get("mean_interval")
-    margin = (interval[1] - interval[0]) / 2 / metric["mean"] if interval else math.inf
+    interval, mean = metric.get("mean_interval"), metric.get("mean")
+    return (interval[1] - interval[0]) / 2 / mean if interval and mean else None
+
+
+def spread(margin: float) -> str:
     return f"±{margin:.{1 if margin < 0.05 else 0}%}" if margin < 1 else "±?"
 
 

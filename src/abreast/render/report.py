@@ -1,173 +1,141 @@
 """What a report says, in any format: findings first, unchanged cases folded, and a closing sentence."""
 
-import re
+import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from abreast.render import numbers, sentences
-from abreast.results.metrics import MEMORY_FLOOR
-from abreast.results.run import Metric, Row, Run, main_metric
+from abreast.render import cases, points, sentences
+from abreast.render.tables import TONES, Cell, Column, Line, Table, Tone, change
+from abreast.results.combination import sections
+from abreast.results.run import Row, Run
+from abreast.results.score import Subscore, scores
 
-Tone = Literal["plain", "bad", "good", "unsure"]
-_ORDER: tuple[Tone, ...] = ("bad", "good", "unsure", "plain")
-_WORDS = {"time": ("slower", "faster"), "peak_memory": ("more memory", "less memory"), "value": ("higher", "lower")}
-_RATES = {"items_per_s": "items", "gflop_per_s": "GFLOP/s", "gb_per_s": "GB/s"}
+_HEADINGS = {"ab": "Side-by-side comparison", "compare": "Comparison of saved runs", "load": "Load test"}
 
 
-class Line(NamedTuple):
+class Group(NamedTuple):
+    """Rows that were compared with each other, and the lines that tell of them."""
+
     name: str
-    cells: list[str]
-    verdict: str
-    tone: Tone
-    details: list[str]
-
-
-class Table(NamedTuple):
-    headings: list[str]  # of the cells
+    rows: list[Row]
     lines: list[Line]
 
 
 class Report(NamedTuple):
+    run: Run
+    heading: str  # what kind of report it is
     title: str
     environment: str
-    table: Table
-    folded: Table  # the unchanged cases
-    folded_summary: str
-    notes: list[str]
+    machine: str
+    caveats: list[str]
     closing: str
     tone: Tone
+    tables: list[Table]
+    folded: Table  # the unchanged cases
+    folded_summary: str
+    whole: list[Table]  # with the unchanged and the skipped cases too
+    groups: list[Group]  # in the order of `whole`
+    scores: Table
+    notes: list[str]
 
 
-def report(run: Run) -> Report:
-    groups: dict[str, list[Row]] = {}
-    for row in run.rows:
-        groups.setdefault(row["comparison"], []).append(row)
-    shared_names = Counter(rows[-1]["case"] for rows in groups.values())
-    names = {key: key if shared_names[rows[-1]["case"]] > 1 else rows[-1]["case"] for key, rows in groups.items()}
-    pairs = run.kind == "ab" and len(run.sides) == 2
-    if pairs:
-        headings = [] if run.smoke else ["base", "head", "change"]
-        lines = [list(_pair_lines(names[key], rows[0], rows[1], run.smoke)) for key, rows in groups.items()]
-    else:
-        rates = [name for name in _RATES if any(name in row["metrics"] for row in run.rows)]
-        headings = [] if run.smoke else ["mean", "", "p99", "memory", *map(_RATES.__getitem__, rates), "change"]
-        lines = [[_row_line(run, names[key], row, rates) for row in rows] for key, rows in groups.items()]
+def reports(run: Run) -> list[Report]:
+    """One, unless runs of several kinds were combined."""
+    every = [_report(section) for section in sections(run)]
+    told = {note for said in every for note in said.run.notes}
+    every[-1].notes.extend(note for note in run.notes if note not in told)
+    return every
 
-    shown, folded, folded_rows, skipped = [], [], [], []
-    for rows, own in zip(groups.values(), lines, strict=True):
-        if {row["status"] for row in rows} == {"skipped"}:
-            skipped.append(rows[-1])
-        elif (run.kind == "ab" or run.smoke) and all(line.tone == "plain" and not line.details for line in own):
-            folded += own
-            folded_rows.append(rows)
+
+def _report(run: Run) -> Report:
+    columns, groups = _groups(run) if run.kind != "load" else ([], [])
+    shown, folded, skipped = [], [], []
+    for group in groups:
+        if {row["status"] for row in group.rows} == {"skipped"}:
+            skipped.append(group)
+        elif (run.is_test or run.smoke) and all(_is_unchanged(run, group, line) for line in group.lines):
+            folded.append(group)
         else:
-            shown.append(own)
-    if run.kind == "ab":
-        shown.sort(key=lambda own: min(_ORDER.index(line.tone) for line in own))
-    tone: Tone = "bad" if run.exit_status else "plain"
+            shown.append(group)
+    if run.is_test:
+        shown.sort(key=_urgency)
+
+    def table(some: list[Group]) -> Table:
+        whole = Table(columns, [line for group in some for line in group.lines])
+        return whole.only([]) if run.smoke else whole.trimmed()
+
+    blocks = points.tables(run) if run.kind == "load" else []
+    score_table, left_out = _scores(run)
     return Report(
-        sentences.title(run),
-        sentences.environment(run),
-        _trimmed(headings, [line for own in shown for line in own]),
-        _trimmed(headings, folded),
-        sentences.unchanged(run, folded_rows),
-        sentences.notes(run, skipped),
-        sentences.closing(run, list(groups.values())),
-        tone,
+        run=run,
+        heading=_HEADINGS.get(run.kind, "Benchmark results"),
+        title=sentences.title(run),
+        environment=sentences.environment(run),
+        machine=sentences.machine(run),
+        caveats=sentences.caveats(run),
+        closing=sentences.closing(run, [group.rows for group in groups]),
+        tone="bad" if run.exit_status else "plain",
+        tables=blocks or [table(shown)],
+        folded=table(folded),
+        folded_summary=sentences.unchanged(run, [group.rows for group in folded]),
+        whole=blocks or [table(shown + folded + skipped)],
+        groups=shown + folded + skipped,
+        scores=score_table,
+        notes=left_out + sentences.notes(run, [group.rows[-1] for group in skipped]),
     )
 
 
-def printable(text: str) -> str:
-    """Control characters in a user's text would steer the terminal, or break a table's row."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
+def _groups(run: Run) -> tuple[list[Column], list[Group]]:
+    """Where several runs hold a case, its lines stand together."""
+    by_case: dict[str, list[list[Row]]] = {}
+    for rows in run.comparisons():
+        by_case.setdefault(rows[0]["comparison"], []).append(rows)
+    shared_names = Counter(repeats[0][-1]["case"] for repeats in by_case.values())
+    has_repeats = any(len(repeats) > 1 for repeats in by_case.values())
+    groups = []
+    for key, repeats in by_case.items():
+        name = key if shared_names[repeats[0][-1]["case"]] > 1 else repeats[0][-1]["case"]
+        for rows in repeats:
+            source = rows[0].get("source", "") if has_repeats else ""
+            if run.is_pair:
+                lines = list(cases.pair_lines(run, name, rows[0], rows[-1]))
+            else:
+                lines = [cases.row_line(run, name, row, source) for row in rows]
+            groups.append(Group(f"{name} ({source})" if source else name, rows, lines))
+    return list(cases.PAIR_COLUMNS) if run.is_pair else cases.row_columns(run), groups
 
 
-def _trimmed(headings: list[str], lines: list[Line]) -> Table:
-    used = [place for place in range(len(headings)) if any(line.cells[place] for line in lines)]
-    return Table([headings[p] for p in used], [line._replace(cells=[line.cells[p] for p in used]) for line in lines])
+def _is_unchanged(run: Run, group: Group, line: Line) -> bool:
+    """Runs that were measured apart can seldom show `same`, so there it is enough that nothing stands out."""
+    if line.details or (line.tone != "plain" and (run.kind, line.verdict) != ("compare", "inconclusive")):
+        return False
+    ratio = line.cells[-1]
+    if line.tone == "plain" or (ratio.value and abs(ratio.value - 1) <= group.rows[-1]["threshold"]):
+        return True
+    return bool(
+        ratio.interval and ratio.interval[0] <= 1 <= ratio.interval[1] and abs(math.log(ratio.value or 1)) < 0.1
+    )
 
 
-def _figure(metrics: dict[str, Metric], name: str) -> str:
-    metric = metrics.get(name)
-    if metric and name == "peak_memory" and metric["value"] < MEMORY_FLOOR:
-        return f"<{MEMORY_FLOOR >> 20} MiB"
-    return numbers.quantity(numbers.figure(metric), metric["unit"]) if metric else ""
+def _urgency(group: Group) -> tuple[int, bool, float]:
+    """Faults that no ratio tells of come first, then the largest changes."""
+    tone = min(TONES.index(line.tone) for line in group.lines)
+    sizes = [abs(math.log(ratio)) for line in group.lines if (ratio := line.cells[-1].value or 0) > 0]
+    return tone, not any(line.verdict.isupper() for line in group.lines), -max(sizes, default=0)
 
 
-def _judgement(name: str, metric: Metric | None, faults: bool) -> tuple[str, Tone]:
-    """`faults`: whether being worse is a finding, or merely a result."""
-    verdict = metric["verdict"] if metric else None
-    if verdict == "worse":
-        return _WORDS[name][0], "bad" if faults else "plain"
-    if verdict == "better":
-        return _WORDS[name][1], "good"
-    return verdict or "", "unsure" if verdict == "inconclusive" else "plain"
+def _scores(run: Run) -> tuple[Table, list[str]]:
+    def line(name: str, score: Subscore, parent: str = "") -> Line:
+        cells = [Cell(f"{score['cases']:,}", score["cases"], digits=0), change(score["ratio"], score["interval"])]
+        return Line(name, cells, parent=parent)
 
-
-def _amend(line: Line, row: Row, details: list[str]) -> Line:
-    """Add what outranks a row's timing: a failure, a wrong output, or an acceptance."""
-    if row["status"] != "ok":
-        word = {"failed": "FAILED", "timeout": "TIMED OUT"}.get(row["status"], row["status"])
-        line = line._replace(verdict=word, tone="bad" if word.isupper() else "unsure")
-        details = [row["reason"] or "", *details]
-    if row["outputs"] == "differ":
-        line = line._replace(verdict="OUTPUT DIFFERS", tone="bad") if row["status"] == "ok" else line
-        details = [row["outputs_reason"] or "", *details]
-    if row["accepted"] and row["status"] == "ok" and (row["verdict"] == "worse" or row["outputs"] == "differ"):
-        line = line._replace(verdict=f"{line.verdict.lower()}, accepted", tone="unsure")
-        details = [*details, f"Accepted: {row['accepted']}"]
-    return line._replace(details=list(dict.fromkeys(filter(None, details))))
-
-
-def _notes(row: Row) -> list[str]:
-    modes = row["metrics"]["time"].get("modes") if "time" in row["metrics"] else None
-    speeds = f" ({' and '.join(numbers.quantity(mode, 's') for mode in modes)})." if modes else "."
-    return [note.removesuffix(".") + speeds if "two modes" in note else note for note in row["notes"]]
-
-
-def _pair_lines(name: str, base: Row, head: Row, smoke: bool) -> Iterator[Line]:
-    def line(label: str, metric: str) -> Line:
-        new = head["metrics"].get(metric)
-        cells = [_figure(base["metrics"], metric), _figure(head["metrics"], metric), numbers.change(new) if new else ""]
-        return Line(label, [] if smoke else cells, *_judgement(metric, new, True), [])
-
-    main = line(name, main_metric(head if head["metrics"] else base))
-    details = _notes(head) + [
-        f"Base: {note}" for note in _notes(base) if not any(note[:20] == n[:20] for n in head["notes"])
-    ]
-    if base["status"] != "ok" and (base["status"], base["reason"]) != (head["status"], head["reason"]):
-        new = (base["reason"] or "").startswith("New: ")
-        details.insert(0, (base["reason"] or "").removeprefix("New: ") if new else f"Base: {base['reason']}")
-        failed = base["status"] in ("failed", "timeout")
-        main = main._replace(
-            verdict="new" if new else "BASE FAILED" if failed else "head only", tone="bad" if failed else "unsure"
-        )
-    if base["outputs"] == "differ":
-        details.append(f"Base: {base['outputs_reason']}")
-    yield _amend(main, head, details)
-    memory = head["metrics"].get("peak_memory")
-    if memory and memory["verdict"] in ("worse", "better") and len(head["metrics"]) > 1:
-        extra = line("  peak memory", "peak_memory")
-        yield extra._replace(tone="unsure") if head["accepted"] and extra.tone == "bad" else extra
-
-
-def _row_line(run: Run, name: str, row: Row, rates: list[str]) -> Line:
-    metrics = row["metrics"]
-    main_name = main_metric(row)
-    main, time, memory = metrics.get(main_name), metrics.get("time"), metrics.get("peak_memory")
-    cells = [
-        _figure(metrics, main_name) if main_name != "peak_memory" else "",
-        numbers.spread(time) if time else "",
-        numbers.quantity(time["p99"], "s") if time else "",
-        _figure(metrics, "peak_memory"),
-        *(_figure(metrics, rate).removesuffix(f" {_RATES[rate]}") for rate in rates),
-        numbers.change(main) if main else "",
-    ]
-    verdict, tone = _judgement(main_name, main, run.kind == "ab")
-    if memory and memory is not main and memory["verdict"] in ("worse", "better"):
-        word, memory_tone = _judgement("peak_memory", memory, run.kind == "ab")
-        verdict, tone = f"{verdict}, {word}", min(tone, memory_tone, key=_ORDER.index)
-    if row["variant"] != "default":
-        name = row["variant"] if run.kind == "measure" else f"{name} {row['variant']}"
-    return _amend(Line(name, [] if run.smoke else cells, verdict, tone, []), row, _notes(row))
+    lines, notes, metric = [], [], ""
+    for score in scores(run):
+        if score["cases"] > 1:
+            name, metric = "all" if run.is_pair else score["variant"], cases.NAMES.get(score["metric"], "time")
+            lines.append(line(name, score))
+            if 1 < len(score["groups"]) < score["cases"]:
+                parent = "" if run.is_pair else name
+                lines += [line(f"  {group}", own, parent) for group, own in score["groups"].items()]
+            notes += sentences.score_notes(score)
+    return Table([Column("cases"), Column(f"change in {metric}")], lines, "", "suite score"), list(dict.fromkeys(notes))

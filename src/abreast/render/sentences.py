@@ -1,9 +1,17 @@
 """The prose of a report."""
 
+import math
+
+from abreast.render import points
 from abreast.render.numbers import count, percent
-from abreast.results.run import Row, Run
+from abreast.render.tables import statistic
+from abreast.results.facts import HARDWARE, facts
+from abreast.results.points import lost_requests
+from abreast.results.run import Row, Run, main_metric
+from abreast.results.score import Score
 
 _NAMED = 2
+_LISTED = 5
 _ENDINGS = {
     "unfinished": "The run had not finished when this was saved.",
     "interrupted": "The run was interrupted. This is what had been measured.",
@@ -12,22 +20,42 @@ _ENDINGS = {
 
 
 def title(run: Run) -> str:
-    if run.kind != "ab":
-        return ""
-    return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
+    if run.is_test:
+        return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
+    subject = run.metadata.get("model") if run.kind == "load" else None
+    labels = [source.label for source in run.sources]
+    return subject or run.label or (", ".join(labels) if len(labels) <= _NAMED else count(len(labels), "run"))
+
+
+def caveats(run: Run) -> list[str]:
+    """What must be known before any figure is read."""
+    found = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
+    if run.kind == "compare":
+        found.append("Not measured side by side: the machine may have changed between the runs as well as the code.")
+    elif run.sources and not run.is_test:
+        found.append("Figures from different runs were not measured side by side.")
+    hardware = [name for name in HARDWARE if len({facts(part, {}).get(name) for part in run.sources} - {None}) > 1]
+    return found + ([f"The runs differ in {' and '.join(hardware)}."] if hardware else [])
+
+
+def machine(run: Run) -> str:
+    cores = run.machine.get("cores")
+    parts = [run.machine.get("cpu"), cores and f"{cores} cores", run.machine.get("gpu"), run.started[:10]]
+    return "" if run.kind == "compare" else ", ".join(map(str, filter(None, parts)))
 
 
 def environment(run: Run) -> str:
     """What ran: each fact once if the sides agree on it, and side by side if they do not."""
 
-    def told(facts: list[str]) -> str:
-        return facts[0] if len(set(facts)) == 1 else (" → " if len(facts) == 2 else " / ").join(facts)
+    def told(each: list[str]) -> str:
+        return each[0] if len(set(each)) == 1 else (" → " if len(each) == 2 else " / ").join(each)
 
     if not run.sides:
         return ""
     why = run.sides[0].get("environment")
-    parts = [f"Python {told([str(side.get('python_version')) for side in run.sides])}"]
-    parts[0] += f" from {why}" if why and why != "--python" else ""
+    parts = [] if run.tool == "abreast" else [f"Measured by {run.tool}"]
+    if all(pythons := [str(side.get("python_version") or "") for side in run.sides]):
+        parts.append(f"Python {told(pythons)}{f' from {why}' if why and why != '--python' else ''}")
     versions = [side.get("added_packages", {}) | side.get("versions", {}) for side in run.sides]
     for name in dict.fromkeys(name for side in versions for name in side):
         found = [side.get(name, "none") for side in versions]
@@ -42,6 +70,12 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
         return ""
     if run.smoke:
         return f"{count(len(groups), 'case')} ran without a fault."
+    if any(rows[-1]["verdict"] == "inconclusive" for rows in groups):
+        ends = [interval for rows in groups if (interval := rows[-1]["metrics"][main_metric(rows[-1])]["interval"])]
+        margins = sorted(math.sqrt(high / low) - 1 for low, high in ends)
+        typical = margins[len(margins) // 2] if len(margins) > len(groups) / 2 else None
+        hidden = f" A change of about {typical:.0%} could hide in the noise." if typical else ""
+        return f"{count(len(groups), 'case shows', 'cases show')} no change.{hidden}"
     thresholds = {rows[-1]["threshold"] for rows in groups}
     within = percent(thresholds.pop()) if len(thresholds) == 1 else "their thresholds"
     times = [row["metrics"]["time"] for rows in groups for row in rows if "time" in row["metrics"]]
@@ -51,7 +85,7 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
 
 
 def notes(run: Run, skipped: list[Row]) -> list[str]:
-    found = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
+    found = [f"{change['fact']} differs: {change['base']} → {change['head']}" for change in run.differences]
     found += run.notes
     ran = [row for row in run.rows if row["status"] == "ok" and not row["baseline"]]
     python_cases = [row for row in ran if not row["id"].startswith("command::")]
@@ -63,7 +97,10 @@ def notes(run: Run, skipped: list[Row]) -> list[str]:
     def excuse(case: str) -> str:
         return f". Accepted: {run.accepted[case]}" if case in run.accepted else ""
 
-    found += [f"Removed by the head: {case}{excuse(case)}" for case in run.removed]
+    found += [
+        f"{'Removed by the head' if run.kind == 'ab' else 'Only in the base'}: {case}{excuse(case)}"
+        for case in run.removed
+    ]
     for change in run.loosened:
         old, new = (_setting(change["setting"], value) for value in (change["base"], change["head"]))
         verb = "Loosened" if change["setting"] in ("threshold", "rtol", "atol") else "Changed"
@@ -98,11 +135,7 @@ def _by_reason(lead: str, cases: list[tuple[str, str | None]]) -> list[str]:
 
 def closing(run: Run, groups: list[list[Row]]) -> str:
     findings = {kind: len(set(ids)) for kind, ids in run.findings().items()}
-    failed = {
-        row["comparison"] if run.kind == "ab" else row["id"]
-        for row in run.rows
-        if row["status"] in ("failed", "timeout")
-    }
+    failed = {(row.get("source"), row["comparison"] if run.is_test else row["id"]) for row in run.failures}
     accepted = {
         row["id"] for row in run.rows if row["accepted"] and (row["verdict"] == "worse" or row["outputs"] == "differ")
     }
@@ -111,7 +144,7 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
         (findings["outputs"], "wrong output"),
         (len(failed), "failure"),
         (len(accepted), "accepted change"),
-        (findings["improvement"] if run.kind == "ab" else 0, "improvement"),
+        (findings["improvement"] if run.is_test else 0, "improvement"),
         (findings["inconclusive"], "inconclusive case"),
         (findings["removed"], "dropped case"),
         (findings["loosened"], "loosened check"),
@@ -119,17 +152,52 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
     parts = [count(number, noun) for number, noun in counts if number]
     if not any(row["status"] == "ok" for row in run.rows):
         lead = "Nothing was measured."
-    elif run.kind == "ab" and not run.compared:
+    elif run.is_test and not run.compared:
         lead = "No case ran on both sides, so nothing was compared."
-    elif run.smoke or run.kind != "ab":
+    elif run.kind == "load":
+        lead = _busiest(run.rows)
+    elif run.smoke or not run.is_test:
         lead = _fastest(groups[0]) if len(groups) == 1 and not run.smoke else ""
     else:
         sure = not any(number for number, _ in counts[:4])
         lead = ("No regression was shown." if findings["inconclusive"] else "No regressions.") if sure else ""
     text = f"{lead} {', '.join(parts)}{'.' if parts else ''}".strip()
-    if findings["inconclusive"] and run.ending == "complete" and run.kind != "measure":
+    if findings["inconclusive"] and run.kind == "compare":
+        bare = any(row["metrics"].get("time", {"interval": True})["interval"] is None for row in _heads(run))
+        text += " A single figure has no spread to judge by: give --drift, or folders of repeated runs." if bare else ""
+    elif findings["inconclusive"] and run.ending == "complete" and run.kind != "measure":
         text += " More --max-pairs or a wider --threshold may decide the rest."
     return text
+
+
+def _heads(run: Run) -> list[Row]:
+    return [row for row in run.rows if row["verdict"] == "inconclusive"]
+
+
+def _busiest(rows: list[Row]) -> str:
+    failed = sum(row["metrics"]["failed"]["value"] for row in rows if "failed" in row["metrics"])
+    losses = f" {count(round(failed), 'request')} failed." if failed else ""
+    clean = [row for row in rows if "output_throughput" in row["metrics"] and not lost_requests(row)]
+    if not clean:
+        return losses
+    best = max(clean, key=lambda row: row["metrics"]["output_throughput"]["value"])
+    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
+    where = f"{points.load(best)} with {points.lengths(best)}"
+    where += f", from {best['variant']}" if len({row["variant"] for row in rows}) > 1 else ""
+    lead = f"The highest output throughput{' without failures' if failed else ''} is" if len(rows) > 1 else "Output:"
+    return f"{lead} {speed} tokens/s, at {where}.{losses}"
+
+
+def score_notes(score: Score) -> list[str]:
+    """Which cases the score leaves out."""
+    names: dict[str, list[str]] = {}
+    for case, cause in score["missing"].items():
+        names.setdefault(cause, []).append(case.partition("::")[2] or case)
+    parts = [
+        f"{', '.join(own[:_LISTED])}{f' and {len(own) - _LISTED:,} more' * (len(own) > _LISTED)} ({cause})"
+        for cause, own in names.items()
+    ]
+    return [f"Not in the score: {'; '.join(parts)}."] if parts else []
 
 
 def _fastest(rows: list[Row]) -> str:

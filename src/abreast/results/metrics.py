@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from abreast.results import statistics
-from abreast.results.run import Metric
+from abreast.results.run import Metric, new_metric
 from abreast.results.statistics import Estimate, Question
 
 ByProcess = Mapping[int, float]
@@ -14,7 +16,7 @@ MEMORY_FLOOR = 2 << 20
 """Bytes. The kernel's count of resident memory is no finer than this, so smaller changes read `same`."""
 
 _SHORTEST = 1e-12  # keeps the logarithm of self-timed work that reports zero finite
-_PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
+_PERCENTILES = {"median": 50, "min": 0, "p25": 25, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 _RATES = {
     "items": ("items_per_s", "items/s", 1.0),
     "flops": ("gflop_per_s", "GFLOP/s", 1e9),
@@ -52,29 +54,21 @@ def time_metric(
         # The paired estimate of the mean, from which the machine's drift cancels as it does from the ratio.
         shift = statistics.center(list(logarithms(baseline).values())) + estimate.center - level
         level, low, high = level + shift, low + shift, high + shift
-    least, p25, median, p75, p90, p95, p99, most = np.percentile(seconds, _PERCENTILES).tolist()
     two = statistics.modes(list(times.values()))
-    return Metric(
-        unit="s",
-        better="lower",
-        mean=math.exp(level),
-        mean_interval=_exponentials(low, high),
-        median=median,
-        min=least,
-        p25=p25,
-        p75=p75,
-        p90=p90,
-        p95=p95,
-        p99=p99,
-        max=most,
-        stdev=float(np.std(seconds, ddof=len(seconds) > 1)),
-        calls=sum(calls),
-        processes=len(times),
-        modes=[statistics.center(mode) for mode in two] if two and min(map(len, two)) > 1 else None,
-        ratio=math.exp(estimate.center) if estimate else None,
-        interval=_exponentials(estimate.low, estimate.high) if estimate else None,
-        verdict=estimate.verdict if estimate else None,
-    )
+    metric = new_metric("s", mean=math.exp(level), **distribution(seconds), calls=sum(calls), processes=len(times))
+    metric["mean_interval"] = _exponentials(low, high)
+    metric["modes"] = [statistics.center(mode) for mode in two] if two and min(map(len, two)) > 1 else None
+    if estimate:
+        metric["ratio"], metric["verdict"] = math.exp(estimate.center), estimate.verdict
+        metric["interval"] = _exponentials(estimate.low, estimate.high)
+    return metric
+
+
+def distribution(values: ArrayLike) -> dict[str, Any]:
+    """The percentiles and the standard deviation, by their names in a Metric."""
+    array = np.asarray(values, float)
+    found = dict(zip(_PERCENTILES, np.percentile(array, list(_PERCENTILES.values())).tolist(), strict=True))
+    return found | {"stdev": float(np.std(array, ddof=array.size > 1))}
 
 
 def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estimate: Estimate | None) -> Metric:

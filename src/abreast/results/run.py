@@ -1,8 +1,9 @@
 """A Run: everything that was measured, in the one form that is printed, saved and opened again."""
 
+import math
 import os
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import msgspec
 
@@ -14,17 +15,24 @@ FORMAT = "abreast-run"
 VERSION = 1
 
 Agreement = Literal["match", "differ", "unchecked"]
+Direction = Literal["lower", "higher"]
 Use = Literal["kept", "warmup", "disturbed"]
 Ending = Literal["complete", "unfinished", "interrupted", "out of time"]
 Finding = Literal["regression", "outputs", "inconclusive", "improvement", "removed", "loosened"]
 DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs")
+DEFAULT_THRESHOLD = 0.02
+NO_VARIANT = "default"
+NEW = "New: "
+"""Starts the reason on the base's row of a case that only the head runs."""
+SEVERAL = "several"
+"""The kind of a combination of runs that do not fit one table."""
 
 
 class Metric(TypedDict):
     """A single `value`, or statistics. `ratio`, `interval` and `verdict` are None on the baseline's row."""
 
     unit: str
-    better: Literal["lower", "higher"]
+    better: Direction
     value: NotRequired[float]
     mean: NotRequired[float]
     mean_interval: NotRequired[list[float] | None]
@@ -35,10 +43,12 @@ class Metric(TypedDict):
     p90: NotRequired[float]
     p95: NotRequired[float]
     p99: NotRequired[float]
+    p999: NotRequired[float]
     max: NotRequired[float]
     stdev: NotRequired[float]
     calls: NotRequired[int]
     processes: NotRequired[int]
+    runs: NotRequired[int]  # repeated runs, pooled by `compare`
     consecutive_calls: NotRequired[int]
     modes: NotRequired[list[float] | None]
     ratio: float | None
@@ -62,10 +72,58 @@ class Row(TypedDict):
     threshold: float
     accepted: str | None
     notes: list[str]
+    benchmark: NotRequired[str]  # shared by cases that differ in their params alone, where the id does not tell
+    group: NotRequired[str]  # and `weight`: for the suite score
+    weight: NotRequired[float]
+    source: NotRequired[str]  # the label of the run that it came from, in a combination
+    code: NotRequired[str]  # changes with the benchmark's own code
+    estimated_lengths: NotRequired[bool]  # a load point's lengths are means, not what was asked for
+
+
+def new_row(name: str, metrics: dict[str, Metric], **fields: Any) -> Row:
+    """A row that stands alone, with no baseline and no check of its outputs, unless `fields` say otherwise."""
+    row = Row(
+        id=name,
+        case=name,
+        params={},
+        variant=NO_VARIANT,
+        status="ok",
+        reason=None,
+        metrics=metrics,
+        verdict=None,
+        outputs="unchecked",
+        outputs_reason=None,
+        comparison=name,
+        baseline=True,
+        threshold=DEFAULT_THRESHOLD,
+        accepted=None,
+        notes=[],
+    )
+    return cast(Row, row | fields)
+
+
+def new_metric(unit: str, better: Direction = "lower", **figures: Any) -> Metric:
+    """One that is compared with nothing. Figures that are None, NaN or infinite are left out."""
+    known = {
+        name: figure
+        for name, figure in figures.items()
+        if figure is not None and (not isinstance(figure, float) or math.isfinite(figure))
+    }
+    return cast(Metric, {"unit": unit, "better": better, **known, "ratio": None, "interval": None, "verdict": None})
 
 
 def main_metric(row: Row) -> str:
-    return next((name for name in ("value", "time", "peak_memory") if name in row["metrics"]), "time")
+    names = ("value", "time", "output_throughput", "peak_memory", *row["metrics"])
+    return next((name for name in names if name in row["metrics"]), "time")
+
+
+def figure(metric: Metric) -> float | None:
+    """The one number that stands for a metric."""
+    return metric.get("mean", metric.get("value", metric.get("median")))
+
+
+def benchmark_of(row: Row) -> str:
+    return row.get("benchmark") or row["id"].partition("[")[0]
 
 
 class Samples(TypedDict):
@@ -78,6 +136,7 @@ class Samples(TypedDict):
     process: list[int]
     round: list[int]
     use: list[Use]
+    source: NotRequired[str]
 
 
 class Loosened(TypedDict):
@@ -87,14 +146,23 @@ class Loosened(TypedDict):
     head: float | str | None
 
 
+class Difference(TypedDict):
+    fact: str
+    base: str
+    head: str
+
+
 class Run(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     kind: str
-    started: str
+    tool: str = "abreast"  # that measured it
+    label: str = ""  # of one of a combination's sources
+    started: str  # empty where another tool's file does not say
     seconds: float = 0.0
     smoke: bool = False
     revisions: bool = False  # the sides are versions of the code, not environments
+    side_by_side: bool = True  # its ratios come from sides that were measured in alternation
     ending: Ending = "unfinished"
     machine: dict[str, Any] = {}
     metadata: dict[str, str] = {}
@@ -104,11 +172,42 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     removed: list[str] = []
     loosened: list[Loosened] = []
     accepted: dict[str, str] = {}  # the reason, by id
+    differences: list[Difference] = []  # of machine and versions, between runs that were measured apart
+    sources: list["Run"] = []  # the runs that were combined into this one, less their rows and samples
     rows: list[Row] = []
     samples: list[Samples] = []
 
+    @property
+    def is_test(self) -> bool:
+        """Whether being worse than the baseline is a finding. Elsewhere it is merely a result."""
+        return self.kind in ("ab", "compare")
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether each case has a base and a head."""
+        return self.is_test and len(self.sides) == 2
+
+    def parts(self) -> list["Run"]:
+        """The runs that were combined into this one, or itself."""
+        parts = {run.label: msgspec.structs.replace(run, rows=[], samples=[]) for run in self.sources}
+        for row in self.rows if parts else ():
+            parts[row["source"]].rows.append(row)
+        for samples in self.samples if parts else ():
+            parts[samples["source"]].samples.append(samples)
+        return list(parts.values()) or [self]
+
+    def comparisons(self) -> list[list[Row]]:
+        """The rows, in the groups that were compared with each other."""
+        groups: dict[tuple[str | None, str], list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault((row.get("source"), row["comparison"]), []).append(row)
+        return list(groups.values())
+
     def findings(self) -> dict[Finding, list[str]]:
         """The ids behind each kind of finding. Accepted changes are left out."""
+        if self.sources:
+            each = [part.findings() for part in self.parts()]
+            return {kind: [case for found in each for case in found[kind]] for kind in each[0]}
         found: dict[Finding, list[str]] = {
             "regression": [],
             "outputs": [],
@@ -118,7 +217,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
             "loosened": [change["case"] for change in self.loosened if change["case"] not in self.accepted],
         }
         kinds: dict[Verdict | None, Finding] = {"inconclusive": "inconclusive", "better": "improvement"}
-        if self.kind == "ab":  # elsewhere a slower variant is a result, not a fault
+        if self.is_test:
             kinds["worse"] = "regression"
         for row in self.rows:
             if row["accepted"] is None and row["variant"] != self._past():
@@ -137,7 +236,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
 
     def _past(self) -> str | None:
         """The variant whose faults a pull request is not to blame for."""
-        return "base" if self.kind == "ab" else None
+        return "base" if self.is_test else None
 
     @property
     def compared(self) -> bool:
@@ -149,19 +248,27 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
         return bool(ran[0] & ran[1])
 
     @property
+    def failures(self) -> list[Row]:
+        """The rows that failed or timed out. Between saved runs, only what has begun to fail counts."""
+        failed = [row for row in self.rows if row["status"] in ("failed", "timeout")]
+        before = {row["id"] for row in failed if row["baseline"] and self.kind == "compare"}
+        return [row for row in failed if row["id"] not in before]
+
+    @property
     def exit_status(self) -> int:
         """What the command exits with: 0, 1 for a finding, or 3 if a case failed or nothing ran."""
-        statuses = {row["status"] for row in self.rows}
-        if statuses & {"failed", "timeout"} or "ok" not in statuses:
+        if self.failures or not any(row["status"] == "ok" for row in self.rows):
             return 3
-        if self.kind == "ab" and not self.revisions and not self.compared:
+        if self.is_test and not self.revisions and not self.compared:
             return 3
         findings = self.findings()
         return int(any(findings[kind] for kind in self.fail_on))
 
     def to_dict(self) -> dict[str, Any]:
         """Exactly what `--format json` prints."""
-        return msgspec.to_builtins(self)  # type: ignore[no-any-return]
+        from abreast.results.store import document
+
+        return msgspec.to_builtins(document(self))  # type: ignore[no-any-return]
 
     def to_pandas(self) -> Any:
         """The rows as a flat table, with columns such as `params.seq` and `time.mean`."""

@@ -18,7 +18,7 @@ MAX_PAIRS = 24
 FALSE_ALARM_RATE = 0.01
 """For a whole run, however many comparisons it makes."""
 
-_INTERVAL_TAIL = 0.008  # each tail at one look, which leaves 95% coverage at the look that stops
+INTERVAL_TAIL = 0.008  # each tail at one look, which leaves 95% coverage at the look that stops
 _FIRST_LOOKS = 12  # those from the fifth on spend an eleventh of a comparison's risk each; later ones, ever less
 _OVERTIME = 2.5  # times the usual number of pairs, for what looks like a change
 
@@ -64,7 +64,7 @@ def _standard_error(values: Sequence[float]) -> tuple[float, int]:
 
 
 @cache
-def _student(freedom: int, tail: float) -> float:
+def student(freedom: int, tail: float) -> float:
     from scipy.special import stdtrit
 
     return -float(stdtrit(freedom, tail))
@@ -86,7 +86,7 @@ def interval(values: Sequence[float]) -> tuple[float, float, float]:
     if len(values) < 2:
         return middle, -math.inf, math.inf
     error, freedom = _standard_error(values)
-    margin = _student(freedom, _INTERVAL_TAIL) * error
+    margin = student(freedom, INTERVAL_TAIL) * error
     return middle, middle - margin, middle + margin
 
 
@@ -107,7 +107,7 @@ def _surely_changed(differences: Sequence[float], middle: float, risk: float) ->
     agreeing = sum(difference / middle > 1 / 3 for difference in differences)
     tail = risk / 2
     spent = tail / 11 / max(1, len(differences) / _FIRST_LOOKS) ** 2
-    return abs(middle) > _student(freedom, spent) * error and _by_two_speeds(len(differences), agreeing) < tail / 2
+    return abs(middle) > student(freedom, spent) * error and _by_two_speeds(len(differences), agreeing) < tail / 2
 
 
 def fewest_pairs(risk: float) -> int:

@@ -3,18 +3,15 @@
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from abreast.results.run import FORMAT, VERSION, Run
-from abreast.worker.errors import UsageError
+from abreast.results.combination import sections
+from abreast.results.run import Run
+from abreast.results.score import scores
 
 FOLDER = ".abreast"
-
-
-class _Heading(msgspec.Struct):
-    format: object = None
-    version: object = None
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -33,8 +30,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def document(run: Run) -> dict[str, Any]:
+    """The run with its scores, which follow from its rows and so are never read back."""
+    fields = msgspec.structs.asdict(run)
+    bulk = {name: fields.pop(name) for name in ("rows", "samples")}
+    return fields | {"scores": [score for section in sections(run) for score in scores(section)]} | bulk
+
+
 def encode(run: Run) -> bytes:
-    return msgspec.json.encode(run) + b"\n"
+    return msgspec.json.encode(document(run)) + b"\n"
 
 
 def new_path(root: Path, run: Run) -> Path:
@@ -45,23 +49,3 @@ def new_path(root: Path, run: Run) -> Path:
         ignore.write_text("*\n")
     stamp = run.started[:19].replace("-", "").replace(":", "")
     return runs / f"{stamp}-{run.kind}-{secrets.token_hex(3)}.json"
-
-
-def open_run(path: str | os.PathLike[str]) -> Run:
-    """Read a run that abreast saved or printed as JSON."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        heading = msgspec.json.decode(text, type=_Heading)
-        if heading.format == FORMAT and heading.version == VERSION:
-            return msgspec.json.decode(text, type=Run)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not a whole abreast run: {error}.") from None
-    if heading.format != FORMAT:
-        raise UsageError(f"{path} is not an abreast run: it lacks the format name {FORMAT!r}.")
-    raise UsageError(
-        f"{path} has format version {heading.version!r}, and this abreast reads {VERSION}. Upgrade abreast."
-    )

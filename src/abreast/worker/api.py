@@ -61,6 +61,8 @@ class Benchmark(NamedTuple):
     timeout: float | None
     rtol: float | None
     atol: float | None
+    group: str | None
+    weight: float | None
 
 
 @overload
@@ -78,6 +80,8 @@ def benchmark(
     timeout: float | str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    group: str | None = None,
+    weight: float | None = None,
 ) -> Callable[[F], F]: ...
 
 
@@ -86,6 +90,7 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
 
     `params` say which problem, and make one case for each combination. `variants` say which way, and are
     compared side by side with the first as the baseline. `knobs` keep the function's default unless set.
+    `group` and `weight` place each of its cases in the suite score.
     """
     if unknown := sorted(options.keys() - set(Benchmark._fields)):
         raise UsageError(f"@benchmark has no option {unknown[0]!r}. {suggest(unknown[0], Benchmark._fields)}")
@@ -97,8 +102,10 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
         constraint=options.get("constraint"),
         threshold=None if threshold is None else units.fraction(threshold),
         timeout=None if timeout is None else units.duration(timeout, "timeout"),
-        rtol=_tolerance(options.get("rtol"), "rtol"),
-        atol=_tolerance(options.get("atol"), "atol"),
+        rtol=amount(options.get("rtol"), "rtol"),
+        atol=amount(options.get("atol"), "atol"),
+        group=str(options["group"]) if options.get("group") else None,
+        weight=amount(options.get("weight"), "weight"),
     )
 
     def mark(target: F) -> F:
@@ -125,7 +132,7 @@ def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
     return axes
 
 
-def _tolerance(given: float | None, option: str) -> float | None:
+def amount(given: float | None, option: str) -> float | None:
     if given is not None and not (isinstance(given, (int, float)) and 0 <= given < math.inf):
         raise UsageError(f"{option} cannot be {given!r}. Give a number that is zero or more.")
     return None if given is None else float(given)

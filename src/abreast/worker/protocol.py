@@ -66,6 +66,8 @@ class CaseInfo(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     settable: tuple[str, ...] = ()
+    group: str | None = None
+    weight: float | None = None
 
 
 class Failure(NamedTuple):

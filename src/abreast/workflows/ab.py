@@ -11,10 +11,11 @@ from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import Interpreter, named_interpreter, project_interpreter
 from abreast.engine.sides.prepare import Preparer
 from abreast.engine.sides.requirements import parse_env
-from abreast.results.run import Run
+from abreast.results.run import NEW, Run
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Failure, Listing
 from abreast.worker.redaction import redact
+from abreast.worker.suites.case import distinct
 from abreast.workflows.recorder import Observer
 from abreast.workflows.run import Paths
 from abreast.workflows.session import Session, whole_file
@@ -65,7 +66,7 @@ def ab(
             session.recorder.heading.notes.append("Two of the sides come to the same interpreter and packages.")
         crew = session.crew(sides, suite)
         listings = session.discover(crew, sides)
-        variants = ["base", "head"] if len(sides) == 2 else _distinct([request.label for request in requests])
+        variants = ["base", "head"] if len(sides) == 2 else distinct([request.label for request in requests])
         contests = _contests(session, listings, variants, revisions)
         if changes:
             changes.record(listings)
@@ -123,13 +124,6 @@ def _environments(
     return requests
 
 
-def _distinct(labels: list[str]) -> list[str]:
-    return [
-        f"{text}#{count}" if (count := labels[: place + 1].count(text)) > 1 else text
-        for place, text in enumerate(labels)
-    ]
-
-
 def _contests(session: Session, listings: list[Listing], variants: list[str], revisions: bool) -> list[Contest]:
     """One for each case that any side has, and one for each file that no side could import."""
     cases: dict[str, CaseInfo] = {}
@@ -143,7 +137,9 @@ def _contests(session: Session, listings: list[Listing], variants: list[str], re
         lanes = []
         for slot, variant in enumerate(variants):
             is_base = slot == 0 and (revisions or (len(variants) == 2 and bool(known[0])))
-            absent = Failure("skipped", "New: The base has no such case." if is_base else "This side has no such case.")
+            absent = Failure(
+                "skipped", f"{NEW}The base has no such case." if is_base else "This side has no such case."
+            )
             failure = None if case.id in known[slot] else listings[slot].failures.get(case.file, absent)
             lanes.append(Lane(slot, case, case.name, variant, failure, optional=is_base))
         if not (revisions and case.id not in known[1] and case.file not in listings[1].failures):  # else: removed

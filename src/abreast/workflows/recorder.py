@@ -13,7 +13,7 @@ from abreast.engine import machine, rows
 from abreast.engine.contest import Contest
 from abreast.engine.crew import Crew, OutOfTime
 from abreast.engine.engine import Budget, Engine, Progress
-from abreast.results import store
+from abreast.results import score, store
 from abreast.results.run import Ending, Interrupted, Run
 from abreast.workflows.settings import Settings
 
@@ -85,6 +85,7 @@ class Recorder:
         made = [row for c in self._contests for row in rows.rows(c, self._settings.smoke, _UNREACHED[ending])]
         for row in made:
             row["accepted"] = None if row["baseline"] else self.heading.accepted.get(row["id"])
+        score.weigh(made, self._settings.weights)
         sides = [dict(side) for side in self.heading.sides]
         lanes = [lane for contest in self._contests for lane in contest.lanes]
         for lane in lanes:

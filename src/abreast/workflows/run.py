@@ -7,12 +7,11 @@ from typing import Any
 from abreast.engine.contest import Lane
 from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
-from abreast.results.run import Run
+from abreast.results.run import NO_VARIANT, Run
 from abreast.workflows.recorder import Observer
 from abreast.workflows.session import Session, whole_file
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
-NO_VARIANT = "default"
 
 
 def run(

@@ -16,6 +16,7 @@ from abreast.engine.sides.side import Side
 from abreast.engine.suite import Suite, find_suite
 from abreast.engine.supervisor import Supervisor
 from abreast.results.run import Run
+from abreast.results.score import check_weights
 from abreast.worker.errors import AbreastError, UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Listing, Load
 from abreast.workflows.place import locate
@@ -103,6 +104,7 @@ class Session:
             if not any(text in case.id for case in cases):
                 names = {case.name.partition("[")[0] for case in cases}
                 raise UsageError(f"-k {text!r} selects no case. {suggest(text, names)}")
+        check_weights(self.settings.weights, [case.id for case in cases])
         settable = {name for case in cases for name in case.settable}
         for name in [*self.settings.set, *(["device"] if self.settings.device else [])]:
             if name not in settable:

@@ -10,8 +10,9 @@ import platformdirs
 
 from abreast.engine.sides.project import read_pyproject
 from abreast.results import statistics
-from abreast.results.run import DEFAULT_FAIL_ON, Finding
+from abreast.results.run import DEFAULT_FAIL_ON, DEFAULT_THRESHOLD, Finding
 from abreast.worker import units
+from abreast.worker.api import amount
 from abreast.worker.errors import UsageError, suggest
 
 
@@ -20,7 +21,7 @@ class Settings(NamedTuple):
     select: Sequence[str] = ()
     command: Sequence[str] = ()
     smoke: bool = False
-    threshold: float = 0.02
+    threshold: float = DEFAULT_THRESHOLD
     timeout: float | None = None
     max_time: float | None = None
     max_pairs: int = statistics.MAX_PAIRS
@@ -29,6 +30,7 @@ class Settings(NamedTuple):
     device: str | None = None
     metadata: Mapping[str, Any] = {}
     fail_on: Sequence[Finding] = DEFAULT_FAIL_ON
+    weights: Mapping[str, float] = {}
     pytest_args: Sequence[str] = ()
     build: str | bool = True
     project: str | None = None
@@ -125,6 +127,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "device": _text,
     "metadata": _TABLE,
     "fail_on": _findings,
+    "weights": lambda value, name: {str(text): amount(weight, name) for text, weight in _TABLE(value, name).items()},
     "build": _of_type(str, bool, wanted="a command, or false"),
     "project": _text,
     "cache_dir": _text,

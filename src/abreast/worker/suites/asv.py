@@ -25,7 +25,7 @@ from abreast.worker.exercise import Job
 from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
 from abreast.worker.suites.case import Case, Ended, Hold, case_name, combinations
 
-_METRICS: dict[str, Literal["time", "peak_memory", "value"]] = {
+METRICS: dict[str, Literal["time", "peak_memory", "value"]] = {
     "time": "time",
     "timeraw": "time",
     "peakmem": "peak_memory",
@@ -77,12 +77,16 @@ def _hooks(sources: list[Any], name: str) -> list[Callable[..., Any]]:
     return [hook for hook in found if callable(hook)]
 
 
+def kind_of(name: str) -> str | None:
+    """`time`, `timeraw`, `peakmem`, `mem` or `track`, by a benchmark's dotted name."""
+    match = _NAME.match(name.rpartition(".")[2])
+    return (match[1] or match[2]).lower() if match else None
+
+
 def _expand(file: SuiteFile, load: Load, name: str, function: Any, found: Found) -> Iterator[Case]:
     name = getattr(function, "benchmark_name", name)
-    match = _NAME.match(name.rpartition(".")[2])
-    if not match or getattr(function, "skip_benchmark", False):
+    if not (kind := kind_of(name)) or getattr(function, "skip_benchmark", False):
         return
-    kind = (match[1] or match[2]).lower()
     sources = found.sources()
     params = list(_attribute(sources, "params", []))
     if params and not isinstance(params[0], (tuple, list)):
@@ -96,7 +100,7 @@ def _expand(file: SuiteFile, load: Load, name: str, function: Any, found: Found)
     for chosen in combinations(name, dict(zip(names, map(list, params), strict=True))):
         full_name = case_name(name, chosen)
         plain = {key: choice.plain for key, choice in chosen.items()}
-        info = CaseInfo(f"{file.label}::{full_name}", full_name, file.label, plain, full_name, None, _METRICS[kind])
+        info = CaseInfo(f"{file.label}::{full_name}", full_name, file.label, plain, full_name, None, METRICS[kind])
         values = tuple(choice.value for choice in chosen.values())
         yield Case(info._replace(timeout=timeout), partial(_run, found, kind, values, load.scratch))
 

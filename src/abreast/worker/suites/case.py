@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from abreast.worker import tensors
@@ -82,15 +82,19 @@ def label(value: Any) -> str:
     return text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…"
 
 
-def choices(values: Sequence[Any]) -> list[Choice]:
-    """The values with labels that tell them apart."""
+def distinct(names: Iterable[str]) -> list[str]:
+    """A name that comes again becomes `name#2`."""
     seen: Counter[str] = Counter()
     found = []
-    for value in values:
-        text = label(value)
-        seen[text] += 1
-        found.append(Choice(value, text if seen[text] == 1 else f"{text}#{seen[text]}"))
+    for name in names:
+        seen[name] += 1
+        found.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
     return found
+
+
+def choices(values: Sequence[Any]) -> list[Choice]:
+    """The values with labels that tell them apart."""
+    return list(map(Choice, values, distinct(map(label, values))))
 
 
 def combinations(name: str, axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Choice]]:

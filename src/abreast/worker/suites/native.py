@@ -73,6 +73,8 @@ def _expand(
             rtol=spec.rtol,
             atol=spec.atol,
             settable=tuple(settable),
+            group=spec.group,
+            weight=spec.weight,
         )
         yield Case(info, partial(_run, function, values))
 

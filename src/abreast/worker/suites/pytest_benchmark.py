@@ -111,7 +111,8 @@ class Plugin:
         file, name = self._labels[str(test.path)], without_own_folders(test.nodeid.partition("::")[2])
         given = getattr(getattr(test, "callspec", None), "params", {})
         params = {key: plain(value, label(value)) for key, value in given.items()}
-        return CaseInfo(f"{file}::{name}", name, file, params, name)
+        group = getattr(test.get_closest_marker("benchmark"), "kwargs", {}).get("group")
+        return CaseInfo(f"{file}::{name}", name, file, params, name, group=group and str(group))
 
     def _run(self, test: Any, hold: Hold) -> None:
         if test in self._deselected:

@@ -1,0 +1,137 @@
+"""The lines of a table of cases: one for a base and its head, or one for each variant."""
+
+from collections.abc import Iterator, Sequence
+
+from abreast.render import numbers
+from abreast.render.tables import SHARE, TONES, Cell, Column, Line, Tone, change, statistic
+from abreast.results.metrics import MEMORY_FLOOR
+from abreast.results.run import NEW, NO_VARIANT, Metric, Row, Run, main_metric
+
+PAIR_COLUMNS = (Column("base"), Column("head"), Column("change"))
+NAMES = {
+    "peak_memory": "peak memory",
+    "device_memory": "device memory",
+    "output_throughput": "output throughput",
+    "ttft": "TTFT",
+    "tpot": "TPOT",
+}
+_WORDS = {
+    **dict.fromkeys(("time", "ttft", "tpot", "output_throughput"), ("slower", "faster")),
+    **dict.fromkeys(("peak_memory", "device_memory"), ("more memory", "less memory")),
+}
+_MORE = {
+    "peak_memory": Column("memory", rank=3),
+    "device_memory": Column("device memory", rank=3),
+    "cpu_time": Column("CPU time", rank=6),
+    "build_time": Column("build", rank=5),
+    "items_per_s": Column("items", rank=2),
+    "gflop_per_s": Column("compute", "GFLOP/s", rank=1),
+    "gb_per_s": Column("bandwidth", "GB/s", rank=2),
+}
+
+
+def figure_cell(metrics: dict[str, Metric], name: str, in_unit: str = "") -> Cell:
+    cell = statistic(metrics.get(name), None, in_unit)
+    if name == "peak_memory" and cell.value is not None and cell.value < MEMORY_FLOOR:
+        return cell._replace(text=f"<{MEMORY_FLOOR >> 20} MiB")
+    return cell
+
+
+def judgement(name: str, metric: Metric | None, faults: bool) -> tuple[str, Tone]:
+    """`faults`: whether being worse is a finding, or merely a result."""
+    verdict = metric["verdict"] if metric else None
+    worse, better = _WORDS.get(name, ("higher", "lower"))
+    if verdict == "worse":
+        return worse, "bad" if faults else "plain"
+    if verdict == "better":
+        return better, "good"
+    return verdict or "", "unsure" if verdict == "inconclusive" else "plain"
+
+
+def amend(line: Line, row: Row, details: list[str]) -> Line:
+    """Add what outranks a row's timing: a failure, a wrong output, or an acceptance."""
+    if row["status"] != "ok":
+        word = {"failed": "FAILED", "timeout": "TIMED OUT"}.get(row["status"], row["status"])
+        line = line._replace(verdict=word, tone="bad" if word.isupper() else "unsure")
+        details = [row["reason"] or "", *details]
+    if row["outputs"] == "differ":
+        line = line._replace(verdict="OUTPUT DIFFERS", tone="bad") if row["status"] == "ok" else line
+        details = [row["outputs_reason"] or "", *details]
+    if row["accepted"] and row["status"] == "ok" and (row["verdict"] == "worse" or row["outputs"] == "differ"):
+        line = line._replace(verdict=f"{line.verdict.lower()}, accepted", tone="unsure")
+        details = [*details, f"Accepted: {row['accepted']}"]
+    return line._replace(details=list(dict.fromkeys(filter(None, details))))
+
+
+def _notes(row: Row) -> list[str]:
+    modes = row["metrics"]["time"].get("modes") if "time" in row["metrics"] else None
+    speeds = f" ({' and '.join(numbers.quantity(mode, 's') for mode in modes)})." if modes else "."
+    return [note.removesuffix(".") + speeds if "two modes" in note else note for note in row["notes"]]
+
+
+def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
+    """The main metric's, then one for each other metric that has something to say."""
+
+    def line(label: str, metric: str) -> Line:
+        new = head["metrics"].get(metric)
+        cells = [figure_cell(row["metrics"], metric) for row in (base, head)]
+        cells.append(change(new["ratio"], new["interval"]) if new else Cell())
+        return Line(label, cells, *judgement(metric, new, True))
+
+    first = main_metric(head if head["metrics"] else base)
+    main = line(name, first)
+    details = _notes(head) + [
+        f"Base: {note}" for note in _notes(base) if not any(note[:20] == n[:20] for n in head["notes"])
+    ]
+    if base["status"] != "ok" and (base["status"], base["reason"]) != (head["status"], head["reason"]):
+        new = (base["reason"] or "").startswith(NEW)
+        details.insert(0, (base["reason"] or "").removeprefix(NEW) if new else f"Base: {base['reason']}")
+        failed = base["status"] in ("failed", "timeout") and run.kind == "ab"
+        main = main._replace(
+            verdict="new" if new else "BASE FAILED" if failed else "head only", tone="bad" if failed else "unsure"
+        )
+    if base["outputs"] == "differ":
+        details.append(f"Base: {base['outputs_reason']}")
+    main = amend(main, head, details)
+    failed_before = run.kind == "compare" and {base["status"], head["status"]} <= {"failed", "timeout"}
+    yield main._replace(verdict="failed in both", tone="unsure") if failed_before else main
+    for other, metric in head["metrics"].items():
+        if other != first and (metric["verdict"] in ("worse", "better") or other in ("ttft", "tpot")):
+            extra = line(f"  {NAMES.get(other, other)}", other)._replace(parent=name)
+            yield extra._replace(tone="unsure") if head["accepted"] and extra.tone == "bad" else extra
+
+
+def row_columns(run: Run) -> list[Column]:
+    """A figure that is not a mean is headed as what it is."""
+    mains = [metric for row in run.rows if (metric := row["metrics"].get(main_metric(row)))]
+    heading = "mean" if all("mean" in metric for metric in mains if metric["unit"] == "s") else "result"
+    statistics = [Column("±"), Column("median", rank=7), Column("stdev", rank=4), Column("p99", rank=4)]
+    return [Column("run", is_text=True), Column(heading), *statistics, *_MORE.values(), Column("change")]
+
+
+def row_line(run: Run, name: str, row: Row, source: str) -> Line:
+    metrics = row["metrics"]
+    main_name = main_metric(row)
+    main, time, memory = metrics.get(main_name), metrics.get("time"), metrics.get("peak_memory")
+    margin = numbers.relative_margin(time) if time else None
+    cells: Sequence[Cell] = [
+        Cell(source),
+        figure_cell(metrics, main_name) if main_name not in _MORE else Cell(),
+        Cell(numbers.spread(margin), margin, SHARE) if margin is not None else Cell(),
+        statistic(time, "median") if time and "mean" in time else Cell(),
+        statistic(time, "stdev") if margin is None else Cell(),
+        statistic(time, "p99"),
+        *(figure_cell(metrics, more, column.unit) for more, column in _MORE.items()),
+        change(main["ratio"], main["interval"]) if main else Cell(),
+    ]
+    verdict, tone = judgement(main_name, main, run.is_test)
+    if memory and memory is not main and memory["verdict"] in ("worse", "better"):
+        word, memory_tone = judgement("peak_memory", memory, run.is_test)
+        verdict, tone = f"{verdict}, {word}", min(tone, memory_tone, key=TONES.index)
+    return amend(Line(row_name(run, name, row), cells, verdict, tone), row, _notes(row))
+
+
+def row_name(run: Run, name: str, row: Row) -> str:
+    if row["variant"] == NO_VARIANT or run.is_pair:
+        return name
+    return row["variant"] if run.kind == "measure" else f"{name} {row['variant']}"

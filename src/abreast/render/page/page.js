@@ -1,0 +1,240 @@
+"use strict";
+// Draws the charts of render/charts.py and render/samples.py, and makes the tables sort and filter.
+
+const CONFIG = {
+  responsive: true,
+  displaylogo: false,
+  showSendToCloud: false, // Plotly's default offers to upload the chart
+  modeBarButtons: [["toImage", "resetScale2d"]],
+};
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const seriesColour = (place) => colour("series").split(" ")[place % 8];
+// Plotly reads tags in any text, links among them.
+const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const shortened = (text, most) => (text.length > most ? `${text.slice(0, most / 2 - 1)}…${text.slice(-most / 2)}` : text);
+
+function axis(title, logarithmic, more = {}) {
+  return {
+    title: { text: inert(title), standoff: 8 },
+    type: logarithmic ? "log" : "linear",
+    automargin: true,
+    gridcolor: colour("rule"),
+    zeroline: false,
+    exponentformat: "none",
+    separatethousands: true,
+    minorloglabels: "complete",
+    ...more,
+  };
+}
+
+// Plotly would label each of 1 to 9 in every decade, one over another.
+const sparse = (logarithmic, values) =>
+  logarithmic ? { dtick: Math.max(...values) < 3000 * Math.min(...values) ? "D2" : 1 } : { rangemode: "tozero" };
+
+function draw(element, traces, layout) {
+  const font = { color: colour("ink"), family: getComputedStyle(document.body).fontFamily, size: 12 };
+  const common = {
+    font,
+    height: 320,
+    margin: { l: 10, r: 16, t: 10, b: 10 },
+    paper_bgcolor: colour("paper"),
+    plot_bgcolor: colour("paper"),
+    hovermode: "closest",
+    showlegend: traces.some((trace) => trace.name && trace.showlegend !== false),
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+  };
+  element.style.height = `${layout.height ?? common.height}px`;
+  Plotly.react(element, traces, { ...common, ...layout }, CONFIG);
+}
+
+function errors(points, shade) {
+  return {
+    array: points.map((point) => (point.interval ? point.interval[1] - point.y : null)),
+    arrayminus: points.map((point) => (point.interval ? point.y - point.interval[0] : null)),
+    color: shade,
+    thickness: 1.5,
+    width: 3,
+  };
+}
+
+// A ratio's axis is logarithmic, so that twice and half look alike, but it is read as a change.
+function ratioAxis(points) {
+  const reach = (end) => Math.max(0.02, ...points.map((point) => end * Math.log10(point.y)));
+  const extent = (end, side) => {
+    const ends = points.map((point) => end * Math.log10(point.interval?.[side] || point.y));
+    return Math.min(Math.max(reach(end), ...ends), reach(end) + 0.3);
+  };
+  const [low, high] = [-extent(-1, 0), extent(1, 1)];
+  const span = high - low;
+  const step = [0.01, 0.02, 0.05, 0.1].find((size) => span * 2.3 < size * 10);
+  const ticks = step
+    ? Array.from({ length: 41 }, (_, place) => 1 + (place - 20) * step)
+    : span < 1.3
+      ? [0.05, 0.1, 0.2, 0.33, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20]
+      : Array.from({ length: 13 }, (_, place) => 10 ** (place - 6)).flatMap((ten) => (span < 4 ? [ten, 2 * ten, 5 * ten] : [ten]));
+  const label = (ratio) => {
+    const percent = Math.round((ratio - 1) * 100);
+    if (ratio >= 2 || ratio < 0.1) return `${+ratio.toPrecision(2)}×`;
+    return percent ? `${percent > 0 ? "+" : "−"}${Math.abs(percent)}%` : "0";
+  };
+  const tickvals = ticks.filter((tick) => tick > 0);
+  return axis("", true, { range: [low - span / 20, high + span / 20], tickvals, ticktext: tickvals.map(label) });
+}
+
+function drawRows(element, chart) {
+  const points = chart.series[0].points.map((point, place) => ({ ...point, place }));
+  const isForest = chart.kind === "forest";
+  const traces = [...new Set(points.map((point) => point.tone))].map((tone) => {
+    const own = points.filter((point) => point.tone === tone);
+    const shade = isForest ? colour(tone) : seriesColour(0);
+    return {
+      mode: "markers",
+      x: own.map((point) => point.y),
+      y: own.map((point) => point.place),
+      error_x: errors(own, shade),
+      marker: { color: shade, size: 8 },
+      hoverinfo: "text",
+      hovertext: own.map((point) => `${inert(point.label)}<br>${inert(point.text)}`),
+    };
+  });
+  const room = Math.max(16, Math.min(60, 2 * Math.floor(element.clientWidth / 32)));
+  draw(element, traces, {
+    height: 60 + 24 * points.length,
+    xaxis: isForest ? ratioAxis(points) : axis(chart.y.title, chart.y.logarithmic, sparse(chart.y.logarithmic, points.map((point) => point.y))),
+    yaxis: axis("", false, {
+      range: [points.length - 0.4, -0.6],
+      tickvals: points.map((point) => point.place),
+      ticktext: points.map((point) => inert(shortened(point.label, room))),
+      ticklabelstandoff: 8,
+      showgrid: !isForest,
+      fixedrange: true,
+    }),
+    shapes: isForest ? [{ type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: colour("faint"), width: 1 } }] : [],
+  });
+}
+
+function drawLines(element, chart) {
+  const traces = chart.series.map(({ name, points }, place) => ({
+    name: inert(shortened(name, 60)),
+    showlegend: name !== "time",
+    mode: "lines+markers",
+    x: points.map((point) => point.x),
+    y: points.map((point) => point.y),
+    error_y: errors(points, seriesColour(place)),
+    line: { color: seriesColour(place), width: 2 },
+    hoverinfo: "text",
+    hovertext: points.map((point) => `${inert(name)}<br>${inert(point.text)}`),
+  }));
+  const sizes = [...new Set(traces.flatMap((trace) => trace.x))];
+  const ticks = sizes.length <= 12 && chart.x.logarithmic ? { tickvals: sizes, ticktext: sizes.map(String) } : {};
+  draw(element, traces, {
+    xaxis: axis(chart.x.title, chart.x.logarithmic, ticks),
+    yaxis: axis(chart.y.title, chart.y.logarithmic, sparse(chart.y.logarithmic, traces.flatMap((trace) => trace.y))),
+  });
+}
+
+function drawDistribution(element, plots) {
+  const { low, high, logarithmic, lanes } = plots;
+  const edge = (share) => (logarithmic ? low * (high / low) ** share : low + (high - low) * share);
+  const traces = lanes.map(({ name, counts, total }, place) => ({
+    name: inert(shortened(name, 40)),
+    mode: "lines",
+    x: [low, ...counts.map((_, bin) => edge(bin / counts.length)), high],
+    y: [0, ...counts.map((count) => count / total), 0],
+    line: { color: seriesColour(place), shape: "hv", width: 1.5 },
+    fill: "tozeroy",
+    opacity: 0.8,
+    hoverinfo: "x+y",
+  }));
+  draw(element, traces, {
+    xaxis: axis(`time (${plots.unit})`, logarithmic),
+    yaxis: axis("share of samples", false, { tickformat: ".0%", rangemode: "tozero" }),
+  });
+  const total = lanes.reduce((sum, lane) => sum + lane.total, 0);
+  const beyond = total - lanes.flatMap((lane) => lane.counts).reduce((sum, count) => sum + count, 0);
+  element.nextElementSibling.textContent =
+    `${total.toLocaleString("en")} samples.` + (beyond ? ` The slowest ${beyond.toLocaleString("en")} lie beyond the right edge.` : "");
+}
+
+function drawOrder(element, plots) {
+  const traces = plots.lanes.flatMap(({ name, places, times, aside }, place) =>
+    ["circle", "circle-open"].map((symbol, isAside) => {
+      const own = (values) => values.filter((_, sample) => aside.includes(sample) === Boolean(isAside));
+      return {
+        name: inert(shortened(name, 40)),
+        showlegend: !isAside,
+        mode: "markers",
+        x: own(places),
+        y: own(times),
+        marker: { color: seriesColour(place), size: times.length > 200 ? 4 : 6, opacity: 0.7, symbol },
+        hoverinfo: "x+y",
+      };
+    }),
+  );
+  const times = plots.lanes.flatMap((lane) => lane.times);
+  const isWide = Math.min(...times) > 0 && Math.max(...times) > 10 * Math.min(...times);
+  draw(element, traces, { xaxis: axis("sample", false), yaxis: axis(`time (${plots.unit})`, isWide, isWide ? sparse(true, times) : {}) });
+  const some = `${times.length.toLocaleString("en")} of ${plots.taken.toLocaleString("en")}: evenly spaced, and the slowest.`;
+  const rings = "Rings are warm-up or disturbed samples.";
+  const captions = [times.length < plots.taken && some, plots.lanes.some((lane) => lane.aside.length) && rings];
+  element.nextElementSibling.textContent = captions.filter(Boolean).join(" ");
+}
+
+function drawSamples(article, section) {
+  const plots = section.plots[article.querySelector(".samples select")?.selectedIndex];
+  if (plots) {
+    drawDistribution(article.querySelector(".distribution"), plots);
+    drawOrder(article.querySelector(".order"), plots);
+  }
+}
+
+function sortBy(heading) {
+  const body = heading.closest("table").tBodies[0];
+  const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+  for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
+  heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  const { compare } = new Intl.Collator("en", { numeric: true });
+  const keyed = [...body.rows].map((row) => {
+    const cell = row.cells[heading.cellIndex];
+    return { row, text: cell.textContent, value: Number(cell.dataset.value) };
+  });
+  // Empty cells come last either way.
+  keyed.sort((a, b) => !a.text - !b.text || sign * (a.value - b.value || compare(a.text, b.text)));
+  const sorted = document.createDocumentFragment();
+  for (const { row } of keyed) sorted.append(row);
+  body.append(sorted);
+}
+
+function filter(results, query) {
+  const words = query.toLowerCase().split(/\s+/);
+  for (const row of results.querySelectorAll("tbody tr")) {
+    const text = [...row.cells].map((cell) => cell.textContent.toLowerCase()).join(" ");
+    row.hidden = !words.every((word) => text.includes(word));
+  }
+}
+
+const sections = JSON.parse(document.getElementById("data").textContent);
+const articles = [...document.querySelectorAll("article")];
+
+function drawAll() {
+  articles.forEach((article, place) => {
+    article.querySelectorAll(".chart").forEach((element, number) => {
+      const chart = sections[place].charts[number];
+      (chart.kind === "lines" ? drawLines : drawRows)(element, chart);
+    });
+    drawSamples(article, sections[place]);
+  });
+}
+
+articles.forEach((article, place) => {
+  article.querySelector(".samples select")?.addEventListener("change", () => drawSamples(article, sections[place]));
+  const results = article.querySelector(".results");
+  results.querySelector("input").addEventListener("input", (event) => filter(results, event.target.value));
+  for (const heading of results.querySelectorAll("thead th")) {
+    heading.tabIndex = 0;
+    heading.addEventListener("click", () => sortBy(heading));
+    heading.addEventListener("keydown", (event) => event.key === "Enter" && sortBy(heading));
+  }
+});
+matchMedia("screen and (prefers-color-scheme: dark)").addEventListener("change", drawAll);
+drawAll();

@@ -1,0 +1,141 @@
+"""Two saved runs as the base and the head of one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from abreast.results import drift, statistics
+from abreast.results.facts import HARDWARE, facts
+from abreast.results.run import NEW, Difference, Row, Run, Samples, main_metric, new_row
+from abreast.results.statistics import Question
+from abreast.worker.errors import UsageError
+
+JUDGED = ("value", "time", "peak_memory", "device_memory", "output_throughput", "ttft", "tpot")
+_UNTOLD = ("Started", "Commit")  # these differ as a matter of course
+_CODE = ("Commit", *HARDWARE, "tensor_parallel_size", "data_parallel_size")
+
+
+class Side:
+    """A saved run's cases by id, each with a row from every time that it was run."""
+
+    def __init__(self, label: str, run: Run) -> None:
+        if run.smoke:
+            raise UsageError(f"{label} is a --smoke run, which holds no timings to compare.")
+        self.label, self.notes = label, run.notes if run.tool != "abreast" or run.sources else []
+        self.cases: dict[str, list[Row]] = {}
+        self.samples: dict[str, Samples] = {}
+        each: list[dict[str, str]] = []
+        first_seen: dict[str, tuple[str, dict[str, str]]] = {}
+        for part in run.parts():
+            each.append(own := facts(part, part.sides[-1] if part.sides else {}))
+            samples = {(columns["id"], columns["variant"]): columns for columns in part.samples}
+            for key, row in _latest(part).items():
+                other, theirs = first_seen.setdefault(key, (part.label, own))
+                if unlike := [name for name in _CODE if theirs.get(name) != own.get(name)]:
+                    raise UsageError(
+                        f"{other} and {part.label} both hold {key}, but differ in {unlike[0]}, so they are not "
+                        f"repeats of one run. Give one file, or a folder of repeats, in place of {label}."
+                    )
+                self.cases.setdefault(key, []).append(row)
+                if columns := samples.get((row["id"], row["variant"])):
+                    self.samples.setdefault(key, columns)
+        names = dict.fromkeys(name for own in each for name in own)
+        self.facts = {name: ", ".join(sorted({own[name] for own in each if name in own})) for name in names}
+        self.facts |= {"Started": min(own["Started"] for own in each if "Started" in own)} if "Started" in names else {}
+
+
+def _latest(run: Run) -> dict[str, Row]:
+    """Of a test with two sides, its head. Variants join the id where that does not hold them already."""
+    rows = [row for row in run.rows if not (run.is_test and row["variant"] == "base")]
+    shared = Counter(row["id"] for row in rows)
+    return {row["id"] if shared[row["id"]] == 1 else f"{row['id']} {row['variant']}": row for row in rows}
+
+
+def compare(base: Side, head: Side, known_drift: float | None) -> Run:
+    differences = [
+        Difference(fact=name, base=was, head=head.facts[name])
+        for name, was in base.facts.items()
+        if name not in _UNTOLD and head.facts.get(name, was) != was
+    ]
+    unlike = [found["fact"] for found in differences if found["fact"] in (*HARDWARE, "Measured by")]
+    notes = list(dict.fromkeys([*base.notes, *head.notes]))
+    if unlike:
+        cause = "measured by different tools" if unlike == ["Measured by"] else "made on different hardware"
+        notes.insert(0, f"The runs were {cause}, so no change is put down to the code.")
+    if (most := max(map(len, [*base.cases.values(), *head.cases.values()]), default=0)) > 1:
+        notes.append(f"Up to {most} repeated runs of a case are pooled.")
+    shared = [head.cases[key][0] for key in head.cases.keys() & base.cases.keys()]
+    risk = statistics.FALSE_ALARM_RATE / max(1, sum(name in JUDGED for row in shared for name in row["metrics"]))
+    rows = []
+    for key, repeats in head.cases.items():
+        question = Question.about_ratios(repeats[0]["threshold"], risk)
+        rows += _pair(key, base.cases.get(key, []), repeats, question, known_drift, bool(unlike))
+    return Run(
+        kind="compare",
+        started=head.facts.get("Started", "").replace(" UTC", "+00:00").replace(" ", "T"),
+        side_by_side=False,
+        ending="complete",
+        sides=[{"label": side.label, "facts": side.facts} for side in (base, head)],
+        notes=notes,
+        removed=[key for key in base.cases if key not in head.cases],
+        differences=differences,
+        rows=rows,
+        samples=[
+            _without(columns, "source") | {"id": key, "variant": variant}
+            for variant, side in (("base", base), ("head", head))
+            for key, columns in side.samples.items()
+            if key in head.cases
+        ],
+    )
+
+
+def _without(fields: Any, name: str) -> Any:
+    return {key: value for key, value in fields.items() if key != name}
+
+
+def _pair(
+    key: str, base: Sequence[Row], head: Sequence[Row], question: Question, known_drift: float | None, unlike: bool
+) -> list[Row]:
+    absent = new_row(key, {}, params=head[0]["params"], status="skipped", reason=f"{NEW}The base has no such case.")
+    old, new = _row(key, base or [absent], "base"), _row(key, head, "head")
+    old["threshold"] = new["threshold"]
+    if old["status"] != "ok" or new["status"] != "ok":
+        return [old, new]
+    if recoded := old.get("code", new.get("code")) != new.get("code", old.get("code")):
+        new["notes"].append("The benchmark's own code differs between the runs.")
+    for name in old["metrics"].keys() & new["metrics"].keys():
+        before, after = ([row["metrics"][name] for row in side if name in row["metrics"]] for side in (base, head))
+        if statistic := drift.common_statistic([*before, *after]):
+            old["metrics"][name] = drift.pooled(before, statistic)
+            metric = new["metrics"][name] = drift.compare(name, before, after, statistic, question, known_drift)
+            if name not in JUDGED:
+                metric["verdict"] = None
+            elif unlike or recoded:
+                metric["verdict"] = "inconclusive"
+    main = new["metrics"].get(main_metric(new))
+    if not main or main["verdict"] is None:
+        new["notes"].append("The runs hold no figure of the same kind for it.")
+    worse = any(metric["verdict"] == "worse" for metric in new["metrics"].values())
+    new["verdict"] = "worse" if worse else (main and main["verdict"]) or "inconclusive"
+    return [old, new]
+
+
+def _row(key: str, repeats: Sequence[Row], variant: str) -> Row:
+    """Free of what its own run said about it beside other rows. One failure among repeats is the case's result."""
+    row = next((row for row in repeats if row["status"] in ("failed", "timeout")), None)
+    row = row or next((row for row in repeats if row["status"] == "ok"), repeats[0])
+    wrong = row["outputs"] == "differ" and not row["accepted"]
+    made: Row = _without(row, "source") | {
+        "id": key,
+        "case": key.partition("::")[2] or key,
+        "variant": variant,
+        "metrics": {name: drift.pooled([metric], "") for name, metric in row["metrics"].items()},
+        "verdict": None,
+        "outputs": "differ" if wrong else "unchecked",
+        "outputs_reason": row["outputs_reason"] if wrong else None,
+        "comparison": key,
+        "baseline": variant == "base",
+        "accepted": None,
+        "notes": list(row["notes"]),
+    }
+    return made

@@ -1,0 +1,30 @@
+"""What is known of where a run was measured and of what it ran, as plain text by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from abreast.results.run import Run
+
+HARDWARE = ("CPU", "Cores", "GPU", "Architecture")
+"""Facts whose change explains any change of speed."""
+
+_MACHINE = {"cpu": "CPU", "gpu": "GPU"}
+_SIDE = {"python_version": "Python", "environment": "Environment", "torch_threads": "torch threads"}
+
+
+def facts(run: Run, side: Mapping[str, Any]) -> dict[str, str]:
+    """A side of a comparison of saved runs carries all of its own."""
+    if "facts" in side:
+        return dict(side["facts"])
+    machine = dict(run.machine)
+    found: dict[str, Any] = {"Measured by": run.tool, f"{run.tool} version": machine.pop(run.tool, None)}
+    found["Started"] = run.started.replace("T", " ").replace("+00:00", " UTC")
+    if side.get("commit"):
+        found["Commit"] = f"{side['commit']}{' with uncommitted changes' if side.get('uncommitted') else ''}"
+    if isinstance(memory := machine.get("memory"), int):
+        machine["memory"] = f"{memory / 2**30:.3g} GiB"
+    found |= {_MACHINE.get(name, name.replace("_", " ").capitalize()): fact for name, fact in machine.items()}
+    found |= {label: side.get(name) for name, label in _SIDE.items()}
+    found |= side.get("added_packages", {}) | side.get("versions", {})
+    found |= {f"{name} (metadata)" if name in found else name: fact for name, fact in run.metadata.items()}
+    return {name: str(fact) for name, fact in found.items() if fact not in (None, "")}

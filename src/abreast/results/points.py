@@ -1,0 +1,58 @@
+"""The rows of a load test, whoever measured it: one for each point of a sweep."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from abreast.results.run import Metric, Row, figure, new_metric, new_row
+
+LATENCIES = ("ttft", "tpot", "itl", "e2e")
+
+
+def point_name(params: Mapping[str, Any]) -> str:
+    return f"load[{','.join(f'{key}={value}' for key, value in params.items())}]"
+
+
+def lost_requests(row: Row) -> float:
+    return row["metrics"]["failed"]["value"] if "failed" in row["metrics"] else 0
+
+
+def point(
+    params: dict[str, Any], latencies: dict[str, Metric], totals: Mapping[str, float | None], gpus: int | None
+) -> Row:
+    """`totals` has `duration`, and the `completed` requests with their `input_tokens` and `output_tokens`.
+
+    It may have `failed`, `good` (the requests that met every limit) and `busy` (the sum of their latencies).
+    """
+    seconds, completed = totals["duration"], totals["completed"]
+    given, made = totals.get("input_tokens"), totals.get("output_tokens")
+    both = None if given is None or made is None else given + made
+    tpot = figure(latencies["tpot"]) if "tpot" in latencies else None
+
+    def over(amount: float | None, divisor: float | None) -> float | None:
+        return amount / divisor if amount is not None and divisor else None
+
+    rates = {
+        "output_throughput": ("tok/s", over(made, seconds)),
+        "total_throughput": ("tok/s", over(both, seconds)),
+        "request_throughput": ("req/s", over(completed, seconds)),
+        "goodput": ("req/s", over(totals.get("good"), seconds)),
+        "user_throughput": ("tok/s", over(1, tpot)),
+        "gpu_throughput": ("tok/s", over(over(both, seconds), gpus)),
+        "gpu_output_throughput": ("tok/s", over(over(made, seconds), gpus)),
+        "completed": ("requests", completed),
+    }
+    plain = {
+        "failed": ("requests", totals.get("failed")),
+        "achieved_concurrency": ("requests", over(totals.get("busy"), seconds)),
+        "input_tokens": ("tokens", over(given, completed)),
+        "output_tokens": ("tokens", over(made, completed)),
+        "duration": ("s", seconds),
+    }
+    metrics = dict(latencies)
+    metrics |= {name: new_metric(unit, "higher", value=own) for name, (unit, own) in rates.items() if own is not None}
+    metrics |= {name: new_metric(unit, value=own) for name, (unit, own) in plain.items() if own is not None}
+    row = new_row(point_name(params), metrics, params=params)
+    if not completed:
+        row["status"], row["reason"] = "failed", "No request succeeded."
+        row["metrics"] = {name: metrics[name] for name in ("completed", "failed") if name in metrics}
+    return row
