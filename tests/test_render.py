@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 import abreast
-from abreast.render import markdown, numbers, terminal
+from abreast.render import markdown, numbers, tables, terminal
 
 SAVED = Path(__file__).parent / "runs" / "version-1.json"
 HOSTILE = "<img src=x> **b** _i_ `c` [l](http://x.y) | @me #1 [red]\x1b[2J\nnext"
@@ -26,7 +26,7 @@ def test_the_terminal_report(run):
 def test_colour_marks_findings_only(run):
     terminal.show(run, Console(file=(text := io.StringIO()), force_terminal=True, color_system="standard"))
     red = [part.partition("\x1b")[0] for part in text.getvalue().split("\x1b[1;31m")[1:]]
-    assert (red[:-1], red[-1].split(",")[0]) == (["slower", "OUTPUT DIFFERS", "FAILED"], " 1 regression")
+    assert (red[:-1], red[-1].split(",")[0]) == (["OUTPUT DIFFERS", "FAILED", "slower"], " 1 regression")
 
 
 def test_a_long_name_stays_whole_within_the_width(run):
@@ -45,7 +45,7 @@ def test_users_text_stays_text(run):
     assert "[red]\\x1b[2J" in terminal.as_text(run)
     page = MarkdownIt("commonmark").enable("table").render(markdown.as_markdown(run))
     assert not [markup for markup in ("<img", "<em>", "<a ", "<strong>b", "<code>c", "@me", "#1") if markup in page]
-    assert page.count("<tr>") == 8
+    assert page.count("<tr>") == 10
 
 
 def test_markdown_puts_findings_first_and_fits_a_comment(run):
@@ -65,7 +65,8 @@ def test_markdown_puts_findings_first_and_fits_a_comment(run):
         (0.99996, "s", "1.00 s"),
         (75, "s", "75.0 s"),
         (3 << 20, "B", "3.00 MiB"),
-        (-2, "unit", "-2.00"),
+        (-2.5, "unit", "-2.50"),
+        (1234, "unit", "1,234"),
     ],
 )
 def test_quantities(value, unit, text):
@@ -82,4 +83,10 @@ def test_quantities(value, unit, text):
     ],
 )
 def test_changes(ratio, interval, text):
-    assert numbers.change({"ratio": ratio, "interval": interval}) == text
+    assert numbers.change(ratio, interval) == text
+
+
+@pytest.mark.parametrize(("margin", "text"), [(0.001, "406 µs"), (0.05, "406 µs"), (0.2, "410 µs")])
+def test_only_the_digits_that_the_noise_supports(margin, text):
+    metric = {"unit": "s", "mean": 406.3e-6, "mean_interval": [406.3e-6 * (1 - margin), 406.3e-6 * (1 + margin)]}
+    assert tables.statistic(metric).text == text

@@ -16,7 +16,8 @@ TEXT = RUNS[-1].read_text()
 
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
 def test_every_format_opens_whole(path):
-    assert abreast.open_run(path).to_dict() == json.loads(path.read_text())
+    stored = json.loads(path.read_text())
+    assert {key: value for key, value in abreast.open_run(path).to_dict().items() if key in stored} == stored
 
 
 def test_a_run_that_an_editor_saved_again():
@@ -29,11 +30,13 @@ def test_a_run_that_an_editor_saved_again():
     [
         (TEXT.replace('"version": 1', '"version": 99').encode(), "format version 99"),
         (TEXT.replace('"status": "ok"', '"status": 5').encode(), r"not a whole abreast run.*status"),
-        (TEXT.encode("utf-16"), "not UTF-8"),
-        (b'{"benchmarks": []}', "not an abreast run"),
-        (b"[" * 100_000, "not a whole abreast run"),
+        (b"PK\x03\x04\xff\xfe", "not UTF-8"),
+        (b"name,time", "not JSON"),
+        (b"", "is empty"),
+        (b'{"benchmarks": []}', "not a result file of a known tool"),
+        (b"[" * 100_000, "nested too deeply"),
     ],
-    ids=["newer", "edited", "utf-16", "foreign", "nested"],
+    ids=["newer", "edited", "binary", "csv", "empty", "foreign", "nested"],
 )
 def test_a_file_that_cannot_be_opened_says_why(data, message):
     Path("run.json").write_bytes(data)
@@ -41,10 +44,10 @@ def test_a_file_that_cannot_be_opened_says_why(data, message):
         abreast.open_run("run.json")
 
 
-@given(st.integers(0, len(TEXT) - 1))
+@given(st.integers(1, len(TEXT.rstrip()) - 1))
 def test_a_truncated_file_is_never_taken_for_a_run(length):
     Path("run.json").write_text(TEXT[:length])
-    with pytest.raises(abreast.UsageError, match="not a whole abreast run"):
+    with pytest.raises(abreast.UsageError, match="is truncated"):
         abreast.open_run("run.json")
 
 

@@ -15,8 +15,8 @@ from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.run import Metric, new_metric
 from abreast.results.statistics import Question, Verdict
 
-_FLOOR = 0.04  # the standard deviation of the logarithm of a ratio, for runs of several processes each
-_LONE_FLOOR = 0.06  # with one process, whose own bias is unseen
+_FLOOR = 0.03  # the standard deviation of the logarithm of a ratio, for runs of several processes each
+_LONE_FLOOR = 0.05  # with one process, whose own bias is unseen
 _STATISTICS = ("mean", "value", "median")
 _NORMAL = plain.NormalDist()
 
@@ -52,7 +52,7 @@ def compare(
     metric = pooled(head, statistic)
     old, new = (_level(side, statistic, name == "time") for side in (base, head))
     metric["verdict"] = "inconclusive"
-    if old.figure <= 0 or new.figure <= 0:
+    if not (old.figure > 0 and 1e-30 < new.figure / old.figure < 1e30):
         return metric
     metric["ratio"] = new.figure / old.figure
     bound = 0.0 if drift is None else math.log1p(drift)

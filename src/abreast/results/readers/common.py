@@ -53,8 +53,8 @@ def imported(
         side_by_side=False,
         ending="complete",
         machine=_known(machine),
-        metadata={name: str(fact) for name, fact in _known(metadata).items()},
-        sides=[_known({"label": tool, **side})],
+        metadata=_texts(metadata),
+        sides=[_known({"label": tool, **side}) | {"versions": _texts(side.get("versions", {}))}],
         notes=list(notes),
         rows=[row for row, _ in cases],
         samples=[samples for _, samples in cases if samples],
@@ -62,8 +62,13 @@ def imported(
 
 
 def _known(facts: Mapping[str, Any]) -> dict[str, Any]:
-    found = {name: _known(fact) if isinstance(fact, dict) else fact for name, fact in facts.items()}
-    return {name: fact for name, fact in found.items() if fact not in (None, "", {})}
+    return {
+        name: fact if isinstance(fact, int) else str(fact) for name, fact in facts.items() if fact not in (None, "")
+    }
+
+
+def _texts(facts: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(fact) for name, fact in _known(facts).items()}
 
 
 def _moment(given: object) -> str:

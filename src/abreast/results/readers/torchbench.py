@@ -1,6 +1,5 @@
 """The `metrics-*.json` of a TorchBench userbenchmark: one number or one status under each key."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ _STATUSES: dict[str, Status] = {"not_implemented": "unsupported", "skip": "skipp
 class _File(msgspec.Struct):
     environ: dict[str, Any]
     metrics: dict[str, float | str | bool | None]
-    name: str = ""
+    name: str | None = None
 
 
 def recognises(document: dict[str, Any]) -> bool:
@@ -63,8 +62,8 @@ def _row(name: str, results: dict[str, Any]) -> Row:
         row["benchmark"] = f"{params['model']} {params.get('test', '')}".strip()
         row["group"] = f"{params.get('device', '')} {params.get('test', '')}".strip() or "other"
     words = {}
-    for metric, result in results.items():
-        if isinstance(result, float) and math.isfinite(result):
+    for metric in sorted(results, key=lambda metric: (metric not in ("latency", "latencies"), metric)):
+        if type(result := parameter(results[metric])) in (int, float):
             ours, unit, factor, better = _METRICS.get(metric, (metric, "unit", 1.0, "lower"))
             row["metrics"][ours] = new_metric(unit, better, value=result * factor)
         elif result == "pass":
@@ -72,7 +71,7 @@ def _row(name: str, results: dict[str, Any]) -> Row:
         elif result == "fail_accuracy":
             row["outputs"], row["outputs_reason"] = "differ", "TorchBench reports fail_accuracy."
         elif (metric, str(result)) != ("memleak", "False"):
-            words[metric] = str(result) if isinstance(result, (str, bool)) else "no figure"
+            words[metric] = "no figure" if result is None else str(result)
     if row["metrics"]:
         row["notes"] = [f"{metric}: {word}" for metric, word in words.items()]
     elif words:

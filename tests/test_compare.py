@@ -1,0 +1,139 @@
+import json
+import math
+import random
+from pathlib import Path
+
+import foreign
+import pytest
+from foreign import save
+from helpers import cli, only, rows
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+import abreast
+from abreast.results import drift
+from abreast.results.run import new_metric
+from abreast.results.statistics import Question
+
+SAVED = Path(__file__).parent / "runs" / "version-1.json"
+
+
+def compare(old, new, **options):
+    return abreast.compare(save("old.json", old), save("new.json", new), **options)
+
+
+def suite(**means):
+    return foreign.pytest_benchmark(means)
+
+
+def test_only_what_drift_cannot_explain_gets_a_verdict():
+    run = compare(suite(a=1, b=1, c=1, d=1, gone=1), suite(a=1.5, b=0.5, c=1.05, d=1, new=1))
+    verdicts = {case: row["verdict"] for case, row in rows(run).items()}
+    assert verdicts == {"a": "worse", "b": "better", "c": "inconclusive", "d": "inconclusive", "new": None}
+    assert (rows(run, "base")["new"]["status"], run.removed) == ("skipped", ["test_it.py::gone"])
+    assert (rows(run)["a"]["metrics"]["time"]["ratio"], run.exit_status, run.side_by_side) == (1.5, 1, False)
+    assert "Not measured side by side" in repr(run)
+    assert only(compare(suite(a=1), suite(a=1.01), threshold="15%"))["verdict"] == "same"
+
+
+def test_scattered_samples_need_a_larger_change():
+    assert only(compare(suite(a=1), foreign.pytest_benchmark({"a": 1.5}, scatter=0.3)))["verdict"] == "inconclusive"
+
+
+def test_units_are_normalised():
+    run = compare(foreign.google_benchmark([2000], "ns"), foreign.google_benchmark([0.002], "ms"))
+    assert only(run)["metrics"]["time"]["ratio"] == approx(1)
+
+
+def test_a_single_figure_is_judged_only_by_a_known_drift():
+    def time(latency, **options):
+        run = compare(foreign.torchbench(10), foreign.torchbench(latency), select="net", **options)
+        return only(run)["metrics"]["time"]
+
+    assert time(20) | {"ratio": 2, "interval": None, "verdict": "inconclusive"} == time(20)
+    assert [time(latency, drift="7%")["verdict"] for latency in (10.6, 10.8, 9)] == ["inconclusive", "worse", "better"]
+
+
+def test_repeated_runs_show_their_own_drift():
+    for side, latencies in {"old": [10, 10.1, 9.9], "steady": [13, 13.1, 12.9], "wild": [9, 13, 19]}.items():
+        for turn, latency in enumerate(latencies):
+            save(f"{side}/{turn}.json", foreign.torchbench(latency))
+    steady, wild = (only(abreast.compare("old", new, select="net")) for new in ("steady", "wild"))
+    assert (steady["verdict"], wild["verdict"], steady["metrics"]["time"]["runs"]) == ("worse", "inconclusive", 3)
+
+
+def test_runs_of_different_commits_are_not_repeats():
+    for commit in "ab":
+        save(f"old/{commit}.json", foreign.asv() | {"commit_hash": commit})
+    with pytest.raises(abreast.UsageError, match="differ in Commit"):
+        abreast.compare("old", "old/a.json")
+
+
+def test_other_hardware_is_listed_and_blames_no_code():
+    run = compare(suite(a=1), foreign.pytest_benchmark({"a": 3}, cpu="Another", python="3.13.0"))
+    assert [tuple(found.values()) for found in run.differences] == [
+        ("CPU", "A CPU", "Another"),
+        ("Python", "3.12.1", "3.13.0"),
+    ]
+    assert (only(run)["verdict"], run.exit_status) == ("inconclusive", 0)
+    assert [text in repr(run) for text in ("CPU differs: A CPU → Another", "3.00×")] == [True, True]
+    assert only(compare(suite(a=1), foreign.pytest_benchmark({"a": 3}, python="3.13.0")))["verdict"] == "worse"
+
+
+def test_a_benchmark_that_was_rewritten_is_not_judged():
+    verdicts = [compare(foreign.asv(), foreign.asv(0.004, code)).rows[1]["verdict"] for code in ("abc", "xyz")]
+    assert verdicts == ["worse", "inconclusive"]
+
+
+def test_only_a_new_failure_is_a_fault():
+    assert compare(foreign.asv(), foreign.asv()).exit_status == 0
+    broken = foreign.asv()
+    broken["results"]["sorts.peakmem_sort"] = [None]
+    assert [compare(*pair).exit_status for pair in [(foreign.asv(), broken), (broken, foreign.asv())]] == [3, 0]
+    assert compare(suite(a=1), suite(b=1)).exit_status == 3
+
+
+def test_less_throughput_is_worse():
+    slow = foreign.atom(output_throughput=100.0)
+    assert [
+        only(compare(*pair, drift="5%"))["verdict"] for pair in [(foreign.atom(), slow), (slow, foreign.atom())]
+    ] == ["worse", "better"]
+
+
+def test_a_test_stands_for_its_head_and_forgets_its_verdicts():
+    run = abreast.compare(SAVED, SAVED)
+    slow = rows(run)["work[kind=slow]"]
+    assert (slow["metrics"]["time"]["mean"], slow["metrics"]["time"]["ratio"]) == (approx(0.0194), 1)
+    assert not run.findings()["regression"]
+
+
+def test_the_command():
+    save("a/run.json", suite(a=1))
+    save("b/run.json", suite(a=2))
+    done = cli("compare", "a/run.json", "b/run.json", "--format", "json")
+    assert (done.returncode, json.loads(done.stdout)) == (1, abreast.compare("a/run.json", "b/run.json").to_dict())
+    assert cli("compare", "a", "b", "--fail-on", "none").returncode == 0
+    assert "being read" in cli("compare", "a", "b", "-o", "a/run.json").stderr
+
+
+def timing(mean, scatter):
+    spread = {"stdev": mean * scatter, "p25": mean * (1 - 0.675 * scatter), "p75": mean * (1 + 0.675 * scatter)}
+    return [new_metric("s", mean=mean, median=mean, calls=1000, **spread)]
+
+
+@given(st.floats(1e-9, 1e3), st.floats(0.1, 10), st.floats(0, 0.5))
+def test_swapping_the_sides_turns_the_result_round(mean, ratio, scatter):
+    question, sides = Question(-0.02, 0.02, 0.01), [timing(mean, scatter), timing(mean * ratio, scatter)]
+    there, back = (drift.compare("time", *sides[::step], "mean", question, None) for step in (1, -1))
+    assert there["interval"] == approx([1 / end for end in back["interval"][::-1]])
+    assert {there["verdict"], back["verdict"]} in ({"worse", "better"}, {"inconclusive"})
+
+
+@pytest.mark.parametrize("scatter", [0.02, 0.2])
+def test_runs_that_drift_as_much_as_their_samples_raise_few_alarms(scatter):
+    draw, question = random.Random(0), Question.about_ratios(0.02, 0.01)
+    pairs = [[timing(math.exp(draw.gauss(0, scatter)), scatter) for _ in "ab"] for _ in range(2000)]
+    assert (
+        sum(drift.compare("time", *pair, "mean", question, None)["verdict"] != "inconclusive" for pair in pairs) <= 25
+    )

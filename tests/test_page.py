@@ -1,0 +1,97 @@
+"""The page in a real browser, which has no network."""
+
+import shutil
+from pathlib import Path
+
+import foreign
+import pytest
+import samples
+from playwright.sync_api import sync_playwright
+from pytest import approx
+
+import abreast
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed.")
+TRACES = "elements => elements.map(element => element.data)"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+
+
+@pytest.fixture
+def show(browser):
+    context, faults = browser.new_context(offline=True), []
+
+    def opened(run):
+        run.save("page.html")
+        page = context.new_page()
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("pageerror", faults.append)
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+        page.goto(Path("page.html").resolve().as_uri())
+        return page
+
+    yield opened
+    context.close()
+    assert faults == []
+
+
+def names(page):
+    return page.locator(".results tbody tr:visible > th").all_inner_texts()
+
+
+def test_findings_come_first_and_the_charts_hold_the_figures(show):
+    page = show(samples.sized())
+    order = page.locator("article > section").evaluate_all("all => all.map(one => one.className)")
+    assert (order, page.inner_text(".closing")) == (["findings", "charts", "samples", "results"], "1 regression.")
+    forest, curves, distribution, in_order = page.locator(".js-plotly-plot").evaluate_all(TRACES)
+    assert (forest[0]["x"], forest[0]["error_x"]["array"]) == ([1.5], approx([0.01]))
+    assert (curves[1]["name"], curves[1]["x"], curves[1]["y"]) == ("head", [10, 100, 1000], approx([0.1, 0.99, 15]))
+    assert [sum(trace["y"]) for trace in distribution] == approx([1, 1], abs=0.03)
+    assert [trace["x"][:2] for trace in in_order[::2]] == [[1, 3], [2, 4]]
+    page.select_option(".samples select", "sort[10]")
+    assert "µs" in page.locator(".order").text_content()
+    assert page.locator(".modebar-btn").evaluate_all("all => new Set(all.map(one => one.dataset.title)).size") == 2
+
+
+def test_the_table_sorts_by_value_and_filters(show):
+    page = show(samples.sized())
+    heading = page.locator(".results thead th", has_text="base")
+    heading.click()
+    assert names(page) == ["sort[10]", "sort[100]", "sort[1000]"]  # as text, 1.00 ms would precede 100 µs
+    heading.press("Enter")
+    assert names(page) == ["sort[1000]", "sort[100]", "sort[10]"]
+    page.fill(".results input", "SAME 100]")
+    assert names(page) == ["sort[100]"]
+
+
+def test_it_follows_the_colour_scheme_and_fits_a_phone(show):
+    page = show(samples.saved())
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function("() => document.querySelector('.chart').layout.paper_bgcolor === '#12161c'")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 22, 28)"
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+
+
+def test_users_text_stays_text(show):
+    page = show(samples.failing(samples.MARKUP))
+    assert (page.title(), page.inner_text(".findings small")) == (f"main → {samples.MARKUP}", samples.MARKUP)
+    assert page.locator("main img, main a[href], main b, svg a").count() == 0
+    assert "</script><img" in page.locator(".forest .ytick").first.text_content()
+
+
+def test_runs_of_every_tool_together(show):
+    paths = [foreign.save(f"{tool}.json", document) for tool, document in foreign.ALL.items()]
+    page = show(abreast.report([*paths, samples.SAVED]))
+    assert page.locator("article").count() == 8
+    assert page.locator(".chart").count() == page.locator(".chart.js-plotly-plot").count() >= 8
+
+
+@foreign.needs_published
+def test_the_published_results(show):
+    assert show(abreast.report(foreign.PUBLISHED)).locator(".results tbody tr").count() == 35
