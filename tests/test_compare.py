@@ -137,3 +137,31 @@ def test_runs_that_drift_as_much_as_their_samples_raise_few_alarms(scatter):
     assert (
         sum(drift.compare("time", *pair, "mean", question, None)["verdict"] != "inconclusive" for pair in pairs) <= 25
     )
+
+
+def test_each_server_of_a_folder_is_paired_with_its_own():
+    for side, speeds in {"old": (4000, 1000), "new": (2000, 2000)}.items():
+        for size, speed in zip((8, 70), speeds, strict=True):
+            save(f"{side}/{size}.json", foreign.atom(model_id=f"m{size}", output_throughput=speed))
+    verdicts = {
+        case.split()[-1]: row["verdict"] for case, row in rows(abreast.compare("old", "new", drift="5%")).items()
+    }
+    assert verdicts == {"m8": "worse", "m70": "better"}
+    assert only(abreast.compare("old/8.json", "old/70.json", drift="5%"))["verdict"] == "inconclusive"
+    assert "give --drift" in " ".join(repr(abreast.compare("old", "new")).split())
+
+
+def test_what_has_begun_to_fail_is_worse_however_fast():
+    refusing = foreign.atom(completed=4, mean_ttft_ms=10.0)
+    commands = foreign.hyperfine()["results"][:1]
+    working, broken = (
+        {"results": [commands[0] | {"mean": mean, "exit_codes": [code] * 2}]} for mean, code in [(1, 0), (0.01, 1)]
+    )
+    for pair in [(foreign.atom(), refusing), (working, broken)]:
+        run = compare(*pair, drift="5%")
+        assert (run.exit_status, "more failures" in repr(run), "faster" in repr(run)) == (1, True, False)
+
+
+def test_a_figure_of_unknown_direction_gets_only_a_ratio():
+    run = compare(*({"environ": {}, "metrics": {"speedup": value}} for value in (1, 2)), drift="5%")
+    assert (only(run)["metrics"]["figure"]["ratio"], run.exit_status) == (2, 0)

@@ -100,3 +100,15 @@ def test_a_failed_export_loses_nothing(monkeypatch, capsys):
 def test_a_file_being_read_is_never_overwritten():
     before = foreign.save("asv.json", foreign.asv()).read_text()
     assert (cli("report", "asv.json", "-o", "./asv.json").returncode, Path("asv.json").read_text()) == (2, before)
+
+
+def test_each_configuration_of_a_server_gets_its_own_block():
+    for size in (1, 8):
+        foreign.save(f"sweep/{size}.json", foreign.atom(tensor_parallel_size=size, output_throughput=100.0 * size))
+    foreign.save("sweep/down.json", foreign.atom(64, completed=0, tensor_parallel_size=1))
+    abreast.report("sweep").save("sweep/all.json")
+    text = repr(run := abreast.report("sweep"))
+    assert [line.strip() for line in text.splitlines() if line.startswith(" ISL")] == [
+        f"ISL≈1000, OSL≈100, tensor_parallel_size={size}" for size in (1, 8)
+    ]
+    assert (len(run.rows), "(tensor_parallel_size=8)" in text) == (3, True)

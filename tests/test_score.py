@@ -43,7 +43,7 @@ def test_it_says_which_cases_are_missing():
         "wrong": "wrong output",
         "broken": "failed",
         "skipped": "skipped",
-        "added": "no baseline",
+        "added": "its baseline did not run",
         "gone": "removed",
     }
 

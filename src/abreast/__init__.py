@@ -8,13 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from abreast.worker.api import Timed, Work, benchmark
-from abreast.worker.errors import AbreastError, BuildError, Skip, UsageError
+from abreast.worker.errors import AbreastError, BuildError, Skip, Unsupported, UsageError
 
 if TYPE_CHECKING:
     from abreast.results.readers import open_run
     from abreast.results.run import Interrupted, Run
+    from abreast.worker.backends import Session
     from abreast.workflows.ab import ab
     from abreast.workflows.measure import measure
+    from abreast.workflows.models.model import model
     from abreast.workflows.run import run
     from abreast.workflows.saved import compare, report
 
@@ -24,14 +26,17 @@ __all__ = [
     "BuildError",
     "Interrupted",
     "Run",
+    "Session",
     "Skip",
     "Timed",
+    "Unsupported",
     "UsageError",
     "Work",
     "ab",
     "benchmark",
     "compare",
     "measure",
+    "model",
     "open_run",
     "report",
     "run",
@@ -41,8 +46,10 @@ _LATE = {
     "Interrupted": "results.run",
     "Run": "results.run",
     "open_run": "results.readers",
+    "Session": "worker.backends",
     "ab": "workflows.ab",
     "measure": "workflows.measure",
+    "model": "workflows.models.model",
     "run": "workflows.run",
     "compare": "workflows.saved",
     "report": "workflows.saved",

@@ -24,7 +24,10 @@ def option(*names: str, metavar: str | None = None, help: str) -> Any:
 
 Texts = list[str] | None
 Paths = Annotated[
-    Texts, typer.Argument(metavar="PATH", help="Benchmark files or folders. Default: benchmarks/.", show_default=False)
+    Texts,
+    typer.Argument(
+        metavar="PATH", help="Benchmark files or folders, or builtin:models. Default: benchmarks/.", show_default=False
+    ),
 ]
 Select = Annotated[Texts, option("-k", metavar="TEXT", help="Only cases whose id contains TEXT. Repeatable.")]
 Command = Annotated[Texts, option("--command", metavar="COMMAND", help="Benchmark a shell command. Repeatable.")]
@@ -39,6 +42,13 @@ MaxPairs = Annotated[
     option("--max-pairs", metavar="N", help="Pairs of processes before a case is inconclusive. Default: 24."),
 ]
 OneAtATime = Annotated[bool, option("--one-at-a-time", help="Never keep two sides in memory together.")]
+Python = Annotated[str | None, option("--python", metavar="PATH", help="The interpreter to run on.")]
+Timer = Annotated[
+    str | None, option("--timer", metavar="NAME", help="For work on a GPU: wall (the default), events or graph.")
+]
+L2 = Annotated[
+    str | None, option("--l2", metavar="STATE", help="The GPU's cache at each call: warm (the default) or cold.")
+]
 Set = Annotated[Texts, option("--set", metavar="NAME=VALUE", help="Fix a knob or a parameter. Repeatable.")]
 Device = Annotated[str | None, option("--device", metavar="NAME", help="Fix the benchmarks' parameter `device`.")]
 PytestArgs = Annotated[Texts, option("--pytest-args", metavar="TEXT", help="More arguments for pytest suites.")]

@@ -18,6 +18,8 @@ _SHARED = {
     "max_time": options.MaxTime,
     "max_pairs": options.MaxPairs,
     "one_at_a_time": options.OneAtATime,
+    "timer": options.Timer,
+    "l2": options.L2,
     "set": options.Set,
     "device": options.Device,
     "pytest_args": options.PytestArgs,

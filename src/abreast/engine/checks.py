@@ -35,6 +35,8 @@ class Check:
 
     @property
     def wanted(self) -> bool:
+        if self._contest.is_checked:
+            return False
         if any(lane.outputs == "differ" for lane in self._contest.running):
             return self._results < _RESULTS_IF_DIFFERENT
         has_values = any(snapshot.has_values for snapshot in self._compared.values())

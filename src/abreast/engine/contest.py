@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from abreast.engine.pace import Pace
 from abreast.results import metrics, statistics
-from abreast.results.run import Agreement, Use
+from abreast.results.run import Agreement, Metric, Use
 from abreast.results.statistics import Estimate, Question
-from abreast.worker.protocol import Block, CaseInfo, Failure, Sharing
+from abreast.worker.protocol import Block, CaseInfo, Failure, Meter, Sharing
 
+MEMORIES = ("peak_memory", "device_memory")
 _MEMORY_SHARE = 0.1  # of the false alarm rate
 _ALONE_PAIRS = range(3, 8)  # processes for a case with nothing to compare it with
 
@@ -44,7 +45,11 @@ class Lane:
     outputs_reason: str | None = None
     may_be_random: bool = False  # the baseline has given only one result so far
     notes: dict[str, None] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)  # of its side
+    runtime: dict[str, Any] = field(default_factory=dict)  # what it ran on, as read back
+    known: dict[str, Metric] = field(default_factory=dict)  # measured before the engine took it up
+    weight: int = 0  # bytes that it is known to need
+    lossy: bool = False  # so that outputs that differ are a result, not a fault
 
     def times(self, uses: tuple[Use, ...]) -> dict[int, float]:
         """The mean time of a call in each process."""
@@ -70,7 +75,10 @@ class Contest:
     timeout: float
     revisions: bool = False  # the lanes run one benchmark on different code, not different benchmark variants
     risk: float = statistics.FALSE_ALARM_RATE  # of a false alarm, in each lane
+    meter: Meter = field(default_factory=Meter)
+    is_checked: bool = False  # and weighed, by its workflow, so that only its timing is left
     one_at_a_time: bool = False
+    settled: set[Lane] = field(default_factory=set)  # need no more visits, though other lanes do
     must_renew: bool = False
     sharing: Sharing | None = None
     may_share: bool = True
@@ -82,6 +90,18 @@ class Contest:
     @property
     def running(self) -> list[Lane]:
         return [lane for lane in self.lanes if lane.failure is None]
+
+    @property
+    def visited(self) -> list[Lane]:
+        return [lane for lane in self.running if lane is self.baseline or lane not in self.settled]
+
+    def settle(self, max_pairs: int) -> None:
+        """Among many lanes, leave out of further pairs those that are decided."""
+        if len(self.running) > 2 and self.has_looked:
+            metrics = {self.metric, *MEMORIES}
+            self.settled = {
+                lane for lane in self.running if not any(self._lane_needs_more(lane, m, max_pairs) for m in metrics)
+            }
 
     @property
     def baseline(self) -> Lane | None:
@@ -105,7 +125,7 @@ class Contest:
             self.sharing, self.may_share = None, False
         else:
             return False
-        self.pace, self.pairs = Pace(), 0
+        self.pace, self.pairs, self.settled = Pace(), 0, set()
         for lane in self.lanes:
             lane.blocks, lane.consecutive_calls = [], 0
         return True
@@ -133,7 +153,7 @@ class Contest:
             baseline, own = metrics.logarithms(baseline), metrics.logarithms(own)
             question = Question.about_ratios(self.threshold, risk)
         else:
-            floor = metrics.MEMORY_FLOOR if metric == "peak_memory" else 0.0
+            floor = metrics.MEMORY_FLOOR if metric in MEMORIES else 0.0
             question = metrics.value_question(baseline, self.threshold, floor, risk)
         differences = metrics.paired(baseline, own)
         estimate = statistics.judge(differences, question)

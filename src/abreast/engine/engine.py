@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from abreast.engine.agenda import Agenda
 from abreast.engine.checks import Check
-from abreast.engine.contest import Contest
+from abreast.engine.contest import MEMORIES, Contest
 from abreast.engine.crew import Crew, Failed
 from abreast.engine.schedule import Span
 from abreast.engine.visit import Crowded, Visit
@@ -41,7 +41,7 @@ class Engine:
         self._contests, self._crew, self._budget = contests, crew, budget
         self._draw = draw or random.Random()
         self._checks = {c: Check(c, scratch / f"case{place}", budget.smoke) for place, c in enumerate(contests)}
-        self._undecided = {contest for contest in contests if contest.running}
+        self._undecided = {c for c in contests if c.running and not (c.is_checked and budget.smoke)}
         self._agenda = Agenda(crew)
         self._start_seconds = 0.0
         self._visit_seconds: dict[Contest, float] = {}
@@ -106,7 +106,7 @@ class Engine:
         yield from sorted(contests, key=lambda c: (widest - len(c.running), files[c.lanes[-1].case.file]))
 
     def _start(self, contests: Sequence[Contest]) -> None:
-        lanes = [lane for contest in contests for lane in contest.running]
+        lanes = [lane for contest in contests for lane in contest.visited]
         slots = sorted({lane.slot for lane in lanes})
         self._draw.shuffle(slots)
         if slots:
@@ -115,8 +115,11 @@ class Engine:
     def _is_undecided(self, contest: Contest) -> bool:
         if not contest.running:
             return False
-        metrics = () if self._budget.smoke else {contest.metric, "peak_memory"}
-        return self._checks[contest].wanted or any(contest.needs_more(m, self._budget.max_pairs) for m in metrics)
+        metrics = () if self._budget.smoke else {contest.metric, *MEMORIES}
+        if self._checks[contest].wanted:
+            return True
+        contest.settle(self._budget.max_pairs)
+        return any(contest.needs_more(m, self._budget.max_pairs) for m in metrics)
 
     def _attempt(self, contest: Contest, process: int, fresh: bool, share: float) -> tuple[bool, bool]:
         """Visit until the lanes that are left get through. Returns whether they were timed, and quietly."""
@@ -138,7 +141,7 @@ class Engine:
         contest, began = visit.contest, self._crew.now()
         timed = not self._budget.smoke and contest.metric == "time"
         timed = timed and (not fresh or not contest.pairs or contest.needs_more("time", self._budget.max_pairs))
-        lanes = contest.running
+        lanes = contest.visited
         if fresh and self._checks[contest].wanted:
             self._checks[contest].run(visit)
             if contest.one_at_a_time and not timed:
@@ -149,7 +152,8 @@ class Engine:
             self._draw.shuffle(lanes)
         quiet = True
         weighed = min(len(lane.figures.get("peak_memory", ())) for lane in contest.running)
-        weigh = fresh and (weighed < statistics.MIN_PAIRS or contest.needs_more("peak_memory", self._budget.max_pairs))
+        is_in_doubt = any(contest.needs_more(memory, self._budget.max_pairs) for memory in MEMORIES)
+        weigh = fresh and not contest.is_checked and (weighed < statistics.MIN_PAIRS or is_in_doubt)
         for group in [[lane] for lane in lanes] if contest.one_at_a_time else [lanes]:
             for lane in group:
                 if not visit.is_open(lane):
@@ -158,7 +162,7 @@ class Engine:
                 # Time for at least half as long as setting up took, or most of the run would go to set-ups.
                 contest.open_seconds = min(contest.open_seconds, self._crew.now() - began)
                 opening = contest.open_seconds if contest.pairs > 1 else 0.0  # the first pairs also check outputs
-                seconds = max(share / _MAX_VISITS, opening / 2) / len(contest.running)
+                seconds = max(share / _MAX_VISITS, opening / 2) / len(lanes)
                 quiet &= visit.time(group, self._span(contest, seconds), fresh)
             began = self._crew.now()
         visit.close()

@@ -9,6 +9,8 @@ from typing import Any
 
 import psutil
 
+from abreast.engine import gpus
+
 
 def facts() -> dict[str, Any]:
     cpu = platform.machine()
@@ -21,7 +23,7 @@ def facts() -> dict[str, Any]:
         "memory": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.release()}",
         "architecture": platform.machine(),
-    }
+    } | gpus.facts()
 
 
 def is_busy() -> bool:

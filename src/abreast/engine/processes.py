@@ -10,7 +10,7 @@ from abreast.engine.crew import Failed
 from abreast.engine.process import WorkerProcess
 from abreast.engine.sides.side import Side
 from abreast.engine.supervisor import Supervisor
-from abreast.worker.protocol import Close, Failure, Listing, Load, Open, SuiteFile, Time
+from abreast.worker.protocol import Call, Close, Failure, Listing, Load, Open, SuiteFile, Time
 
 _LEAST_LOAD_TIMEOUT = 60.0
 _LARGE = 64 << 20
@@ -105,7 +105,13 @@ class ProcessCrew:
             worker.end()
         self._seed = self._draw.randrange(1, 1 << 32)
 
-    def ask(self, slot: int, request: Open | Time | Close, timeout: float) -> Any:
+    def call(self, function: str, argument: object) -> Any:
+        """The result of one of abreast's own functions, in a fresh worker that stays until the next."""
+        self.stop()
+        self.start([0], ())
+        return self.ask(0, Call(function, argument), self._load_timeout)
+
+    def ask(self, slot: int, request: Open | Time | Close | Call, timeout: float) -> Any:
         reply = self._listings[slot]
         if not isinstance(reply, Failure):
             for other in self._workers.keys() - {slot}:

@@ -2,7 +2,7 @@
 
 import re
 
-from abreast.engine.contest import Contest, Lane
+from abreast.engine.contest import MEMORIES, Contest, Lane
 from abreast.results import metrics
 from abreast.results.run import NEW, Metric, Row, Samples
 from abreast.results.statistics import Verdict
@@ -30,7 +30,7 @@ def samples(lane: Lane) -> Samples:
 def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
     measured = {} if smoke or lane.failure else _metrics(contest, lane)
     status, reason = _status(contest, lane, bool(lane.ran if smoke else contest.metric in measured), unreached)
-    measured = measured if status == "ok" else {}
+    measured = measured | lane.known if status == "ok" else {}
     verdicts: list[Verdict | None] = [metric["verdict"] for metric in measured.values()]
     outputs, why = lane.outputs, lane.outputs_reason
     if outputs == "differ" and lane.may_be_random:
@@ -58,6 +58,10 @@ def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
         row["group"] = lane.case.group
     if lane.case.weight is not None:
         row["weight"] = lane.case.weight
+    if lane.runtime:
+        row["runtime"] = {name: fact for name, fact in lane.runtime.items() if name != "uuid"}
+    if lane.lossy:
+        row["lossy"] = True
     return row
 
 
@@ -77,7 +81,7 @@ def _status(contest: Contest, lane: Lane, measured: bool, unreached: str) -> tup
 def _metrics(contest: Contest, lane: Lane) -> dict[str, Metric]:
     found: dict[str, Metric] = {}
     first = contest.baseline or lane
-    for name in dict.fromkeys([contest.metric, "peak_memory"]):
+    for name in dict.fromkeys([contest.metric, *MEMORIES]):
         judged = contest.judge(lane, name)
         estimate = judged.estimate if judged else None
         baseline = contest.observations(first, name) if judged else None

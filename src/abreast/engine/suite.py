@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from abreast.worker.errors import UsageError
+from abreast.worker.models.spec import QUIET
 from abreast.worker.protocol import Form, SuiteFile
 
+BUILTIN = "builtin:"
+_BUILTIN_FOLDER = Path(__file__).resolve().parents[1] / "builtin"
 _ASV_CONFIGS = ("asv.conf.json", "asv.conf.jsonc")
 _BENCHMARK_FOLDER = re.compile(r"(.*[_-])?(bench(es|marks?|marking)?|perf|performance|suites?|tests?|testing)")
 _BENCHMARK_PACKAGE = re.compile(r"bench(es|marks?)?|(.*_)?(benchmarks|tests)|test")
@@ -29,7 +32,7 @@ class Suite:
     def loose(self) -> list[Path]:
         """Files that stand among the project's own code."""
         paths = [Path(file.path) for file in self.files if file.form != "command"]
-        return [path for path in paths if not self.folders & set(path.parents)]
+        return [path for path in paths if not {*self.folders, _BUILTIN_FOLDER} & set(path.parents)]
 
     @property
     def code(self) -> list[Path]:
@@ -56,6 +59,12 @@ def find_suite(root: Path, home: Path, paths: Sequence[Path], commands: Sequence
     """The benchmarks under `paths`, or in the usual places. Ids are relative to `home`, which is in `root`."""
     suite = Suite([SuiteFile("command", f"command {place}", text) for place, text in enumerate(commands)])
     for path in paths:
+        if str(path).startswith(BUILTIN):
+            if not (file := _BUILTIN_FOLDER / f"bench_{str(path).removeprefix(BUILTIN)}.py").is_file():
+                raise UsageError(f"There is no {path}. Did you mean {BUILTIN}models?")
+            suite.files.append(SuiteFile("abreast", str(path), str(file)))
+            suite.variables |= QUIET | {"HF_HUB_OFFLINE": "1"}
+            continue
         if not path.exists():
             raise UsageError(f"There is no {path}. Give a benchmark file or a folder of them.")
         _add(suite, root, home, path)

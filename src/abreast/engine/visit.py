@@ -6,7 +6,8 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from abreast.engine.contest import Contest, Lane, Taken
+from abreast.engine import gpus
+from abreast.engine.contest import MEMORIES, Contest, Lane, Taken
 from abreast.engine.crew import Crew, Failed
 from abreast.engine.schedule import Round, Schedule, Span
 from abreast.results.run import Use
@@ -32,7 +33,9 @@ class Visit:
             self._crew.start([lane.slot], [lane.case.file])
         elif self._open.pop(lane, None):
             self._ask(lane.slot, Close())
-        request = Open(lane.case.id, self._layout, overwritten=lane.overwritten, sharing=contest.sharing)
+        request = Open(
+            lane.case.id, self._layout, overwritten=lane.overwritten, sharing=contest.sharing, meter=contest.meter
+        )
         opened: Opened = self._ask(lane.slot, request._replace(**options))
         self._open[lane] = opened._replace(evidence=None)
         lane.ran, lane.counts = True, opened.counts or {}
@@ -41,13 +44,15 @@ class Visit:
         if opened.evidence:
             lane.overwritten = tuple({*lane.overwritten, *opened.evidence.overwritten})
             lane.facts = opened.evidence.facts
-        if opened.peak_memory is not None:
-            lane.units["peak_memory"] = "B"
-            lane.figures.setdefault("peak_memory", {})[self._process] = opened.peak_memory
+        lane.runtime = (opened.runtime or {}) | lane.runtime
+        for name, size in zip(MEMORIES, (opened.peak_memory, opened.device_memory), strict=True):
+            if size is not None:
+                lane.units[name] = "B"
+                lane.figures.setdefault(name, {})[self._process] = size
         if opened.value:
             lane.figures.setdefault("value", {})[self._process], lane.units["value"] = opened.value
-        waiting = len(contest.running) - len(self._open)
-        if not contest.one_at_a_time and waiting and self._crew.is_crowded(opened.peak_memory or 0, waiting):
+        waiting = len(contest.visited) - len(self._open)
+        if not contest.one_at_a_time and waiting and self._crew.is_crowded(opened.peak_memory or lane.weight, waiting):
             raise Crowded
         return opened
 
@@ -96,6 +101,8 @@ class Visit:
                 cpu = blocks[place].cpu
             rounds.append([blocks[place] for place in range(len(lanes))])
             schedule.add(rounds[-1])
+        for lane in lanes:
+            _watch_clock(lane)
         uses = schedule.finish(fresh)
         self._record(lanes, rounds, ["warmup", *uses])
         return "kept" in uses
@@ -119,3 +126,11 @@ class Visit:
             lane.blocks += taken
             calls = sum(len(block.seconds) * block.batch for _, _, use, block in taken if use in self.contest.uses)
             lane.consecutive_calls = max(lane.consecutive_calls, calls)
+
+
+def _watch_clock(lane: Lane) -> None:
+    """While the card is still at work's speed."""
+    if "uuid" in lane.runtime and (clock := gpus.clock(lane.runtime["uuid"])):
+        seen = [clock.megahertz, *lane.runtime.get("sm_clock_mhz", [])]
+        lane.runtime["sm_clock_mhz"] = [min(seen), max(seen)]
+        lane.notes |= dict.fromkeys(f"The GPU was throttled: {reason}." for reason in sorted(clock.throttles))

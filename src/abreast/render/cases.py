@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from abreast.render import numbers
 from abreast.render.tables import SHARE, TONES, Cell, Column, Line, Tone, change, statistic
 from abreast.results.metrics import MEMORY_FLOOR
+from abreast.results.points import lost_requests
 from abreast.results.run import NEW, NO_VARIANT, Metric, Row, Run, main_metric
 
 PAIR_COLUMNS = (Column("base"), Column("head"), Column("change"))
@@ -14,10 +15,12 @@ NAMES = {
     "output_throughput": "output throughput",
     "ttft": "TTFT",
     "tpot": "TPOT",
+    "failed": "failures",
 }
 _WORDS = {
     **dict.fromkeys(("time", "ttft", "tpot", "output_throughput"), ("slower", "faster")),
     **dict.fromkeys(("peak_memory", "device_memory"), ("more memory", "less memory")),
+    "failed": ("more failures", "fewer failures"),
 }
 _MORE = {
     "peak_memory": Column("memory", rank=3),
@@ -33,7 +36,7 @@ _MORE = {
 def figure_cell(metrics: dict[str, Metric], name: str, in_unit: str = "") -> Cell:
     cell = statistic(metrics.get(name), None, in_unit)
     if name == "peak_memory" and cell.value is not None and cell.value < MEMORY_FLOOR:
-        return cell._replace(text=f"<{MEMORY_FLOOR >> 20} MiB")
+        return Cell(f"<{MEMORY_FLOOR >> 20} MiB")
     return cell
 
 
@@ -96,7 +99,8 @@ def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
     failed_before = run.kind == "compare" and {base["status"], head["status"]} <= {"failed", "timeout"}
     yield main._replace(verdict="failed in both", tone="unsure") if failed_before else main
     for other, metric in head["metrics"].items():
-        if other != first and (metric["verdict"] in ("worse", "better") or other in ("ttft", "tpot")):
+        is_told = other in ("ttft", "tpot") or (other == "failed" and lost_requests(base) + lost_requests(head))
+        if other != first and (metric["verdict"] in ("worse", "better") or is_told):
             extra = line(f"  {NAMES.get(other, other)}", other)._replace(parent=name)
             yield extra._replace(tone="unsure") if head["accepted"] and extra.tone == "bad" else extra
 
@@ -109,7 +113,8 @@ def row_columns(run: Run) -> list[Column]:
     return [Column("run", is_text=True), Column(heading), *statistics, *_MORE.values(), Column("change")]
 
 
-def row_line(run: Run, name: str, row: Row, source: str) -> Line:
+def row_line(run: Run, name: str, row: Row, source: str, stand_in: str | None) -> Line:
+    """`stand_in` is the variant that became the baseline when the first did not run."""
     metrics = row["metrics"]
     main_name = main_metric(row)
     main, time, memory = metrics.get(main_name), metrics.get("time"), metrics.get("peak_memory")
@@ -128,7 +133,8 @@ def row_line(run: Run, name: str, row: Row, source: str) -> Line:
     if memory and memory is not main and memory["verdict"] in ("worse", "better"):
         word, memory_tone = judgement("peak_memory", memory, run.is_test)
         verdict, tone = f"{verdict}, {word}", min(tone, memory_tone, key=TONES.index)
-    return amend(Line(row_name(run, name, row), cells, verdict, tone), row, _notes(row))
+    against = f" against {stand_in}" if stand_in and main and main["ratio"] else ""
+    return amend(Line(row_name(run, name, row) + against, cells, verdict, tone), row, _notes(row))
 
 
 def row_name(run: Run, name: str, row: Row) -> str:

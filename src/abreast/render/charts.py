@@ -74,7 +74,8 @@ def _forest(said: Report) -> Chart | None:
 
 
 def _time(row: Row) -> float | None:
-    return figure(row["metrics"]["time"]) if "time" in row["metrics"] else None
+    """A wrong answer's is left out, or it might be drawn as the best."""
+    return figure(row["metrics"]["time"]) if "time" in row["metrics"] and row["outputs"] != "differ" else None
 
 
 def _unit(seconds: Sequence[float]) -> tuple[float, str]:
@@ -132,6 +133,8 @@ def _lines(title: str, x: str, y: str, series: list[Series], wide: float) -> Cha
     caption = f"These are the first {MOST_SERIES} of {len(series):,} lines." if len(series) > MOST_SERIES else ""
     drawn = [point for one in series[:MOST_SERIES] for point in one.points]
     axes = [Axis(name, _is_wide([point[n] for point in drawn], wide)) for n, name in enumerate((x, y))]  # type: ignore[misc]
+    if axes[1].logarithmic and min(point.x for point in drawn) > 0:  # or a straight line would look exponential
+        axes[0] = Axis(x, True)
     return Chart("lines", title, axes[0], axes[1], series[:MOST_SERIES], caption)
 
 

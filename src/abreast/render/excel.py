@@ -126,7 +126,7 @@ def _table(
         sheet.heading(top, column, heading, is_number)
     for row, line in enumerate(table.lines, top + 1):
         if line.number is None:
-            sheet.text(row, 0, line.whole_name, _WRAPPED)
+            sheet.text(row, 0, line.name if table.title else line.whole_name, _WRAPPED)
         else:
             sheet.worksheet.write_number(row, 0, line.number, sheet.book.format({"align": "left"}))
         for column, field in enumerate(fields, 1):

@@ -85,9 +85,14 @@ def _bars(book: Book, figures: Figures, chart: Chart) -> Any:
     is_forest = chart.kind == "forest"
     (labels, _, values), errors = figures.series(chart.series[0], 1.0 if is_forest else 0.0)
     fills = [{"fill": {"color": COLOURS[point.tone] if is_forest else _SERIES[0]}} for point in points]
-    made.add_series({"categories": labels, "values": values, "points": fills, "gap": 60, **errors})
+    told = (
+        {} if is_forest else {"data_labels": {"value": True}}
+    )  # a bar's length needs a linear axis, where some vanish
+    made.add_series({"categories": labels, "values": values, "points": fills, "gap": 60, **errors, **told})
     made.set_y_axis({"reverse": True, "label_position": "low", "interval_unit": 1, "major_tick_mark": "none"})
-    across = _axis(figures, chart.y, [point.y - is_forest for point in points]) | {"label_position": "high"}
+    across = _axis(figures, chart.y._replace(logarithmic=False), [point.y - is_forest for point in points]) | {
+        "label_position": "high"
+    }
     least = -1 if min(point.y for point in points) < 0.2 else None
     made.set_x_axis(across | ({"num_format": "+0%;−0%;0%", "min": least, "name": None} if is_forest else {}))
     made.set_legend({"none": True})

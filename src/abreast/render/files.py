@@ -1,7 +1,6 @@
 """The formats in which a run is written."""
 
 import os
-import tempfile
 from importlib import import_module
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def check_target(path: Path) -> None:
         if path.exists() and not os.access(path, os.W_OK):
             raise UsageError(f"Cannot write {path}: it is read-only.")
         if path.is_file() or not path.exists():
-            tempfile.TemporaryFile(dir=next(parent for parent in path.resolve().parents if parent.exists())).close()
+            store.check_folder(path.resolve().parent)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -41,6 +41,7 @@ def quantity(value: float, unit: str, digits: int = 3) -> str:
     if unit == "items/s":
         factor, prefix = next((scale for scale in _COUNTS if abs(value) >= scale[0] * 0.9995), _COUNTS[-1])
         return f"{significant(value / factor, digits)} {prefix}/s"
+    value = 0.0 if unit == "s" and 0 < value < 1.1e-12 else value  # what a mean of zeros is raised to
     factor, name = scale(value, unit)
     is_count = factor == 1 and unit != "s" and float(value).is_integer() and abs(value) < 1e9
     return f"{f'{value:,.0f}' if is_count else significant(value / factor, digits)} {name}".strip()
@@ -51,18 +52,24 @@ def percent(fraction: float) -> str:
 
 
 def change(ratio: float, interval: Sequence[float] | None) -> str:
-    """`+6.4% ±1.1%`, or `3.20× ±0.05` for a large one."""
-    margin = (interval[1] - interval[0]) / 2 if interval else None
-    if margin is not None and margin > max(1.0, ratio) * 10:
-        margin = None
-    if ratio >= 2 or 0 < ratio < 0.1:
-        places = max(0, 2 - math.floor(math.log10(ratio)))
-        if margin:
-            places = min(places, max(0, 1 - math.floor(math.log10(margin))))
-        return f"{ratio:.{places}f}× ±{'?' if margin is None else f'{margin:.{places}f}'}"
-    places = 1 if margin is not None and margin < 0.05 else 0
-    text = f"{round((ratio - 1) * 100, places) + 0:+.{places}f}%".replace("-", "−")
-    return f"{text} ±{'?' if margin is None else f'{margin * 100:.{places}f}%'}"
+    """`+6.4% ±1.1%`, or `3.20× ±0.05` for a large one. An interval that leans to one side is given by its ends."""
+    low, high = interval if interval and interval[1] - interval[0] < max(1.0, ratio) * 20 else (math.inf, math.inf)
+    margin = (high - low) / 2
+    if ratio >= 1.995 or 0 < ratio < 0.0995:
+        places = decimals(ratio)
+        places = min(places, decimals(margin, 2)) if 0 < margin < math.inf else places
+        texts = [f"{value:.{places}f}×" for value in (ratio, low, high)]
+        arm = f"{max(margin, 10**-places):.{places}f}"
+    else:
+        places = int(margin < 0.05)
+        texts = [
+            f"{round((value - 1) * 100, places) + 0:+.{places}f}%".replace("-", "−") for value in (ratio, low, high)
+        ]
+        arm = f"{max(margin * 100, 0.1):.{places}f}%"
+    if math.isnan(margin):
+        return f"{texts[0]} ±?"
+    leans = low > 0 and high - ratio > 1.3 * (ratio - low) > 0 and high > 1.2 * low
+    return f"{texts[0]} ({texts[1]} to {texts[2]})" if leans else f"{texts[0]} ±{arm}"
 
 
 def relative_margin(metric: Metric) -> float | None:

@@ -4,8 +4,8 @@ from collections import Counter
 
 from abreast.render import cases
 from abreast.render.tables import Cell, Column, Line, Table, change, statistic
-from abreast.results.points import lost_requests
-from abreast.results.run import NO_VARIANT, Row, Run
+from abreast.results.points import configurations, lost_requests
+from abreast.results.run import Row, Run
 
 _COLUMNS = (
     ("ttft", "mean", Column("Mean TTFT", "ms")),
@@ -45,17 +45,17 @@ def level(row: Row) -> tuple[float, float]:
 
 def blocks(run: Run) -> dict[str, list[Row]]:
     """The points of each sweep by its title, with the heaviest load first."""
-    several = len({row["variant"] for row in run.rows}) > 1
-    variants = {variant: place for place, variant in enumerate(dict.fromkeys(row["variant"] for row in run.rows))}
+    servers = configurations(run.rows)
+    places = {server: place for place, server in enumerate(dict.fromkeys(servers))}
 
-    def order(row: Row) -> tuple[object, ...]:
+    def order(pair: tuple[Row, str]) -> tuple[object, ...]:
+        row, server = pair
         sizes = [size if isinstance(size := row["params"].get(key), int) else 0 for key in ("input_len", "output_len")]
-        return *sizes, variants[row["variant"]], *(-amount for amount in level(row))
+        return *sizes, places[server], *(-amount for amount in level(row))
 
     found: dict[str, list[Row]] = {}
-    for row in sorted(run.rows, key=order):
-        named = several and row["variant"] != NO_VARIANT
-        found.setdefault(lengths(row) + (f", {row['variant']}" if named else ""), []).append(row)
+    for row, server in sorted(zip(run.rows, servers, strict=True), key=order):
+        found.setdefault(f"{lengths(row)}, {server}".removesuffix(", "), []).append(row)
     return found
 
 
@@ -72,8 +72,7 @@ def tables(run: Run) -> list[Table]:
     ]
     lines = [_line(row, subject, repeats) for rows in grouped.values() for row in rows]
     whole = Table([*columns, Column("change"), Column("run", is_text=True)], lines, "", subject).trimmed()
-    rest = iter(whole.lines)
-    return [whole._replace(title=title, lines=[next(rest) for _ in rows]) for title, rows in grouped.items()]
+    return whole.split({title: len(rows) for title, rows in grouped.items()})
 
 
 def _line(row: Row, subject: str, repeats: bool) -> Line:

@@ -4,13 +4,18 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from abreast.render import cases, points, sentences
+from abreast.render import cases, models, points, sentences
 from abreast.render.tables import TONES, Cell, Column, Line, Table, Tone, change
 from abreast.results.combination import sections
 from abreast.results.run import Row, Run
 from abreast.results.score import Subscore, scores
 
-_HEADINGS = {"ab": "Side-by-side comparison", "compare": "Comparison of saved runs", "load": "Load test"}
+_HEADINGS = {
+    "ab": "Side-by-side comparison",
+    "compare": "Comparison of saved runs",
+    "load": "Load test",
+    "model": "Backends and precisions",
+}
 
 
 class Group(NamedTuple):
@@ -53,7 +58,9 @@ def _report(run: Run) -> Report:
     for group in groups:
         if {row["status"] for row in group.rows} == {"skipped"}:
             skipped.append(group)
-        elif (run.is_test or run.smoke) and all(_is_unchanged(run, group, line) for line in group.lines):
+        elif (run.is_test or (run.smoke and run.kind != "model")) and all(
+            _is_unchanged(run, group, line) for line in group.lines
+        ):
             folded.append(group)
         else:
             shown.append(group)
@@ -65,6 +72,10 @@ def _report(run: Run) -> Report:
         return whole.only([]) if run.smoke else whole.trimmed()
 
     blocks = points.tables(run) if run.kind == "load" else []
+    brief = blocks
+    if run.kind == "model":
+        blocks, brief = (_by_group(columns, groups, hidden) for hidden in ("", "unsupported"))
+        skipped = []
     score_table, left_out = _scores(run)
     return Report(
         run=run,
@@ -75,7 +86,7 @@ def _report(run: Run) -> Report:
         caveats=sentences.caveats(run),
         closing=sentences.closing(run, [group.rows for group in groups]),
         tone="bad" if run.exit_status else "plain",
-        tables=blocks or [table(shown)],
+        tables=brief or [table(shown)],
         folded=table(folded),
         folded_summary=sentences.unchanged(run, [group.rows for group in folded]),
         whole=blocks or [table(shown + folded + skipped)],
@@ -97,12 +108,24 @@ def _groups(run: Run) -> tuple[list[Column], list[Group]]:
         name = key if shared_names[repeats[0][-1]["case"]] > 1 else repeats[0][-1]["case"]
         for rows in repeats:
             source = rows[0].get("source", "") if has_repeats else ""
-            if run.is_pair:
+            if run.kind == "model":
+                lines = models.lines(run, f"{name} ({source})" if source else name, rows)
+            elif run.is_pair:
                 lines = list(cases.pair_lines(run, name, rows[0], rows[-1]))
             else:
-                lines = [cases.row_line(run, name, row, source) for row in rows]
+                stand_in = next((row["variant"] for row in rows[1:] if row["baseline"]), None)
+                lines = [cases.row_line(run, name, row, source, stand_in) for row in rows]
             groups.append(Group(f"{name} ({source})" if source else name, rows, lines))
-    return list(cases.PAIR_COLUMNS) if run.is_pair else cases.row_columns(run), groups
+    return list(models.COLUMNS) if run.kind == "model" else list(
+        cases.PAIR_COLUMNS
+    ) if run.is_pair else cases.row_columns(run), groups
+
+
+def _by_group(columns: list[Column], groups: list[Group], hidden: str) -> list[Table]:
+    """A table for each, all with the same columns, less the lines whose verdict is `hidden`."""
+    kept = [[line for line in group.lines if not hidden or line.verdict != hidden] for group in groups]
+    whole = Table(columns, [line for lines in kept for line in lines], "", "variant").trimmed()
+    return whole.split({group.name: len(lines) for group, lines in zip(groups, kept, strict=True)})
 
 
 def _is_unchanged(run: Run, group: Group, line: Line) -> bool:
@@ -110,11 +133,11 @@ def _is_unchanged(run: Run, group: Group, line: Line) -> bool:
     if line.details or (line.tone != "plain" and (run.kind, line.verdict) != ("compare", "inconclusive")):
         return False
     ratio = line.cells[-1]
-    if line.tone == "plain" or (ratio.value and abs(ratio.value - 1) <= group.rows[-1]["threshold"]):
-        return True
-    return bool(
-        ratio.interval and ratio.interval[0] <= 1 <= ratio.interval[1] and abs(math.log(ratio.value or 1)) < 0.1
-    )
+    if line.tone == "plain" or not ratio.value:
+        return line.tone == "plain"
+    low, high = ratio.interval or (ratio.value, ratio.value)
+    is_small = abs(ratio.value - 1) <= max(group.rows[-1]["threshold"], 0.05 if low <= 1 <= high else 0)
+    return is_small and high < 2 * low
 
 
 def _urgency(group: Group) -> tuple[int, bool, float]:
@@ -131,8 +154,12 @@ def _scores(run: Run) -> tuple[Table, list[str]]:
 
     lines, notes, metric = [], [], ""
     for score in scores(run):
-        if score["cases"] > 1:
-            name, metric = "all" if run.is_pair else score["variant"], cases.NAMES.get(score["metric"], "time")
+        if score["cases"] > 1 and (run.kind != "model" or len(score["groups"]) > 1):
+            name, metric = (
+                "all" if run.is_pair else f"{score['variant']} against {score['baseline']}",
+                cases.NAMES.get(score["metric"], "time"),
+            )
+            name += f" ({score['source']})" if score["source"] else ""
             lines.append(line(name, score))
             if 1 < len(score["groups"]) < score["cases"]:
                 parent = "" if run.is_pair else name

@@ -2,11 +2,11 @@
 
 import math
 
-from abreast.render import points
+from abreast.render import models, points
 from abreast.render.numbers import count, percent
 from abreast.render.tables import statistic
 from abreast.results.facts import HARDWARE, facts
-from abreast.results.points import lost_requests
+from abreast.results.points import configurations, lost_requests
 from abreast.results.run import Row, Run, main_metric
 from abreast.results.score import Score
 
@@ -23,6 +23,9 @@ def title(run: Run) -> str:
     if run.is_test:
         return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
     subject = run.metadata.get("model") if run.kind == "load" else None
+    if run.kind == "model":
+        names = list(dict.fromkeys(row.get("group", "") for row in run.rows))
+        subject = ", ".join(names) if len(names) <= _NAMED else count(len(names), "model")
     labels = [source.label for source in run.sources]
     return subject or run.label or (", ".join(labels) if len(labels) <= _NAMED else count(len(labels), "run"))
 
@@ -60,9 +63,13 @@ def environment(run: Run) -> str:
     for name in dict.fromkeys(name for side in versions for name in side):
         found = [side.get(name, "none") for side in versions]
         added = any(name in side.get("added_packages", {}) for side in run.sides)
-        if name in ("numpy", "torch", "jax") or (len(set(found)) > 1 and (added or "none" not in found)):
+        if (
+            name in ("numpy", "torch", "jax")
+            or run.kind == "model"
+            or (len(set(found)) > 1 and (added or "none" not in found))
+        ):
             parts.append(f"{name} {told([version for version in found if added or version != 'none'])}")
-    return ", ".join(parts)
+    return ", ".join(filter(None, [*parts, models.setting(run)]))
 
 
 def unchanged(run: Run, groups: list[list[Row]]) -> str:
@@ -71,11 +78,11 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
     if run.smoke:
         return f"{count(len(groups), 'case')} ran without a fault."
     if any(rows[-1]["verdict"] == "inconclusive" for rows in groups):
-        ends = [interval for rows in groups if (interval := rows[-1]["metrics"][main_metric(rows[-1])]["interval"])]
-        margins = sorted(math.sqrt(high / low) - 1 for low, high in ends)
+        judged = [metric for rows in groups for metric in rows[-1]["metrics"].values() if metric["verdict"]]
+        margins = sorted(math.sqrt(ends[1] / ends[0]) - 1 for metric in judged if (ends := metric["interval"]))
         typical = margins[len(margins) // 2] if len(margins) > len(groups) / 2 else None
         hidden = f" A change of about {typical:.0%} could hide in the noise." if typical else ""
-        return f"{count(len(groups), 'case shows', 'cases show')} no change.{hidden}"
+        return f"In {count(len(groups), 'case')} the runs cannot be told apart.{hidden}"
     thresholds = {rows[-1]["threshold"] for rows in groups}
     within = percent(thresholds.pop()) if len(thresholds) == 1 else "their thresholds"
     times = [row["metrics"]["time"] for rows in groups for row in rows if "time" in row["metrics"]]
@@ -87,6 +94,10 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
 def notes(run: Run, skipped: list[Row]) -> list[str]:
     found = [f"{change['fact']} differs: {change['base']} → {change['head']}" for change in run.differences]
     found += run.notes
+    if run.kind == "model":
+        refused = [(row["variant"], row["reason"]) for row in run.rows if row["status"] == "unsupported"]
+        unjudged = [(row["case"], row["outputs_reason"]) for row in run.rows if row["outputs"] == "unchecked"]
+        return found + _by_reason("Unsupported:", refused, 12) + _by_reason("Unchecked:", unjudged) + models.notes(run)
     ran = [row for row in run.rows if row["status"] == "ok" and not row["baseline"]]
     python_cases = [row for row in ran if not row["id"].startswith("command::")]
     if run.revisions and python_cases and not any(side.get("modules") for side in run.sides):
@@ -122,19 +133,20 @@ def _setting(name: str, value: float | str | None) -> str:
     return percent(value) if name == "threshold" else f"{value:g}"
 
 
-def _by_reason(lead: str, cases: list[tuple[str, str | None]]) -> list[str]:
+def _by_reason(lead: str, cases: list[tuple[str, str | None]], most: int = _NAMED) -> list[str]:
     names: dict[str, dict[str, None]] = {}
     for name, reason in cases:
         if reason:
             names.setdefault(reason, {})[name] = None
     return [
-        f"{lead} {', '.join(own) if len(own) <= _NAMED else count(len(own), 'case')}: {reason}"
+        f"{lead} {', '.join(own) if len(own) <= most else count(len(own), 'case')}: {reason}"
         for reason, own in names.items()
     ]
 
 
 def closing(run: Run, groups: list[list[Row]]) -> str:
-    findings = {kind: len(set(ids)) for kind, ids in run.findings().items()}
+    each = [part.findings() for part in run.parts()]
+    findings = {kind: sum(len(set(found[kind])) for found in each) for kind in each[0]}
     failed = {(row.get("source"), row["comparison"] if run.is_test else row["id"]) for row in run.failures}
     accepted = {
         row["id"] for row in run.rows if row["accepted"] and (row["verdict"] == "worse" or row["outputs"] == "differ")
@@ -154,6 +166,10 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
         lead = "Nothing was measured."
     elif run.is_test and not run.compared:
         lead = "No case ran on both sides, so nothing was compared."
+    elif run.kind == "model":
+        lead = " ".join(filter(None, (models.winner(rows[0]["case"], rows) for rows in groups)))
+        parts = [count(number, noun) for number, noun in counts[:3] if number]
+        findings["inconclusive"] = 0
     elif run.kind == "load":
         lead = _busiest(run.rows)
     elif run.smoke or not run.is_test:
@@ -163,15 +179,16 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
         lead = ("No regression was shown." if findings["inconclusive"] else "No regressions.") if sure else ""
     text = f"{lead} {', '.join(parts)}{'.' if parts else ''}".strip()
     if findings["inconclusive"] and run.kind == "compare":
-        bare = any(row["metrics"].get("time", {"interval": True})["interval"] is None for row in _heads(run))
+        bare = any(map(_is_bare, run.rows))
         text += " A single figure has no spread to judge by: give --drift, or folders of repeated runs." if bare else ""
     elif findings["inconclusive"] and run.ending == "complete" and run.kind != "measure":
         text += " More --max-pairs or a wider --threshold may decide the rest."
     return text
 
 
-def _heads(run: Run) -> list[Row]:
-    return [row for row in run.rows if row["verdict"] == "inconclusive"]
+def _is_bare(row: Row) -> bool:
+    main = row["metrics"].get(main_metric(row))
+    return bool(main and main["verdict"] == "inconclusive" and main["ratio"] and not main["interval"])
 
 
 def _busiest(rows: list[Row]) -> str:
@@ -183,7 +200,7 @@ def _busiest(rows: list[Row]) -> str:
     best = max(clean, key=lambda row: row["metrics"]["output_throughput"]["value"])
     speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
     where = f"{points.load(best)} with {points.lengths(best)}"
-    where += f", from {best['variant']}" if len({row["variant"] for row in rows}) > 1 else ""
+    where += f" ({server})" if (server := configurations(rows)[rows.index(best)]) else ""
     lead = f"The highest output throughput{' without failures' if failed else ''} is" if len(rows) > 1 else "Output:"
     return f"{lead} {speed} tokens/s, at {where}.{losses}"
 

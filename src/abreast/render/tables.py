@@ -1,7 +1,8 @@
 """Tables that any format can write: each cell has its text and, for sheets and sorting, its number."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from abreast.render import numbers
@@ -63,6 +64,11 @@ class Table(NamedTuple):
     def only(self, places: Sequence[int]) -> "Table":
         lines = [line._replace(cells=[line.cells[place] for place in places]) for line in self.lines]
         return self._replace(columns=[self.columns[place] for place in places], lines=lines)
+
+    def split(self, counts: Mapping[str, int]) -> list["Table"]:
+        """Tables of so many lines each, by their titles."""
+        rest = iter(self.lines)
+        return [self._replace(title=title, lines=list(islice(rest, count))) for title, count in counts.items()]
 
     def narrowed(self, room: int, widths: Sequence[int] | None = None) -> list[int]:
         """The places of the columns that stay when those that matter least go until the rest fit."""

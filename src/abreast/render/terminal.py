@@ -84,7 +84,7 @@ def _widths(table: Table) -> list[int]:
 
 
 def _narrowed(tables: Sequence[Table], width: int) -> list[Table]:
-    """The tables share their columns. Those of text join the names."""
+    """The tables share their columns. Those of text join the names, unless they may be dropped."""
     tables = [table._replace(lines=[_with_text(table, line) for line in table.lines]) for table in tables]
     whole = tables[0]._replace(lines=[line for table in tables for line in table.lines])
     names = sorted(cell_len(line.name) for line in whole.lines) or [0]
@@ -96,7 +96,11 @@ def _narrowed(tables: Sequence[Table], width: int) -> list[Table]:
 
 
 def _with_text(table: Table, line: Line) -> Line:
-    texts = [cell.text for cell, column in zip(line.cells, table.columns, strict=True) if column.is_text and cell.text]
+    texts = [
+        cell.text
+        for cell, column in zip(line.cells, table.columns, strict=True)
+        if column.is_text and not column.rank and cell.text
+    ]
     return line._replace(name=f"{line.name} ({', '.join(texts)})") if texts else line
 
 

@@ -1,27 +1,33 @@
 """Two saved runs as the base and the head of one."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 from abreast.results import drift, statistics
 from abreast.results.facts import HARDWARE, facts
+from abreast.results.points import configurations, lost_share
 from abreast.results.run import NEW, Difference, Row, Run, Samples, main_metric, new_row
 from abreast.results.statistics import Question
 from abreast.worker.errors import UsageError
 
 JUDGED = ("value", "time", "peak_memory", "device_memory", "output_throughput", "ttft", "tpot")
 _UNTOLD = ("Started", "Commit")  # these differ as a matter of course
-_CODE = ("Commit", *HARDWARE, "tensor_parallel_size", "data_parallel_size")
+_UNLIKE = (*HARDWARE, "Measured by", "model", "tensor_parallel_size", "data_parallel_size")
+_CODE = ("Commit", *_UNLIKE, "backend", "benchmark_backend")
 
 
 class Side:
     """A saved run's cases by id, each with a row from every time that it was run."""
 
-    def __init__(self, label: str, run: Run) -> None:
+    def __init__(self, label: str, run: Run, servers: Iterator[str]) -> None:
         if run.smoke:
             raise UsageError(f"{label} is a --smoke run, which holds no timings to compare.")
-        self.label, self.notes = label, run.notes if run.tool != "abreast" or run.sources else []
+        self.label, self.notes = label, [*run.notes] if run.tool != "abreast" or run.sources else []
+        if run.ending != "complete":
+            self.notes.insert(0, f"{label} is not a whole run: it was {run.ending}.")
         self.cases: dict[str, list[Row]] = {}
         self.samples: dict[str, Samples] = {}
         each: list[dict[str, str]] = []
@@ -29,7 +35,7 @@ class Side:
         for part in run.parts():
             each.append(own := facts(part, part.sides[-1] if part.sides else {}))
             samples = {(columns["id"], columns["variant"]): columns for columns in part.samples}
-            for key, row in _latest(part).items():
+            for key, row in _latest(part, servers).items():
                 other, theirs = first_seen.setdefault(key, (part.label, own))
                 if unlike := [name for name in _CODE if theirs.get(name) != own.get(name)]:
                     raise UsageError(
@@ -44,8 +50,18 @@ class Side:
         self.facts |= {"Started": min(own["Started"] for own in each if "Started" in own)} if "Started" in names else {}
 
 
-def _latest(run: Run) -> dict[str, Row]:
+def sides(labels: Sequence[str], runs: Sequence[Run]) -> list[Side]:
+    """Load points are paired by their server too, if a side has several."""
+    points = [[row for part in run.parts() if part.kind == "load" for row in part.rows] for run in runs]
+    has_several = any(any(configurations(rows)) for rows in points)
+    servers = iter(configurations([row for rows in points for row in rows])) if has_several else itertools.repeat("")
+    return [Side(label, run, servers) for label, run in zip(labels, runs, strict=True)]
+
+
+def _latest(run: Run, servers: Iterator[str]) -> dict[str, Row]:
     """Of a test with two sides, its head. Variants join the id where that does not hold them already."""
+    if run.kind == "load":
+        return {f"{row['id']} {next(servers)}".strip(): row for row in run.rows}
     rows = [row for row in run.rows if not (run.is_test and row["variant"] == "base")]
     shared = Counter(row["id"] for row in rows)
     return {row["id"] if shared[row["id"]] == 1 else f"{row['id']} {row['variant']}": row for row in rows}
@@ -57,11 +73,10 @@ def compare(base: Side, head: Side, known_drift: float | None) -> Run:
         for name, was in base.facts.items()
         if name not in _UNTOLD and head.facts.get(name, was) != was
     ]
-    unlike = [found["fact"] for found in differences if found["fact"] in (*HARDWARE, "Measured by")]
+    unlike = [found["fact"] for found in differences if _is_decisive(found, base, head)]
     notes = list(dict.fromkeys([*base.notes, *head.notes]))
     if unlike:
-        cause = "measured by different tools" if unlike == ["Measured by"] else "made on different hardware"
-        notes.insert(0, f"The runs were {cause}, so no change is put down to the code.")
+        notes.insert(0, "With such a difference between the runs, no change is put down to the code.")
     if (most := max(map(len, [*base.cases.values(), *head.cases.values()]), default=0)) > 1:
         notes.append(f"Up to {most} repeated runs of a case are pooled.")
     shared = [head.cases[key][0] for key in head.cases.keys() & base.cases.keys()]
@@ -89,6 +104,13 @@ def compare(base: Side, head: Side, known_drift: float | None) -> Run:
     )
 
 
+def _is_decisive(difference: Difference, base: Side, head: Side) -> bool:
+    """Where a file names no CPU, another host with another clock speed is taken for another machine."""
+    if difference["fact"] == "Mhz per cpu":
+        return base.facts.get("Host") != head.facts.get("Host")
+    return difference["fact"] in _UNLIKE
+
+
 def _without(fields: Any, name: str) -> Any:
     return {key: value for key, value in fields.items() if key != name}
 
@@ -101,6 +123,11 @@ def _pair(
     old["threshold"] = new["threshold"]
     if old["status"] != "ok" or new["status"] != "ok":
         return [old, new]
+    for fact in ("timer", "l2"):
+        if len(modes := {row["runtime"][fact] for row in [*base, *head] if fact in row.get("runtime", {})}) > 1:
+            raise UsageError(
+                f"{key} was measured with --{fact} {' and with '.join(sorted(modes))}. Measure both alike."
+            )
     if recoded := old.get("code", new.get("code")) != new.get("code", old.get("code")):
         new["notes"].append("The benchmark's own code differs between the runs.")
     for name in old["metrics"].keys() & new["metrics"].keys():
@@ -112,8 +139,12 @@ def _pair(
                 metric["verdict"] = None
             elif unlike or recoded:
                 metric["verdict"] = "inconclusive"
+    if "failed" in new["metrics"] and fmean(map(lost_share, head)) > fmean(map(lost_share, base)):
+        for metric in new["metrics"].values():  # what is refused takes no time
+            metric["verdict"] = "inconclusive" if metric["verdict"] == "better" else metric["verdict"]
+        new["metrics"]["failed"]["verdict"] = "worse"
     main = new["metrics"].get(main_metric(new))
-    if not main or main["verdict"] is None:
+    if not main or (main["verdict"], main["ratio"]) == (None, None):
         new["notes"].append("The runs hold no figure of the same kind for it.")
     worse = any(metric["verdict"] == "worse" for metric in new["metrics"].values())
     new["verdict"] = "worse" if worse else (main and main["verdict"]) or "inconclusive"

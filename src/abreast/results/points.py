@@ -1,15 +1,29 @@
 """The rows of a load test, whoever measured it: one for each point of a sweep."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from abreast.results.run import Metric, Row, figure, new_metric, new_row
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
+SERVER_SETTINGS = ("backend", "benchmark_backend", "tensor_parallel_size", "data_parallel_size")
 
 
 def point_name(params: Mapping[str, Any]) -> str:
     return f"load[{','.join(f'{key}={value}' for key, value in params.items())}]"
+
+
+def configurations(rows: Sequence[Row]) -> list[str]:
+    """For each row, what tells its server from the other rows': nothing, if they all had the same."""
+    known = [{"": row["variant"], **row.get("runtime", {})} for row in rows]
+    names = [name for name in ("", *SERVER_SETTINGS) if len({str(own.get(name)) for own in known}) > 1]
+    return [", ".join(f"{name}={own[name]}".lstrip("=") for name in names if name in own) for own in known]
+
+
+def lost_share(row: Row) -> float:
+    """Of a point's requests, or of a command's runs."""
+    done = row["metrics"]["completed"]["value"] if "completed" in row["metrics"] else 0
+    return lost / (lost + done) if (lost := lost_requests(row)) else 0.0
 
 
 def lost_requests(row: Row) -> float:

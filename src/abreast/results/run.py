@@ -75,6 +75,8 @@ class Row(TypedDict):
     benchmark: NotRequired[str]  # shared by cases that differ in their params alone, where the id does not tell
     group: NotRequired[str]  # and `weight`: for the suite score
     weight: NotRequired[float]
+    runtime: NotRequired[dict[str, Any]]  # device, provider, precision, threads, timer and the like, as read back
+    lossy: NotRequired[bool]  # so that outputs that differ are a result, not a fault
     source: NotRequired[str]  # the label of the run that it came from, in a combination
     code: NotRequired[str]  # changes with the benchmark's own code
     estimated_lengths: NotRequired[bool]  # a load point's lengths are means, not what was asked for
@@ -223,7 +225,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
             if row["accepted"] is None and row["variant"] != self._past():
                 if row["verdict"] in kinds and (row["outputs"] != "differ" or row["verdict"] == "worse"):
                     found[kinds[row["verdict"]]].append(row["id"])
-                if row["outputs"] == "differ":
+                if row["outputs"] == "differ" and not row.get("lossy"):
                     found["outputs"].append(row["id"])
         return found
 

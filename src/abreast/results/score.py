@@ -16,6 +16,8 @@ class Subscore(TypedDict):
 
 class Score(Subscore):
     variant: str
+    baseline: str
+    source: str  # where several runs hold the same cases
     metric: str
     groups: dict[str, Subscore]
     missing: dict[str, str]  # the cause, by id
@@ -36,18 +38,32 @@ def check_weights(weights: Mapping[str, float], ids: Collection[str]) -> None:
 
 def scores(run: Run) -> list[Score]:
     """One for each variant that was compared with a baseline."""
-    by_variant: dict[str, list[tuple[Row, Row]]] = {}
-    for rows in run.comparisons():
-        for row in rows[1:]:
-            by_variant.setdefault(row["variant"], []).append((rows[0], row))
+    by_variant: dict[tuple[str, str, str], list[tuple[Row, Row]]] = {}
+    comparisons = run.comparisons()
+    has_repeats = len({rows[0]["comparison"] for rows in comparisons}) < len(comparisons)
+    for first, *others in comparisons:
+        for row in others:
+            key = (row["variant"], first["variant"], row.get("source", "") * has_repeats)
+            by_variant.setdefault(key, []).append((first, row))
     name = "output_throughput" if any("output_throughput" in row["metrics"] for row in run.rows) else "time"
     found = []
-    for variant, pairs in by_variant.items():
+    for (variant, baseline, source), pairs in by_variant.items():
         missing = {row["id"]: cause for first, row in pairs if (cause := _why_missing(first, row, name))}
         if counted := [row for _, row in pairs if row["id"] not in missing]:
             groups = {group: _mean(own, name) for group, own in _groups(counted).items()}
             missing |= dict.fromkeys(run.removed, "removed")
-            found.append(Score(variant=variant, metric=name, **_mean(counted, name), groups=groups, missing=missing))
+            whole = _mean(counted, name)
+            found.append(
+                Score(
+                    variant=variant,
+                    baseline=baseline,
+                    source=source,
+                    metric=name,
+                    **whole,
+                    groups=groups,
+                    missing=missing,
+                )
+            )
     return found
 
 
@@ -55,8 +71,9 @@ def _why_missing(first: Row, row: Row, name: str) -> str | None:
     metric = row["metrics"].get(name)
     causes = {
         {"timeout": "timed out"}.get(row["status"], row["status"]): row["status"] != "ok",
-        "no baseline": first["status"] != "ok",
+        "its baseline did not run": first["status"] != "ok",
         "wrong output": row["outputs"] == "differ",
+        "more failures": "failed" in row["metrics"] and row["metrics"]["failed"]["verdict"] == "worse",
         "not timed": main_metric(row) != name or not (metric and metric["ratio"]),
         "weight 0": not row.get("weight", 1),
     }

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import msgspec
 from abreast.results.combination import sections
 from abreast.results.run import Run
 from abreast.results.score import scores
+from abreast.worker.errors import UsageError
 
 FOLDER = ".abreast"
 
@@ -28,6 +30,14 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder that could not be made or written to."""
+    try:
+        tempfile.TemporaryFile(dir=next(p for p in [folder, *folder.resolve().parents] if p.exists())).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def document(run: Run) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The errors that users meet, and how an exception in their code is told in one line."""
 
 import os
+import shlex
+import sys
 from collections.abc import Iterable
 
 
@@ -22,6 +24,22 @@ class BuildError(AbreastError):
 
 class Skip(Exception):
     """Raise this in a benchmark's set-up to skip the case, with the reason as its message."""
+
+
+class Unsupported(Skip):
+    """Raise this where a case cannot run on this machine or runtime, with the reason as its message."""
+
+
+def require(*packages: str) -> None:
+    """Refuse, with the command that installs them, unless these packages can be imported."""
+    from importlib.util import find_spec
+
+    def is_missing(package: str) -> bool:
+        module = package.replace("-base-", ".").replace("-", "_")
+        return not (find_spec(module.partition(".")[0]) and find_spec(module))
+
+    if missing := " ".join(filter(is_missing, packages)):
+        raise Unsupported(f"It needs {missing}. Install with: {shlex.quote(sys.executable)} -m pip install {missing}")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

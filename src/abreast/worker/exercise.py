@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from abreast.worker import examiner, gradients, inputs, origins, restoring, system, timer, trees, waiting
+from abreast.worker import examiner, gpu, gradients, inputs, origins, restoring, system, timer, trees, waiting
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import UsageError
 from abreast.worker.examiner import Examiner
-from abreast.worker.protocol import Block, Evidence, Open, Opened, Time
+from abreast.worker.protocol import Block, Evidence, Meter, Open, Opened, Time
 
 SECOND_OUTPUT = "second call's output"
 _RECHECK_UNDER = 1.0  # seconds
@@ -37,6 +37,7 @@ class Exercise:
         self._notes: list[str] = []
         self._shape = timer.Shape()
         self._renews = True
+        self._flush: Callable[[], object] = lambda: None
         self.output: Any = None
 
     def open(self, request: Open, scale: system.Scale | None) -> Opened:
@@ -55,8 +56,8 @@ class Exercise:
             first, peak = self._first_call(request, scale)
             self._after()
 
-        prepare = self._prepare if job.renew or self._keeper else None
-        self._timer = timer.Timer(self._work if prepare else work, self._shape, prepare, job.after)
+        is_on_gpu = bool(gpu.devices()) and not self._shape.self_timed
+        self._timer = self._make_timer(work, request.meter if is_on_gpu and job.repeatable else Meter())
         counts = {name: getattr(work, name) for name in ("items", "flops", "bytes")}
         value = job.value(self.output) if job.value else None
         if not job.keeps_output:
@@ -72,7 +73,22 @@ class Exercise:
             renewal_is_needless=request.probe and not job.must_renew and self._is_renewal_needless(first),
             evidence=evidence,
             notes=tuple(self._notes),
+            device_memory=scale.device.peak if scale else None,
+            runtime=gpu.facts(request.meter if job.repeatable else Meter()) if is_on_gpu else None,
         )
+
+    def _make_timer(self, work: Work, meter: Meter) -> timer.Timer:
+        job = self._job
+        prepare = self._prepare if job.renew or self._keeper else None
+        if meter.timer != "wall":
+            if prepare:
+                prepare()
+            timed = Work(gpu.metered(lambda: self._work.fn(*self._work.args, **self._work.kwargs), meter, not prepare))
+            before = (lambda: self._prepare() and timed) if prepare else None
+            return timer.Timer(timed, timer.Shape(self_timed=True), before, job.after)
+        if meter.l2 == "cold":
+            self._flush, prepare = gpu.flusher(), self._prepare
+        return timer.Timer(self._work if prepare else work, self._shape, prepare, job.after)
 
     def time(self, request: Time) -> Block:
         self._renews = request.renew
@@ -90,6 +106,7 @@ class Exercise:
             self.restore()
         elif self._renews:
             self._work = self._job.renew()
+        self._flush()
         for wait in waiting.device_waits():
             wait(None)
         return self._work
@@ -131,7 +148,11 @@ class Exercise:
         job, work = self._job, self._work
         given, restore_gradients = examiner.checksums(work, modules=True), gradients.keep(work)
         watch = Examiner(work, work.fn)
-        first, peak = self._first_call(request, scale)
+        try:
+            first, peak = self._first_call(request, scale)
+        except BaseException:
+            watch.tap.close()  # in `measure`, the tensors are the caller's
+            raise
         peak = None if watch.tap.caught else peak  # the copies of its gradients are not the work's memory
         overwritten = watch.overwritten()
         result = watch.snapshot(None if job.value else self.output, overwritten, self._keeper.work)

@@ -1,9 +1,10 @@
-"""The four requests that a worker answers, and its replies.
+"""The five requests that a worker answers, and its replies.
 
     Load  -> Listing   once, to import the benchmark files
     Open  -> Opened    set a case up and call it for the first time
     Time  -> Block     time some calls of the open case; any number of times
     Close -> Closed    clean up after the open case
+    Call  -> anything  call one of abreast's own functions, such as a model's export
 
 A `Failure` may answer any of them, and ends the open case. Messages are pickled over a pair of pipes. They
 hold builtins and the types of this module alone, so the two ends may run different Pythons and libraries.
@@ -12,7 +13,7 @@ hold builtins and the types of this module alone, so the two ends may run differ
 import pickle
 from typing import IO, Any, Literal, NamedTuple
 
-Form = Literal["abreast", "asv", "pytest", "command"]
+Form = Literal["abreast", "asv", "pytest", "command", "model"]
 Status = Literal["ok", "failed", "timeout", "unsupported", "skipped"]
 Tree = Any
 """A result without its classes: builtin scalars, `Tensor` and `Opaque`, in lists and dicts."""
@@ -88,6 +89,18 @@ class Sharing(NamedTuple):
     random: tuple[str, ...] = ()  # arguments that differ even between two set-ups of the baseline
 
 
+class Meter(NamedTuple):
+    """How work on a GPU is timed."""
+
+    timer: Literal["wall", "events", "graph"] = "wall"
+    l2: Literal["warm", "cold"] = "warm"
+
+
+class Call(NamedTuple):
+    function: str  # module:name
+    argument: object
+
+
 class Open(NamedTuple):
     id: str
     layout: int = 0  # seeds the padding of the heap
@@ -98,6 +111,7 @@ class Open(NamedTuple):
     probe: bool = False  # find out whether renewal is needless
     overwritten: tuple[str, ...] = ()  # arguments to restore before each call
     sharing: Sharing | None = None
+    meter: Meter = Meter()
 
 
 class Evidence(NamedTuple):
@@ -128,6 +142,8 @@ class Opened(NamedTuple):
     renewal_is_needless: bool = False  # its set-up is dear, and calls take as long without a new one
     evidence: Evidence | None = None
     notes: tuple[str, ...] = ()
+    device_memory: int | None = None
+    runtime: dict[str, Any] | None = None  # of work on a GPU
 
 
 class Time(NamedTuple):

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import faulthandler
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import IO, Any
 from abreast.worker import layout, seeds, suites, system
 from abreast.worker.api import Timed
 from abreast.worker.exercise import Exercise, Job
-from abreast.worker.protocol import Close, Closed, Failure, Listing, Load, Open, receive, send
+from abreast.worker.protocol import Call, Close, Closed, Failure, Listing, Load, Open, receive, send
 from abreast.worker.suites.case import Case, failure
 
 
@@ -40,7 +41,9 @@ class Server:
         by_id = {case.info.id: case for case in cases}
         self._reply(Listing([case.info for case in cases], failures))
         for request in self._incoming():
-            if case := by_id.get(request.id):
+            if isinstance(request, Call):
+                self._reply(_call(request))
+            elif case := by_id.get(request.id):
                 self._reply(self._visit(case, request))
             elif broken := failures.get(request.id.partition("::")[0]):
                 self._reply(broken)
@@ -75,6 +78,13 @@ class Server:
             os.chdir(folder)
             heap.release()
         return Closed() if visited else Failure("skipped", "The test never calls its benchmark fixture.")
+
+
+def _call(request: Call) -> Any:
+    try:
+        return pkgutil.resolve_name(request.function)(request.argument)
+    except BaseException as error:
+        return failure(error)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from abreast.worker import layout
+from abreast.worker import gpu, layout
 
 LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None)
@@ -54,6 +54,10 @@ def settle_on(cpu: int | None) -> int | None:
 
 def _threads() -> set[int]:
     return set(map(int, os.listdir("/proc/self/task")))
+
+
+def thread_names() -> list[str]:
+    return [_read(f"/proc/self/task/{thread}/comm").decode() for thread in _threads()] if LINUX else []
 
 
 class Activity(NamedTuple):
@@ -112,6 +116,11 @@ def _memory() -> Memory:
     return Memory._make(int(status.partition(field)[2].split(None, 1)[0]) << 10 for field in fields)
 
 
+def peak_memory() -> int | None:
+    """Of the whole process."""
+    return _memory().peak if LINUX else None
+
+
 class Scale:
     """Weighs what a case's set-up keeps plus the most that its first call adds. Library code does not count."""
 
@@ -121,15 +130,18 @@ class Scale:
         self._start = self._held_after(Scale._level)
         Scale._level = self._start.data
         self._kept = 0
+        self.device = gpu.Scale()
 
     @classmethod
     def if_possible(cls) -> "Scale | None":
         return cls() if os.access("/proc/self/clear_refs", os.W_OK) else None
 
     def set_up(self) -> None:
+        self.device.set_up()
         self._kept = max(0, self._held_after(self._start.data).data - self._start.data)
 
     def before_call(self, copied: bool) -> None:
+        self.device.before_call()
         if copied:
             layout.trim()
         with open("/proc/self/clear_refs", "wb", buffering=0) as control:
@@ -138,6 +150,7 @@ class Scale:
 
     def after_call(self) -> int:
         end = _memory()
+        self.device.after_call()
         return self._kept + max(0, end.peak - end.files - self._start.data)
 
     def _held_after(self, level: int) -> Memory:

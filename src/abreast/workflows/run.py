@@ -4,12 +4,15 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import abreast
 from abreast.engine.contest import Lane
 from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.results.run import NO_VARIANT, Run
+from abreast.worker.errors import UsageError
 from abreast.workflows.recorder import Observer
 from abreast.workflows.session import Session, whole_file
+from abreast.workflows.settings import texts
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
@@ -21,10 +24,15 @@ def run(
     progress: Observer | None = None,
     **settings: Any,
 ) -> Run:
-    """Measure the benchmarks under `path` in worker processes.
+    """Measure the benchmarks under `path` in worker processes, or the models of a YAML or TOML config.
 
     `settings` are the command's options, such as `select`, `smoke`, `threshold`, `timeout` and `set`.
     """
+    paths = texts(path or [], "path")
+    if any(text.lower().endswith((".yaml", ".yml", ".toml")) for text in paths):
+        if len(paths) > 1:
+            raise UsageError("Give one config by itself. It can list several models.")
+        return abreast.model(paths[0], python=python, progress=progress, **settings)
     session = Session("run", settings | {"path": path}, progress)
     root, home, _ = session.place
     suite = session.suite_in(root)

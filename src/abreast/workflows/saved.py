@@ -57,7 +57,7 @@ def compare(
     for part in runs[1].parts():
         for row in part.rows if threshold is not None or part.tool != "abreast" else ():
             row["threshold"] = project.threshold
-    base, head = (comparison.Side(label, run) for label, run in zip(labels(paths), runs, strict=True))
+    base, head = comparison.sides(labels(paths), runs)
     for text in settings.select:
         if not any(text in case for case in [*base.cases, *head.cases]):
             raise UsageError(f"-k {text!r} selects no case.")

@@ -18,16 +18,19 @@ from abreast.engine.supervisor import Supervisor
 from abreast.results.run import Run
 from abreast.results.score import check_weights
 from abreast.worker.errors import AbreastError, UsageError, suggest
-from abreast.worker.protocol import CaseInfo, Listing, Load
+from abreast.worker.protocol import CaseInfo, Listing, Load, Meter
 from abreast.workflows.place import locate
 from abreast.workflows.recorder import DEFAULT_TIMEOUT, Observer, Recorder
 from abreast.workflows.settings import resolve, texts
 
 
 class Session:
-    def __init__(self, kind: str, given: Mapping[str, Any], observer: Observer | None) -> None:
+    def __init__(
+        self, kind: str, given: Mapping[str, Any], observer: Observer | None, defaults: Mapping[str, Any] | None = None
+    ) -> None:
         self.place = locate(texts(given.get("path") or [], "path"), prefer_git=kind == "ab")
-        self.settings = resolve(self.place.home, given)
+        self.settings = resolve(self.place.home, given, defaults)
+        self.meter = Meter(self.settings.timer, self.settings.l2)
         if given.get("command") and not given.get("path"):
             self.settings = self.settings._replace(path=())
         self.recorder = Recorder(kind, self.settings, self.place.home, observer)
@@ -114,7 +117,9 @@ class Session:
         """A benchmark's own threshold and timeout outrank the run's."""
         case, settings = lanes[-1].case, self.settings
         threshold = case.threshold or settings.threshold
-        return Contest(name, lanes, threshold, case.timeout or settings.timeout or DEFAULT_TIMEOUT, revisions)
+        return Contest(
+            name, lanes, threshold, case.timeout or settings.timeout or DEFAULT_TIMEOUT, revisions, meter=self.meter
+        )
 
     def measure(self, contests: list[Contest], crew: ProcessCrew) -> Run:
         for contest in contests:

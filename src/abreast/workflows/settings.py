@@ -4,11 +4,12 @@ import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import platformdirs
 
 from abreast.engine.sides.project import read_pyproject
+from abreast.engine.suite import BUILTIN
 from abreast.results import statistics
 from abreast.results.run import DEFAULT_FAIL_ON, DEFAULT_THRESHOLD, Finding
 from abreast.worker import units
@@ -26,6 +27,8 @@ class Settings(NamedTuple):
     max_time: float | None = None
     max_pairs: int = statistics.MAX_PAIRS
     one_at_a_time: bool = False
+    timer: Literal["wall", "events", "graph"] = "wall"
+    l2: Literal["warm", "cold"] = "warm"
     set: Mapping[str, Any] = {}
     device: str | None = None
     metadata: Mapping[str, Any] = {}
@@ -41,10 +44,11 @@ class Settings(NamedTuple):
     cache_size: int = 20 * 10**9
 
 
-def resolve(home: Path | None, given: Mapping[str, Any]) -> Settings:
+def resolve(home: Path | None, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Settings:
     """Paths in the file are relative to it, and the caller's to the current folder. None means not given."""
     values: dict[str, Any] = {
-        "cache_dir": os.environ.get("ABREAST_CACHE_DIR") or platformdirs.user_cache_dir("abreast")
+        "cache_dir": os.environ.get("ABREAST_CACHE_DIR") or platformdirs.user_cache_dir("abreast"),
+        **(defaults or {}),
     }
     if home:
         file = home / "pyproject.toml"
@@ -65,7 +69,9 @@ def _checked(given: Mapping[str, Any], folder: Path, joiner: str) -> dict[str, A
         if value is not None:
             values[name] = _READERS[name](value, key.replace("_", "-"))
     if "path" in values:
-        values["path"] = [str((folder / path).resolve()) for path in values["path"]]
+        values["path"] = [
+            path if path.startswith(BUILTIN) else str((folder / path).resolve()) for path in values["path"]
+        ]
     for name in values.keys() & {"project", "cache_dir"}:
         values[name] = str((folder / os.path.expanduser(values[name])).resolve())
     return values
@@ -87,6 +93,15 @@ def _of_type(*kinds: type, wanted: str) -> Callable[[Any, str], Any]:
         if not isinstance(value, kinds):
             raise UsageError(f"{name} must be {wanted}, not {value!r}.")
         return value
+
+    return read
+
+
+def _one_of(*words: str) -> Callable[[Any, str], str]:
+    def read(value: Any, name: str) -> str:
+        if value not in words:
+            raise UsageError(f"{name} cannot be {value!r}. Choose from: {', '.join(words)}.")
+        return str(value)
 
     return read
 
@@ -123,6 +138,8 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "max_time": units.duration,
     "max_pairs": _pairs,
     "one_at_a_time": _FLAG,
+    "timer": _one_of("wall", "events", "graph"),
+    "l2": _one_of("warm", "cold"),
     "set": _TABLE,
     "device": _text,
     "metadata": _TABLE,

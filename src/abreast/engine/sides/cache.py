@@ -55,6 +55,11 @@ class Cache:
         folder.mkdir(exist_ok=True)
         return folder
 
+    def growing(self, name: str) -> Path:
+        """A shared folder that may grow by much, so that the cache is weighed afterwards."""
+        self._grew = True
+        return self.shared(name)
+
     def workspace(self, name: str) -> Path:
         """A folder that is this run's alone and, unless another run has that one, the same as last time."""
         for number in itertools.count():

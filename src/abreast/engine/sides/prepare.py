@@ -14,6 +14,7 @@ from abreast.engine.sides.cache import Cache, digest
 from abreast.engine.sides.checkout import check_out
 from abreast.engine.sides.dependencies import Layers, distributions
 from abreast.engine.sides.draft import Code, Draft, Plan, Request
+from abreast.engine.sides.interpreters import Interpreter
 from abreast.engine.sides.requirements import Wanted, parse_requirements
 from abreast.engine.sides.side import Imports, Side, variables
 from abreast.engine.sides.source import Source, changed_files
@@ -24,7 +25,7 @@ from abreast.worker.errors import UsageError
 
 class Preparer:
     def __init__(self, plan: Plan, cache: Cache, supervisor: Supervisor, announce: Callable[[str], None]) -> None:
-        self._plan, self._cache, self._supervisor, self._announce = plan, cache, supervisor, announce
+        self._plan, self.cache, self._supervisor, self._announce = plan, cache, supervisor, announce
         self._bytecode = cache.shared("bytecode")
         self._trees = [plan.root]
         supervisor.cleanup.callback(self._forget_bytecode, int(time.time()))
@@ -32,7 +33,7 @@ class Preparer:
     def copy(self, version: Source) -> Code:
         """Check a version out in the cache, where later edits do not reach it."""
         root = self._plan.root
-        tree = self._cache.workspace(f"source-{digest(root)}") / root.name
+        tree = self.cache.workspace(f"source-{digest(root)}") / root.name
         check_out(version, tree, clean=True)
         self._trees.append(tree)
         return Code(tree, version)
@@ -45,13 +46,10 @@ class Preparer:
             benchmarks=suite.code_in(suite_tree),
             changed=changed_files(first, last) if first and last else (),
         )
-        builder = Builder(self._cache, self._supervisor, self._announce)
+        builder = Builder(self.cache, self._supervisor, self._announce)
         drafts = [
             Draft(
-                request,
-                plan,
-                Layers(request.interpreter, self._cache, self._supervisor, plan.root / plan.home),
-                builder,
+                request, plan, Layers(request.interpreter, self.cache, self._supervisor, plan.root / plan.home), builder
             )
             for request in requests
         ]
@@ -62,6 +60,15 @@ class Preparer:
             draft.layers.add(Wanted(needs), self._announce)
         names = {name for draft in drafts for name in draft.names} - sys.stdlib_module_names
         return [self._side(draft, names, suite, suite_tree) for draft in drafts]
+
+    def bare_side(self, interpreter: Interpreter, suite: Suite, also: Sequence[str]) -> Side:
+        """The interpreter as it is, in the current folder, with no project built or pinned."""
+        here = Path.cwd().resolve()
+        layers = Layers(interpreter, self.cache, self._supervisor, here)
+        layers.add(Wanted(parse_requirements(also, "--with")), self._announce)
+        imports = Imports(here, layers.folders, {}, [], {}, [])
+        found = variables(interpreter, imports, suite, self.cache.folder, self._bytecode)
+        return Side(interpreter.path, here, here, found, {"label": "this machine", **_environment(interpreter, layers)})
 
     def _side(self, draft: Draft, names: set[str], suite: Suite, suite_tree: Path) -> Side:
         request, layers, (root, git, home, *_) = draft.request, draft.layers, self._plan
@@ -78,14 +85,11 @@ class Preparer:
             "uncommitted": bool(version.changed) if version else None,
             "project": draft.how,
             "benchmark_code": [path.as_posix() for path in suite.code_in(suite_tree)],
-            "python": str(request.interpreter.path),
-            "python_version": request.interpreter.version,
-            "environment": request.interpreter.why,
-            "added_packages": {d.name: d.version for folder in layers.folders[::-1] for d in distributions(folder)},
+            **_environment(request.interpreter, layers),
         }
         here = Path.cwd().resolve()
         cwd = suite_tree / (here.relative_to(root) if here.is_relative_to(root) else home)
-        found = variables(request.interpreter, imports, suite, self._cache.folder, self._bytecode)
+        found = variables(request.interpreter, imports, suite, self.cache.folder, self._bytecode)
         return Side(request.interpreter.path, cwd if cwd.is_dir() else suite_tree, draft.tree / home, found, facts)
 
     def _forget_bytecode(self, began: int) -> None:
@@ -97,6 +101,15 @@ class Preparer:
                     child.unlink(missing_ok=True)
                 elif not (tree / child.name / "pyvenv.cfg").exists():
                     shutil.rmtree(child, ignore_errors=True)
+
+
+def _environment(interpreter: Interpreter, layers: Layers) -> dict[str, object]:
+    return {
+        "python": str(interpreter.path),
+        "python_version": interpreter.version,
+        "environment": interpreter.why,
+        "added_packages": {d.name: d.version for folder in layers.folders[::-1] for d in distributions(folder)},
+    }
 
 
 def _unmet(draft: Draft, drafts: Sequence[Draft], tools: list[Requirement]) -> list[Requirement]:

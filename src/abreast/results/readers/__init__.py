@@ -71,6 +71,12 @@ def _open_group(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
                 passed_over += [] if file.name in asv.COMPANIONS else [str(file.relative_to(path))]
         if len(runs) == before and not any(Path(os.path.abspath(file)) in runs for file in files):
             raise UsageError(f"The folder {path} holds no result files.")
+    names = {file.name for file in runs}
+    for file, own in list(runs.items()):  # an earlier report of these very files
+        if own[0].sources and all(
+            Path(source.label).name.partition(":")[0] in names - {file.name} for source in own[0].sources
+        ):
+            del runs[file]
     labelled = [
         msgspec.structs.replace(run, label=label + (f":{line}" if len(own) > 1 else ""))
         for label, own in zip(labels(list(runs)), runs.values(), strict=True)

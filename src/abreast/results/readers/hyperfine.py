@@ -51,6 +51,10 @@ def _case(result: _Result) -> tuple[Row, Samples | None]:
         template = re.sub(rf"(?<![\w.]){re.escape(value)}(?![\d.])", f"{{{name}}}".replace("\\", ""), template)
     params = {name: parameter(value) for name, value in result.parameters.items()}
     row = new_row(command, metrics, params=params, benchmark=template)
+    if result.exit_codes:
+        failed = sum(code != 0 for code in result.exit_codes)
+        metrics["completed"] = new_metric("runs", "higher", value=len(result.exit_codes) - failed)
+        metrics["failed"] = new_metric("runs", value=failed)
     if bad := [code for code in result.exit_codes if code != 0]:
         cause = "was ended by a signal" if bad[0] is None else f"exited with status {bad[0]}"
         row["notes"].append(f"It {cause} in {len(bad)} of {len(result.exit_codes)} runs, which are counted.")

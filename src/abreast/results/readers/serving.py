@@ -21,7 +21,7 @@ _STATISTICS = {"std": "stdev", "p50": "median", "p99.9": "p999"} | {
 }
 _LENGTHS = {"input": ("random_input_len", "input_len", "isl"), "output": ("random_output_len", "output_len", "osl")}
 _IN_NAMES = (r"(?i)isl[-_=]?(\d+)[-_,]osl[-_=]?(\d+)", r"-(\d+)-(\d+)-\d+-[01](?:\.\d+)?\.json")
-_SETTINGS = ("backend", "benchmark_backend", "tokenizer_id", "tensor_parallel_size", "data_parallel_size", "burstiness")
+_SETTINGS = (*points.SERVER_SETTINGS, "tokenizer_id", "burstiness")
 
 
 class _File(msgspec.Struct):
@@ -68,7 +68,8 @@ def read(document: dict[str, Any], path: Path) -> Run:
     means = [
         round((total or 0) / (file.completed or 1)) for total in (file.total_input_tokens, file.total_output_tokens)
     ]
-    params: dict[str, Any] = dict(zip(("input_len", "output_len"), asked or means, strict=True))
+    lengths: Sequence[object] = asked or (means if file.completed else "??")
+    params: dict[str, Any] = dict(zip(("input_len", "output_len"), lengths, strict=True))
     is_paced = file.request_rate is not None and math.isfinite(file.request_rate)
     if concurrency := file.max_concurrency or (None if is_paced else file.num_prompts):
         params["concurrency"] = concurrency
@@ -86,6 +87,7 @@ def read(document: dict[str, Any], path: Path) -> Run:
             unit = "req/s" if name == "request" else "tok/s"
             row["metrics"][f"{name}_throughput"] = new_metric(unit, "higher", value=value)
     row["estimated_lengths"] = not asked
+    row["runtime"] = {name: str(document[name]) for name in points.SERVER_SETTINGS if document.get(name)}
     if file.model_id:
         row["variant"] = file.model_id
     causes = Counter(redact(error.strip().splitlines()[-1][:200]) for error in file.errors if error and error.strip())
@@ -132,6 +134,8 @@ def align(runs: Sequence[Run]) -> None:
         if block is None:
             blocks.append(block := [])
         block.append(row)
+    if len(blocks) == 1:  # a point with no success has no lengths, but then there is only one sweep to join
+        blocks[0] += [row for run in runs for row in run.rows if row.get("estimated_lengths") and row["status"] != "ok"]
     for block in blocks:
         for row in block[1:]:
             row["params"] |= {name: block[0]["params"][name] for name in ("input_len", "output_len")}

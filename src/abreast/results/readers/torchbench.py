@@ -38,7 +38,7 @@ def read(document: dict[str, Any], path: Path) -> Run:
     file = msgspec.convert(document, _File)
     cases: dict[str, dict[str, Any]] = {}
     for key, result in file.metrics.items():
-        name, metric = filter(None, match.groups()) if (match := _KEY.fullmatch(key)) else (key, "value")
+        name, metric = filter(None, match.groups()) if (match := _KEY.fullmatch(key)) else (key, "figure")
         cases.setdefault(name, {})[metric] = result
     environ = dict(file.environ)
     device, version = environ.pop("device", None), environ.pop("pytorch_version", None)
@@ -76,5 +76,5 @@ def _row(name: str, results: dict[str, Any]) -> Row:
         row["notes"] = [f"{metric}: {word}" for metric, word in words.items()]
     elif words:
         metric, word = next(iter(words.items()))
-        row["status"], row["reason"] = _STATUSES.get(word, "failed"), f"{metric}: {word}".removeprefix("value: ")
+        row["status"], row["reason"] = _STATUSES.get(word, "failed"), f"{metric}: {word}".removeprefix("figure: ")
     return row

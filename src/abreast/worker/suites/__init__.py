@@ -7,7 +7,7 @@ from abreast.worker import seeds
 from abreast.worker.protocol import Failure, Load
 from abreast.worker.suites.case import Case, failure
 
-_READERS = {"abreast": "native", "asv": "asv", "command": "command"}
+_READERS = {"abreast": "native", "asv": "asv", "command": "command", "model": "model"}
 
 
 def host(load: Load, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:

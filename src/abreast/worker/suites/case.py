@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from abreast.worker import tensors
 from abreast.worker.api import MAX_CASES, Timed
-from abreast.worker.errors import Skip, UsageError, describe
+from abreast.worker.errors import Skip, Unsupported, UsageError, describe
 from abreast.worker.exercise import Job
 from abreast.worker.origins import WrongOrigin, without_own_folders
 from abreast.worker.protocol import CaseInfo, Failure
@@ -49,6 +49,8 @@ class Ended(Exception):
 def failure(error: BaseException) -> Failure:
     if isinstance(error, Ended):
         return error.outcome
+    if isinstance(error, Unsupported):
+        return Failure("unsupported", str(error) or "It cannot run here.")
     if isinstance(error, Skip) or type(error).__name__ in ("Skipped", "SkipTest"):
         return Failure("skipped", str(error) or "The benchmark skips itself.")
     if isinstance(error, WrongOrigin):

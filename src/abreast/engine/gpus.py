@@ -1,0 +1,57 @@
+"""What NVML says of this machine's NVIDIA GPUs. Nothing here changes a setting."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import pynvml
+
+_THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+
+class Clock(NamedTuple):
+    megahertz: int
+    throttles: frozenset[str]
+
+
+@cache
+def _handles() -> list[Any]:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+    return []
+
+
+def facts() -> dict[str, Any]:
+    with contextlib.suppress(pynvml.NVMLError):
+        if names := list(map(pynvml.nvmlDeviceGetName, _handles())):
+            return {
+                "gpu": ", ".join(dict.fromkeys(names)),
+                "gpus": len(names),
+                "driver": pynvml.nvmlSystemGetDriverVersion(),
+            }
+    return {}
+
+
+def clock(uuid: str) -> Clock | None:
+    """CUDA and NVML number the cards differently, so they are known by their ids."""
+    with contextlib.suppress(pynvml.NVMLError):
+        for handle in _handles():
+            if pynvml.nvmlDeviceGetUUID(handle) == uuid:
+                reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+                throttles = frozenset(name for bit, name in _THROTTLES.items() if reasons & bit)
+                return Clock(pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM), throttles)
+    return None
+
+
+def memory_of(pid: int) -> int | None:
+    """Bytes that one process holds, its context included. A container may hide which process that is."""
+    return sum(_holdings(pid)) or None
+
+
+def _holdings(pid: int) -> Iterator[int]:
+    for handle in _handles():
+        with contextlib.suppress(pynvml.NVMLError):
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            yield from (process.usedGpuMemory or 0 for process in processes if process.pid == pid)

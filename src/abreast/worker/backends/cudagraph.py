@@ -1,0 +1,22 @@
+"""Eager PyTorch, captured once in a CUDA graph and replayed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from abreast.worker import gpu
+from abreast.worker.backends import Session
+from abreast.worker.models.model import Model
+
+PACKAGES = ("torch",)
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "autocast")
+DEVICES = ("cuda",)
+
+
+def load(model: Model) -> Session:
+    network = model.network()
+    eager = network.session(network.module, "CUDA graph")
+
+    def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
+        return gpu.captured(eager.bind(arrays))
+
+    return eager._replace(bind=bind)

@@ -1,0 +1,30 @@
+"""A traced and frozen TorchScript module."""
+
+from pathlib import Path
+
+from abreast.worker.backends import Session
+from abreast.worker.models.model import Model
+
+PACKAGES = ("torch",)
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+
+
+def build(model: Model) -> list[Path]:
+    def trace(folder: Path) -> None:
+        import torch
+
+        network = model.network()
+        torch.jit.trace(network.flat(), network.tensors(model.inputs), check_trace=False).save(str(folder / "model.pt"))
+
+    return [model.own_artifact("torchscript", trace) / "model.pt"]
+
+
+def load(model: Model) -> Session:
+    import torch
+
+    from abreast.worker.models import torch_models
+
+    torch_models.configure(model.device, model.precision, model.threads)
+    module = torch.jit.load(model.files[0], map_location=model.device).eval()
+    frozen = torch.jit.freeze(module)
+    return torch_models.flat_session(frozen, "torch.jit", model.device, model.precision)

@@ -1,0 +1,121 @@
+"""What abreast and its workers tell each other about a model."""
+
+from typing import Any, Literal, NamedTuple
+
+from abreast.worker.protocol import Failure, Tensor
+
+Kind = Literal["hf", "timm", "torchvision", "factory", "pt2", "torchscript", "onnx", "aoti", "engine"]
+TORCH_KINDS: tuple[Kind, ...] = ("hf", "timm", "torchvision", "factory", "pt2", "torchscript")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "autocast", "int8")
+QUIET = dict.fromkeys(
+    (
+        "ORT_DISABLE_TELEMETRY",
+        "OPENVINO_TELEMETRY_OPTOUT",
+        "HF_HUB_DISABLE_TELEMETRY",
+        "DISABLE_SAFETENSORS_CONVERSION",  # which would ask the hub to open a pull request
+    ),
+    "1",
+)
+"""Variables that keep the runtimes from reporting home. They count only if set before the import."""
+
+Outputs = list[list[Tensor]]
+"""For each batch of samples."""
+
+
+class Source(NamedTuple):
+    kind: Kind
+    name: str  # an id or a path; for a factory, `path:function`
+    random_weights: bool = False
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]  # None: any size
+    values: tuple[int, int] = (0, 2)  # the range of random whole numbers
+
+
+class Wish(NamedTuple):
+    """What the user said of one model."""
+
+    source: Source
+    reference: Source | None
+    onnx: str | None  # to be used in place of an export
+    shapes: tuple[Input, ...]
+    samples: str | None  # an .npz file of real inputs
+    calibration: str | None  # likewise
+    batch_sizes: tuple[int, ...]
+    seq_len: int | None
+    device: str | None
+    threads: int
+    scratch: str
+    cache: str
+
+
+class Problem(NamedTuple):
+    """A model at one batch size."""
+
+    source: Source
+    onnx: str | None
+    batch_size: int
+    factory_batch: int | None  # what a factory is called with
+    keywords: tuple[str, ...] | None  # of the inputs, each "" if positional; None: as in the model's own example
+    device: str
+    threads: int
+    samples: str  # a stem: batch N is in `STEM.N.npz`
+    batches: int
+    calibration: str | None  # a stem likewise
+    weights: str  # their checksum
+    cache: str  # the folder for its builds, which is named after all that they depend on
+
+
+class Answer(NamedTuple):
+    problem: Problem
+    expected: Outputs | str | Failure  # or why there are none, or why the model does not run at this size
+
+
+class Survey(NamedTuple):
+    answers: list[Answer]
+    has_real_inputs: bool
+    is_classifier: bool
+    backends: list[str]  # that other packages offer
+
+
+class Variant(NamedTuple):
+    backend: str
+    mode: str
+    precision: str
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend}{':' if self.mode else ''}{self.mode}/{self.precision}"
+
+
+class Built(NamedTuple):
+    files: list[str]
+    seconds: float  # that its exports and builds took when they were made
+    cached: bool
+    notes: list[str]
+
+
+class Entry(NamedTuple):
+    """All that a worker needs to run one row."""
+
+    problem: Problem
+    variant: Variant
+    files: tuple[str, ...] = ()
+
+
+class Trial(NamedTuple):
+    """What a fresh process saw when it loaded an entry and ran it on the samples."""
+
+    outputs: Outputs
+    runtime: dict[str, Any]
+    versions: dict[str, str]
+    notes: list[str]
+    load_seconds: float
+    first_call_seconds: float
+    peak_memory: int | None
+    device_memory: int | None
+    pid: int

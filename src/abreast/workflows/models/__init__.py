@@ -1,0 +1,1 @@
+"""`abreast model`: one model, or a config's several, across backends and precisions."""

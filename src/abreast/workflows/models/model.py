@@ -1,0 +1,87 @@
+"""Runs matrices of models."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from abreast.engine.sides.cache import digest
+from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
+from abreast.engine.suite import Suite
+from abreast.results.run import Run
+from abreast.results.store import check_folder
+from abreast.worker.errors import UsageError
+from abreast.worker.models.spec import QUIET
+from abreast.worker.protocol import SuiteFile, send
+from abreast.worker.suites.case import distinct
+from abreast.workflows.models import config
+from abreast.workflows.models.matrix import Matrix, matrix
+from abreast.workflows.models.preparation import FILE, Preparation
+from abreast.workflows.recorder import Observer
+from abreast.workflows.session import Session
+
+MAX_PAIRS = 8
+"""Fewer than elsewhere, since each costs a load of every model, and runtimes seldom differ by little."""
+File = str | os.PathLike[str]
+
+
+def model(
+    model: File,
+    *,
+    python: File | None = None,
+    save_artifacts: File | None = None,
+    progress: Observer | None = None,
+    **options: Any,
+) -> Run:
+    """Measure a model on each backend, at each precision and batch size, and judge its outputs by those in fp32.
+
+    `model` may also be a YAML or TOML config. `options` are the command's, such as `backend`, `precision`,
+    `batch_size`, `inputs` and `smoke`.
+    """
+    own = {key: value for key in Matrix._fields if (value := options.pop(key, None)) is not None}
+    if str(model).lower().endswith(config.ENDINGS):
+        matrices, settings = config.read(Path(model), own)
+        options = settings | {key: value for key, value in options.items() if value is not None}
+    else:
+        matrices = [matrix(own | {"model": os.fspath(model)}, Path.cwd())]
+    if save_artifacts:
+        check_folder(Path(save_artifacts))
+    return _measure(matrices, options, python, save_artifacts, progress)
+
+
+def _measure(
+    matrices: Sequence[Matrix],
+    given: Mapping[str, Any],
+    python: File | None,
+    artifacts: File | None,
+    progress: Observer | None,
+) -> Run:
+    session = Session("model", given, progress, {"max_pairs": MAX_PAIRS})
+    if not given.get("select"):  # the project's own is meant for its benchmarks
+        session.settings = session.settings._replace(select=())
+    root, home, _ = session.place
+    interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
+    with session.open() as preparer:
+        suite = Suite(variables=dict(QUIET))
+        side = preparer.bare_side(interpreter, suite, session.settings.requirements)
+        session.recorder.heading.sides.append(side.facts)
+        tuning = {name: value for name, value in os.environ.items() if name.startswith(("TORCH", "ATEN_", "CXX"))}
+        hardware = [session.recorder.heading.machine.get(fact) for fact in ("cpu", "gpu", "driver")]
+        about = [interpreter.path, interpreter.packages, side.facts["added_packages"], tuning, hardware]
+        preparation = Preparation(
+            session,
+            session.crew([side], suite),
+            lambda one: preparer.cache.growing(f"model-{digest(one.model, about)}"),
+        )
+        for one, name in zip(matrices, distinct(one.name for one in matrices), strict=True):
+            preparation.add(one, name)
+        if not preparation.contests:
+            raise UsageError("-k selects no row.")
+        preparation.try_all()
+        if artifacts:
+            preparation.save_artifacts(Path(artifacts))
+        listed = session.supervisor.scratch / FILE
+        with listed.open("wb") as file:
+            send(file, [(lane.case, entry) for lane, entry in preparation.entries.items()])
+        suite.files.append(SuiteFile("model", FILE, str(listed)))
+        return session.measure(preparation.contests, session.crew([side], suite))
