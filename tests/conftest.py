@@ -4,6 +4,9 @@ import pytest
 from helpers import Repo
 from hypothesis import HealthCheck, settings
 
+from abreast.worker.models.spec import QUIET
+
+os.environ.update(QUIET)
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -165,7 +165,8 @@ class Contest:
         """Whether the metric should be observed in another pair of processes."""
         if self.pairs > statistics.fewest_pairs(self.risk) and self.seconds > self.timeout * len(self.running):
             return False
-        if self.pairs >= 4 * max_pairs:
+        # A model's pairs are too dear for overtime.
+        if self.pairs >= (max(max_pairs, statistics.fewest_pairs(self.risk) + 1) if self.is_checked else 4 * max_pairs):
             return False
         return any(self._lane_needs_more(lane, metric, max_pairs) for lane in self.running)
 

@@ -29,6 +29,7 @@ def build(model: Model) -> list[Path]:
 
 
 def load(model: Model) -> Session:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{model.problem.cache}/probes"  # which loading compiles, in 5 s
     import torch
 
     from abreast.worker.models import torch_models

@@ -1,5 +1,7 @@
 """The ONNX file that several runtimes start from: exported or given, converted to a precision, and cached."""
 
+import contextlib
+import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -103,10 +105,22 @@ def at(model: "Model", wanted: str, static: bool = False, quantiser: str = "stat
     return _int8(model, path, quantiser)
 
 
+@contextlib.contextmanager
+def _inside(folder: Path) -> Iterator[None]:
+    """onnx refuses to save if the current folder, where the user's own may lie, has a file of the same name."""
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
 def _save(graph: Any, folder: Path) -> None:
     import onnx
 
-    onnx.save(graph, folder / NAME, save_as_external_data=True, location=f"{NAME}.data")
+    with _inside(folder):
+        onnx.save(graph, NAME, save_as_external_data=True, location=f"{NAME}.data")
 
 
 def _export(model: "Model", wanted: str, folder: Path) -> None:
@@ -151,6 +165,10 @@ def _int8(model: "Model", path: Path, quantiser: str) -> Path:
     if quantiser != "dynamic" and not calibration:
         model.notes.append("int8 was calibrated on the inputs that it is judged on. Give --calibration.")
 
+    def fill(folder: Path) -> None:
+        with _inside(folder):
+            quantise(folder)
+
     def quantise(folder: Path) -> None:
         from onnxruntime import quantization
 
@@ -170,7 +188,7 @@ def _int8(model: "Model", path: Path, quantiser: str) -> Path:
         )
 
     key = [] if quantiser == "dynamic" else [model.calibration_key()]
-    return model.artifact("onnx-int8", quantise, quantiser, str(path), *key) / NAME
+    return model.artifact("onnx-int8", fill, quantiser, str(path), *key) / NAME
 
 
 def feeds(expected: tuple[Input, ...], arrays: list[Any]) -> dict[str, Any]:

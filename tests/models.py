@@ -1,0 +1,116 @@
+"""Tiny models, and backends that are broken on purpose."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+NETS = """
+    import torch
+    from torch import nn
+
+    def convolutional():
+        layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return nn.Sequential(*layers, nn.Linear(16, 10)), (torch.randn(1, 3, 16, 16),)
+
+    def dense():
+        return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 8))
+
+    class Named(nn.Linear):
+        def forward(self, x, mask, scale=1.0):
+            return {"sum": (super().forward(x) * mask).sum(1) * scale, "mask": [mask > 0]}
+
+    def named(batch_size):
+        return Named(4, 4), {"mask": torch.ones(batch_size, 4), "x": torch.randn(batch_size, 4), "scale": 2.0}
+
+    def noisy():
+        net = dense()
+        net.register_forward_hook(lambda _, __, output: output + torch.rand_like(output))
+        return net
+"""
+
+# They need numpy alone, so that their processes start at once.
+BACKENDS = """
+    import os, time
+    import numpy as np
+    import abreast
+
+    class Right:
+        PRECISIONS = ("fp32", "int8")
+        pause, facts = 0.004, {}
+
+        def answer(self, x, model):
+            return 2 * x
+
+        def load(self, model):
+            def bind(arrays):
+                return lambda: (time.sleep(self.pause), [self.answer(arrays[0], model)])[1]
+
+            return abreast.Session(bind, read_back=lambda _: self.facts | {"pid": os.getpid()})
+
+    class Quick(Right):
+        pause = 0.001
+
+        def answer(self, x, model):
+            return 2 * x * (1.02 if model.precision == "int8" else 1)
+
+        def load(self, model):
+            self.pause = 0 if model.precision == "int8" else self.pause
+            return super().load(model)
+
+    class Wrong(Right):
+        pause = 0
+
+        def answer(self, x, model):
+            return 2 * x + 5 * (np.arange(x.size).reshape(x.shape) == 0)
+
+    class Stuck(Right):
+        def answer(self, x, model):
+            return 2 * model.inputs[0]
+
+    class Astray(Right):
+        facts = {"device": "cuda:0"}
+
+    class Narrow(Right):
+        facts = {"precision": "bf16"}
+
+    class Crash(Right):
+        def load(self, model):
+            os.abort()
+"""
+
+
+def install_backends(monkeypatch):
+    names = ("Right", "Quick", "Wrong", "Stuck", "Astray", "Narrow", "Crash")
+    (info := Path("site/abreast_test_backends-1.dist-info")).mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: abreast-test-backends\nVersion: 1\n")
+    points = "".join(f"{name.lower()} = abreast_test_backends:{name}\n" for name in names)
+    (info / "entry_points.txt").write_text(f"[abreast.backends]\n{points}")
+    Path("site/abreast_test_backends.py").write_text(textwrap.dedent(BACKENDS))
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
+
+
+def doubler(path="double.onnx", batch="batch", width=1000):
+    """Twice its input, with its weight in a file of its own."""
+    import numpy as np
+    import onnx
+    from onnx import helper
+
+    ports = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, width])] for name in "xy"]
+    two = onnx.numpy_helper.from_array(np.full(width, 2, "float32"), "two")
+    graph = helper.make_graph([helper.make_node("Mul", ["x", "two"], ["y"])], "double", *ports, [two])
+    made = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    onnx.save(made, path, save_as_external_data=True, location=f"{Path(path).name}.data", size_threshold=0)
+    return path
+
+
+def by_variant(run):
+    return {row["variant"]: row for row in run.rows}
+
+
+def outcomes(run):
+    return {row["variant"]: row["outputs"] if row["status"] == "ok" else row["status"] for row in run.rows}
+
+
+def python(code):
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
