@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from abreast.results.run import Interrupted, Run
     from abreast.worker.backends import Session
     from abreast.workflows.ab import ab
+    from abreast.workflows.load.load import load
     from abreast.workflows.measure import measure
     from abreast.workflows.models.model import model
     from abreast.workflows.run import run
@@ -35,6 +36,7 @@ __all__ = [
     "ab",
     "benchmark",
     "compare",
+    "load",
     "measure",
     "model",
     "open_run",
@@ -48,6 +50,7 @@ _LATE = {
     "open_run": "results.readers",
     "Session": "worker.backends",
     "ab": "workflows.ab",
+    "load": "workflows.load.load",
     "measure": "workflows.measure",
     "model": "workflows.models.model",
     "run": "workflows.run",

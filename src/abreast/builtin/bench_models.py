@@ -157,7 +157,9 @@ def train(model: Any, forward: Callable[..., Any], batch: Batch, count: int) -> 
         optimizer.step()
         return loss.detach()
 
-    return abreast.Work(step, (model, batch), items=count)
+    # Batch statistics of untrained weights magnify rounding, so that two right runs' gradients differ by a third.
+    is_chaotic = any(isinstance(part, torch.nn.BatchNorm2d) for part in model.modules())
+    return abreast.Work(step, (model, batch), items=count, grad=False if is_chaotic else None)
 
 
 def prefill(model: Any, forward: Callable[..., Any], batch: Batch, count: int) -> abreast.Work:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -13,14 +14,20 @@ from abreast.cli.progress import ProgressLine
 from abreast.render import files, terminal
 from abreast.results.run import Interrupted, Run
 from abreast.worker.errors import UsageError, describe
-from abreast.workflows.recorder import Observer
+from abreast.workflows.journal import Observer
 
 _INTERRUPTED = 130
 _PIPED_WIDTH = 80
 
 
-def deliver(workflow: Callable[[Observer], Run], printed: Format, targets: Sequence[Path], judge: bool = True) -> int:
-    """Returns the exit status, in which the run's findings count only if `judge`."""
+def deliver(
+    workflow: Callable[[Observer], Run],
+    printed: Format,
+    targets: Sequence[Path],
+    judge: bool = True,
+    also: Callable[[Run], None] | None = None,
+) -> int:
+    """Returns the exit status, in which the run's findings count only if `judge`. `also` is one more export."""
     for target in targets:
         files.check_target(target)
     try:
@@ -29,7 +36,9 @@ def deliver(workflow: Callable[[Observer], Run], printed: Format, targets: Seque
         status = run.exit_status if judge else 0
     except Interrupted as interrupted:
         run, status = interrupted.run, _INTERRUPTED
-    faults = [fault for target in targets if (fault := _export(run, target))]
+    exports: dict[object, Callable[[Run], None]] = {target: partial(files.save, path=target) for target in targets}
+    exports |= {"the result files": also} if also else {}
+    faults = [fault for target, export in exports.items() if (fault := _export(run, target, export))]
     if printed is Format.table:
         has_width = sys.stdout.isatty() or os.environ.get("COLUMNS")
         plain = {"color_system": None} if os.environ.get("NO_COLOR") else {}  # which rich alone would leave bold
@@ -44,10 +53,10 @@ def deliver(workflow: Callable[[Observer], Run], printed: Format, targets: Seque
     return max(status, UsageError.exit_status) if faults else status
 
 
-def _export(run: Run, target: Path) -> str | None:
+def _export(run: Run, target: object, export: Callable[[Run], None]) -> str | None:
     """Whatever goes wrong with one file, the others are written and the result is printed."""
     try:
-        files.save(run, target)
+        export(run)
     except UsageError as error:
         return str(error)
     except Exception as error:

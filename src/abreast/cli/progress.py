@@ -6,7 +6,7 @@ from typing import TextIO
 
 from rich.cells import set_cell_size
 
-from abreast.engine.engine import Progress
+from abreast.engine.crew import Progress
 from abreast.render.tables import printable
 
 _REDRAW_SECONDS = 0.25
@@ -29,7 +29,7 @@ class ProgressLine:
         if progress.total:
             self._due = now + (_REDRAW_SECONDS if self._live else _LOG_SECONDS)
             left = "" if progress.seconds_left is None else f", about {_roughly(progress.seconds_left)} left"
-            text = f"{progress.decided} of {progress.total} cases decided{left}: {text}"
+            text = f"{progress.decided} of {progress.total} {progress.counted}{left}: {text}"
         if self._live:
             columns = os.get_terminal_size(self._stream.fileno()).columns or 80
             self._stream.write(f"\r{set_cell_size(text, columns - 1)}")

@@ -1,9 +1,17 @@
 """What the engine needs of its workers, whether they are processes, this process, or a test's fakes."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from abreast.worker.protocol import Close, Failure, Open, Time
+
+
+class Progress(NamedTuple):
+    case: str
+    decided: int
+    total: int
+    seconds_left: float | None
+    counted: str = "cases decided"
 
 
 class OutOfTime(Exception):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from abreast.engine.agenda import Agenda
 from abreast.engine.checks import Check
 from abreast.engine.contest import MEMORIES, Contest
-from abreast.engine.crew import Crew, Failed
+from abreast.engine.crew import Crew, Failed, Progress
 from abreast.engine.schedule import Span
 from abreast.engine.visit import Crowded, Visit
 from abreast.results import statistics
@@ -25,13 +25,6 @@ class Budget(NamedTuple):
     smoke: bool = False
     max_pairs: int = statistics.MAX_PAIRS
     seconds: float | None = None  # for measuring; the crew enforces it
-
-
-class Progress(NamedTuple):
-    case: str
-    decided: int
-    total: int
-    seconds_left: float | None
 
 
 class Engine:

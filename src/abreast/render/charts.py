@@ -47,7 +47,7 @@ def charts(said: Report) -> list[Chart]:
     if said.run.smoke:
         return []
     if said.run.kind == "load":
-        return list(_load_charts(said))
+        return [*filter(None, [_forest(said)]), *_load_charts(said)]
     overview = _forest(said) or _bars(said)
     return [*filter(None, [overview]), *list(_scaling(said))[:_MOST_CHARTS]]
 
@@ -69,7 +69,7 @@ def _forest(said: Report) -> Chart | None:
         for line in group.lines
         if (cell := line.cells[-1]).value and cell.value > 0
     ]
-    against = "the base" if said.run.is_pair else "each case's baseline"
+    against = "the base" if said.run.is_pair or said.run.kind == "load" else "each case's baseline"
     return _some("forest", f"Change against {against}", Axis("change"), rows, "Each line is a 95% interval.")
 
 

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import xlsxwriter
@@ -13,7 +14,7 @@ from abreast.render.facts import fact_table
 from abreast.render.flat import flat
 from abreast.render.report import Report, reports
 from abreast.render.sheets import CHANGE, COLOURS, TALLEST, Book, Sheet
-from abreast.render.tables import RATIO, SHARE, Cell, Table, printable
+from abreast.render.tables import RATIO, SHARE, THIN, Cell, Table, printable
 from abreast.results.run import Run
 from abreast.worker.errors import UsageError
 
@@ -59,11 +60,15 @@ def _summary(sheet: Sheet, said: Report) -> None:
         (" · ".join(filter(None, [said.environment, said.machine])), _FAINT),
     ]
     lead = [(text, style) for text, style in lead if text]
-    row, fields = len(lead) + 1, list(_fields(said.whole))
+    row = len(lead) + 1
+    by_columns = {
+        tuple(key): list(_fields(list(alike))) for key, alike in groupby(said.whole, lambda table: table.columns)
+    }
     is_single = len(said.whole) == 1
     sheet.worksheet.freeze_panes(row + 1 + bool(said.whole[0].title) if is_single else len(lead), 0)
     verdicts = max(_verdict_columns(table) for table in said.whole)
     for table in said.whole:
+        fields = by_columns[tuple(table.columns)]
         if table.title:
             title = sheet.book.format({"bold": True, "font_color": "#FFFFFF", "bg_color": "#39424E"})
             if last := len(fields) + verdicts:
@@ -156,7 +161,7 @@ def _cell(sheet: Sheet, row: int, column: int, cell: Cell, field: Field) -> None
     else:
         value = cell.value / field.factor
         is_count = field.unit not in ("s", "") and float(value).is_integer()
-        sheet.number(row, column, value, 0 if is_count else cell.digits)
+        sheet.number(row, column, value, 0 if is_count else cell.digits, mark=THIN * cell.is_thin)
 
 
 def _data(sheet: Sheet, run: Run) -> None:

@@ -16,13 +16,17 @@ _COLUMNS = (
     ("ttft", "p99", Column("P99 TTFT", "ms", 2)),
     ("tpot", "median", Column("Median TPOT", "ms", 5)),
     ("tpot", "p99", Column("P99 TPOT", "ms", 2)),
-    ("itl", "p99", Column("P99 ITL", "ms", 7)),
+    ("first_answer", "mean", Column("Mean First Answer", "ms", 3)),
+    ("itl", "p99", Column("P99 Chunk Gap", "ms", 7)),
     ("e2e", "median", Column("Median E2E", "ms", 8)),
     ("e2e", "p99", Column("P99 E2E", "ms", 8)),
     ("user_throughput", None, Column("Per User", "tok/s", 4)),
     ("gpu_throughput", None, Column("Total per GPU", "tok/s", 3)),
     ("goodput", None, Column("Goodput", "req/s", 1)),
     ("request_throughput", None, Column("Requests", "req/s", 6)),
+    ("achieved_concurrency", None, Column("Achieved Concurrency", "", 9)),
+    ("input_tokens", None, Column("Actual Input", "tokens", 9)),
+    ("output_tokens", None, Column("Actual Output", "tokens", 9)),
     ("completed", None, Column("Completed", "", 9)),
     ("failed", None, Column("Failed")),
 )
@@ -30,7 +34,13 @@ _COLUMNS = (
 
 def lengths(row: Row) -> str:
     sign = "≈" if row.get("estimated_lengths") else "="
-    return f"ISL{sign}{row['params'].get('input_len')}, OSL{sign}{row['params'].get('output_len')}"
+    params = row["params"]
+    more = (
+        [f"{params['prefix_len']} shared"] if "prefix_len" in params else [params.get("trace") or params.get("prompts")]
+    )
+    return ", ".join(
+        [f"ISL{sign}{params.get('input_len')}", f"OSL{sign}{params.get('output_len')}", *filter(None, more)]
+    )
 
 
 def load(row: Row) -> str:
@@ -65,23 +75,47 @@ def tables(run: Run) -> list[Table]:
     repeats = any(count > 1 for rows in grouped.values() for count in Counter(map(level, rows)).values())
     concurrencies, rates = ({amount for row in run.rows if (amount := level(row)[n])} for n in (0, 1))
     subject = "Load" if concurrencies and rates else "Rate (req/s)" if rates else "Concurrency"
+    known = {name for row in run.rows for name in row["metrics"]}
     has_means = {name for row in run.rows for name, metric in row["metrics"].items() if "mean" in metric}
+    needed = {"ttft", "tpot"} - has_means | ({"e2e"} if "ttft" not in known else set())
     columns = [
-        column._replace(rank=0) if key == "median" and name in ("ttft", "tpot") and name not in has_means else column
-        for name, key, column in _COLUMNS
+        column._replace(rank=0) if key == "median" and name in needed else column for name, key, column in _COLUMNS
     ]
-    lines = [_line(row, subject, repeats) for rows in grouped.values() for row in rows]
-    whole = Table([*columns, Column("change"), Column("run", is_text=True)], lines, "", subject).trimmed()
+    found = {capacity["id"] for capacity in run.capacities}
+    lines = [_line(row, subject, repeats, row["id"] in found) for rows in grouped.values() for row in rows]
+    whole = Table([*columns, Column("run", is_text=True)], lines, "", subject).trimmed()
     return whole.split({title: len(rows) for title, rows in grouped.items()})
 
 
-def _line(row: Row, subject: str, repeats: bool) -> Line:
-    metrics = row["metrics"]
-    cells = [statistic(metrics.get(name), key, column.unit or "requests") for name, key, column in _COLUMNS]
-    main = metrics.get("output_throughput")
-    cells += [change(main["ratio"], main["interval"]) if main else Cell(), Cell(row.get("source", "") * repeats)]
+def _line(row: Row, subject: str, repeats: bool, is_capacity: bool) -> Line:
+    cells = [statistic(row["metrics"].get(name), key, column.unit or "requests") for name, key, column in _COLUMNS]
     number = None if subject == "Load" else max(level(row))
-    line = Line(load(row) if number is None else f"{number:g}", cells, number=number)
-    if lost_requests(row):
-        line = line._replace(tone="bad", verdict="FAILURES")
+    name = load(row) if number is None else f"{number:g}"
+    line = Line(name, [*cells, Cell(row.get("source", "") * repeats)], number=number)
+    is_fault = not row.get("is_probe")
+    if lost_requests(row) or row.get("slo_misses"):
+        verdict = "FAILURES" if lost_requests(row) else "MISSED"
+        line = line._replace(verdict=verdict if is_fault else verdict.lower(), tone="bad" if is_fault else "plain")
+    elif is_capacity or row.get("client_bound"):
+        line = line._replace(verdict="capacity" if is_capacity else "client", tone="good" if is_capacity else "unsure")
     return cases.amend(line, row, row["notes"])
+
+
+def changes(run: Run) -> list[tuple[str, list[Row], list[Line]]]:
+    """For each point at which servers took turns: its name, its rows, and a line for each judged metric."""
+    found = []
+    for base, *others in run.comparisons() if run.side_by_side else ():
+        for row in others:
+            name = f"{lengths(row)}, {load(row)}" + (f", {row['variant']}" if len(others) > 1 else "")
+            lines = [
+                Line(
+                    cases.NAMES[key],
+                    [statistic(base["metrics"][key]), statistic(metric), change(metric["ratio"], metric["interval"])],
+                    *cases.judgement(key, metric, False),
+                    parent=name,
+                )
+                for key, metric in row["metrics"].items()
+                if metric["verdict"]
+            ]
+            found += [(name, [base, row], lines)] if lines else []
+    return found

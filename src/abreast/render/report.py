@@ -53,7 +53,7 @@ def reports(run: Run) -> list[Report]:
 
 
 def _report(run: Run) -> Report:
-    columns, groups = _groups(run) if run.kind != "load" else ([], [])
+    columns, groups = _groups(run)
     shown, folded, skipped = [], [], []
     for group in groups:
         if {row["status"] for row in group.rows} == {"skipped"}:
@@ -72,9 +72,9 @@ def _report(run: Run) -> Report:
         return whole.only([]) if run.smoke else whole.trimmed()
 
     blocks = points.tables(run) if run.kind == "load" else []
-    brief = blocks
+    brief = blocks = blocks + (_by_group(columns, groups, "", "metric") if blocks else [])
     if run.kind == "model":
-        blocks, brief = (_by_group(columns, groups, hidden) for hidden in ("", "unsupported"))
+        blocks, brief = (_by_group(columns, groups, hidden, "variant") for hidden in ("", "unsupported"))
         skipped = []
     score_table, left_out = _scores(run)
     return Report(
@@ -98,6 +98,8 @@ def _report(run: Run) -> Report:
 
 def _groups(run: Run) -> tuple[list[Column], list[Group]]:
     """Where several runs hold a case, its lines stand together."""
+    if run.kind == "load":
+        return list(cases.PAIR_COLUMNS), [Group(*found) for found in points.changes(run)]
     by_case: dict[str, list[list[Row]]] = {}
     for rows in run.comparisons():
         by_case.setdefault(rows[0]["comparison"], []).append(rows)
@@ -121,10 +123,10 @@ def _groups(run: Run) -> tuple[list[Column], list[Group]]:
     ) if run.is_pair else cases.row_columns(run), groups
 
 
-def _by_group(columns: list[Column], groups: list[Group], hidden: str) -> list[Table]:
+def _by_group(columns: list[Column], groups: list[Group], hidden: str, subject: str) -> list[Table]:
     """A table for each, all with the same columns, less the lines whose verdict is `hidden`."""
     kept = [[line for line in group.lines if not hidden or line.verdict != hidden] for group in groups]
-    whole = Table(columns, [line for lines in kept for line in lines], "", "variant").trimmed()
+    whole = Table(columns, [line for lines in kept for line in lines], "", subject).trimmed()
     return whole.split({group.name: len(lines) for group, lines in zip(groups, kept, strict=True)})
 
 

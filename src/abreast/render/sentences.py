@@ -4,10 +4,10 @@ import math
 
 from abreast.render import models, points
 from abreast.render.numbers import count, percent
-from abreast.render.tables import statistic
+from abreast.render.tables import THIN, statistic
 from abreast.results.facts import HARDWARE, facts
 from abreast.results.points import configurations, lost_requests
-from abreast.results.run import Row, Run, main_metric
+from abreast.results.run import Capacity, Row, Run, main_metric
 from abreast.results.score import Score
 
 _NAMED = 2
@@ -22,7 +22,12 @@ _ENDINGS = {
 def title(run: Run) -> str:
     if run.is_test:
         return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
-    subject = run.metadata.get("model") if run.kind == "load" else None
+    subject = None
+    if run.kind == "load":
+        served = ", ".join(dict.fromkeys(str(side["model"]) for side in run.sides if "model" in side))
+        subject = (
+            " → ".join(side["label"] for side in run.sides) if run.side_by_side else served or run.metadata.get("model")
+        )
     if run.kind == "model":
         names = list(dict.fromkeys(row.get("group", "") for row in run.rows))
         subject = ", ".join(names) if len(names) <= _NAMED else count(len(names), "model")
@@ -35,6 +40,8 @@ def caveats(run: Run) -> list[str]:
     found = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
     if run.kind == "compare":
         found.append("Not measured side by side: the machine may have changed between the runs as well as the code.")
+    elif run.kind == "load" and len(run.sides) > 1 and not run.side_by_side:
+        found.append("The servers ran one after another, not side by side.")
     elif run.sources and not run.is_test:
         found.append("Figures from different runs were not measured side by side.")
     hardware = [name for name in HARDWARE if len({facts(part, {}).get(name) for part in run.sources} - {None}) > 1]
@@ -44,6 +51,7 @@ def caveats(run: Run) -> list[str]:
 def machine(run: Run) -> str:
     cores = run.machine.get("cores")
     parts = [run.machine.get("cpu"), cores and f"{cores} cores", run.machine.get("gpu"), run.started[:10]]
+    parts = parts[-1:] if any("url" in side for side in run.sides) else parts  # the client's is beside the point
     return "" if run.kind == "compare" else ", ".join(map(str, filter(None, parts)))
 
 
@@ -55,6 +63,10 @@ def environment(run: Run) -> str:
 
     if not run.sides:
         return ""
+    if "url" in run.sides[0]:
+        about = [told([str(side.get(fact, "")) for side in run.sides]) for fact in ("software", "endpoint")]
+        about += [run.sides[0]["url"]] * (len(run.sides) == 1)
+        return ", ".join([*filter(None, about), *(f"{name}: {fact}" for name, fact in run.metadata.items())])
     why = run.sides[0].get("environment")
     parts = [] if run.tool == "abreast" else [f"Measured by {run.tool}"]
     if all(pythons := [str(side.get("python_version") or "") for side in run.sides]):
@@ -94,6 +106,12 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
 def notes(run: Run, skipped: list[Row]) -> list[str]:
     found = [f"{change['fact']} differs: {change['base']} → {change['head']}" for change in run.differences]
     found += run.notes
+    if run.kind == "load":
+        is_thin = any("p99" in metric.get("thin", ()) for row in run.rows for metric in row["metrics"].values())
+        return (
+            found
+            + [f"{THIN} marks a p99 of fewer than 100 requests, which is little more than their maximum."] * is_thin
+        )
     if run.kind == "model":
         refused = [(row["variant"], row["reason"]) for row in run.rows if row["status"] == "unsupported"]
         unjudged = [(row["case"], row["outputs_reason"]) for row in run.rows if row["outputs"] == "unchecked"]
@@ -171,7 +189,14 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
         parts = [count(number, noun) for number, noun in counts[:3] if number]
         findings["inconclusive"] = 0
     elif run.kind == "load":
-        lead = _busiest(run.rows)
+        lead = " ".join(_capacity(run, found) for found in run.capacities) or _busiest(run.rows)
+        parts = [count(number, noun) for number, noun in [(len(failed), "failed point")] if number]
+        parts += (
+            [f"{count(findings['slo'], 'point misses', 'points miss')} the SLO"]
+            if findings["slo"] and not run.capacities
+            else []
+        )
+        findings["inconclusive"] = 0
     elif run.smoke or not run.is_test:
         lead = _fastest(groups[0]) if len(groups) == 1 and not run.smoke else ""
     else:
@@ -189,6 +214,20 @@ def closing(run: Run, groups: list[list[Row]]) -> str:
 def _is_bare(row: Row) -> bool:
     main = row["metrics"].get(main_metric(row))
     return bool(main and main["verdict"] == "inconclusive" and main["ratio"] and not main["interval"])
+
+
+def _capacity(run: Run, found: Capacity) -> str:
+    rows = [
+        row
+        for row in run.rows
+        if row["variant"] == found["variant"] and row["id"].startswith(f"{found['block'][:-1]},")
+    ]
+    where = points.lengths(rows[0]) + (f" on {found['variant']}" if len(run.sides) > 1 else "")
+    if not (best := next((row for row in rows if row["id"] == found["id"]), None)):
+        return f"No load meets the SLO with {where}."
+    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
+    bound = "" if found["is_limit"] else "at least "
+    return f"The capacity with {where} is {bound}{points.load(best)}, which gives {speed} output tokens/s."
 
 
 def _busiest(rows: list[Row]) -> str:

@@ -58,7 +58,7 @@ class Sheet:
         self._widen(column, 1.1 * least + _MARGIN)
         self._wrapped.append((row, column, text, _MARGIN))
 
-    def number(self, row: int, column: int, value: float, digits: int = 3, pattern: str = "") -> None:
+    def number(self, row: int, column: int, value: float, digits: int = 3, pattern: str = "", mark: str = "") -> None:
         """`digits` of 0 means a whole number."""
         if not math.isfinite(value):
             return
@@ -68,6 +68,7 @@ class Sheet:
             places = numbers.decimals(float(f"{value:.{digits}g}"), digits) if digits else 0
             pattern = "0.00E+00" if places > 12 or abs(value) >= 1e15 else f"#,##0{'.' * bool(places)}{'0' * places}"
             self._widen(column, min(len(f"{value:,.{places}f}"), 20) + _MARGIN)
+        pattern = f'"{mark}"{pattern}' if mark else pattern
         padded = ";".join(f"{part}_W_i" for part in pattern.split(";"))  # to line up with its heading
         self.worksheet.write_number(row, column, value, self.book.format({"num_format": padded}))
 

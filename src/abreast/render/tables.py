@@ -13,6 +13,7 @@ TONES: tuple[Tone, ...] = ("bad", "good", "unsure", "plain")
 """In the order in which they are told."""
 
 RATIO = "ratio"
+THIN = "~"
 SHARE = "share"
 _PAGE_COLUMNS = 12
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -24,6 +25,7 @@ class Cell(NamedTuple):
     unit: str = ""  # a metric's, RATIO or SHARE; empty where the column names it
     interval: Sequence[float] | None = None
     digits: int = 3
+    is_thin: bool = False  # too few requests are behind it
 
 
 class Column(NamedTuple):
@@ -100,9 +102,10 @@ def statistic(metric: Metric | None, name: str | None = None, in_unit: str = "")
         digits = 2 if name == "stdev" else numbers.supported_digits(metric)
         return Cell(numbers.quantity(value, metric["unit"], digits), value, metric["unit"], None, digits)
     value *= 1e3 if (metric["unit"], in_unit) == ("s", "ms") else 1
+    is_thin = name in metric.get("thin", ())
     if abs(value) >= 1000 or (metric["unit"] in ("requests", "tokens") and float(value).is_integer()):
-        return Cell(f"{value:,.0f}", value, digits=0)
-    return Cell(numbers.significant(value), value)
+        return Cell(f"{THIN * is_thin}{value:,.0f}", value, digits=0, is_thin=is_thin)
+    return Cell(THIN * is_thin + numbers.significant(value), value, is_thin=is_thin)
 
 
 def change(ratio: float | None, interval: Sequence[float] | None) -> Cell:

@@ -40,7 +40,8 @@ def as_text(run: Run, width: int = 80) -> str:
 def _blocks(said: Report, width: int) -> Iterator[list[Printed]]:
     caveats = [line for text in said.caveats for line in _paragraph(text, width, 0, _STYLES["unsure"])]
     yield [*_paragraph(said.title, width, 0, _BOLD), *_paragraph(said.environment, width, 0), *caveats]
-    yield from (list(_table(table, width)) for table in _narrowed(said.tables, width))
+    for _, alike in itertools.groupby(said.tables, lambda table: table.columns):
+        yield from (list(_table(table, width)) for table in _narrowed(list(alike), width))
     yield list(_table(said.scores, width))
     prose = [line for text in [said.folded_summary, *said.notes] for line in _paragraph(text, width, 1)]
     yield prose + _paragraph(said.closing, width, 1, _STYLES[said.tone])

@@ -10,6 +10,8 @@ HARDWARE = ("CPU", "Cores", "GPU", "Architecture")
 
 _MACHINE = {"cpu": "CPU", "gpu": "GPU"}
 _SIDE = {"python_version": "Python", "environment": "Environment", "torch_threads": "torch threads"}
+_SERVER = {name: name for name in ("model", "tokenizer")} | {"url": "Server", "software": "Server's software"}
+_SERVER |= {"command": "Command", "endpoint": "Endpoint", "context": "Context", "length_forced_by": "Length forced by"}
 
 
 def facts(run: Run, side: Mapping[str, Any]) -> dict[str, str]:
@@ -23,8 +25,9 @@ def facts(run: Run, side: Mapping[str, Any]) -> dict[str, str]:
         found["Commit"] = f"{side['commit']}{' with uncommitted changes' if side.get('uncommitted') else ''}"
     if isinstance(memory := machine.get("memory"), int):
         machine["memory"] = f"{memory / 2**30:.3g} GiB"
-    found |= {_MACHINE.get(name, name.replace("_", " ").capitalize()): fact for name, fact in machine.items()}
-    found |= {label: side.get(name) for name, label in _SIDE.items()}
+    owner = "Client's " * ("url" in side)  # which is not what a load test measures
+    found |= {owner + _MACHINE.get(name, name.replace("_", " ").capitalize()): fact for name, fact in machine.items()}
+    found |= {label: side.get(name) for name, label in (_SIDE | _SERVER).items()}
     found |= side.get("added_packages", {}) | side.get("versions", {})
     found |= {f"{name} (metadata)" if name in found else name: fact for name, fact in run.metadata.items()}
     return {name: str(fact) for name, fact in found.items() if fact not in (None, "")}

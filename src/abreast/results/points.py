@@ -6,6 +6,7 @@ from typing import Any
 from abreast.results.run import Metric, Row, figure, new_metric, new_row
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
+_REQUESTS_FOR = {"p90": 10, "p95": 20, "p99": 100, "p999": 1000}  # so that at least one lies beyond it
 SERVER_SETTINGS = ("backend", "benchmark_backend", "tensor_parallel_size", "data_parallel_size")
 
 
@@ -63,6 +64,9 @@ def point(
         "duration": ("s", seconds),
     }
     metrics = dict(latencies)
+    for metric in latencies.values():
+        if thin := [name for name, least in _REQUESTS_FOR.items() if name in metric and (completed or 0) < least]:
+            metric["thin"] = thin
     metrics |= {name: new_metric(unit, "higher", value=own) for name, (unit, own) in rates.items() if own is not None}
     metrics |= {name: new_metric(unit, value=own) for name, (unit, own) in plain.items() if own is not None}
     row = new_row(point_name(params), metrics, params=params)

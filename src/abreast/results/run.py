@@ -18,8 +18,8 @@ Agreement = Literal["match", "differ", "unchecked"]
 Direction = Literal["lower", "higher"]
 Use = Literal["kept", "warmup", "disturbed"]
 Ending = Literal["complete", "unfinished", "interrupted", "out of time"]
-Finding = Literal["regression", "outputs", "inconclusive", "improvement", "removed", "loosened"]
-DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs")
+Finding = Literal["regression", "outputs", "requests", "slo", "inconclusive", "improvement", "removed", "loosened"]
+DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs", "requests", "slo")
 DEFAULT_THRESHOLD = 0.02
 NO_VARIANT = "default"
 NEW = "New: "
@@ -48,6 +48,7 @@ class Metric(TypedDict):
     stdev: NotRequired[float]
     calls: NotRequired[int]
     processes: NotRequired[int]
+    thin: NotRequired[list[str]]  # the percentiles that too few requests are behind
     runs: NotRequired[int]  # repeated runs, pooled by `compare`
     consecutive_calls: NotRequired[int]
     modes: NotRequired[list[float] | None]
@@ -79,6 +80,10 @@ class Row(TypedDict):
     lossy: NotRequired[bool]  # so that outputs that differ are a result, not a fault
     source: NotRequired[str]  # the label of the run that it came from, in a combination
     code: NotRequired[str]  # changes with the benchmark's own code
+    failures: NotRequired[dict[str, int]]  # a load point's failed requests, by cause
+    slo_misses: NotRequired[list[str]]
+    client_bound: NotRequired[bool]
+    is_probe: NotRequired[bool]  # of a search for capacity, which is meant to go too far
     estimated_lengths: NotRequired[bool]  # a load point's lengths are means, not what was asked for
 
 
@@ -148,6 +153,17 @@ class Loosened(TypedDict):
     head: float | str | None
 
 
+class Capacity(TypedDict):
+    """The highest load that met the SLO twice. Its `id` and load are None if none did."""
+
+    variant: str
+    block: str
+    id: str | None
+    concurrency: int | None
+    rate: float | None
+    is_limit: bool  # a little more missed; otherwise the client or the search ran out first
+
+
 class Difference(TypedDict):
     fact: str
     base: str
@@ -175,6 +191,8 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     loosened: list[Loosened] = []
     accepted: dict[str, str] = {}  # the reason, by id
     differences: list[Difference] = []  # of machine and versions, between runs that were measured apart
+    capacities: list[Capacity] = []
+    plan: str = ""  # the same for runs that can resume each other
     sources: list["Run"] = []  # the runs that were combined into this one, less their rows and samples
     rows: list[Row] = []
     samples: list[Samples] = []
@@ -210,9 +228,13 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
         if self.sources:
             each = [part.findings() for part in self.parts()]
             return {kind: [case for found in each for case in found[kind]] for kind in each[0]}
+        judged = [row for row in self.rows if self.kind == "load" and not row.get("is_probe")]
         found: dict[Finding, list[str]] = {
             "regression": [],
             "outputs": [],
+            "requests": [row["id"] for row in judged if row["metrics"].get("failed", {}).get("value")],  # type: ignore[call-overload]
+            "slo": [row["id"] for row in judged if row.get("slo_misses")]
+            + [found["block"] for found in self.capacities if found["id"] is None],
             "inconclusive": [],
             "improvement": [],
             "removed": [case for case in self.removed + self.newly_skipped if case not in self.accepted],
@@ -252,7 +274,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def failures(self) -> list[Row]:
         """The rows that failed or timed out. Between saved runs, only what has begun to fail counts."""
-        failed = [row for row in self.rows if row["status"] in ("failed", "timeout")]
+        failed = [row for row in self.rows if row["status"] in ("failed", "timeout") and not row.get("is_probe")]
         before = {row["id"] for row in failed if row["baseline"] and self.kind == "compare"}
         return [row for row in failed if row["id"] not in before]
 

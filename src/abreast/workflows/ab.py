@@ -16,7 +16,7 @@ from abreast.worker.errors import UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Failure, Listing
 from abreast.worker.redaction import redact
 from abreast.worker.suites.case import distinct
-from abreast.workflows.recorder import Observer
+from abreast.workflows.journal import Observer
 from abreast.workflows.run import Paths
 from abreast.workflows.session import Session, whole_file
 from abreast.workflows.settings import texts

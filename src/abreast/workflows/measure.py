@@ -15,7 +15,8 @@ from abreast.worker.api import Work
 from abreast.worker.errors import UsageError
 from abreast.worker.protocol import CaseInfo
 from abreast.worker.suites.case import label
-from abreast.workflows.recorder import DEFAULT_TIMEOUT, Recorder
+from abreast.workflows.journal import DEFAULT_TIMEOUT
+from abreast.workflows.recorder import Recorder
 from abreast.workflows.settings import resolve
 
 Measurable = Callable[..., Any] | Work

@@ -10,7 +10,7 @@ from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.results.run import NO_VARIANT, Run
 from abreast.worker.errors import UsageError
-from abreast.workflows.recorder import Observer
+from abreast.workflows.journal import Observer
 from abreast.workflows.session import Session, whole_file
 from abreast.workflows.settings import texts
 

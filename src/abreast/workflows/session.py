@@ -19,8 +19,9 @@ from abreast.results.run import Run
 from abreast.results.score import check_weights
 from abreast.worker.errors import AbreastError, UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Listing, Load, Meter
+from abreast.workflows.journal import DEFAULT_TIMEOUT, Observer
 from abreast.workflows.place import locate
-from abreast.workflows.recorder import DEFAULT_TIMEOUT, Observer, Recorder
+from abreast.workflows.recorder import Recorder
 from abreast.workflows.settings import resolve, texts
 
 

@@ -40,7 +40,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 def open_each(groups: Sequence[Sequence[Path]]) -> list[Run]:
     """One run for each group of files and folders. Load points of all groups get their lengths on the same terms."""
     opened = [_open_group(paths) for paths in groups]
-    serving.align([run for runs, _ in opened for run in runs])
+    serving.align([run for runs, _ in opened for run in runs if run.tool != "abreast"])
     combined = [combine(runs) for runs, _ in opened]
     for run, (_, passed_over) in zip(combined, opened, strict=True):
         if passed_over:

@@ -22,7 +22,6 @@ FLAGS = (
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-target-cpu=host",  # the default, a generic CPU, is five times slower
-    "--iree-opt-level=O2",
 )
 
 

@@ -1,7 +1,6 @@
 """What the user asks of one model, checked: the same names in the command, in Python and in a config."""
 
 import re
-import reprlib
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from abreast.results.accuracy import TOLERANCES
 from abreast.worker.api import amount
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.models.spec import PRECISIONS, Input, Kind, Source
+from abreast.workflows.values import count, one, words
 
 MAX_ROWS = 10_000
 _BACKENDS = {
@@ -69,10 +69,10 @@ def matrix(given: Mapping[str, Any], folder: Path) -> Matrix:
     def optional(key: str, read: Any) -> Any:
         return read(values[key]) if key in values else None
 
-    backends = [_BACKENDS.get(word.lower(), word) for word in _words(values.get("backend", "all"), "backend")]
-    precisions = [_precision(word) for word in _words(values.get("precision", "fp32"), "precision")]
+    backends = [_BACKENDS.get(word.lower(), word) for word in words(values.get("backend", "all"), "backend")]
+    precisions = [_precision(word) for word in words(values.get("precision", "fp32"), "precision")]
     sizes = (
-        [_count(word, "batch size") for word in _words(values["batch_size"], "batch size")]
+        [count(word, "batch size") for word in words(values["batch_size"], "batch size")]
         if "batch_size" in values
         else []
     )
@@ -80,41 +80,22 @@ def matrix(given: Mapping[str, Any], folder: Path) -> Matrix:
         raise UsageError(f"That makes more rows than the limit, {MAX_ROWS:,}.")
     return Matrix(
         model=source(str(model), folder, random_weights),
-        name=_one(values["name"], "name") if "name" in values else _name(str(model)),
+        name=one(values["name"], "name") if "name" in values else _name(str(model)),
         backend=list(dict.fromkeys(backends)),
         precision=list(dict.fromkeys(precisions)),
         batch_size=list(dict.fromkeys(sizes)),
-        inputs=optional("inputs", lambda text: _inputs(_one(text, "inputs"), folder)) or (),
-        calibration=optional("calibration", lambda text: _file(_one(text, "calibration"), folder)),
-        reference=optional("reference", lambda text: source(_one(text, "reference"), folder, random_weights)),
-        onnx=optional("onnx", lambda text: _file(_one(text, "onnx"), folder)),
-        seq_len=optional("seq_len", lambda text: _count(text, "seq-len")),
-        device=optional("device", lambda text: _device(_one(text, "device"))),
-        threads=optional("threads", lambda text: _count(text, "threads")),
+        inputs=optional("inputs", lambda text: _inputs(one(text, "inputs"), folder)) or (),
+        calibration=optional("calibration", lambda text: _file(one(text, "calibration"), folder)),
+        reference=optional("reference", lambda text: source(one(text, "reference"), folder, random_weights)),
+        onnx=optional("onnx", lambda text: _file(one(text, "onnx"), folder)),
+        seq_len=optional("seq_len", lambda text: count(text, "seq-len")),
+        device=optional("device", lambda text: _device(one(text, "device"))),
+        threads=optional("threads", lambda text: count(text, "threads")),
         tolerance=TOLERANCES | (optional("tolerance", _tolerances) or {}),
         random_weights=random_weights,
-        min_block_size=optional("min_block_size", lambda text: _count(text, "min_block_size")),
-        optimization_level=optional("optimization_level", lambda text: _count(text, "optimization_level", 0)),
+        min_block_size=optional("min_block_size", lambda text: count(text, "min_block_size")),
+        optimization_level=optional("optimization_level", lambda text: count(text, "optimization_level", 0)),
     )
-
-
-def _one(value: Any, name: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, (str, int, float, Path)):
-        raise UsageError(f"{name} cannot be {reprlib.repr(value)}. Give one value.")
-    return str(value)
-
-
-def _words(value: Any, name: str) -> list[str]:
-    items = value if isinstance(value, (list, tuple)) else [value]
-    if not (words := [word.strip() for item in items for word in _one(item, name).split(",") if word.strip()]):
-        raise UsageError(f"Give at least one {name}.")
-    return words
-
-
-def _count(value: Any, name: str, least: int = 1) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text := _one(value, name).strip()) or int(text) < least:
-        raise UsageError(f"{name} cannot be {text!r}. Give a whole number, {least} or more.")
-    return int(text)
 
 
 def _precision(word: str) -> str:
@@ -137,12 +118,12 @@ def _tolerances(value: Any) -> dict[str, float]:
     pairs = (
         value.items()
         if isinstance(value, Mapping)
-        else (word.rpartition("=")[::2] for word in _words(value, "tolerance"))
+        else (word.rpartition("=")[::2] for word in words(value, "tolerance"))
     )
     found: dict[str, float] = {}
     for name, given in pairs:
         try:
-            number = float((text := _one(given, "tolerance")).removesuffix("%")) / (100 if "%" in text else 1)
+            number = float((text := one(given, "tolerance")).removesuffix("%")) / (100 if "%" in text else 1)
         except ValueError:
             raise UsageError(f"tolerance cannot be {given!r}. Write int8=0.05 or int8=5%.") from None
         found |= dict.fromkeys([_precision(str(name))] if name else PRECISIONS[1:], amount(number, "tolerance") or 0.0)

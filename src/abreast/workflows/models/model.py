@@ -14,10 +14,10 @@ from abreast.worker.errors import UsageError
 from abreast.worker.models.spec import QUIET
 from abreast.worker.protocol import SuiteFile, send
 from abreast.worker.suites.case import distinct
+from abreast.workflows.journal import Observer
 from abreast.workflows.models import config
 from abreast.workflows.models.matrix import Matrix, matrix
 from abreast.workflows.models.preparation import FILE, Preparation
-from abreast.workflows.recorder import Observer
 from abreast.workflows.session import Session
 
 MAX_PAIRS = 8

@@ -1,0 +1,171 @@
+"""The user's files of requests: Mooncake and Azure traces, ShareGPT conversations, and prompts in JSONL or CSV."""
+
+import contextlib
+import csv
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from abreast.serving.prompts import Trace, Turn
+from abreast.serving.words import Vocabulary
+from abreast.worker.errors import UsageError
+
+MAX_BYTES = 2**30
+MAX_TOKENS = 10_000_000
+_TIME = ("timestamp", "time")
+_INPUT = ("contexttokens", "inputlength", "inputlen", "inputtokens", "prompttokens")
+_OUTPUT = ("generatedtokens", "outputlength", "outputlen", "outputtokens", "maxtokens", "completiontokens")
+_PROMPT = ("prompt", "text", "question", "input")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
+Record = Mapping[str, Any]
+
+
+@cache
+def _plain(name: str | None) -> str:
+    return re.sub(r"[\W_]", "", name or "").lower()
+
+
+def _records(path: Path) -> Iterator[tuple[str, Record]]:
+    """Each with its place in the file, and with its keys in lower case, without spaces or underscores."""
+    place = "the start"
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path} is larger than the limit, {MAX_BYTES >> 30} GiB.")
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            skipped, first = next(((n, line) for n, line in enumerate(file) if line.strip()), (0, ""))
+            lines, found = itertools.chain([first], file), 0
+            numbered: Iterator[tuple[int, Any]]
+            if first.lstrip().startswith("["):
+                noun, numbered = "entry", enumerate(msgspec.json.decode("".join(lines), type=list[Any]), 1)
+            elif first.lstrip().startswith("{"):
+                noun, numbered = "line", ((n, line) for n, line in enumerate(lines, skipped + 1) if line.strip())
+            else:
+                csv.field_size_limit(MAX_BYTES)
+                delimiter = max(",;\t", key=first.count) if any(mark in first for mark in ",;\t") else "\0"
+                table = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+                noun, numbered = "line", ((skipped + table.line_num, row) for row in table if any(row.values()))
+            for number, entry in numbered:
+                place = f"{noun} {number}"
+                record = msgspec.json.decode(entry) if isinstance(entry, str) and noun == "line" else entry
+                record = {"prompt": record} if isinstance(record, str) else record
+                if not isinstance(record, dict) or any(record.get(None) or ()):
+                    raise UsageError(
+                        f"{path}, {place}: it is not one record. Does a value with a comma lack its quotes?"
+                    )
+                found += 1
+                yield f"{path}, {place}", {_plain(key): value for key, value in record.items()}
+            if not found:
+                raise UsageError(f"{path} holds no requests.")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except (msgspec.DecodeError, csv.Error, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read from {place} on: {error}.") from None
+
+
+def _field(record: Record, names: Sequence[str]) -> Any:
+    for name in names:
+        if (value := record.get(name)) is not None and value != "":
+            return value
+    return None
+
+
+def _tokens(value: Any, what: str, where: str) -> int:
+    """`1.024` could be a thousand or one, and is refused."""
+    text = str(value).strip().removesuffix(".0")
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= MAX_TOKENS):
+        raise UsageError(
+            f"{where}: the {what} length is {value!r}. Give a whole number, up to {MAX_TOKENS:,}."
+        )
+    return max(1, int(text))
+
+
+def _seconds(value: Any, where: str) -> float:
+    """A number is milliseconds, as in Mooncake's traces."""
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(value, str) and ":" in value:
+            moment = datetime.fromisoformat(value.strip())
+            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        if math.isfinite(number := float(value)):
+            return number / 1e3
+    raise UsageError(f"{where}: the timestamp is {value!r}. Give milliseconds, or 2023-11-16 18:15:46.6.")
+
+
+def trace(path: Path) -> Trace:
+    seconds, inputs, outputs, blocks = [], [], [], []
+    for where, record in _records(path):
+        seconds.append(_seconds(_field(record, _TIME), where))
+        inputs.append(_tokens(_field(record, _INPUT), "input", where))
+        outputs.append(_tokens(_field(record, _OUTPUT), "output", where))
+        hashes = record.get("hashids") or ()
+        if hashes and not (isinstance(hashes, list) and set(map(type, hashes)) == {int}):
+            raise UsageError(f"{where}: hash_ids must be a list of whole numbers.")
+        blocks.append(hashes)
+    order = np.argsort(seconds, kind="stable")
+    times, *lengths = (np.array(column)[order] for column in (seconds, inputs, outputs))
+    return Trace(times - times[0], lengths[0], lengths[1], [blocks[place] for place in order] if any(blocks) else [])
+
+
+def conversations(
+    path: Path, vocabulary: Vocabulary, output_len: int | None, is_chat: bool, most: int
+) -> list[list[Turn]]:
+    """The first `most`. A turn asks for `output_len` tokens, else as many as the file says or its reply had, else 128."""
+    found: list[list[Turn]] = []
+    for where, record in _records(path):
+        given = _field(record, _OUTPUT)
+        asked = output_len or (None if given is None else _tokens(given, "output", where))
+        if (messages := _field(record, ("conversations", "conversation", "messages"))) is not None:
+            turns = list(_turns(_messages(messages, where), vocabulary, asked, "messages" not in record))
+            found += [turns if is_chat else [_as_text(turns[0])]] if turns else []
+        elif isinstance(text := _field(record, _PROMPT), str):
+            text = text.replace("\r\n", "\n") if path.suffix.lower() in (".csv", ".tsv") else text
+            found.append([Turn(text, vocabulary.count(text), asked or 128)])
+        else:
+            raise UsageError(f"{where} has no `prompt`, `messages` or `conversations`, but {', '.join(record)}.")
+        if len(found) >= most:
+            break
+    if not found:
+        raise UsageError(f"{path} holds no conversation with a user's turn.")
+    return found
+
+
+def _messages(given: Any, where: str) -> list[dict[str, Any]]:
+    if not isinstance(given, list) or not all(
+        isinstance(one, dict) and ("role" in one or "from" in one) for one in given
+    ):
+        raise UsageError(f"{where}: each message needs a `role` and `content`, or a `from` and `value`.")
+    return [
+        one
+        if "role" in one
+        else {"role": _ROLES.get(str(one["from"]), one["from"]), "content": str(one.get("value", ""))}
+        for one in given
+    ]
+
+
+def _turns(messages: list[dict[str, Any]], vocabulary: Vocabulary, asked: int | None, each: bool) -> Iterator[Turn]:
+    """With `each`, one for every message of the user's; otherwise the last alone."""
+    messages = list(itertools.dropwhile(lambda message: each and message["role"] == "assistant", messages))
+    sizes = vocabulary.counts([str(message.get("content") or "") for message in messages])
+    places = [place for place, message in enumerate(messages) if message["role"] in ("user", "tool")]
+    for place in places if each else places[-1:]:
+        has_reply = place + 1 < len(messages) and messages[place + 1]["role"] == "assistant"
+        if has_reply or place == places[-1]:
+            yield Turn(
+                messages[: place + 1],
+                sum(sizes[: place + 1]),
+                asked or (max(1, sizes[place + 1]) if has_reply else 128),
+            )
+
+
+def _as_text(turn: Turn) -> Turn:
+    assert not isinstance(turn.content, str)
+    return turn._replace(content="\n".join(str(message.get("content") or "") for message in turn.content))

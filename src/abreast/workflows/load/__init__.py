@@ -1,0 +1,1 @@
+"""`abreast load`: sweeps, capacity searches and comparisons of LLM servers."""

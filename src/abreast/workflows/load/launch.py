@@ -1,0 +1,70 @@
+"""Starts a server for the length of its sweep."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from abreast.engine.supervisor import Supervisor
+from abreast.serving import discovery
+from abreast.serving.endpoint import Endpoint
+from abreast.worker.errors import UsageError
+
+PORT = "{port}"
+_GRACE = 30.0
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        return int(held.getsockname()[1])
+
+
+@contextlib.contextmanager
+def launched(command: str, target: Endpoint) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises `Unreachable` if the server has exited."""
+    if discovery.answers(target):
+        raise UsageError(
+            f"Something answers at {target.label} already, and would be measured in the launched server's place."
+        )
+    with Supervisor() as supervisor, tempfile.TemporaryFile("a+b", dir=supervisor.scratch) as log:
+        process = supervisor.spawn(["sh", "-c", command.replace(PORT, str(target.port))], stdout=log, stderr=log)
+
+        def check() -> None:
+            if process.poll():  # one that leaves with 0 may have started the server in the background
+                log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+                last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                raise discovery.Unreachable(
+                    f"The server exited with status {process.returncode}. {target.scrub(last)[-300:]}".strip()
+                )
+
+        try:
+            yield check
+        finally:
+            _stop(process)
+            supervisor.end(process)
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    """Its children too must have let go of the port and the GPU before the next server starts."""
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE)
+        for _ in range(int(_GRACE / 0.05)):
+            if not (family := [child for child in family if _is_alive(child)]):
+                break
+            psutil.wait_procs(family, 0.05)
+        for child in family:
+            child.kill()
+
+
+def _is_alive(child: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return bool(child.status() != psutil.STATUS_ZOMBIE)
+    return False

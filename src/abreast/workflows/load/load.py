@@ -1,0 +1,149 @@
+"""Finds the servers, and hands them to a sweep."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from abreast.engine.crew import OutOfTime, Progress
+from abreast.engine.sides.cache import digest
+from abreast.results import store
+from abreast.results.run import NO_VARIANT, Interrupted, Run
+from abreast.serving.discovery import Unreachable
+from abreast.serving.endpoint import Endpoint, endpoint
+from abreast.worker.errors import UsageError
+from abreast.worker.redaction import redact
+from abreast.worker.suites.case import distinct
+from abreast.workflows.journal import DEFAULT_TIMEOUT, Journal, Observer
+from abreast.workflows.load import launch as launching
+from abreast.workflows.load.plan import OPTIONS, Plan, plan
+from abreast.workflows.load.server import Server
+from abreast.workflows.load.sweep import Sweep
+from abreast.workflows.place import locate
+from abreast.workflows.settings import resolve, texts
+
+_WAIT, _LAUNCH_WAIT = 60.0, 1800.0
+_CONNECTION = ("endpoint", "headers", "api_key_env", "ca_file", "insecure")
+
+
+def load(
+    url: str | Sequence[str] | None = None,
+    *,
+    launch: Mapping[str, str] | str | Sequence[str] | None = None,
+    resume: bool = False,
+    progress: Observer | None = None,
+    **options: Any,
+) -> Run:
+    """Load-test an OpenAI-compatible server. Two or more are compared in alternating windows.
+
+    `launch` maps names to commands that each start a server at `url`, or on `{port}`. `options` are the
+    command's, such as `input_len`, `output_len`, `concurrency`, `rate`, `requests` and `slo`.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    wanted = plan({name: given.pop(name) for name in OPTIONS if name in given})
+    link = {name: given.pop(name, None) for name in _CONNECTION}
+    home = locate([], prefer_git=False).home
+    journal = Journal("load", resolve(None, given), home, progress)
+    urls, commands = texts(url or [], "url"), _commands(launch)
+    if len(urls) > 1 and (commands or wanted.until_stable):
+        raise UsageError("--launch and --until-stable take one server at a time. Give one address.")
+    if not urls and not (commands and all(launching.PORT in command for command in commands.values())):
+        raise UsageError("Give the server's address, such as http://127.0.0.1:8000.")
+
+    def server(name: str | None, address: str) -> Server:
+        headers = {str(key): str(value) for key, value in dict(link["headers"] or {}).items()}
+        target = endpoint(
+            address, link["endpoint"], headers, link["api_key_env"], link["ca_file"], bool(link["insecure"])
+        )
+        return Server(name or target.label, target, wanted, journal.settings.timeout or DEFAULT_TIMEOUT)
+
+    servers = [server(None if len(urls) > 1 else NO_VARIANT, address) for address in urls]
+    for one, name in zip(servers, distinct(one.name for one in servers), strict=True):
+        one.name = one.facts["label"] = name
+    about = [
+        wanted._replace(wait=None),
+        [one.facts for one in servers],
+        {name: redact(text) for name, text in commands.items()},
+    ]
+    journal.heading = replace(journal.heading, plan=digest(*about), side_by_side=len(urls) > 1)
+    journal.heading.metadata.update(_described(wanted))
+    total = len(wanted.shapes) * len(wanted.loads) * max(1, len(commands))
+    sweep = Sweep(wanted, journal, total, _earlier(home, journal) if resume else None)
+    try:
+        if not commands:
+            _test(sweep, journal, servers, _wait(wanted, journal.settings.timeout), lambda: None)
+        for name, command in commands.items():
+            started = server(name, urls[0] if urls else f"http://127.0.0.1:{launching.free_port()}")
+            started.facts["command"] = started.target.scrub(command)
+            _test_launched(
+                sweep, journal, started, command, started.target, _LAUNCH_WAIT if wanted.wait is None else wanted.wait
+            )
+    except OutOfTime:
+        return sweep.save("out of time")
+    except KeyboardInterrupt:
+        raise Interrupted(sweep.save("interrupted")) from None
+    return sweep.save("complete")
+
+
+def _wait(wanted: Plan, timeout: float | None) -> float:
+    return min(_WAIT, timeout or _WAIT) if wanted.wait is None else wanted.wait
+
+
+def _commands(launch: Mapping[str, str] | str | Sequence[str] | None) -> dict[str, str]:
+    if isinstance(launch, Mapping):
+        return dict(launch)
+    pairs = [text.partition("=")[::2] for text in texts(launch or [], "--launch")]
+    if not all(name and command and " " not in name for name, command in pairs) or len(dict(pairs)) < len(pairs):
+        raise UsageError("--launch takes NAME=COMMAND, each with a name of its own.")
+    return dict(pairs)
+
+
+def _described(wanted: Plan) -> dict[str, str]:
+    """What the rows' params do not say."""
+    shape, burstiness = wanted.shapes[0], wanted.burstiness
+    arrivals = {1.0: "Poisson", float("inf"): "constant"}.get(burstiness, f"gamma, burstiness {burstiness:g}")
+    facts = {
+        "arrivals": any(load.rate for load in wanted.loads) and arrivals,
+        "lengths": shape.least < shape.most and f"from {shape.least:.0%} to {shape.most:.0%} of those named",
+        "slo": ", ".join(map(str, wanted.slo)),
+        "gpus": wanted.gpus,
+        "extra body": wanted.extra_body and ", ".join(wanted.extra_body),
+    }
+    return {name: str(fact) for name, fact in facts.items() if fact}
+
+
+def _earlier(home: Path, journal: Journal) -> Run | None:
+    """The last run of the very same plan, whose file this one takes over."""
+    from abreast.results.readers import open_run
+
+    for path in sorted((home / store.FOLDER / "runs").glob("*-load-*.json"), key=lambda path: -path.stat().st_mtime):
+        with contextlib.suppress(UsageError):
+            if (run := open_run(path)).plan == journal.heading.plan:
+                journal.file = path
+                journal.heading.notes.append(f"It was resumed from a run that started at {run.started}.")
+                return run
+    return None
+
+
+def _test(sweep: Sweep, journal: Journal, servers: Sequence[Server], wait: float, check: Callable[[], None]) -> None:
+    sweep.enter(servers)
+    try:
+        for server in servers:
+
+            def meanwhile(label: str = server.target.label) -> None:
+                check()
+                sweep.check_time()
+                journal.observe(Progress(f"waiting for {label}", 0, 1, None, "servers ready"))
+
+            server.discover(wait, meanwhile)
+    except Unreachable as error:
+        return sweep.fail(servers, str(error))
+    return sweep.run(servers)
+
+
+def _test_launched(sweep: Sweep, journal: Journal, server: Server, command: str, target: Endpoint, wait: float) -> None:
+    journal.announce(f"Starting {server.name}")
+    with launching.launched(command, target) as check:
+        _test(sweep, journal, [server], wait, check)

@@ -1,0 +1,110 @@
+"""The ways of loading that go on until they know: stable figures, a capacity, and which of two servers is faster."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from abreast.results import statistics
+from abreast.results.points import lost_share
+from abreast.results.run import Row, figure
+from abreast.results.statistics import Question
+from abreast.serving.driver import Tick
+from abreast.workflows.load.plan import Load
+
+JUDGED = ("output_throughput", "ttft", "tpot")
+_PARTS = 6
+_RESOLUTION = 1.05
+_MOST_CONCURRENCY, _RATES = 16_384, (0.01, 100_000)
+
+
+def is_stable(ticks: Sequence[Tick], least: int, threshold: float) -> bool:
+    """Whether the mean latency is known within the threshold, and the mean TTFT within five times that.
+
+    The time so far is cut into parts of at least `least` requests, of which the first is left out as the ramp.
+    """
+    marks = (
+        [ticks[len(ticks) * part // _PARTS - 1] for part in range(1, _PARTS + 1)] if len(ticks) >= 2 * _PARTS else []
+    )
+    parts = list(itertools.pairwise(marks))
+    if not parts or any(end.completed - start.completed < least for start, end in parts):
+        return False
+    for name, allowed in (("e2e", threshold), ("ttft", 5 * threshold)):
+        means = [
+            (getattr(end, name) - getattr(start, name)) / (end.completed - start.completed) for start, end in parts
+        ]
+        middle, _, high = statistics.interval(means)
+        if high - middle > allowed * middle:
+            return False
+    return True
+
+
+def capacity(start: Load, holds: Callable[[Load, bool], bool | None], most_streams: int) -> tuple[Load | None, bool]:
+    """The highest load that holds twice, and whether it is the server's limit rather than the search's or the client's.
+
+    `holds` measures a load, at greater length if it is to confirm it, and gives None if the client was the limit.
+    """
+    least, most = _RATES if start.rate else (1, min(_MOST_CONCURRENCY, most_streams))
+
+    def load(level: float) -> Load:
+        return start._replace(rate=level) if start.rate else Load(int(level))
+
+    def rounded(level: float) -> float:
+        return float(f"{level:.3g}") if start.rate else round(level)
+
+    good: list[float] = []
+    bad, is_limit, level = math.inf, False, start.rate or start.concurrency or 1
+    while True:
+        is_confirming = level in good
+        if outcome := holds(load(level), is_confirming):
+            if is_confirming:
+                return load(level), is_limit
+            good.append(level)
+        else:
+            bad, is_limit, good = level, outcome is False, [one for one in good if one < level]
+        if not good:
+            if level <= least:
+                return None, is_limit
+            level = max(least, rounded(level / 2))
+        else:
+            level = min(2 * good[-1], most) if bad == math.inf else rounded(math.sqrt(good[-1] * bad))
+            level = good[-1] if bad <= _RESOLUTION * good[-1] or level >= bad else level
+
+
+class Duel:
+    """Windows of the same load on each server, judged as `ab` judges pairs of processes."""
+
+    def __init__(self, servers: int, threshold: float, comparisons: int, max_pairs: int) -> None:
+        risk = statistics.FALSE_ALARM_RATE / (comparisons * len(JUDGED) * (servers - 1))
+        self._question, self._max_pairs = Question.about_ratios(threshold, risk), max_pairs
+        self._differences: dict[tuple[int, str], list[float]] = {}
+        self.rounds = 0
+
+    def add(self, rows: Sequence[Row]) -> None:
+        self.rounds += 1
+        for (place, row), name in itertools.product(enumerate(rows[1:], 1), JUDGED):
+            base, own = (figure(one["metrics"][name]) if name in one["metrics"] else None for one in (rows[0], row))
+            if base and own:
+                self._differences.setdefault((place, name), []).append(math.log(own / base))
+
+    @property
+    def needs_more(self) -> bool:
+        judged = [(statistics.judge(own, self._question), len(own)) for own in self._differences.values()]
+        if self.rounds >= 3 * self._max_pairs:
+            return False
+        return any(
+            statistics.needs_more(estimate, pairs, self._question, self._max_pairs) for estimate, pairs in judged
+        )
+
+    def judge(self, rows: Sequence[Row]) -> None:
+        """Put the ratios and verdicts into the rows of the pooled windows."""
+        for (place, name), differences in self._differences.items():
+            metric, estimate = rows[place]["metrics"][name], statistics.judge(differences, self._question)
+            metric["ratio"] = math.exp(estimate.center)
+            metric["interval"] = [math.exp(estimate.low), math.exp(estimate.high)] if len(differences) > 2 else None
+            turned = {"worse": "better", "better": "worse"} if metric["better"] == "higher" else {}
+            metric["verdict"] = turned.get(estimate.verdict, estimate.verdict)  # type: ignore[typeddict-item]
+            if metric["verdict"] == "better" and lost_share(rows[place]) > lost_share(rows[0]):
+                metric["verdict"] = "inconclusive"  # what is refused takes no time
+        for row in rows[1:]:
+            verdicts = [row["metrics"][name]["verdict"] for name in JUDGED if name in row["metrics"]]
+            row["baseline"], row["verdict"] = False, "worse" if "worse" in verdicts else next(iter(verdicts), None)

@@ -1,0 +1,174 @@
+"""One server under test: what it serves, what it accepts, and the windows of load that it is given."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from abreast.engine import machine
+from abreast.serving import connection, discovery, fleet
+from abreast.serving.driver import Order, Tick, Watcher
+from abreast.serving.endpoint import DIALECTS, KEY_VARIABLE, Dialect, Endpoint, Writer
+from abreast.serving.prompts import Prompts
+from abreast.serving.tally import Tally
+from abreast.serving.words import Vocabulary, load_tokenizer
+from abreast.worker.errors import UsageError
+from abreast.workflows.load.plan import Load, Plan
+from abreast.workflows.load.workload import Workload
+
+SATURATED = 0.9
+_STREAMS = 512  # for each process, to begin with
+_REFUSALS = ("HTTP 400", "HTTP 422")
+
+
+class Server:
+    def __init__(self, name: str, target: Endpoint, plan: Plan, timeout: float) -> None:
+        self.name, self.target, self._plan, self._timeout = name, target, plan, timeout
+        self.facts: dict[str, Any] = {"label": name, "url": target.label, "endpoint": target.path.partition("?")[0]}
+        self.notes: list[str] = []
+        self.dialect: Dialect | None = None
+        self.processes = 1
+        self._has_usage, self._reuses = False, None  # type: tuple[bool, bool | None]
+        self._gap = self._latency = 0.0
+
+    def discover(self, wait: float, meanwhile: Callable[[], object]) -> None:
+        """Raises `Unreachable`."""
+        status, listed = discovery.models(self.target, wait, meanwhile)
+        if status in (401, 403) and not self._plan.model:
+            raise discovery.Unreachable(
+                f"{self.target.label} answers HTTP {status}. Put its key in {KEY_VARIABLE} or, for plain HTTP to "
+                "another machine, name the variable with --api-key-env."
+            )
+        if not listed and not self._plan.model:
+            raise UsageError(f"{self.target.label} lists no models. Name one with --model.")
+        self._model = self._plan.model or listed[0]["id"]
+        if len(listed) > 1 and not self._plan.model:
+            self.notes.append(
+                f"The server lists {len(listed)} models, and the first was taken. Name another with --model."
+            )
+        entry = next((entry for entry in listed if entry["id"] == self._model), {})
+        about = {"model": self._model, "software": entry.get("owned_by"), "context": entry.get("max_model_len")}
+        self.facts |= {name: self.target.scrub(str(fact)) for name, fact in about.items() if fact}
+        self.vocabulary = self._find_vocabulary([str(entry.get("root") or self._model), self._model])
+        self._address = connection.resolve(self.target)
+
+    def _find_vocabulary(self, names: list[str]) -> Vocabulary:
+        if self._plan.tokenizer:
+            self.facts["tokenizer"] = self._plan.tokenizer
+            return Vocabulary(load_tokenizer(self._plan.tokenizer))
+        for name in dict.fromkeys(names):
+            is_on_hub = name.count("/") == 1 and not name.startswith(("/", ".")) and not name.endswith(".gguf")
+            if is_on_hub or os.path.isfile(Path(name, "tokenizer.json")):
+                try:
+                    vocabulary = Vocabulary(load_tokenizer(name))
+                except UsageError:
+                    continue
+                self.facts["tokenizer"] = name
+                return vocabulary
+        self.notes.append(
+            "No tokenizer was found, so prompts are common words of one token each. Name one with --tokenizer."
+        )
+        return Vocabulary()
+
+    def _order(self, dialect: Dialect, prompts: Prompts, concurrency: int | None, count: int | None) -> Order:
+        plan = self._plan
+        fields = {"model": self._model, "stream": plan.stream} | (
+            {"temperature": 0} if dialect.limit == "max_tokens" else {}
+        )
+        counter = self.vocabulary.count if self.vocabulary.tokenizer and not self._has_usage else None
+        writer = Writer(self.target, dialect, fields | plan.extra_body)
+        return Order(
+            self.target,
+            self._address,
+            writer,
+            prompts,
+            concurrency,
+            None,
+            count,
+            None,
+            self._timeout,
+            plan.limits,
+            counter,
+            reuses=self._reuses,
+        )
+
+    def warm_up(self, workload: Workload, watch: Watcher) -> None:
+        """The first requests also find the way of asking that the server accepts, and that gets whole replies."""
+        if self.dialect and not self._plan.warmup:
+            return
+        accepted, count = None, max(1, self._plan.warmup)
+        for dialect in [self.dialect] if self.dialect else self._dialects():
+            if accepted and not (dialect.forcing and dialect.asks_for_usage):
+                break
+            tally = fleet.carry_out(self._order(dialect, workload.warm_up(count), 1, count), 1, watch)
+            self._reuses = tally.reuses
+            if tally.counts["completed"]:
+                self._learn(tally)
+                is_whole = not tally.counts["short"]
+                accepted = dialect if is_whole or not accepted else accepted
+                if is_whole:
+                    break
+            elif not tally.failures.keys() <= set(_REFUSALS):
+                break
+        if accepted:
+            self.dialect = accepted
+            self.facts["length_forced_by"] = accepted.forcing or "nothing"
+
+    def _dialects(self) -> list[Dialect]:
+        return [dialect for dialect in DIALECTS if self._plan.force_length or not dialect.forcing]
+
+    def _learn(self, tally: Tally) -> None:
+        latencies = tally.latencies()
+        self._has_usage = not tally.counts["without_usage"]
+        self._gap, self._latency = latencies["itl"]["p25"] if "itl" in latencies else 0.0, latencies["e2e"]["min"]
+
+    def window(self, workload: Workload, load: Load, count: int | None, number: int, watch: Watcher) -> Tally:
+        """It starts over with more processes if one cannot keep up and there are cores to spare."""
+        plan = self._plan
+        count = len(workload.trace.seconds) if workload.trace else count
+        streams = load.concurrency or math.ceil((load.rate or 0) * self._latency)
+        streams = max(1, min(streams, count or streams))
+        most = plan.processes or max(1, machine.facts()["cores"] - self.target.is_local)
+        most = min(most, load.concurrency or most, count or most)
+        self.processes = most if plan.processes else min(most, math.ceil(streams / _STREAMS))
+        if (room := fleet.most_connections()) < (load.concurrency or 0) / self.processes:
+            self.processes = most
+            if room * most < (load.concurrency or 0):
+                raise UsageError(
+                    f"A concurrency of {load.concurrency:,} is past the limit on open files. Raise `ulimit -n`."
+                )
+        while True:
+            order = self._order(
+                self.dialect or self._dialects()[0], workload.prompts(count, number), load.concurrency, count
+            )
+            order = order._replace(
+                arrivals=workload.arrivals(load, number),
+                duration=plan.duration,
+                connections=streams if not load.rate else min(streams, math.ceil(load.rate * self._latency), room),
+                nap=min(1e-3, self._gap / 8, self._latency / 200),
+            )
+            strain = _Strain(watch, self.processes < most)
+            tally = fleet.carry_out(order, self.processes, strain)
+            if workload.use(tally.counts["completed"] + tally.failures.total()):
+                self.notes.append(
+                    "The file's prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
+                )
+            if not strain.is_too_much:
+                return tally
+            self.processes = min(most, 2 * self.processes)
+
+
+class _Strain:
+    """Abandons a window in which the client has been saturated for a second, if it can grow."""
+
+    def __init__(self, watch: Watcher, can_grow: bool) -> None:
+        self._watch, self._can_grow, self._ticks = watch, can_grow, 0
+
+    @property
+    def is_too_much(self) -> bool:
+        return self._can_grow and self._ticks >= 4
+
+    def __call__(self, tick: Tick) -> str | None:
+        self._ticks = self._ticks + 1 if tick.busy > SATURATED else 0
+        return "abandon" if self.is_too_much else self._watch(tick)

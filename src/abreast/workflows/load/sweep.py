@@ -1,0 +1,173 @@
+"""Takes servers through a plan, point by point, and saves the run after each."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from abreast.engine.crew import OutOfTime, Progress
+from abreast.results import points
+from abreast.results.run import Capacity, Ending, Row, Run, new_row
+from abreast.serving import fleet
+from abreast.serving.driver import Tick, Watcher
+from abreast.serving.prompts import Lengths
+from abreast.serving.tally import Tally
+from abreast.workflows.journal import Journal
+from abreast.workflows.load import searches
+from abreast.workflows.load.plan import Load, Plan
+from abreast.workflows.load.rows import row_of
+from abreast.workflows.load.server import Server
+from abreast.workflows.load.workload import Workload
+
+_REQUESTS, _WINDOW_REQUESTS = 10, 3  # for each user, by default
+_UNSTABLE = 600.0  # seconds
+
+
+class Sweep:
+    def __init__(self, plan: Plan, journal: Journal, points_in_all: int, earlier: Run | None) -> None:
+        self._plan, self._journal, self._total = plan, journal, points_in_all
+        self._rows = {
+            (row["variant"], row["id"]): row for row in (earlier.rows if earlier else ()) if row["status"] == "ok"
+        }
+        self._capacities = list(earlier.capacities if earlier else ())
+        self._servers: list[Server] = []
+        self._done = 0
+        self._deadline = journal.began + (journal.settings.max_time or math.inf)
+
+    def save(self, ending: Ending) -> Run:
+        notes = [*self._journal.heading.notes, *(note for server in self._servers for note in server.notes)]
+        sides = [dict(server.facts) for server in self._servers]
+        fields = {"rows": list(self._rows.values()), "capacities": list(self._capacities), "sides": sides}
+        return self._journal.save(ending, notes=list(dict.fromkeys(notes)), **fields)
+
+    def enter(self, servers: Sequence[Server]) -> None:
+        self._servers += servers
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
+    def fail(self, servers: Sequence[Server], reason: str) -> None:
+        """Every point that was to come."""
+        for server in servers:
+            for shape in self._plan.shapes:
+                for load in self._plan.loads:
+                    params = {"input_len": shape.input, "output_len": shape.output} | load.params
+                    row = new_row(
+                        points.point_name(params),
+                        {},
+                        params=params,
+                        status="failed",
+                        reason=reason,
+                        variant=server.name,
+                    )
+                    self._rows.setdefault((server.name, row["id"]), row)
+
+    def run(self, servers: Sequence[Server]) -> None:
+        """Several servers take turns."""
+        for shape in self._plan.shapes:
+            workloads = [self._workload(server, shape) for server in servers]
+            is_warm = False
+            for load in self._plan.loads:
+                name = points.point_name(workloads[0].params | load.params)
+                if self._plan.find_capacity or not all((server.name, name) in self._rows for server in servers):
+                    for server, workload in zip(servers, workloads, strict=True) if not is_warm else ():
+                        server.warm_up(workload, self._watcher("warming up"))
+                    is_warm = True
+                    self._measure(servers, workloads, load)
+                self._done += 1
+
+    def _workload(self, server: Server, shape: Lengths) -> Workload:
+        return Workload(self._plan, shape, server.vocabulary, server.target.is_chat)
+
+    def _measure(self, servers: Sequence[Server], workloads: Sequence[Workload], load: Load) -> None:
+        if self._plan.find_capacity:
+            for server, workload in zip(servers, workloads, strict=True):
+                self._find_capacity(server, workload, load)
+        elif len(servers) > 1:
+            self._record(self._duel(servers, workloads, load))
+        else:
+            self._record([self._point(servers[0], workloads[0], load, self._plan.number(load, _REQUESTS))])
+
+    def _record(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            row["threshold"] = self._journal.settings.threshold
+            self._rows[row["variant"], row["id"]] = row
+        self.save("unfinished")
+
+    def _watcher(self, doing: str, count: int | None = None) -> Watcher:
+        def watch(tick: Tick) -> str | None:
+            self.check_time()
+            text = f"{doing}, {tick.completed:,}{f' of {count:,}' if count else ''} done"
+            text += f", TTFT {tick.ttft / tick.completed * 1e3:,.0f} ms" if tick.ttft else ""
+            text += f", {tick.failed:,} failed" if tick.failed else ""
+            self._journal.observe(Progress(text, self._done, self._total, None, "points"))
+            return None
+
+        return watch
+
+    def _point(self, server: Server, workload: Workload, load: Load, count: int | None) -> Row:
+        plan, ticks, stable = self._plan, [], []
+        show, end = self._watcher(_doing(workload, load), count), time.monotonic() + (plan.duration or _UNSTABLE)
+
+        def watch(tick: Tick) -> str | None:
+            show(tick)
+            if not plan.until_stable:
+                return None
+            ticks.append(tick)
+            stable.append(searches.is_stable(ticks, max(load.concurrency or 0, 5), self._journal.settings.threshold))
+            is_hopeless = tick.failed > 100 and not tick.completed
+            return "stop" if stable[-1] or is_hopeless or time.monotonic() > end else None
+
+        row = row_of(plan, server, workload, load, server.window(workload, load, count, 0, watch))
+        if plan.until_stable and not any(stable) and row["status"] == "ok":
+            row["notes"].append("Its figures had not become stable when it ended.")
+        return row
+
+    def _duel(self, servers: Sequence[Server], workloads: Sequence[Workload], load: Load) -> list[Row]:
+        plan, settings = self._plan, self._journal.settings
+        duel = searches.Duel(len(servers), settings.threshold, self._total, settings.max_pairs)
+        sides, pooled = list(zip(servers, workloads, strict=True)), [Tally() for _ in servers]
+        count = plan.number(load, _WINDOW_REQUESTS)
+        while not duel.rounds or duel.needs_more:
+            rows = {}
+            for place, (server, workload) in list(enumerate(sides))[:: -1 if duel.rounds % 2 else 1]:
+                watch = self._watcher(f"{_doing(workload, load)}, window {duel.rounds + 1} of {server.name}", count)
+                tally = server.window(workload, load, count, duel.rounds, watch)
+                rows[place] = row_of(plan, server, workload, load, tally)
+                pooled[place].merge(tally, at_once=False)
+            duel.add([rows[place] for place in sorted(rows)])
+            self.check_time()
+        whole = [row_of(plan, *side, load, tally) for side, tally in zip(sides, pooled, strict=True)]
+        for row in whole:  # servers with other tokenizers see other lengths in one file
+            row["id"] = row["case"] = row["comparison"] = whole[0]["id"]
+            row["params"] = whole[0]["params"]
+        duel.judge(whole)
+        return whole
+
+    def _find_capacity(self, server: Server, workload: Workload, start: Load) -> None:
+        def holds(load: Load, is_confirming: bool) -> bool | None:
+            row = self._rows.get((server.name, points.point_name(workload.params | load.params)))
+            if is_confirming or not row:
+                count = self._plan.number(load, _REQUESTS)
+                row = self._point(server, workload, load, count and count * (1 + is_confirming))
+                row["is_probe"] = True
+                self._record([row])
+            if row["status"] == "ok" and not row["slo_misses"]:
+                return True
+            return None if row.get("client_bound") else False
+
+        block = points.point_name(workload.params)
+        if not any((found["variant"], found["block"]) == (server.name, block) for found in self._capacities):
+            load, is_limit = searches.capacity(start, holds, fleet.most_connections())
+            point = points.point_name(workload.params | load.params) if load else None
+            concurrency, rate = load or Load()
+            self._capacities.append(
+                Capacity(
+                    variant=server.name, block=block, id=point, concurrency=concurrency, rate=rate, is_limit=is_limit
+                )
+            )
+
+
+def _doing(workload: Workload, load: Load) -> str:
+    levels = " ".join(f"{name} {level:g}" for name, level in load.params.items())
+    return f"{workload.params['input_len']}:{workload.params['output_len']} {levels}".strip()

@@ -1,0 +1,75 @@
+"""The requests of one block of a sweep: random, from a file, or replayed from a trace."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from abreast.serving import datasets, prompts
+from abreast.serving.prompts import Lengths, Prompts
+from abreast.serving.words import Vocabulary
+from abreast.workflows.load.plan import Load, Plan
+
+_MOST_CONVERSATIONS = 20_000
+
+
+class Workload:
+    def __init__(self, plan: Plan, lengths: Lengths, vocabulary: Vocabulary, is_chat: bool) -> None:
+        self._plan, self._vocabulary, self.lengths = plan, vocabulary, lengths
+        self.trace = datasets.trace(plan.trace) if plan.trace else None
+        self._conversations: list[list[prompts.Turn]] = []
+        self._used = 0
+        self.params: dict[str, Any] = {"input_len": lengths.input, "output_len": lengths.output}
+        self.params |= {"prefix_len": lengths.shared} if lengths.shared else {}
+        if plan.trace and self.trace:
+            in_time = int(np.searchsorted(self.trace.seconds / plan.speed, plan.duration or math.inf))
+            kept = slice(min(plan.requests or in_time, in_time))
+            self.trace = trace = prompts.Trace(*(column[kept] for column in self.trace))
+            self._describe(trace.inputs, trace.outputs, trace=plan.trace.name)
+            self.params["rate"] = float(
+                f"{(len(trace.seconds) - 1) * plan.speed / (trace.seconds[-1] or math.inf):.3g}"
+            )
+        elif plan.prompts:
+            given = lengths.output if plan.output_len else None
+            self._conversations = datasets.conversations(plan.prompts, vocabulary, given, is_chat, _MOST_CONVERSATIONS)
+            turns = [turn for conversation in self._conversations for turn in conversation]
+            self._describe(
+                [turn.input_len for turn in turns], [turn.output_len for turn in turns], prompts=plan.prompts.name
+            )
+        self.is_from_file = bool(plan.trace or plan.prompts)
+
+    def _describe(self, inputs: Any, outputs: Any, **source: str) -> None:
+        self.params = {"input_len": round(np.mean(inputs)), "output_len": round(np.mean(outputs)), **source}
+        self.lengths = Lengths(32, 16)  # for warming up
+
+    def prompts(self, count: int | None, window: int) -> Prompts:
+        if self.trace:
+            return prompts.replayed(self._vocabulary, self.trace)
+        if self._conversations:
+            return prompts.recorded(self._vocabulary, self._conversations, self._used, not self._plan.reuse_prompts)
+        return prompts.random(self._vocabulary, self.lengths, count, (self._plan.seed, window))
+
+    def use(self, requests: int) -> bool:
+        """Returns whether the file's prompts have come round again."""
+        self._used += requests
+        return 0 < sum(map(len, self._conversations)) < self._used and not self._plan.reuse_prompts
+
+    def warm_up(self, count: int) -> Prompts:
+        """Like the real ones, but with replies that do not take long."""
+        return prompts.random(self._vocabulary, self.lengths._replace(output=min(self.lengths.output, 64)), count, (0,))
+
+    def arrivals(self, load: Load, window: int) -> Callable[[], Iterator[float]] | None:
+        if trace := self.trace:
+            return lambda: map(float, trace.seconds / self._plan.speed)
+        rate, shape = load.rate, self._plan.burstiness
+        if not rate:
+            return None
+
+        def gaps() -> Iterator[float]:
+            draw = np.random.default_rng((self._plan.seed, window, 1))
+            while True:
+                yield from [1 / rate] if shape == math.inf else draw.gamma(shape, 1 / (rate * shape), 256).tolist()
+
+        return lambda: itertools.accumulate(gaps(), initial=0.0)
