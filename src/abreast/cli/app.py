@@ -1,5 +1,6 @@
 """The `abreast` command."""
 
+import gc
 import signal
 import sys
 from typing import Annotated
@@ -32,6 +33,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports and saved runs make many objects and few cycles
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job keeps its results too
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]

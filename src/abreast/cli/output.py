@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from rich.console import Console
-
 from abreast.cli.options import Format
 from abreast.cli.progress import ProgressLine
-from abreast.render import files, terminal
+from abreast.render import files
 from abreast.results.run import Interrupted, Run
 from abreast.worker.errors import UsageError, describe
 from abreast.workflows.journal import Observer
@@ -40,9 +38,7 @@ def deliver(
     exports |= {"the result files": also} if also else {}
     faults = [fault for target, export in exports.items() if (fault := _export(run, target, export))]
     if printed is Format.table:
-        has_width = sys.stdout.isatty() or os.environ.get("COLUMNS")
-        plain = {"color_system": None} if os.environ.get("NO_COLOR") else {}  # which rich alone would leave bold
-        terminal.show(run, Console(width=None if has_width else _PIPED_WIDTH, **plain))  # type: ignore[arg-type]
+        _print_table(run)
     else:
         sys.stdout.buffer.write(files.written(run, printed))
         sys.stdout.flush()
@@ -51,6 +47,16 @@ def deliver(
     if faults and judge and run.kind != "compare":
         print("abreast: The run is kept in .abreast/runs/, and `abreast report` can write it again.", file=sys.stderr)
     return max(status, UsageError.exit_status) if faults else status
+
+
+def _print_table(run: Run) -> None:
+    from rich.console import Console
+
+    from abreast.render import terminal
+
+    width = None if sys.stdout.isatty() or os.environ.get("COLUMNS") else _PIPED_WIDTH
+    colours = None if os.environ.get("NO_COLOR") else "auto"  # rich alone would leave bold on
+    terminal.show(run, Console(width=width, color_system=colours))  # type: ignore[arg-type]
 
 
 def _export(run: Run, target: object, export: Callable[[Run], None]) -> str | None:

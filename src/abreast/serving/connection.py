@@ -82,6 +82,11 @@ class Connection:
         else:
             self._push(data)
 
+    def acknowledge(self, at_once: bool) -> None:
+        """Acknowledging every other packet saves a quarter of a read's cost, but a server may be waiting for it."""
+        if HAS_STAMPS:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, at_once)
+
     def on_writable(self) -> None:
         if self.is_connected:
             return self._push(b"")

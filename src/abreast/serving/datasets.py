@@ -83,9 +83,7 @@ def _tokens(value: Any, what: str, where: str) -> int:
     """`1.024` could be a thousand or one, and is refused."""
     text = str(value).strip().removesuffix(".0")
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= MAX_TOKENS):
-        raise UsageError(
-            f"{where}: the {what} length is {value!r}. Give a whole number, up to {MAX_TOKENS:,}."
-        )
+        raise UsageError(f"{where}: the {what} length is {value!r}. Give a whole number, up to {MAX_TOKENS:,}.")
     return max(1, int(text))
 
 

@@ -37,6 +37,7 @@ class Order(NamedTuple):
     count_tokens: Callable[[str], int] | None = None  # where the server does not
     connections: int = 1  # to open beforehand
     reuses: bool | None = None
+    acknowledges_late: bool = False  # once tokens flow
     nap: float = 0.0  # between looks, which saves waking for each token
 
 
@@ -53,12 +54,13 @@ Watcher = Callable[[Tick], str | None]
 
 
 class Flight:
-    __slots__ = ("chunks", "connection", "may_retry", "prompt", "quiet_since", "reply", "sent", "start")
+    __slots__ = ("chunks", "connection", "is_flowing", "may_retry", "prompt", "quiet_since", "reply", "sent", "start")
 
     def __init__(self, prompt: Prompt, connection: Connection, reply: Reply, may_retry: bool) -> None:
         self.prompt, self.connection, self.reply, self.may_retry = prompt, connection, reply, may_retry
         self.chunks, self.quiet_since = 0, time.monotonic()
         self.start = self.sent = 0
+        self.is_flowing = False
 
 
 class Driver:
@@ -111,11 +113,8 @@ class Driver:
                     continue
                 try:
                     data, stamp = flight.connection.receive()
-                    if data:
-                        flight.reply.feed(data, stamp)
-                        if not flight.reply.is_complete:
-                            continue
-                    self._after_read(flight, data, stamp)
+                    if not (data and flight.reply.feed(data, stamp)):
+                        self._after_read(flight, data, stamp)
                 except (Broken, OSError) as fault:
                     self._fail(flight, fault)
             if (now := monotonic()) > last_tick + TICK:
@@ -191,6 +190,7 @@ class Driver:
         flight.start = due or flight.sent
         try:
             connection.send(request)
+            connection.acknowledge(at_once=True)
             self._watch(connection)
         except OSError as error:
             self._fail(flight, error)
@@ -226,6 +226,9 @@ class Driver:
     def _after_read(self, flight: Flight, data: bytes | None, stamp: bytes) -> None:
         connection, reply = flight.connection, flight.reply
         if data != b"" and not reply.is_complete:
+            if reply.stamps and self._order.acknowledges_late and not flight.is_flowing:
+                flight.is_flowing = True
+                connection.acknowledge(at_once=False)
             return self._watch(connection)
         reply.finish(stamp)
         end = nanoseconds(stamp)

@@ -43,9 +43,9 @@ class Ledger:
                 times["first_answer"] = (nanoseconds(reply.first_answer) - start) / 1e9
             self._stamps += stamps
             self._ends.append(len(self._stamps) // STAMP.size)
-            self._zeros += (shared := reply.chunks - len(stamps) // STAMP.size)
+            self._zeros += reply.shared
             counts["chunks"] += reply.chunks
-            counts["shared_reads"] += shared
+            counts["shared_reads"] += reply.shared
             if len(self._stamps) > _BACKLOG:
                 self.flush()
         for name, seconds in times.items():

@@ -10,9 +10,12 @@ from typing import Any
 import httptools
 import msgspec
 
+from abreast.serving.connection import STAMP
+
 _MOST_HEAD, _MOST_LINE, _MOST_BODY = 1 << 20, 1 << 22, 1 << 26
 _FIELDS = (b'"content":', b'"text":', b'"reasoning_content":', b'"reasoning":')
-_LESSONS = 3  # envelopes that may fit nothing before no more are made
+_LESSONS = 3  # envelopes to make before any has fitted
+_NOTHING = (b"\0", b"\0", 1 << 30, 0)
 
 
 class Broken(Exception):
@@ -60,7 +63,7 @@ _decode = msgspec.json.Decoder(_Event).decode
 class Reply:
     def __init__(self, keeps_text: bool) -> None:
         self.stamps = bytearray()  # one for each read with content
-        self.chunks = 0
+        self.shared = 0  # chunks of content that came in the same read as another
         self.first_answer: bytes | None = None  # the stamp of the first content that is not reasoning or a tool call
         self.has_preamble = False
         self.text: list[str] | None = [] if keeps_text else None
@@ -73,7 +76,8 @@ class Reply:
         self._pending = bytearray()
         self._unfinished = b""  # the data lines so far of an event that has several
         self._prefix = self._suffix = b""
-        self._misses = 0
+        self._expected = _NOTHING
+        self._decoded = 0
         self.on_body = self._pieces.append
         self._parser: Any = httptools.HttpResponseParser(self)
 
@@ -86,40 +90,44 @@ class Reply:
     def on_message_complete(self) -> None:
         self.is_complete = self.status >= 200
 
-    def feed(self, data: bytes, stamp: bytes) -> None:
+    @property
+    def chunks(self) -> int:
+        return len(self.stamps) // STAMP.size + self.shared
+
+    def feed(self, data: bytes, stamp: bytes) -> bool:
+        """Returns whether it was just the next token, so that nothing else has changed."""
+        prefix, tail, start, end = self._expected
+        if data.startswith(prefix, start) and data.endswith(tail) and data.find(34, end) == len(data) - len(tail) > end:
+            self.stamps += stamp
+            return True
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise Broken("not HTTP", data[:60]) from None
-        pieces, prefix = self._pieces, self._prefix
-        if prefix and len(pieces) == 1:
-            piece, suffix = pieces[0], self._suffix
-            if piece.startswith(prefix) and piece.endswith(suffix) and not self._pending:
-                text = piece[len(prefix) : -len(suffix)]
-                if text and 34 not in text and 10 not in text:  # neither a quote nor a line's end
-                    pieces.clear()
-                    self.chunks += 1
-                    self.stamps += stamp
-                    self._misses = 0
-                    return
         self.received += len(data)
         if not self.status and self.received > _MOST_HEAD:
             raise Broken("endless headers")
-        if pieces:
-            body = b"".join(pieces)
-            pieces.clear()
-            self._take(body, stamp)
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        self._take(body, stamp)
+        # If this read ended with a whole HTTP chunk, the next may be one event in one chunk, after its size.
+        self._expected = _NOTHING
+        if self._prefix and not self._pending and body.endswith(b"\n") and data.endswith(body[-4:] + b"\r\n"):
+            start = len(b"%x\r\n" % (len(self._prefix) + len(self._suffix) + 4))
+            self._expected = (self._prefix, self._suffix + b"\r\n", start, start + len(self._prefix))
+        return False
 
     def _take(self, body: bytes, stamp: bytes) -> None:
         if self.is_stream is None and body.strip():
             self.is_stream = self.status == 200 and not body.lstrip().startswith(b"{")
         lines, newline, rest = body.rpartition(b"\n") if self.is_stream else (b"", b"", body)
         if newline:
-            before = self.chunks
+            before = self.shared
             self._lines(bytes(self._pending) + lines + newline if self._pending else lines + newline, stamp)
             self._pending.clear()
-            if self.chunks > before:
+            if self.shared > before:
                 self.stamps += stamp
+                self.shared -= 1
         self._pending += rest
         if len(self._pending) > (_MOST_BODY if self.status == 200 and not self.is_stream else _MOST_LINE):
             raise Broken("endless line") if self.status == 200 else self._refusal()
@@ -140,7 +148,7 @@ class Reply:
         joined = b" ".join(texts)
         if not all(texts) or b"\n" in joined or b'"' in joined.replace(b"\\\\", b"").replace(b'\\"', b""):
             return start
-        self.chunks += len(texts)
+        self.shared += len(texts)
         return len(lines) - len(last) - len(self._prefix)
 
     def _line(self, line: bytes, stamp: bytes, after: bytes) -> None:
@@ -159,7 +167,7 @@ class Reply:
                 self._unfinished += value + b"\n"
                 return
             text, is_whole, self._unfinished = self._event(event, stamp), not self._unfinished, b""
-            if text and is_whole and self.text is None and self._misses < _LESSONS:
+            if text and is_whole and self.text is None and self._decoded < _LESSONS + self.chunks / 8:
                 self._learn(line + (b"\r\n" if after == b"\r\n" else b"\n" * after.startswith(b"\n")), text)
         elif field == b"event":
             self._names_error = value == b"error"
@@ -181,7 +189,7 @@ class Reply:
         preamble = delta.reasoning_content or delta.reasoning
         if not (delta.content or preamble or delta.tool_calls):
             return None
-        self.chunks += 1
+        self.shared += 1
         if delta.content:
             self.first_answer = self.first_answer or stamp
         else:
@@ -194,7 +202,7 @@ class Reply:
         return (delta.content or preamble) if is_plain else None
 
     def _learn(self, event: bytes, text: str) -> None:
-        self._misses += 1
+        self._decoded += 1
         quoted = msgspec.json.encode(text)
         before, found, after = event.partition(quoted)
         if found and quoted not in after and before.rstrip().endswith(_FIELDS):

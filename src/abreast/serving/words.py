@@ -20,7 +20,7 @@ set run top
 """One token each in the vocabularies in common use, with or without a space in front."""
 
 _WORD = re.compile(r"[Ġ▁]?([a-z]{2,7})")
-_MOST_WORDS = 8192
+_MOST_WORDS = 4096
 
 
 def load_tokenizer(name: str) -> Any:
@@ -49,7 +49,7 @@ class Vocabulary:
         words = openers = COMMON.split()
         if tokenizer:
             words = self._single_tokens()
-            openers = [word for word in words[:1500] if self.count(word) == 1]
+            openers = [word for word in words[:600] if self.count(word) == 1]
             sample = " ".join([*openers[:1], *np.random.default_rng(0).choice(words or ["none"], 1000)])
             if len(openers) < 16 or self.count(sample) != 1001:
                 raise UsageError("The tokenizer has too few whole words to make prompts from. Give --prompts FILE.")

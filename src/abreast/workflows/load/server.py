@@ -29,8 +29,10 @@ class Server:
         self.notes: list[str] = []
         self.dialect: Dialect | None = None
         self.processes = 1
-        self._has_usage, self._reuses = False, None  # type: tuple[bool, bool | None]
+        self._has_usage = False
+        self._reuses: bool | None = None
         self._gap = self._latency = 0.0
+        self._needs_no_acks = False
 
     def discover(self, wait: float, meanwhile: Callable[[], object]) -> None:
         """Raises `Unreachable`."""
@@ -101,7 +103,8 @@ class Server:
         for dialect in [self.dialect] if self.dialect else self._dialects():
             if accepted and not (dialect.forcing and dialect.asks_for_usage):
                 break
-            tally = fleet.carry_out(self._order(dialect, workload.warm_up(count), 1, count), 1, watch)
+            order = self._order(dialect, workload.warm_up(count), 1, count)
+            tally = fleet.carry_out(order._replace(acknowledges_late=True), 1, watch)
             self._reuses = tally.reuses
             if tally.counts["completed"]:
                 self._learn(tally)
@@ -121,6 +124,8 @@ class Server:
     def _learn(self, tally: Tally) -> None:
         latencies = tally.latencies()
         self._has_usage = not tally.counts["without_usage"]
+        # A server that waits for acknowledgements has just shown it, by sending chunks together.
+        self._needs_no_acks = tally.counts["chunks"] >= 16 and not tally.counts["shared_reads"]
         self._gap, self._latency = latencies["itl"]["p25"] if "itl" in latencies else 0.0, latencies["e2e"]["min"]
 
     def window(self, workload: Workload, load: Load, count: int | None, number: int, watch: Watcher) -> Tally:
@@ -146,6 +151,7 @@ class Server:
                 arrivals=workload.arrivals(load, number),
                 duration=plan.duration,
                 connections=streams if not load.rate else min(streams, math.ceil(load.rate * self._latency), room),
+                acknowledges_late=self._needs_no_acks and streams >= 64,
                 nap=min(1e-3, self._gap / 8, self._latency / 200),
             )
             strain = _Strain(watch, self.processes < most)
