@@ -92,7 +92,9 @@ def _load(
 def command(format: options.Format, output: options.Output, **given: Any) -> None:
     from abreast.cli.output import deliver
 
-    given, export = vllm_flags.translate({name: value for name, value in given.items() if value not in (None, False)})
+    given, export = vllm_flags.translate(
+        {name: value for name, value in given.items() if value is not None and value is not False}
+    )
     headers = [vllm_flags.split_header(text) for text in given.pop("header", [])]
     turned_off = {
         name.removeprefix("no_"): False for name in ("no_stream", "no_force_length") if given.pop(name, False)

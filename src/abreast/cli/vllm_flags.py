@@ -24,7 +24,7 @@ _RENAMED = {
     "ready_check_timeout_sec": "wait",
 }
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
-_OTHERS = ("base_url", "host", "port", "backend", "dataset_name", "served_model_name", "random_range_ratio", "label")
+_OTHERS = ("base_url", "host", "port", "backend", "dataset_name", "served_model_name", "label")
 _RESULTS = ("result_dir", "result_filename")
 _NEEDLESS = ("percentile_metrics", "metric_percentiles", "tokenizer_mode")
 _FLAGS = ("save_result", "append_result", "ignore_eos", "disable_tqdm", "trust_remote_code")
@@ -36,7 +36,9 @@ def _hidden(name: str, kind: Any) -> Any:
 
 
 HIDDEN = {name: _hidden(name, str | None) for name in (*_RENAMED, *_OTHERS, *_RESULTS, *_NEEDLESS)}
-HIDDEN |= {name: _hidden(name, float | None) for name in _SAMPLING} | {name: _hidden(name, bool) for name in _FLAGS}
+HIDDEN |= {name: _hidden(name, float | None) for name in (*_SAMPLING, "random_range_ratio")} | {
+    name: _hidden(name, bool) for name in _FLAGS
+}
 HIDDEN |= {
     "goodput": _hidden("goodput", list[str] | None),
     "random_prefix_len": _hidden("random_prefix_len", int | None),
@@ -87,8 +89,7 @@ def _translate_prompts(theirs: dict[str, Any], given: dict[str, Any]) -> None:
         lengths = values.words(given.get("input_len", 1024), "input length")
         given |= {"prefix_len": shared, "input_len": [shared + values.count(one, "An input length") for one in lengths]}
     # ATOM's default of 1, which vLLM refuses, means no range.
-    if (ratio := theirs.get("random_range_ratio", "0")).rstrip("0").rstrip(".") not in ("", "1"):
-        spread = values.positive(ratio, "--random-range-ratio")
+    if (spread := theirs.get("random_range_ratio", 0)) not in (0, 1):
         given["length_range"] = f"{1 - spread:g}:{1 + spread:g}"
     if sampling := {
         name: int(theirs[name]) if name == "top_k" else theirs[name] for name in _SAMPLING if name in theirs

@@ -95,7 +95,7 @@ def _seconds(value: Any, where: str) -> float:
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         if math.isfinite(number := float(value)):
             return number / 1e3
-    raise UsageError(f"{where}: the timestamp is {value!r}. Give milliseconds, or 2023-11-16 18:15:46.6.")
+    raise UsageError(f"{where}: the timestamp is {value!r}. Give milliseconds, or an ISO date and time.")
 
 
 def trace(path: Path) -> Trace:
@@ -116,7 +116,7 @@ def trace(path: Path) -> Trace:
 def conversations(
     path: Path, vocabulary: Vocabulary, output_len: int | None, is_chat: bool, most: int
 ) -> list[list[Turn]]:
-    """The first `most`. A turn asks for `output_len` tokens, else as many as the file says or its reply had, else 128."""
+    """The first `most`. A turn asks for `output_len` tokens, else what the file says or its reply had, else 128."""
     found: list[list[Turn]] = []
     for where, record in _records(path):
         given = _field(record, _OUTPUT)

@@ -1,0 +1,385 @@
+import itertools
+import json
+import resource
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+import servers
+import trustme
+from helpers import cli
+from pytest import approx
+from servers import DONE, delta, event, usage, whole
+
+import abreast
+from abreast.engine import machine
+from abreast.workflows.load import server as load_server
+
+
+@pytest.fixture
+def serve():
+    started = []
+    yield lambda *script, **options: started.append(servers.Mock(*script, **options)) or started[-1]
+    for mock in started:
+        mock.close()
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return servers.build_reference(tmp_path_factory.mktemp("reference"))
+
+
+def load(url, **options):
+    return abreast.load(getattr(url, "url", url), **{"input_len": 16, "output_len": 4, "requests": 4} | options)
+
+
+def point(url, **options):
+    [row] = load(url, **options).rows
+    return row
+
+
+def values(row, *names):
+    return [row["metrics"][name].get("mean", row["metrics"][name].get("value")) for name in names]
+
+
+def test_a_sweep_agrees_with_the_servers_own_account(program):
+    with servers.reference(program, "--ttft-ms", 100, "--itl-ms", 20, "--early-role") as url:
+        sweep = ["--lengths", "32:4,64:6", "--concurrency", "2,300", "--requests", "2x", "--gpus", "2"]
+        done = cli("load", url, *sweep, *(f"-orun.{ending}" for ending in ("json", "xlsx", "html", "md")))
+        truth = servers.truth(url)
+    rows = abreast.open_run("run.json").rows
+    assert (done.returncode, truth["peak_active"], truth["completed"]) == (0, 300, 2 * (2 + 4 + 600))
+    assert [tuple(row["params"].values()) for row in rows] == [(32, 4, 2), (32, 4, 300), (64, 6, 2), (64, 6, 300)]
+    assert values(rows[-1], "ttft", "tpot", "itl", "e2e", "output_tokens") == approx([0.1, 0.02, 0.02, 0.2, 6], rel=0.4)
+    output, total, per_gpu, seconds = values(
+        rows[-1], "output_throughput", "total_throughput", "gpu_throughput", "duration"
+    )
+    assert (output, per_gpu) == approx((3600 / seconds, total / 2))
+    assert [row["metrics"]["ttft"].get("thin") for row in rows[:2]] == [["p90", "p95", "p99", "p999"], ["p999"]]
+    assert (done.stdout.count("ISL="), max(map(len, done.stdout.splitlines())) <= 80) == (3, True)
+    assert openpyxl.load_workbook("run.xlsx")["Charts"]._charts
+
+
+def test_only_generated_content_starts_or_stops_a_clock(serve):
+    steps = [delta(role="assistant", content=""), 0.3, delta(role="assistant", content=None), delta(content="a")]
+    steps += [0.1, delta(content="b"), 0.6, b": ping\n\n", delta("length"), usage(2), DONE]
+    ttft, e2e, tpot = values(point(serve(lambda _: steps), requests=1, warmup=1), "ttft", "e2e", "tpot")
+    assert (0.3 <= ttft < 0.55, e2e < 0.9, tpot) == (True, True, approx(e2e - ttft))
+
+
+@pytest.mark.parametrize("first", [{"reasoning_content": "hm"}, {"reasoning": "hm"}, {"tool_calls": [{"index": 0}]}])
+def test_reasoning_and_tool_calls_are_tokens(serve, first):
+    steps = [*[delta(**first)] * 3, 0.3, delta(content="a"), delta("length"), DONE]
+    ttft, answer, tokens = values(
+        point(serve(lambda _: steps), requests=1, warmup=1), "ttft", "first_answer", "output_tokens"
+    )
+    assert (answer - ttft > 0.2, tokens) == (True, 4)
+
+
+def test_tokens_are_counted_by_usage_else_by_the_tokenizer(serve):
+    tokenizer = servers.make_tokenizer("tokenizer.json", "bytes")
+    text = " the object of the class"
+    halves = [(encoded := delta(content="😀"))[:45], 0.01, encoded[45:]]
+    told = point(serve(lambda _: [*halves * 4, delta("length"), usage(12), DONE]), output_len=12)
+    untold = point(serve(lambda _: [delta(content=text), delta("length"), DONE], root=str(Path.cwd())))
+    assert (values(told, "output_tokens"), told["metrics"]["itl"]["calls"]) == ([12], 4 * 3)
+    assert (values(untold, "output_tokens"), "by the tokenizer" in untold["notes"][0]) == (
+        [len(tokenizer.encode(text))],
+        True,
+    )
+
+
+@pytest.mark.parametrize("style", ["bytes", "pieces"])
+def test_prompts_are_exact_and_never_repeat(serve, style):
+    tokenizer, mock = servers.make_tokenizer("tokenizer.json", style), serve()
+    for _ in range(2):
+        run = load(mock, input_len=[5, 700], concurrency=[1, 2], tokenizer="tokenizer.json", seed=1)
+    assert [len(tokenizer.encode(prompt)) for prompt in mock.prompts] == 2 * ([5] * 10 + [700] * 10)
+    assert len({tuple(prompt.split()[:4]) for prompt in mock.prompts}) == 40
+    assert values(run.rows[-1], "asked_input_tokens") == [700]
+
+
+def test_shared_prefixes_a_length_range_and_cached_tokens(serve):
+    mock = serve(
+        lambda body: [*whole(body)[:-2], usage(4, prompt_tokens=100, prompt_tokens_details={"cached_tokens": 60})]
+    )
+    row = point(mock, input_len=100, output_len=10, prefix_len=60, prefixes=2, length_range=0.5, requests=40)
+    prompts = [prompt.split() for prompt in mock.prompts[2:]]
+    assert (len({tuple(own[:60]) for own in prompts}), len({tuple(own[60:64]) for own in prompts})) == (2, 40)
+    assert (80 <= min(map(len, prompts)) < 90 < max(map(len, prompts)) <= 100, values(row, "cached_tokens")) == (
+        True,
+        [60],
+    )
+    assert {body["max_tokens"] for body in mock.seen} == set(range(5, 11))
+
+
+def test_a_server_that_closes_after_each_reply_and_never_says_done(serve):
+    mock = serve(lambda body: whole(body)[:-1], closes=True)
+    assert (values(point(mock, concurrency=4, requests=40), "completed", "failed"), len(mock.seen)) == ([40, 0], 42)
+
+
+def test_the_length_is_forced_in_the_way_that_the_server_accepts(serve):
+    def script(body):
+        if "ignore_eos" in body:
+            return 422, {"detail": "Unexpected fields"}
+        forced = json.loads(body.get("generation_config", "{}")).get("min_new_tokens")  # min_tokens is ignored
+        return whole(body) if forced == body["max_tokens"] else [delta("stop", content="a"), usage(1), DONE]
+
+    run = load(mock := serve(script), output_len=[4, 8])
+    assert [(values(row, "output_tokens"), row["notes"]) for row in run.rows] == [([4], []), ([8], [])]
+    assert run.sides[0]["length_forced_by"] == "generation_config"
+    assert values(point(mock, force_length=False), "output_tokens") == [1]
+
+
+@pytest.mark.parametrize(("steps", "known"), [([delta(content="a")], {"ttft", "e2e"}), ([], {"e2e"})])
+def test_a_reply_of_one_token_or_none_is_short_and_still_reported(serve, steps, known):
+    run = load(serve(lambda _: [*steps, delta("stop"), usage(len(steps)), DONE]))
+    [row] = run.rows
+    assert (row["metrics"].keys() & {"ttft", "tpot", "itl", "e2e"}, "4 replies were shorter" in row["notes"][0]) == (
+        known,
+        True,
+    )
+    for ending in ("xlsx", "html", "md", "csv"):
+        run.save(f"run.{ending}")
+
+
+def test_completions_whole_replies_headers_and_extra_fields(serve):
+    mock = serve(lambda _: (200, {"choices": [{"text": "a b"}], "usage": {"completion_tokens": 4}}))
+    options = ["--endpoint", "completions", "--no-stream", "-H", "X-Team: a b", "--extra-body", '{"top_k": 3}']
+    done = cli("load", f"{mock.url}/v1/", "--output-len", "4", *options, "--format", "json")
+    [row], sent = json.loads(done.stdout)["rows"], mock.seen[-1]
+    assert (sent["path"], sent["stream"], sent["top_k"], sent["headers"]["X-Team"]) == (
+        "/v1/completions",
+        False,
+        3,
+        "a b",
+    )
+    assert (values(row, "completed", "output_tokens"), "ttft" in row["metrics"]) == ([10, 4], False)
+
+
+FAULTS = {
+    "error event": [delta(content="a"), event({"error": {"message": "engine died"}}), DONE],
+    "connection cut": [delta(content="a"), "cut"],
+    "connection closed": ["cut"],
+    "HTTP 429": (429, {"error": {"message": "busy"}}),
+    "unreadable event": [b"data: {]\n\n"],
+    "unreadable reply": (200, {"hello": 1}),
+    "not HTTP": [b"raw \x00\x01garbage\r\n\r\n"],
+    "timeout": [delta(content="a"), *[b": ping\n\n", 0.1] * 100],
+    "endless line": itertools.repeat(b"x" * 65536),
+    "endless reply": itertools.repeat(delta(content="a") * 1000),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_fault_is_a_failed_request_outside_the_latencies(serve, cause):
+    run = load(serve(lambda body: FAULTS[cause] if body["number"] in (4, 6) else whole(body)), timeout=1, slo="ttft<9s")
+    [row] = run.rows
+    assert (row["failures"], row["metrics"]["e2e"]["calls"], run.exit_status) == ({cause: 2}, 2, 1)
+    assert (values(row, "goodput"), "50.0% of the requests failed" in row["slo_misses"][0]) == (
+        values(row, "request_throughput"),
+        True,
+    )
+    assert f"2 failed: {cause}" in repr(run)
+
+
+def test_a_server_that_is_down_starting_or_stalled(serve):
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        held.shutdown(socket.SHUT_RDWR)
+        down = load(f"127.0.0.1:{held.getsockname()[1]}", timeout=0.5, concurrency=[1, 2])
+    assert ([row["reason"][-19:] for row in down.rows], down.exit_status) == (["Connection refused."] * 2, 3)
+    assert load(serve(starting=0.6)).exit_status == 0
+    stalled = point(serve(lambda _: [0.1] * 100), timeout=0.3, requests=1000)
+    assert (stalled["status"], "timeout" in stalled["reason"], "not sent" in stalled["reason"]) == (
+        "failed",
+        True,
+        True,
+    )
+
+
+def test_latency_runs_from_the_time_that_a_request_was_due(serve):
+    row = point(
+        serve(lambda body: whole(body, 0.2)), rate=100, arrivals="constant", concurrency=1, requests=5, warmup=1
+    )
+    assert (row["metrics"]["ttft"]["max"] > 0.95, "for a free place" in row["notes"][0]) == (True, True)
+
+
+@pytest.mark.parametrize(("arrivals", "spread"), [("constant", (0, 0.5)), ("poisson", (0.6, 1.3)), ("gamma", (1.2, 2))])
+def test_arrivals(serve, arrivals, spread):
+    point(mock := serve(), rate=50, arrivals=arrivals, requests=None, duration="2s")
+    gaps = np.diff([body["at"] for body in mock.seen[2:]])
+    assert (len(gaps), spread[0] <= gaps.std() / gaps.mean() < spread[1]) == (approx(100, rel=0.3), True)
+
+
+def test_until_stable(serve):
+    row = point(serve(lambda body: whole(body, 0.05)), concurrency=4, requests=None, until_stable=True, threshold="30%")
+    assert (values(row, "duration")[0] < 30, values(row, "completed")[0] > 100, row["notes"]) == (True, True, [])
+
+
+def test_the_client_notices_that_it_is_the_limit_and_spreads(program, monkeypatch):
+    with servers.reference(program, "--ttft-ms", 0, "--itl-ms", 0) as url:
+        monkeypatch.setattr(load_server, "SATURATED", 0.2)  # the server may have no core to itself here
+        monkeypatch.setattr("abreast.workflows.load.rows.SATURATED", 0.2)
+        monkeypatch.setattr(machine, "facts", lambda: {"cores": 3})
+        row = point(url, concurrency=64, requests=None, duration="2s")
+    assert (row["runtime"]["processes"], row["client_bound"], "client was the bottleneck" in row["notes"][0]) == (
+        2,
+        True,
+        True,
+    )
+
+
+def test_several_processes_send_each_request_once(serve):
+    mock = serve(lambda body: whole(body, 0.3))
+    row = point(mock, concurrency=5, requests=11, processes=3, warmup=1)
+    assert (values(row, "completed"), len(set(mock.prompts)), row["metrics"]["itl"]["calls"]) == ([11], 12, 33)
+
+
+def test_the_limit_on_open_files_is_raised_or_named(program):
+    def limited(hard):
+        return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+
+    with servers.reference(program, "--ttft-ms", 500) as url:
+        arguments = ["load", url, "--output-len", "1", "--concurrency", "400", "--requests", "1x", "--warmup", "1"]
+        assert (cli(*arguments, preexec_fn=limited(1024)).returncode, servers.truth(url)["peak_active"]) == (0, 400)
+        assert "ulimit -n" in cli(*arguments, "--processes", "1", preexec_fn=limited(128)).stderr
+
+
+def test_https_is_verified(serve):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path("ca.pem")
+    mock = serve(tls=context)
+    assert ("--ca-file" in point(mock)["reason"], mock.seen) == (True, [])
+    row = point(mock, ca_file="ca.pem", input_len=100_000, concurrency=3, requests=9)
+    assert (values(row, "completed", "output_tokens"), len(mock.prompts[-1].split())) == ([9, 4], 100_000)
+
+
+def test_the_key_reaches_the_server_and_nothing_else(serve, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789")
+    mock = serve(
+        lambda body: (401, {"error": f"No {dict(body['headers'])}"[-150:]}) if body["number"] % 2 else whole(body)
+    )
+    done = cli(
+        "load", f"{mock.url}?code=9876543", "-H", "X-Token=abcdefgh", "--output-len", "2", "-o", "a.csv", "-o", "a.json"
+    )
+    texts = [done.stdout, done.stderr, *(path.read_text() for path in Path().rglob("*.*") if path.is_file())]
+    assert (mock.seen[0]["headers"]["Authorization"], "HTTP 401" in done.stdout) == ("Bearer sk-0123456789", True)
+    assert not [secret for secret in ("0123456789", "9876543", "abcdefgh") for text in texts if secret in text]
+
+
+def test_capacity_is_found_and_confirmed(serve):
+    mock = serve(lambda body: whole(body, 0.05) if body["active"] <= 7 else (429, {}))
+    run = load(mock, slo="e2e.max<5s", find_capacity=True, concurrency=4, requests="3x")
+    [found] = run.capacities
+    best = next(row for row in run.rows if row["id"] == found["id"])
+    assert (found["concurrency"] in (6, 7), found["is_limit"], run.exit_status) == (True, True, 0)
+    assert (values(best, "completed"), "The capacity with ISL=16" in repr(run)) == ([6 * found["concurrency"]], True)
+    assert load(mock, slo="e2e.max<1ms", find_capacity=True).exit_status == 1
+
+
+def test_two_servers_take_turns(program):
+    flags = ("--itl-ms", 2, "--ttft-ms")
+    with servers.reference(program, *flags, 10) as quick, servers.reference(program, *flags, 40) as slow:
+        run = load([quick, slow], concurrency=2, threshold="25%", max_pairs=5)
+    base, head = run.rows
+    assert (base["variant"], head["verdict"], head["metrics"]["ttft"]["verdict"]) == (quick, "worse", "worse")
+    assert (head["metrics"]["ttft"]["ratio"], head["metrics"]["tpot"]["verdict"] != "worse") == (
+        approx(4, rel=0.4),
+        True,
+    )
+    assert values(base, "achieved_concurrency") == approx([2], rel=0.3)
+    assert "slower" in repr(run)
+    run.save("run.xlsx")
+
+
+def test_launched_servers_run_one_after_another_and_are_stopped(program):
+    commands = {name: f"sleep 0.3; {program} --port {{port}} --ttft-ms {ms}" for name, ms in {"a": 5, "b": 150}.items()}
+    run = load(None, launch=commands | {"c": "echo no GPU >&2; exit 7 # {port}"}, requests=2)
+    a, b, c = run.rows
+    assert ([row["variant"] for row in run.rows], values(b, "ttft") > values(a, "ttft")) == (["a", "b", "c"], True)
+    assert c["reason"] == "The server exited with status 7. no GPU"
+    with pytest.raises(OSError, match="refused"):
+        servers.truth(run.sides[0]["url"])
+
+
+def test_a_server_that_was_there_before_is_not_taken_for_the_launched_one(serve):
+    with pytest.raises(abreast.UsageError, match="already"):
+        load(serve(), launch="a=true")
+
+
+def test_a_killed_sweep_resumes(serve):
+    mock = serve(lambda body: whole(body, 60 if body["max_tokens"] == 3 and not resumed else 0))
+    arguments, resumed = ["load", mock.url, "--output-len", "2,3", "--requests", "5"], False
+    with subprocess.Popen([sys.executable, "-m", "abreast", *arguments], stderr=subprocess.DEVNULL) as process:
+        while len(mock.seen) < 8 and process.poll() is None:
+            time.sleep(0.02)
+        process.send_signal(signal.SIGKILL)
+    resumed = True
+    rows = json.loads(cli(*arguments, "--resume", "--format", "json").stdout)["rows"]
+    assert ([row["status"] for row in rows], sum(body["max_tokens"] == 2 for body in mock.seen)) == (["ok"] * 2, 7)
+    assert len(list(Path(".abreast/runs").iterdir())) == 1
+
+
+def test_vllms_flags_and_result_file(serve):
+    flags = f"""--backend openai --base-url {(mock := serve()).url} --model mock --dataset-name random --ignore-eos
+        --random-input-len 20 --random-prefix-len 5 --random-output-len 3 --random-range-ratio 0.0 --num-prompts 6
+        --max-concurrency 2 --request-rate inf --goodput ttft:9000 tpot:9000 --percentile-metrics ttft,e2el --top-k 4
+        --metadata tp=2 gpu=x --save-result --result-dir out --result-filename r.json --trust-remote-code"""
+    done = cli("load", *flags.split())
+    saved, sent = json.loads(Path("out/r.json").read_text()), mock.seen[-1]
+    assert (done.returncode, sent["path"], len(sent["prompt"].split()), sent["top_k"]) == (0, "/v1/completions", 25, 4)
+    assert (saved["completed"], saved["total_output_tokens"], saved["gpu"], saved["max_concurrency"]) == (6, 18, "x", 2)
+    assert saved["request_goodput"] == saved["request_throughput"]
+    assert values(abreast.open_run("out/r.json").rows[0], "ttft") == approx([saved["mean_ttft_ms"] / 1e3])
+
+
+def test_conversations_keep_their_order_and_repeats_are_made_fresh(serve):
+    turns = [{"from": who, "value": f"{who} {n} " * 4} for n in range(2) for who in ("human", "gpt")]
+    Path("chats.json").write_text(json.dumps([{"conversations": turns}]))
+    run = abreast.load((mock := serve()).url, prompts="chats.json", requests=4, warmup=1)
+    first, second, again, _ = (body["messages"] for body in mock.seen[1:])
+    assert ([one["role"] for one in second], second[:1]) == (["user", "assistant", "user"], first)
+    assert (again != first, again[0]["content"].endswith(first[0]["content"]), "ran out" in run.notes[-1]) == (
+        True,
+    ) * 3
+
+
+def test_a_trace_is_replayed_with_its_times_and_its_sharing(serve):
+    requests = [(0, 1100, [1, 2, 3]), (3000, 600, [1, 9]), (3000, 100, [7])]
+    lines = [{"timestamp": at, "input_length": size, "output_length": 2, "hash_ids": ids} for at, size, ids in requests]
+    Path("trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    abreast.load((mock := serve()).url, trace="trace.jsonl", speed=5, warmup=1)
+    long, middle, short = sorted((prompt.split() for prompt in mock.prompts[1:]), key=len, reverse=True)
+    assert (list(map(len, (long, middle, short))), long[:512] == middle[:512], long[512:516] != middle[512:516]) == (
+        [1100, 600, 100],
+        True,
+        True,
+    )
+    assert mock.seen[2]["at"] - mock.seen[1]["at"] == approx(0.6, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--concurrency 0", "--concurrency cannot be '0'"),
+        ("--slo ttft<500", "with a unit"),
+        ("--find-capacity", "needs --slo"),
+        ("--lengths 5:5 --input-len 5", "does not go with"),
+        ("--extra-body [1]", "JSON object"),
+        ("--header X:é", "not one line of ASCII"),
+        ("--api-key-env ABREAST_TEST_UNSET", "is not set"),
+        ("--prompts gone.jsonl", "Cannot read gone.jsonl"),
+        ("--tokenizer .", "Cannot load a tokenizer.json"),
+    ],
+)
+def test_bad_usage_sends_no_request(serve, arguments, message):
+    done = cli("load", (mock := serve()).url, *arguments.split())
+    assert (done.returncode, message in done.stderr, mock.seen) == (2, True, []), done.stderr
