@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from abreast.results.run import Interrupted, Run
     from abreast.worker.backends import Session
     from abreast.workflows.ab import ab
+    from abreast.workflows.goldens.review import diff_goldens
+    from abreast.workflows.goldens.suite import check_goldens, record_goldens
+    from abreast.workflows.goldens.upkeep import golden_coverage, prune_goldens
     from abreast.workflows.load.load import load
     from abreast.workflows.measure import measure
     from abreast.workflows.models.model import model
@@ -35,11 +38,16 @@ __all__ = [
     "Work",
     "ab",
     "benchmark",
+    "check_goldens",
     "compare",
+    "diff_goldens",
+    "golden_coverage",
     "load",
     "measure",
     "model",
     "open_run",
+    "prune_goldens",
+    "record_goldens",
     "report",
     "run",
 ]
@@ -50,6 +58,11 @@ _LATE = {
     "open_run": "results.readers",
     "Session": "worker.backends",
     "ab": "workflows.ab",
+    "record_goldens": "workflows.goldens.suite",
+    "check_goldens": "workflows.goldens.suite",
+    "diff_goldens": "workflows.goldens.review",
+    "golden_coverage": "workflows.goldens.upkeep",
+    "prune_goldens": "workflows.goldens.upkeep",
     "load": "workflows.load.load",
     "measure": "workflows.measure",
     "model": "workflows.models.model",

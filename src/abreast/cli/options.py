@@ -71,7 +71,8 @@ FailOn = Annotated[
     option(
         "--fail-on",
         metavar="LIST",
-        help="The findings that give exit status 1: regression, outputs, requests and slo (the default), inconclusive, "
+        help="The findings that give exit status 1: regression, outputs, requests, slo and golden (the default), "
+        "inconclusive, "
         "improvement, removed, loosened, or none.",
     ),
 ]

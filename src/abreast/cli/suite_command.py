@@ -1,6 +1,6 @@
 """What the commands that measure a suite share: their options, and what becomes of their Run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import typer
@@ -35,15 +35,32 @@ _SHARED = {
     "output": options.Output,
 }
 
+SELECTING = ("select", "timeout", "max_time", "set", "device")
+PREPARING = ("build", "no_build", "project", "requirements", "cache_dir")
+Workflow = Callable[..., "abreast.Run"]
 
-def suite_command(workflow: Callable[..., "abreast.Run"]) -> Callable[..., None]:
-    """A command with the function's own options, and the shared ones in place of its `**settings`."""
 
-    @with_options(workflow, _SHARED, {"format": options.Format.table})
-    def command(format: options.Format, output: options.Output, **given: Any) -> None:
-        from abreast.cli.output import deliver  # late, so that --help stays quick
+def shared_command(
+    names: Collection[str], printed: options.Format = options.Format.table, judge: bool = True
+) -> Callable[[Workflow], Callable[..., None]]:
+    """Makes a command with the function's own options, and the shared ones named in place of its `**settings`."""
 
-        settings = options.settings(given)
-        raise typer.Exit(deliver(lambda progress: workflow(progress=progress, **settings), format, output or []))
+    def declare(workflow: Workflow) -> Callable[..., None]:
+        shared = {name: kind for name, kind in _SHARED.items() if name in (*names, "format", "output")}
 
-    return command
+        @with_options(workflow, shared, {"format": printed})
+        def command(format: options.Format, output: options.Output, **given: Any) -> None:
+            from abreast.cli.output import deliver  # late, so that --help stays quick
+
+            settings = options.settings(given)
+            raise typer.Exit(
+                deliver(lambda progress: workflow(progress=progress, **settings), format, output or [], judge)
+            )
+
+        command.__name__ = workflow.__name__
+        return command
+
+    return declare
+
+
+suite_command = shared_command(_SHARED)

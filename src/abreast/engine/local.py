@@ -1,7 +1,5 @@
 """A crew that runs its work in this process, for notebooks."""
 
-import random
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -57,21 +55,3 @@ class LocalCrew:
         finally:
             self._open[slot].restore()
             self._restore_gradients[slot]()
-
-
-class RandomState:
-    """Puts the global random generators back as they were."""
-
-    def __enter__(self) -> None:
-        numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-        self._states = [(random.setstate, random.getstate())]
-        if numpy:
-            self._states.append((numpy.set_state, numpy.get_state()))
-        if torch:
-            self._states.append((torch.set_rng_state, torch.get_rng_state()))
-            if torch.cuda.is_initialized():
-                self._states.append((torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
-
-    def __exit__(self, *_: object) -> None:
-        for restore, state in self._states:
-            restore(state)

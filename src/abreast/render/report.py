@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from abreast.render import cases, models, points, sentences
+from abreast.render import cases, goldens, models, points, sentences
 from abreast.render.tables import TONES, Cell, Column, Line, Table, Tone, change
 from abreast.results.combination import sections
 from abreast.results.run import Row, Run
@@ -16,6 +16,7 @@ _HEADINGS = {
     "load": "Load test",
     "model": "Backends and precisions",
 }
+_HEADINGS |= dict.fromkeys(("golden", "golden diff", "golden prune", "golden coverage"), "Goldens")
 
 
 class Group(NamedTuple):
@@ -64,7 +65,7 @@ def _report(run: Run) -> Report:
             folded.append(group)
         else:
             shown.append(group)
-    if run.is_test:
+    if run.is_test or run.kind.startswith("golden"):
         shown.sort(key=_urgency)
 
     def table(some: list[Group]) -> Table:
@@ -77,6 +78,9 @@ def _report(run: Run) -> Report:
         blocks, brief = (_by_group(columns, groups, hidden, "variant") for hidden in ("", "unsupported"))
         skipped = []
     score_table, left_out = _scores(run)
+    if run.kind == "golden coverage":
+        exercised, every, left_out = goldens.coverage(run)
+        brief, blocks, folded = [exercised], [every], []
     return Report(
         run=run,
         heading=_HEADINGS.get(run.kind, "Benchmark results"),
@@ -85,7 +89,7 @@ def _report(run: Run) -> Report:
         machine=sentences.machine(run),
         caveats=sentences.caveats(run),
         closing=sentences.closing(run, [group.rows for group in groups]),
-        tone="bad" if run.exit_status else "plain",
+        tone="bad" if run.rows and run.exit_status else "plain",
         tables=brief or [table(shown)],
         folded=table(folded),
         folded_summary=sentences.unchanged(run, [group.rows for group in folded]),
@@ -110,7 +114,9 @@ def _groups(run: Run) -> tuple[list[Column], list[Group]]:
         name = key if shared_names[repeats[0][-1]["case"]] > 1 else repeats[0][-1]["case"]
         for rows in repeats:
             source = rows[0].get("source", "") if has_repeats else ""
-            if run.kind == "model":
+            if run.kind.startswith("golden"):
+                lines = [goldens.line(name, row) for row in rows]
+            elif run.kind == "model":
                 lines = models.lines(run, f"{name} ({source})" if source else name, rows)
             elif run.is_pair:
                 lines = list(cases.pair_lines(run, name, rows[0], rows[-1]))
@@ -134,7 +140,7 @@ def _is_unchanged(run: Run, group: Group, line: Line) -> bool:
     """Runs that were measured apart can seldom show `same`, so there it is enough that nothing stands out."""
     if line.details or (line.tone != "plain" and (run.kind, line.verdict) != ("compare", "inconclusive")):
         return False
-    ratio = line.cells[-1]
+    ratio = line.cells[-1] if line.cells else Cell()
     if line.tone == "plain" or not ratio.value:
         return line.tone == "plain"
     low, high = ratio.interval or (ratio.value, ratio.value)
@@ -145,7 +151,7 @@ def _is_unchanged(run: Run, group: Group, line: Line) -> bool:
 def _urgency(group: Group) -> tuple[int, bool, float]:
     """Faults that no ratio tells of come first, then the largest changes."""
     tone = min(TONES.index(line.tone) for line in group.lines)
-    sizes = [abs(math.log(ratio)) for line in group.lines if (ratio := line.cells[-1].value or 0) > 0]
+    sizes = [abs(math.log(ratio)) for line in group.lines if line.cells and (ratio := line.cells[-1].value or 0) > 0]
     return tone, not any(line.verdict.isupper() for line in group.lines), -max(sizes, default=0)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from abreast.render import models, points
+from abreast.render import goldens, models, points
 from abreast.render.numbers import count, percent
 from abreast.render.tables import THIN, statistic
 from abreast.results.facts import HARDWARE, facts
@@ -20,7 +20,7 @@ _ENDINGS = {
 
 
 def title(run: Run) -> str:
-    if run.is_test:
+    if run.is_test or run.kind == "golden diff":
         return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
     subject = None
     if run.kind == "load":
@@ -87,6 +87,8 @@ def environment(run: Run) -> str:
 def unchanged(run: Run, groups: list[list[Row]]) -> str:
     if not groups:
         return ""
+    if run.kind == "golden":
+        return f"{count(len(groups), 'case matches its golden', 'cases match their goldens')}."
     if run.smoke:
         return f"{count(len(groups), 'case')} ran without a fault."
     if any(rows[-1]["verdict"] == "inconclusive" for rows in groups):
@@ -163,6 +165,8 @@ def _by_reason(lead: str, cases: list[tuple[str, str | None]], most: int = _NAME
 
 
 def closing(run: Run, groups: list[list[Row]]) -> str:
+    if run.kind.startswith("golden"):
+        return goldens.closing(run)
     each = [part.findings() for part in run.parts()]
     findings = {kind: sum(len(set(found[kind])) for found in each) for kind in each[0]}
     failed = {(row.get("source"), row["comparison"] if run.is_test else row["id"]) for row in run.failures}

@@ -59,7 +59,7 @@ def differences(expected: Snapshot, actual: Snapshot, tolerance: Tolerance) -> I
         if name.startswith(GRADIENT) and floor is None:
             # A gradient that is zero on paper, as a softmax's bias has, holds the others' rounding errors.
             tensors = [t for n, t in expected.parts.items() if n.startswith(GRADIENT) and isinstance(t, Tensor)]
-            floor = 0.02 * max((_scale(decode(tensor)) for tensor in tensors), default=0.0)
+            floor = 0.02 * max((scale(decode(tensor)) for tensor in tensors), default=0.0)
         least_scale = floor if floor and name.startswith(GRADIENT) else 0.0
         yield from _Walk(tolerance, least_scale).compare(part, actual.parts[name], name)
 
@@ -87,7 +87,7 @@ class _Walk(NamedTuple):
                 yield Difference(path, f"{len(actual)} items, expected {len(expected)}", True)
                 return
             floats = [item for item in expected if type(item) is float]
-            inner = self._replace(least_scale=_NEIGHBOURS * _scale(np.array(floats))) if floats else self
+            inner = self._replace(least_scale=_NEIGHBOURS * scale(np.array(floats))) if floats else self
             for place, pair in enumerate(zip(expected, actual, strict=True)):
                 yield from inner.compare(pair[0], pair[1], f"{path}[{place}]")
         elif isinstance(expected, dict):
@@ -113,7 +113,7 @@ class _Walk(NamedTuple):
         if expected.dtype not in RTOL and actual.dtype not in RTOL:
             rtol = 0.0  # whole numbers are indices and counts: a tolerance for floats says nothing of them
         if atol is None:
-            atol = rtol * max(_scale(expected.values), self.least_scale) if rtol else 0.0
+            atol = rtol * max(scale(expected.values), self.least_scale) if rtol else 0.0
         count, error, place = _mismatches(expected.values, actual.values, rtol, atol)
         if count:
             values = f"{_number(actual.values[place])}, expected {_number(expected.values[place])}"
@@ -214,7 +214,7 @@ def _wide(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
-def _scale(values: NDArray[Any]) -> float:
+def scale(values: NDArray[Any]) -> float:
     """The root mean square, without infinities or fill values such as an attention mask's -1e9."""
     if values.size > _CHUNK:
         values = values[np.random.default_rng(0).integers(values.size, size=_CHUNK)]

@@ -18,8 +18,23 @@ Agreement = Literal["match", "differ", "unchecked"]
 Direction = Literal["lower", "higher"]
 Use = Literal["kept", "warmup", "disturbed"]
 Ending = Literal["complete", "unfinished", "interrupted", "out of time"]
-Finding = Literal["regression", "outputs", "requests", "slo", "inconclusive", "improvement", "removed", "loosened"]
-DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs", "requests", "slo")
+Finding = Literal[
+    "regression", "outputs", "requests", "slo", "golden", "inconclusive", "improvement", "removed", "loosened"
+]
+GoldenState = Literal[
+    "matches",
+    "differs",
+    "missing",
+    "recorded",
+    "unchanged",
+    "replaced",
+    "refused",
+    "added",
+    "removed",
+    "unexplained",
+    "orphan",
+]
+DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs", "requests", "slo", "golden")
 DEFAULT_THRESHOLD = 0.02
 NO_VARIANT = "default"
 NEW = "New: "
@@ -80,6 +95,7 @@ class Row(TypedDict):
     lossy: NotRequired[bool]  # so that outputs that differ are a result, not a fault
     source: NotRequired[str]  # the label of the run that it came from, in a combination
     code: NotRequired[str]  # changes with the benchmark's own code
+    golden: NotRequired[GoldenState]
     failures: NotRequired[dict[str, int]]  # a load point's failed requests, by cause
     slo_misses: NotRequired[list[str]]
     client_bound: NotRequired[bool]
@@ -235,6 +251,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
             "requests": [row["id"] for row in judged if row["metrics"].get("failed", {}).get("value")],  # type: ignore[call-overload]
             "slo": [row["id"] for row in judged if row.get("slo_misses")]
             + [found["block"] for found in self.capacities if found["id"] is None],
+            "golden": [row["id"] for row in self.rows if row.get("golden") in ("missing", "refused")],
             "inconclusive": [],
             "improvement": [],
             "removed": [case for case in self.removed + self.newly_skipped if case not in self.accepted],

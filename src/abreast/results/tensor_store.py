@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import safetensors
 
 from abreast.worker.errors import UsageError
@@ -23,3 +24,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UsageError(f"Cannot read {path}: {error}.") from None
     except KeyError as error:
         raise UsageError(f"{path} holds a tensor of the unknown dtype {error}.") from None
+
+
+def serialise(tensor: Tensor) -> bytes:
+    """A file of one tensor. A dtype that the format lacks is stored as its parts."""
+    dtype, shape = tensor.dtype, tensor.shape
+    if dtype not in _DTYPES.values():
+        parts = {"complex128": "float64", "complex32": "float16"}
+        dtype, shape = (parts[dtype], (*shape, 2)) if dtype in parts else ("uint8", (len(tensor.data),))
+    held = np.frombuffer(tensor.data, np.uint8)
+    described = safetensors.TensorSpec(dtype=dtype, shape=shape, data_ptr=held.ctypes.data, data_len=held.size)
+    return bytes(safetensors.serialize({"tensor": described}))
+
+
+def values(data: bytes) -> bytes:
+    """Of a file of one tensor."""
+    return bytes(safetensors.deserialize(data)[0][1]["data"])  # type: ignore[no-untyped-call]

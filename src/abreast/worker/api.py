@@ -63,6 +63,7 @@ class Benchmark(NamedTuple):
     atol: float | None
     group: str | None
     weight: float | None
+    golden: bool
 
 
 @overload
@@ -82,6 +83,7 @@ def benchmark(
     atol: float | None = None,
     group: str | None = None,
     weight: float | None = None,
+    golden: bool = True,
 ) -> Callable[[F], F]: ...
 
 
@@ -90,7 +92,7 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
 
     `params` say which problem, and make one case for each combination. `variants` say which way, and are
     compared side by side with the first as the baseline. `knobs` keep the function's default unless set.
-    `group` and `weight` place each of its cases in the suite score.
+    `group` and `weight` place each of its cases in the suite score. `golden=False` keeps them out of the goldens.
     """
     if unknown := sorted(options.keys() - set(Benchmark._fields)):
         raise UsageError(f"@benchmark has no option {unknown[0]!r}. {suggest(unknown[0], Benchmark._fields)}")
@@ -106,6 +108,7 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
         atol=amount(options.get("atol"), "atol"),
         group=str(options["group"]) if options.get("group") else None,
         weight=amount(options.get("weight"), "weight"),
+        golden=bool(options.get("golden", True)),
     )
 
     def mark(target: F) -> F:

@@ -11,8 +11,8 @@ from abreast.worker.protocol import Snapshot
 class Examiner:
     """Watches one call of a work's function, or of its reference."""
 
-    def __init__(self, work: Work, function: Callable[..., Any]) -> None:
-        self._work, self._function = work, function
+    def __init__(self, work: Work, function: Callable[..., Any], upstream: gradients.Upstream = None) -> None:
+        self._work, self._function, self._upstream = work, function, upstream
         self._before = checksums(work)
         self._buffers = {name: trees.checksum(buffer) for name, buffer in _buffers(work).items()}
         self.tap = gradients.Tap(work)
@@ -33,7 +33,7 @@ class Examiner:
             name: now[name] for name, was in self._buffers.items() if name in now and trees.checksum(now[name]) != was
         }
         try:
-            parts |= tapped or gradients.gradients(intact(), self._function, output)
+            parts |= tapped or gradients.gradients(intact(), self._function, output, self._upstream)
         except gradients.NoGradients as absent:
             self.notes.append(absent.reason)
             parts |= dict.fromkeys(absent.names)

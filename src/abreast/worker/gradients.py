@@ -8,8 +8,11 @@ from typing import Any
 from abreast.worker import inputs, tensors
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import describe
+from abreast.worker.protocol import Tensor
 
 PREFIX = "gradient of "
+Upstream = dict[str, Tensor] | None
+"""A golden's upstream gradients, by the number of their output. Those that it lacks are added."""
 
 
 class NoGradients(Exception):
@@ -22,7 +25,7 @@ class Tap:
 
     def __init__(self, work: Work) -> None:
         self.caught: dict[str, Any] = {}
-        self._leaves = {} if work.grad is False else _torch_leaves(work)
+        self._leaves = {} if work.grad is False else torch_leaves(work)
         self._hooks = [leaf.register_hook(partial(self._catch, path)) for path, leaf in self._leaves.items()]
 
     def _catch(self, path: str, gradient: Any) -> None:
@@ -36,19 +39,23 @@ class Tap:
         return {PREFIX + path: self.caught.get(path) for path in self._leaves if self.caught}
 
 
-def gradients(work: Work, function: Callable[..., Any], output: Any) -> dict[str, Any]:
-    """Named gradients, where `output` came from `function` on the work's arguments. None marks an absent one."""
-    if work.grad is False:
-        return {}
+def leaves(work: Work) -> dict[str, Any]:
+    """The arguments that have gradients, by their paths."""
     for_jax = {path: part for path, part in inputs.parts(work) if work.grad and _is_jax_float(part)}
-    leaves = for_jax or _torch_leaves(work)
-    if work.grad and not leaves:
+    return {} if work.grad is False else for_jax or torch_leaves(work)
+
+
+def gradients(work: Work, function: Callable[..., Any], output: Any, upstream: Upstream = None) -> dict[str, Any]:
+    """Named gradients, where `output` came from `function` on the work's arguments. None marks an absent one."""
+    own = leaves(work)
+    if work.grad and not own:
         raise NoGradients("It asks for gradients, but no argument has any. Pass the model or tensors in args.")
-    if not work.grad and all(path.startswith("fn") for path in leaves):
+    if not work.grad and all(path.startswith("fn") for path in own):
         return {}
-    names, is_reference = [PREFIX + path for path in leaves], function is not work.fn
+    names, is_reference = [PREFIX + path for path in own], function is not work.fn
     try:
-        found = _jax(work, function, list(leaves.values())) if for_jax else _torch(output, list(leaves.values()))
+        parts = list(own.values())
+        found = _jax(work, function, parts, upstream) if tensors.is_jax(parts[0]) else _torch(output, parts, upstream)
     except Exception as error:  # work without a backward pass is still worth timing
         raise NoGradients(f"Its backward pass raised {describe(error)}", () if is_reference else names) from None
     if is_reference and all(gradient is None for gradient in found):
@@ -58,8 +65,8 @@ def gradients(work: Work, function: Callable[..., Any], output: Any) -> dict[str
 
 def keep(work: Work) -> Callable[[], None]:
     """A function that puts `.grad` back as it is now, since work with its own backward pass adds to it."""
-    leaves = [leaf for leaf in _torch_leaves(work).values() if leaf.is_leaf]
-    saved = [(leaf, None if leaf.grad is None else leaf.grad.clone()) for leaf in leaves]
+    own = [leaf for leaf in torch_leaves(work).values() if leaf.is_leaf]
+    saved = [(leaf, None if leaf.grad is None else leaf.grad.clone()) for leaf in own]
 
     def restore() -> None:
         for leaf, gradient in saved:
@@ -68,7 +75,7 @@ def keep(work: Work) -> Callable[[], None]:
     return restore
 
 
-def _upstream(index: Any, salt: int) -> Any:
+def scramble(index: Any, salt: int) -> Any:
     """Scrambled values between -1 and 1 for an int64 range, the same in any version of any library.
 
     Ones would not do: the gradient of softmax under them is zero.
@@ -77,26 +84,39 @@ def _upstream(index: Any, salt: int) -> Any:
     return (mixed * mixed % 2147483647 * 69621 % 2147483647 - 1073741823) / 1073741823
 
 
-def _torch_leaves(work: Work) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
+def torch_leaves(work: Work) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     for path, part in inputs.parts(work):
         if tensors.is_module(part):
-            leaves |= {f"{path}.{name}": weight for name, weight in part.named_parameters()}
+            found |= {f"{path}.{name}": weight for name, weight in part.named_parameters()}
         elif tensors.is_torch(part):
-            leaves[path] = part
-    return {path: leaf for path, leaf in leaves.items() if leaf.requires_grad}
+            found[path] = part
+    return {path: leaf for path, leaf in found.items() if leaf.requires_grad}
 
 
-def _torch(output: Any, leaves: list[Any]) -> list[Any]:
-    torch = sys.modules["torch"]
-    ends = [part for _, part in inputs.walk(output) if tensors.is_torch(part) and part.requires_grad]
-    if not ends:
-        return [None] * len(leaves)
-    upstream = [
-        _upstream(torch.arange(end.numel()), salt).reshape(end.shape).to(end.device, end.dtype)
-        for salt, end in enumerate(ends)
+def ends(output: Any, is_jax: bool) -> list[Any]:
+    """The outputs that gradients flow back from."""
+    if is_jax:
+        return list(filter(_is_jax_float, sys.modules["jax"].tree_util.tree_leaves(output)))
+    return [part for _, part in inputs.walk(output) if tensors.is_torch(part) and part.requires_grad]
+
+
+def _stored(made: list[Any], upstream: Upstream) -> list[Any]:
+    if upstream is None:
+        return made
+    known = [upstream.setdefault(str(place), tensors.pack(tensor)) for place, tensor in enumerate(made)]  # type: ignore[arg-type]
+    return list(map(tensors.refill, made, known))
+
+
+def _torch(output: Any, parts: list[Any], upstream: Upstream) -> list[Any]:
+    torch, own = sys.modules["torch"], ends(output, False)
+    if not own:
+        return [None] * len(parts)
+    made = [
+        scramble(torch.arange(end.numel()), salt).reshape(end.shape).to(end.device, end.dtype)
+        for salt, end in enumerate(own)
     ]
-    return list(torch.autograd.grad(ends, leaves, upstream, allow_unused=True))
+    return list(torch.autograd.grad(own, parts, _stored(made, upstream), allow_unused=True))
 
 
 def _is_jax_float(value: Any) -> bool:
@@ -104,20 +124,19 @@ def _is_jax_float(value: Any) -> bool:
     return numpy is not None and bool(numpy.issubdtype(value.dtype, numpy.inexact))
 
 
-def _jax(work: Work, function: Callable[..., Any], leaves: list[Any]) -> list[Any]:
+def _jax(work: Work, function: Callable[..., Any], parts: list[Any], upstream: Upstream) -> list[Any]:
     jax, numpy = sys.modules["jax"], sys.modules["numpy"]
 
     def call(*traced: Any) -> list[Any]:
-        swaps = dict(zip(map(id, leaves), traced, strict=True))
+        swaps = dict(zip(map(id, parts), traced, strict=True))
         given = (tuple(work.args), dict(work.kwargs))
         args, kwargs = jax.tree_util.tree_map(lambda leaf: swaps.get(id(leaf), leaf), given)
         result = function(*args, **kwargs)
-        result = result.output if isinstance(result, Timed) else result
-        return [leaf for leaf in jax.tree_util.tree_leaves(result) if _is_jax_float(leaf)]
+        return ends(result.output if isinstance(result, Timed) else result, True)
 
-    ends, pull_back = jax.vjp(call, *leaves)
-    upstream = [
-        jax.numpy.asarray(_upstream(numpy.arange(end.size), salt).reshape(end.shape), end.dtype)
-        for salt, end in enumerate(ends)
+    own, pull_back = jax.vjp(call, *parts)
+    made = [
+        jax.numpy.asarray(scramble(numpy.arange(end.size), salt).reshape(end.shape), end.dtype)
+        for salt, end in enumerate(own)
     ]
-    return list(pull_back(upstream)) if ends else [None] * len(leaves)
+    return list(pull_back(_stored(made, upstream))) if own else [None] * len(parts)

@@ -65,7 +65,7 @@ def share(work: Work, sharing: Sharing) -> Work:
     with open(sharing.path, "rb") as file:
         theirs = receive(file)
     return replaced(
-        work, {name: _adopt(own[name], theirs[name], name in sharing.random) for name in own.keys() & theirs}
+        work, {name: adopt(own[name], theirs[name], name in sharing.random) for name in own.keys() & theirs}
     )
 
 
@@ -76,13 +76,14 @@ def _is_address(value: object) -> bool:
     return (os.path.isabs(value) or "://" in value or os.path.exists(value)) and "\n" not in value
 
 
-def _adopt(own: Any, theirs: Tree, random: bool) -> Any:
+def adopt(own: Any, theirs: Tree, random: bool) -> Any:
+    """`own` with the data of `theirs`, in place where it can be."""
     if tensors.is_tensor(own):
         return tensors.refill(own, theirs) if isinstance(theirs, Tensor) else own
     if isinstance(theirs, (Tensor, Opaque)):
         return own
     if tensors.is_module(own) and isinstance(theirs, dict):
-        _adopt(tensors.weights(own), theirs, random)
+        adopt(tensors.weights(own), theirs, random)
         return own
     if isinstance(own, (str, bytes, bytearray)):
         is_data = isinstance(theirs, str if isinstance(own, str) else bytes) and (
@@ -95,9 +96,9 @@ def _adopt(own: Any, theirs: Tree, random: bool) -> Any:
         return _adopt_items(own, theirs, random)
     if isinstance(own, dict) and isinstance(theirs, dict):
         for name in own.keys() & theirs.keys():
-            own[name] = _adopt(own[name], theirs[name], random)
+            own[name] = adopt(own[name], theirs[name], random)
     elif (record := trees.fields(own)) and isinstance(theirs, dict):
-        set_fields(own, _adopt(record, theirs, random))
+        set_fields(own, adopt(record, theirs, random))
     return own
 
 
@@ -106,7 +107,7 @@ def _adopt_items(own: list[Any] | tuple[Any, ...], theirs: list[Tree], random: b
     if kinds <= trees.SCALARS and (is_long or (random and len(kinds) == 1)) and not any(map(_is_address, own[:1])):
         items = theirs
     elif len(own) == len(theirs):
-        items = [_adopt(mine, other, random or is_long) for mine, other in zip(own, theirs, strict=True)]
+        items = [adopt(mine, other, random or is_long) for mine, other in zip(own, theirs, strict=True)]
     else:
         return own
     return type(own)(*items) if hasattr(own, "_fields") else type(own)(items)

@@ -1,9 +1,10 @@
-"""The five requests that a worker answers, and its replies.
+"""The requests that a worker answers, and its replies.
 
     Load  -> Listing   once, to import the benchmark files
     Open  -> Opened    set a case up and call it for the first time
     Time  -> Block     time some calls of the open case; any number of times
     Close -> Closed    clean up after the open case
+    Replay -> Replayed set a case up, run it on a golden's inputs, and clean up
     Call  -> anything  call one of abreast's own functions, such as a model's export
 
 A `Failure` may answer any of them, and ends the open case. Messages are pickled over a pair of pipes. They
@@ -11,6 +12,7 @@ hold builtins and the types of this module alone, so the two ends may run differ
 """
 
 import pickle
+from collections.abc import Sequence
 from typing import IO, Any, Literal, NamedTuple
 
 Form = Literal["abreast", "asv", "pytest", "command", "model"]
@@ -23,6 +25,10 @@ class Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     data: bytes
+
+
+Leaves = dict[str, Tensor | str]
+"""A tree's tensors, and its other values as text, by their paths."""
 
 
 class Opaque(NamedTuple):
@@ -69,6 +75,7 @@ class CaseInfo(NamedTuple):
     settable: tuple[str, ...] = ()
     group: str | None = None
     weight: float | None = None
+    has_golden: bool = True
 
 
 class Failure(NamedTuple):
@@ -159,6 +166,29 @@ class Close(NamedTuple):
 
 class Closed(NamedTuple):
     pass
+
+
+class Replay(NamedTuple):
+    id: str
+    inputs: Leaves  # empty: the work's own
+    upstream: dict[str, Tensor]
+    device: str | None = None  # to move the arguments to
+    traces: bool = False  # its torch operators
+    studies: bool = False  # as for recording
+    checks_slopes: bool = True
+
+
+class Replayed(NamedTuple):
+    inputs: Leaves
+    mismatches: list[str]  # between the work's arguments and the stored ones
+    results: Leaves
+    upstream: dict[str, Tensor]
+    trouble: str | None  # with its gradients
+    operators: dict[str, list[str]] | None = None
+    repeats: Sequence[Leaves] = ()
+    wide: Leaves | None = None  # in float64
+    reference: Leaves | None = None
+    contradiction: str | None = None  # by finite differences
 
 
 def send(pipe: IO[bytes], message: object) -> None:

@@ -13,7 +13,8 @@ from typing import IO, Any
 from abreast.worker import layout, seeds, suites, system
 from abreast.worker.api import Timed
 from abreast.worker.exercise import Exercise, Job
-from abreast.worker.protocol import Call, Close, Closed, Failure, Listing, Load, Open, receive, send
+from abreast.worker.goldens.replay import replay
+from abreast.worker.protocol import Call, Close, Closed, Failure, Listing, Load, Open, Replay, Replayed, receive, send
 from abreast.worker.suites.case import Case, failure
 
 
@@ -44,7 +45,7 @@ class Server:
             if isinstance(request, Call):
                 self._reply(_call(request))
             elif case := by_id.get(request.id):
-                self._reply(self._visit(case, request))
+                self._reply(_replay(case, request) if isinstance(request, Replay) else self._visit(case, request))
             elif broken := failures.get(request.id.partition("::")[0]):
                 self._reply(broken)
             else:
@@ -78,6 +79,21 @@ class Server:
             os.chdir(folder)
             heap.release()
         return Closed() if visited else Failure("skipped", "The test never calls its benchmark fixture.")
+
+
+def _replay(case: Case, request: Replay) -> Replayed | Failure:
+    found = []
+
+    def hold(job: Job) -> Timed:
+        found.append(replay(job.work, request))
+        return Timed(0.0)
+
+    try:
+        seeds.seed(0)
+        case.run(hold)
+    except BaseException as error:
+        return failure(error)
+    return found[0]
 
 
 def _call(request: Call) -> Any:

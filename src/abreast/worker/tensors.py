@@ -74,6 +74,11 @@ def _pack_torch(tensor: Any) -> Tensor | list[Any]:
     return Tensor(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 
+def _once(tensor: Any) -> tuple[Any, ...]:
+    """Indexes each element of an expanded view once, which is the only way to write to it."""
+    return (*(slice(None if stride else 1) for stride in tensor.stride()), ...)
+
+
 def refill(value: Any, source: Tensor) -> Any:
     """`value` with the contents of `source`: in place where it can be, which keeps its strides and device."""
     dtype = str(value.dtype).removeprefix("torch.")
@@ -81,7 +86,9 @@ def refill(value: Any, source: Tensor) -> Any:
         return value
     if is_torch(value):
         fresh = sys.modules["torch"].frombuffer(bytearray(source.data), dtype=value.dtype)
-        value.data.copy_(fresh.reshape(source.shape))
+        once = _once(value)
+        with sys.modules["torch"].inference_mode(value.is_inference()):
+            value.data[once].copy_(fresh.reshape(source.shape)[once])
         return value
     array = sys.modules["numpy"].frombuffer(source.data, value.dtype).reshape(source.shape)
     if is_jax(value):
@@ -102,15 +109,15 @@ def keep(value: Any) -> Callable[[], object] | None:
     return None
 
 
-def _keep_torch(tensor: Any) -> Callable[[], object] | None:
-    if 0 in tensor.stride():  # an expanded view cannot be written to
-        return None
-    original, saved = tensor.data, tensor.detach().clone()
+def _keep_torch(tensor: Any) -> Callable[[], object]:
+    original = tensor.data
+    written = original[_once(tensor)]
+    saved = written.clone()
     inference_mode = sys.modules["torch"].inference_mode
 
     def restore() -> None:
         with inference_mode(tensor.is_inference()):
-            original.copy_(saved)
+            written.copy_(saved)
             tensor.data = original  # undoes t_(), unsqueeze_() and resize_()
 
     return restore

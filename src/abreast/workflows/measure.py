@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from abreast.engine.contest import Contest, Lane
-from abreast.engine.local import LocalCrew, RandomState
+from abreast.engine.local import LocalCrew
 from abreast.results.run import Run
 from abreast.worker.api import Work
 from abreast.worker.errors import UsageError
 from abreast.worker.protocol import CaseInfo
+from abreast.worker.seeds import RandomState
 from abreast.worker.suites.case import label
 from abreast.workflows.journal import DEFAULT_TIMEOUT
 from abreast.workflows.recorder import Recorder

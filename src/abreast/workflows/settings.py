@@ -40,6 +40,9 @@ class Settings(NamedTuple):
     pythonpath: Sequence[str] = ()
     extras: Sequence[str] = ()
     requirements: Sequence[str] = ()
+    goldens: str | None = None
+    golden_size: int = 2 * 10**6
+    goldens_size: int = 50 * 10**6
     cache_dir: str = ""
     cache_size: int = 20 * 10**9
 
@@ -72,7 +75,7 @@ def _checked(given: Mapping[str, Any], folder: Path, joiner: str) -> dict[str, A
         values["path"] = [
             path if path.startswith(BUILTIN) else str((folder / path).resolve()) for path in values["path"]
         ]
-    for name in values.keys() & {"project", "cache_dir"}:
+    for name in values.keys() & {"project", "cache_dir", "goldens"}:
         values[name] = str((folder / os.path.expanduser(values[name])).resolve())
     return values
 
@@ -147,6 +150,6 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "weights": lambda value, name: {str(text): amount(weight, name) for text, weight in _TABLE(value, name).items()},
     "build": _of_type(str, bool, wanted="a command, or false"),
     "project": _text,
-    "cache_dir": _text,
-    "cache_size": units.size,
+    **dict.fromkeys(("cache_dir", "goldens"), _text),
+    **dict.fromkeys(("cache_size", "golden_size", "goldens_size"), units.size),
 }

@@ -75,6 +75,7 @@ def _expand(
             settable=tuple(settable),
             group=spec.group,
             weight=spec.weight,
+            has_golden=spec.golden,
         )
         yield Case(info, partial(_run, function, values))
 

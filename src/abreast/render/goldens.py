@@ -1,0 +1,69 @@
+"""The tables and sentences of `abreast golden`."""
+
+from collections import Counter
+
+from abreast.render import cases
+from abreast.render.numbers import count
+from abreast.render.tables import Cell, Column, Line, Table, Tone
+from abreast.results.run import GoldenState, Row, Run
+
+_STATES: dict[GoldenState | None, tuple[str, Tone, str]] = {
+    "differs": ("DIFFERS", "bad", "differing"),
+    "missing": ("MISSING", "bad", "missing"),
+    "refused": ("REFUSED", "bad", "refused"),
+    "unexplained": ("CHANGED WITHOUT A REASON", "bad", "changed without a reason"),
+    "replaced": ("replaced", "unsure", "replaced"),
+    "removed": ("removed", "unsure", "removed"),
+    "orphan": ("orphan", "unsure", "without a benchmark or test"),
+    "added": ("added", "good", "added"),
+    "recorded": ("recorded", "good", "recorded"),
+    "matches": ("", "plain", "matching"),
+    "unchanged": ("", "plain", "unchanged"),
+}
+_NAMED = 40
+
+
+def line(name: str, row: Row) -> Line:
+    if "golden" not in row:
+        return cases.amend(Line(name, []), row, [])
+    word, tone, _ = _STATES[row["golden"]]
+    return Line(name, [], word, tone, list(filter(None, [row["outputs_reason"], *row["notes"]])))
+
+
+def closing(run: Run) -> str:
+    if run.kind == "golden coverage":
+        used = [row["params"] for row in run.rows if any(row["params"].values())]
+        ways = " and ".join(f"{sum(bool(own[way]) for own in used):,} {way}" for way in ("forward", "backward"))
+        return f"The goldens exercise {len(used):,} of {count(len(run.rows), 'operator')}: {ways}."
+    states = Counter(row.get("golden") for row in run.rows)
+    parts = [f"{states[state]:,} {word}" for state, (*_, word) in _STATES.items() if states[state]]
+    parts += [f"{len(run.failures):,} failed"] if run.failures else []
+    if not parts:
+        return {"golden diff": "No golden has changed.", "golden prune": "There are no orphans."}.get(
+            run.kind, "No case has a golden."
+        )
+    return f"Goldens: {', '.join(parts)}." + " Record the missing ones with `abreast golden record`." * bool(
+        states["missing"]
+    )
+
+
+def coverage(run: Run) -> tuple[Table, Table, list[str]]:
+    """The operators that are exercised, all of them, and a note on the rest of each namespace."""
+    lines = [
+        Line(
+            row["id"],
+            [Cell(f"{number:,}" if number else "", number or None, digits=0) for number in row["params"].values()],
+        )
+        for row in run.rows
+    ]
+    whole = Table([Column("goldens, forward"), Column("backward")], lines, "", "operator")
+    unused: dict[str, list[str]] = {}
+    for row in run.rows:
+        if not any(row["params"].values()):
+            unused.setdefault(row["group"], []).append(row["id"].partition("::")[2])
+    notes = [
+        f"Not exercised in {space}: {', '.join(names) if len(names) <= _NAMED else f'{len(names):,} operators'}."
+        for space, names in unused.items()
+    ]
+    notes += ["--format csv and -o list them all."] * any(len(names) > _NAMED for names in unused.values())
+    return whole._replace(lines=[one for one in lines if any(cell.text for cell in one.cells)]), whole, notes

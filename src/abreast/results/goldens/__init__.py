@@ -1,0 +1,1 @@
+"""Goldens on disk, and the comparison of a result with one."""

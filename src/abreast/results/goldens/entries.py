@@ -1,0 +1,137 @@
+"""From results to a manifest's entries, each with a calibrated tolerance; and from entries to a verdict."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from abreast.results import outputs, tensor_store
+from abreast.results.goldens import fingerprint
+from abreast.results.goldens.folder import name_of
+from abreast.results.goldens.manifest import Stored
+from abreast.results.outputs import RTOL, Tolerance, decode
+from abreast.worker.goldens import leaves
+from abreast.worker.gradients import PREFIX
+from abreast.worker.protocol import Leaves, Snapshot, Tensor
+
+WHOLE = 1 << 17
+"""Bytes, past which a result is kept as a fingerprint."""
+FLOORS = RTOL | dict.fromkeys(("float32", "complex64"), 2e-5) | dict.fromkeys(("float64", "complex128"), 1e-10)
+_MARGIN = 16  # times a result's own error against float64
+
+Entries = Mapping[str, Stored | str]
+Values = Callable[[str], bytes]
+"""A tensor's bytes, by its file's name."""
+
+
+def calibrate(inputs: Leaves, results: Leaves, wide: Leaves | None, given: Tolerance) -> dict[str, Tolerance]:
+    """For each tensor among the results. What the user has given stands."""
+    floats = [leaf for leaf in inputs.values() if isinstance(leaf, Tensor) and leaf.dtype in RTOL]
+    is_narrow = any(FLOORS[leaf.dtype] > FLOORS["float64"] for leaf in floats)
+    found = {}
+    for path, leaf in results.items():
+        if not isinstance(leaf, Tensor):
+            continue
+        if leaf.dtype not in RTOL:
+            found[path] = Tolerance(0.0, 0.0)
+            continue
+        values = decode(leaf)
+        rtol = max(FLOORS[leaf.dtype], FLOORS["float32"] if is_narrow or _was_narrow(values) else 0)
+        rtol, scale = rtol if given.rtol is None else given.rtol, outputs.scale(values)
+        error, truth = _error(leaf, (wide or {}).get(path), rtol)
+        if truth <= 1e-4 * scale or not scale:
+            # It is zero on paper, so it holds the rounding errors of what went into it.
+            feeding = (
+                1.0 if path.startswith(PREFIX) else max((outputs.scale(decode(one)) for one in floats), default=0.0)
+            )
+            atol = max(4 * _MARGIN * error, 0.05 * rtol * min(feeding, 1.0))
+        else:
+            # A float64 run that is far off has computed something else, such as the other sign of a vector.
+            atol = max(rtol * scale, _MARGIN * error if error < 0.02 * scale else 0.0)
+        found[path] = Tolerance(rtol, float(f"{atol:.2g}") if given.atol is None else given.atol)
+    return found
+
+
+def _was_narrow(values: Any) -> bool:
+    """What `.item()` gives for float32 is no more precise than float32."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(values.dtype == float and np.array_equal(values.astype("float32"), values, equal_nan=True))
+
+
+def _error(leaf: Tensor, wide: Tensor | str | None, rtol: float) -> tuple[float, float]:
+    """The largest error that `rtol` leaves no margin for, and the scale of the float64 result."""
+    if not isinstance(wide, Tensor) or wide.shape != leaf.shape or wide.dtype not in RTOL:
+        return 0.0, math.inf
+    own, truth = decode(leaf), decode(wide)
+    both = np.isfinite(own) & np.isfinite(truth)
+    with np.errstate(over="ignore"):
+        errors = np.abs(own[both] - truth[both].astype(np.result_type(truth, float)))
+    beyond = errors - rtol / _MARGIN * np.abs(truth[both])
+    return float(beyond.max(initial=0)), outputs.scale(truth)
+
+
+def entries(found: Leaves, tolerances: Mapping[str, Tolerance], files: dict[str, bytes]) -> dict[str, Stored | str]:
+    """The files that they need are added to `files`. Without a tolerance, a tensor is an input and is kept whole."""
+
+    def store(tensor: Tensor | None) -> str | None:
+        if tensor is None or not tensor.data:
+            return None
+        data = tensor_store.serialise(tensor)
+        files[name := name_of(data)] = data
+        return name
+
+    def entry(path: str, tensor: Tensor) -> Stored:
+        if path not in tolerances:
+            return Stored(tensor.dtype, tensor.shape, file=store(tensor))
+        rtol, atol = tolerances[path].rtol or 0.0, tolerances[path].atol or 0.0
+        digest, kept = fingerprint.take(tensor, rtol, atol) if len(tensor.data) > WHOLE else (None, tensor)
+        return Stored(tensor.dtype, tensor.shape, *_summary(tensor), rtol, atol, digest, store(kept))
+
+    return {path: entry(path, leaf) if isinstance(leaf, Tensor) else leaf for path, leaf in found.items()}
+
+
+def _summary(tensor: Tensor) -> tuple[str | None, str | None, str | None]:
+    if not (values := decode(tensor)).size:
+        return None, None, None
+    values = np.abs(values) if values.dtype.kind == "c" else values
+    with np.errstate(all="ignore"):
+        least, mean, most = (
+            f"{float(figure):.4g}" for figure in (values.min(), values.mean(dtype=float), values.max())
+        )
+    return least, mean, most
+
+
+def tensors(stored: Entries, values: Values) -> Leaves:
+    """A fingerprint stands as a tensor without data."""
+    return {
+        path: entry
+        if isinstance(entry, str)
+        else Tensor(entry.dtype, entry.shape, values(entry.file) if entry.file and not entry.digest else b"")
+        for path, entry in stored.items()
+    }
+
+
+def faults(stored: Entries, values: Values, actual: Leaves) -> list[str]:
+    """Structure, shape and dtype come first."""
+    expected = tensors(stored, values)
+    if found := leaves.mismatches(expected, actual):
+        return found
+    for path, entry in stored.items():
+        if isinstance(entry, Stored) and isinstance(own := actual[path], Tensor):
+            if not entry.digest:
+                found += unlike({path: expected[path]}, actual, {path: Tolerance(entry.rtol, entry.atol)})
+            elif fault := fingerprint.fault(
+                own, entry.rtol, entry.atol, entry.digest, values(entry.file) if entry.file else None
+            ):
+                found.append(f"{path}: {fault}")
+    return found
+
+
+def unlike(expected: Leaves, actual: Leaves, tolerances: Mapping[str, Tolerance]) -> list[str]:
+    """Over the paths that both have."""
+    found = []
+    for path in (path for path, leaf in expected.items() if actual.get(path, leaf) != leaf):
+        wanted, got = (Snapshot({"output": side[path]}, True, ()) for side in (expected, actual))
+        found += [f"{path}: {own.text}" for own in outputs.differences(wanted, got, tolerances.get(path, Tolerance()))]
+    return found

@@ -1,0 +1,107 @@
+"""One call of a work on stored inputs. The caller's tensors and modules are left as they were."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from abreast.worker import gradients, inputs, restoring, tensors, trees, waiting
+from abreast.worker.api import Timed, Work
+from abreast.worker.errors import Skip, Unsupported
+from abreast.worker.examiner import Examiner
+from abreast.worker.goldens import leaves
+from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
+
+
+class Outcome(NamedTuple):
+    results: Leaves
+    output: Any
+    trouble: str | None  # with its gradients
+
+
+def replay(work: Work, request: Replay) -> Replayed:
+    if not inputs.named(work):
+        raise Skip("It has no arguments for a golden to hold. Return abreast.Work(fn, args=...).")
+    if request.device:
+        work = _moved(work, request.device)
+    if work.grad is None and gradients.torch_leaves(work):
+        work = dataclasses.replace(work, grad=True)  # those of a module's parameters too
+    with kept(work) as keeper:
+        work = keeper.work()
+        tree = _tree(work)
+        given = leaves.flatten(tree, False)
+        mismatches = leaves.mismatches(request.inputs, given) if request.inputs else []
+        if request.inputs and not mismatches and given != request.inputs:
+            work = _adopted(work, tree, request.inputs)
+            given = request.inputs
+        upstream = {} if mismatches else dict(request.upstream)
+        if mismatches and not request.studies:
+            return Replayed(given, mismatches, {}, upstream, None)
+        if request.studies or request.traces:
+            from abreast.worker.goldens import study
+
+            return study.study(work, request, Replayed(given, mismatches, {}, upstream, None))
+        results, _, trouble = call(work, work.fn, upstream)
+        return Replayed(given, [], results, upstream, trouble)
+
+
+@contextlib.contextmanager
+def kept(work: Work) -> Iterator[restoring.Keeper]:
+    keeper, restore_gradients = restoring.Keeper(work, inputs.named(work), modules=True), gradients.keep(work)
+    try:
+        yield keeper
+    finally:
+        keeper.restore()
+        restore_gradients()
+
+
+def call(work: Work, function: Callable[..., Any], upstream: dict[str, Tensor], through: Any = None) -> Outcome:
+    """Upstream gradients that are not given are made, and added. `through` is a context round the function alone."""
+    with kept(work) as keeper:
+        own = keeper.work()
+        watch = Examiner(own, function, upstream)
+        try:
+            with through or contextlib.nullcontext():
+                output = function(*own.args, **own.kwargs)
+                output = waiting.finish(output) if inspect.isawaitable(output) else output
+        except BaseException:
+            watch.tap.close()
+            raise
+        output = output.output if isinstance(output, Timed) else output
+        snapshot = watch.snapshot(output, watch.overwritten(), keeper.work)
+        return Outcome(leaves.flatten(snapshot.parts, True), output, next(iter(watch.notes), None))
+
+
+def _tree(work: Work) -> dict[str, Any]:
+    return {name: leaves.Describer(modules=True).copy(value) for name, value in inputs.named(work).items()}
+
+
+def _adopted(work: Work, tree: dict[str, Any], stored: Leaves) -> Work:
+    own = inputs.named(work)
+    changes = {name: inputs.adopt(own[name], leaves.with_tensors(tree[name], name, stored), False) for name in own}
+    work = inputs.replaced(work, changes)
+    for path, leaf in leaves.flatten(_tree(work), False).items():
+        if leaf != stored[path]:
+            raise Unsupported(f"The stored values of {path} cannot be put into it. Make it the same in every run.")
+    return work
+
+
+def _moved(work: Work, device: str) -> Work:
+    for _, part in inputs.parts(work):
+        if tensors.is_module(part):
+            part.to(device)
+    found = [part for _, part in inputs.parts(work) if tensors.is_torch(part)]
+    return substituted(work, found, [part.detach().to(device).requires_grad_(part.requires_grad) for part in found])
+
+
+def substituted(work: Work, old: Sequence[Any], new: Sequence[Any]) -> Work:
+    """The work with other tensors among its arguments, whose containers are copied."""
+    parts = [part for _, part in inputs.walk((work.args, work.kwargs), private=True)]
+    memo = {
+        id(part): part for part in parts if not isinstance(part, (list, tuple, dict, deque)) and not trees.fields(part)
+    }
+    args, kwargs = copy.deepcopy((list(work.args), dict(work.kwargs)), memo | dict(zip(map(id, old), new, strict=True)))
+    return dataclasses.replace(work, args=args, kwargs=kwargs)

@@ -1,0 +1,1 @@
+"""`abreast golden`, and what the pytest fixture shares with it."""

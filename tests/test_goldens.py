@@ -1,0 +1,297 @@
+"""Goldens of calls in this process, as the fixture makes them."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from helpers import contents
+from hypothesis import given
+from hypothesis import strategies as st
+
+import abreast
+from abreast import Work
+from abreast.results.goldens import fingerprint
+from abreast.results.goldens.folder import Folder
+from abreast.results.goldens.manifest import Owner
+from abreast.worker import tensors
+from abreast.worker.goldens.replay import replay
+from abreast.workflows.goldens import keeper
+
+STORED = Path(__file__).parent / "formats" / "goldens-1"
+
+
+def folder(path="goldens", each=2 * 10**6, total=10**7):
+    return Folder(Path(path), each, total)
+
+
+def subject(fn, args, name="it", **options):
+    work = fn if isinstance(fn, Work) else Work(fn, args)
+    return keeper.Subject(f"test_it.py::{name}", Owner("pytest", "test_it.py", name), partial(replay, work), **options)
+
+
+def record(fn, *args, reason=None, into=None, **options):
+    return keeper.record(into or folder(), subject(fn, args, **options), reason, False, "--reason")
+
+
+def check(fn, *args, **options):
+    return keeper.check(folder(), subject(fn, args, **options))
+
+
+def random(*shape, scale=1.0):
+    return (scale * torch.randn(*shape)).requires_grad_()
+
+
+def manifest():
+    [path] = Path("goldens").glob("*/*.json")
+    return json.loads(path.read_text())
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, slope):
+        context.slope = slope
+        return 2 * x
+
+    @staticmethod
+    def backward(context, upstream):
+        return context.slope * upstream, None
+
+
+def test_the_stored_inputs_are_replayed_and_the_callers_are_left_alone():
+    assert record(torch.nn.Linear(4, 3), random(2, 4)).state == "recorded"
+    before, net, x = contents("goldens"), torch.nn.Linear(4, 3), random(2, 4)
+    kept = [tensor.detach().clone() for tensor in (x, net.weight)]
+    assert (check(net, x).state, record(net, x, reason="None needed").state) == ("matches", "unchanged")
+    assert (contents("goldens"), x.equal(kept[0]), net.weight.equal(kept[1]), x.grad) == (before, True, True, None)
+    assert list(manifest()["results"]) == [
+        "output",
+        "gradient of args[0]",
+        "gradient of fn.weight",
+        "gradient of fn.bias",
+    ]
+    stored = safetensors.torch.load_file(f"goldens/tensors/{manifest()['upstream']['0']['file']}.safetensors")
+    assert stored["tensor"].std() > 0.1
+
+
+def test_another_correct_formula_passes_and_a_small_fault_does_not():
+    def by_hand(x, fault=0.0):
+        return (x - x.logsumexp(-1, keepdim=True)).exp() * (1 + fault)
+
+    record(lambda x: x.softmax(-1), random(16, 100, scale=3))
+    assert [check(partial(by_hand, fault=fault), random(16, 100)).state for fault in (0, 1e-3)] == [
+        "matches",
+        "differs",
+    ]
+
+
+def test_a_cancellation_gets_the_tolerance_that_float64_shows():
+    def spread(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    record(spread, 10 + torch.randn(64, 50))
+    assert [
+        check(fn, torch.zeros(64, 50)).state for fn in (lambda x: x.var(-1, correction=0), lambda x: x.var(-1))
+    ] == ["matches", "differs"]
+
+
+def test_tiny_outputs_do_not_pass_as_zeros():
+    record(lambda x: x * 1e-12, torch.randn(9))
+    assert check(lambda x: x * 0, torch.randn(9)).state == "differs"
+
+
+def test_softmaxs_gradient_is_not_lost():
+    record(lambda x: x.softmax(0), random(9))
+    verdict = check(lambda x: x.softmax(0).detach() + 0 * x, random(9))
+    assert verdict.text.startswith("gradient of args[0]: max error") and "9 of 9 differ" in verdict.text
+
+
+@pytest.mark.parametrize(
+    ("changed", "text"),
+    [
+        (lambda x, n: (x[None], n), "output[0] is float32 tensor [1, 3], expected float32 tensor [3]"),
+        (lambda x, n: (x.double(), n), "output[0] is float64"),
+        (lambda x, n: (x + 0,), "output[1] is missing"),
+        (lambda x, n: (x.detach(), n), "gradient of args[0] is None, expected float32"),
+        (lambda x, n: None, "output[0] is missing"),
+        (lambda x, n: (x + 0, n + 1), "output[1] is 6, expected 5"),
+    ],
+)
+def test_structure_comes_first(changed, text):
+    record(lambda x, n: (x + 0, n), random(3), 5)
+    assert text in check(changed, random(3), 5).text
+
+
+@pytest.mark.parametrize(
+    "args", [(torch.ones(4), 2, "cpu"), (torch.ones(3).half(), 2, "cpu"), (torch.ones(3), 3, "cpu")]
+)
+def test_other_arguments_fail(args):
+    record(lambda x, *_: x + 1, torch.ones(3), 2, "cuda")
+    assert check(lambda x, *_: x + 1, torch.ones(3), 2, "cpu").state == "matches"
+    assert check(lambda x, *_: x + 1, *args).text.startswith("Its arguments are not the golden's")
+
+
+def test_comparing_nothing_is_no_golden():
+    with pytest.raises(abreast.worker.errors.Skip):
+        record(lambda x: None, torch.ones(1))
+
+
+KINDS = {
+    "special": lambda: torch.cat([torch.randn(3), torch.tensor([float("nan"), float("inf"), -float("inf")])]),
+    "integers": lambda: torch.randint(2**60, (5,)),
+    "empty": lambda: torch.randn(0, 3),
+    "strided": lambda: torch.randn(6, 6).T[::2],
+    "expanded": lambda: torch.randn(3).expand(2, 3),
+    "scalar": lambda: torch.randn(()),
+    "complex": lambda: torch.randn(4, dtype=torch.complex128, requires_grad=True),
+    "bf16": lambda: torch.randn(4, dtype=torch.bfloat16, requires_grad=True),
+    "fp8": lambda: torch.randn(4).to(torch.float8_e4m3fn),
+    "numpy": lambda: np.random.default_rng().normal(size=(3, 2)).T,
+    "jax": lambda: jax.numpy.asarray(np.random.default_rng().normal(size=3), "float32"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_tensor(kind):
+    def same(x):
+        return {"copy": x.clone() if isinstance(x, torch.Tensor) else x.copy()}
+
+    def reverse(x):
+        return {"copy": (x.float() if kind == "fp8" else x).__mul__(-1).__add__(1)}
+
+    assert (record(same, KINDS[kind]()).state, check(same, KINDS[kind]()).state) == ("recorded", "matches")
+    assert check(reverse, KINDS[kind]()).state == ("matches" if kind == "empty" else "differs")
+
+
+def test_work_in_place():
+    record(lambda x: x.mul_(2), torch.randn(4))
+    assert [check(lambda x, by=by: x.mul_(by), torch.randn(4)).state for by in (2, 3)] == ["matches", "differs"]
+
+
+def test_jaxs_gradients():
+    @jax.custom_jvp
+    def wrong(x):
+        return jax.numpy.sin(x)
+
+    wrong.defjvp(lambda x, tangent: (jax.numpy.sin(x[0]), jax.numpy.sin(x[0]) * tangent[0]))
+    x = KINDS["jax"]
+    assert "finite differences" in record(Work(wrong, (x(),), grad=True)).text
+    record(Work(jax.numpy.sin, (x(),), grad=True))
+    assert [check(Work(fn, (x(),), grad=True)).state for fn in (jax.numpy.sin, wrong)] == ["matches", "differs"]
+
+
+def test_replacing_needs_a_reason_which_is_kept_with_the_change():
+    record(lambda x: x * 2, torch.ones(4))
+    before = contents("goldens")
+    assert ("--reason" in record(lambda x: x * 3, torch.ones(4), reason=" ").text, contents("goldens")) == (
+        True,
+        before,
+    )
+    assert record(lambda x: x * 3, torch.ones(4), reason="Now thrice").state == "replaced"
+    assert manifest()["history"] == [
+        {"reason": "Now thrice", "change": "output: max error 1 at [0] (3, expected 2); 4 of 4 differ."}
+    ]
+
+
+def only_float32(x):
+    assert x.dtype == torch.float32
+    return Scaled.apply(x, 3.0)
+
+
+@pytest.mark.parametrize(
+    ("work", "text"),
+    [
+        (Work(torch.nn.functional.dropout, (torch.ones(99),)), "nondeterministic"),
+        (Work(torch.empty_like, (torch.ones(99),)), "nondeterministic"),
+        (Work(torch.sin, (torch.ones(3),), reference=torch.cos), "contradicts its reference"),
+        (Work(Scaled.apply, (random(50), 2.02)), "finite differences"),
+        (Work(Scaled.apply, (random(50), 0.0)), "finite differences"),
+        (Work(only_float32, (random(50),)), "finite differences"),
+        (Work(torch.special.zeta, (random(3), 2.0)), "backward pass raised"),
+        (Work(torch.sum, (torch.randn(10**6),)), "the limit for one golden is 2 MB"),
+    ],
+)
+def test_what_is_refused_leaves_no_file(work, text):
+    verdict = record(work)
+    assert (verdict.state, text in verdict.text, contents(".")) == ("refused", True, {}), verdict
+
+
+def test_kinks_and_wider_references_are_no_contradiction():
+    kinked = torch.tensor([0.0, 1.0, -1.0, 0.0], requires_grad=True)
+    assert record(lambda x: x.relu() + x.abs() + x.round(), kinked).state == "recorded"
+    assert (
+        record(Work(torch.exp, (random(9),), reference=lambda x: np.exp(x.detach().double().numpy())), name="b").state
+        == "recorded"
+    )
+    assert record(Scaled.apply, random(5), 1.0, name="c", checks_slopes=False).state == "recorded"
+
+
+def test_equal_tensors_are_stored_once_within_the_folders_limit():
+    x, small = torch.randn(10_000), folder(total=100_000)
+    assert [record(torch.sum, x, name=f"n{n}", into=small).state for n in range(5)] == ["recorded"] * 5
+    assert "their limit is 0.1 MB" in record(torch.sum, torch.randn(20_000), into=small).text
+
+
+def test_a_large_output_is_a_small_fingerprint():
+    def outer(x, y, change=lambda out: out):
+        return change((x[:, None] * y).sin())
+
+    def one_wrong(out):
+        out[123, 456] += 0.01
+        return out
+
+    x, y = torch.randn(1000), torch.randn(1000)
+    record(outer, x, y)
+    assert sum(path.stat().st_size for path in Path("goldens").rglob("*.*")) < 16_000
+    changes = [lambda out: (out.double() * (1 + 1e-6)).float(), one_wrong, lambda out: out.T, lambda out: out * 1.001]
+    assert [check(partial(outer, change=change), x, y).state for change in changes] == ["matches", *["differs"] * 3]
+
+
+@given(st.integers(0, 2**32), st.integers(0, 39_999), st.sampled_from([np.nan, np.inf, 0.0]), st.floats(1e-10, 1e10))
+def test_a_fingerprint_takes_rounding_and_catches_one_element(seed, place, wrong, scale):
+    draw = np.random.default_rng(seed)
+    values = (scale * draw.uniform(1, 2, 40_000) * draw.choice([-1, 1], 40_000)).astype("float32")
+    tolerance = (2e-5, 3e-5 * scale)
+    digest, sketch = fingerprint.take(tensors.pack(values), *tolerance)
+    values *= (1 + draw.normal(0, 1e-6, 40_000)).astype("float32")
+    assert fingerprint.fault(tensors.pack(values), *tolerance, digest, sketch.data) is None
+    values[place] = wrong
+    assert fingerprint.fault(tensors.pack(values), *tolerance, digest, sketch.data)
+
+
+@given(st.text(min_size=1, max_size=300), st.text(min_size=1, max_size=300))
+def test_each_name_has_a_safe_file_of_its_own(one, other):
+    first, second = (folder().file_of(f"a.py::{name}") for name in (one, other))
+    assert (str(first).lower() == str(second).lower(), len(first.parts), len(first.name) < 100) == (
+        one == other,
+        3,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "message"),
+    [
+        ("*/*.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "Upgrade abreast"),
+        ("*/*.json", lambda data: data[:99] + b"\n=======\n", "merge conflict"),
+        ("*/*.safetensors", lambda data: data[:-1] + b"\1", "is damaged"),
+        ("*/*.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
+)
+def test_a_damaged_golden_says_why(pattern, damage, message):
+    record(torch.sin, torch.ones(2))
+    for path in Path("goldens").glob(pattern):
+        path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(abreast.UsageError, match=message):
+        check(torch.sin, torch.ones(2))
+
+
+def test_goldens_of_format_1_still_pass():
+    def both(x):
+        return x.tanh(), (x * torch.arange(20_000)[:, None]).detach()
+
+    assert keeper.check(folder(STORED), subject(both, (random(3),))).state == "matches"
