@@ -20,6 +20,7 @@ from servers import DONE, delta, event, usage, whole
 
 import abreast
 from abreast.engine import machine
+from abreast.render import points, vllm_json
 from abreast.workflows.load import server as load_server
 
 
@@ -108,7 +109,10 @@ def test_prompts_are_exact_and_never_repeat(serve, style):
 
 def test_shared_prefixes_a_length_range_and_cached_tokens(serve):
     mock = serve(
-        lambda body: [*whole(body)[:-2], usage(4, prompt_tokens=100, prompt_tokens_details={"cached_tokens": 60})]
+        lambda body: [
+            *whole(body)[:-2],
+            usage(body["max_tokens"], prompt_tokens=100, prompt_tokens_details={"cached_tokens": 60}),
+        ]
     )
     row = point(mock, input_len=100, output_len=10, prefix_len=60, prefixes=2, length_range=0.5, requests=40)
     prompts = [prompt.split() for prompt in mock.prompts[2:]]
@@ -371,6 +375,11 @@ def test_a_trace_is_replayed_with_its_times_and_its_sharing(serve):
     [
         ("--concurrency 0", "--concurrency cannot be '0'"),
         ("--slo ttft<500", "with a unit"),
+        ("--no-stream --slo tpot<1ms", "no tpot to measure"),
+        ("--trace a.csv --requests 2x", "takes a number"),
+        ("--trace a.csv --prefix-len 5", "does not go with"),
+        ("--header A=a B=b --metadata c=d", "repeat the flag"),
+        ("--profile", "not supported"),
         ("--find-capacity", "needs --slo"),
         ("--lengths 5:5 --input-len 5", "does not go with"),
         ("--extra-body [1]", "JSON object"),
@@ -383,3 +392,157 @@ def test_a_trace_is_replayed_with_its_times_and_its_sharing(serve):
 def test_bad_usage_sends_no_request(serve, arguments, message):
     done = cli("load", (mock := serve()).url, *arguments.split())
     assert (done.returncode, message in done.stderr, mock.seen) == (2, True, []), done.stderr
+
+
+def paced(tokens, first=0.0, finish="length", told=None):
+    return [first, *[delta(content=" a"), 0.004] * tokens, delta(finish), usage(tokens if told is None else told), DONE]
+
+
+def write_prompts(count=20, word="question"):
+    Path("p.jsonl").write_text("\n".join(json.dumps({"prompt": f"{word} {n}"}) for n in range(count)))
+    return "p.jsonl"
+
+
+def test_a_launched_server_that_fails_gives_its_cause_and_not_its_key():
+    command = """set -- --api-key "KEYone" KEYtwo; echo "ValueError: no room for $2 $3"; echo bye; exit 1 # {port}"""
+    run = abreast.load(launch={"a": command}, prompts=write_prompts())
+    [row] = run.rows
+    assert (row["reason"].endswith("no room for *** *** | bye"), "KEY" in json.dumps(run.to_dict())) == (True, False)
+    assert (row["params"]["input_len"] < 10, row["params"]["prompts"]) == (True, "p.jsonl")
+
+
+def test_a_file_is_checked_before_a_server_is_launched():
+    with pytest.raises(abreast.UsageError, match="Cannot read"):
+        abreast.load(launch="a=touch started; exit 1 # {port}", prompts="gone.jsonl")
+    assert not Path("started").exists()
+
+
+def test_only_the_same_test_of_the_same_model_is_resumed(serve, monkeypatch):
+    def sent(**more):
+        mock.seen.clear()
+        abreast.load(mock.url, prompts="p.jsonl", output_len=2, requests=2, resume=True, **more)
+        return len(mock.seen)
+
+    mock, _ = serve(), write_prompts()
+    assert [sent(), sent(), sent(metadata={"quant": "fp8"}), sent(headers={"X-Route": "b"})] == [4, 0, 4, 4]
+    write_prompts(word="riddle")
+    assert sent() == 4
+    monkeypatch.setattr(servers.Handler, "do_GET", lambda self: self.answer(200, {"data": [{"id": "other"}]}))
+    with pytest.raises(abreast.UsageError, match="model was mock, and is now other"):
+        sent()
+
+
+def test_resuming_measures_failures_again_and_no_prompt_is_ever_sent_twice(serve):
+    mock = serve(lambda body: (500, {}) if body["number"] == 4 else whole(body))
+    options = {"prompts": write_prompts(), "output_len": [2, 3], "requests": 3}
+    runs = [abreast.load(mock.url, resume=resume, **options) for resume in (False, True)]
+    assert ([run.exit_status for run in runs], len(mock.seen), len(set(mock.prompts))) == ([1, 0], 15, 15)
+
+
+def test_a_process_with_more_users_sends_more_requests(serve):
+    row = point(serve(lambda body: whole(body, 0.1)), concurrency=3, requests=18, processes=2)
+    assert values(row, "completed", "achieved_concurrency") == approx([18, 3], rel=0.12)
+
+
+@pytest.mark.parametrize(("tokens", "word"), [(3, "shorter"), (12, "longer")])
+def test_another_length_is_flagged_whatever_the_finish_reason(serve, tokens, word):
+    assert f"4 replies were {word}" in point(serve(lambda _: paced(tokens)), output_len=6)["notes"][0]
+
+
+def test_failures_rank_as_slow_and_are_rare_at_a_capacity(serve):
+    mock = serve(lambda body: (500, {}) if body["number"] % 5 < 2 else whole(body, 0.3 * (body["number"] % 5 == 2)))
+    assert "40.0% of the requests failed" in point(mock, requests=5, slo="ttft.median<100ms")["slo_misses"][0]
+    run = load(mock, requests=5, slo="ttft.median<9s", find_capacity=True)
+    assert (run.capacities[0]["id"], "not served (40.0%)" in run.rows[0]["slo_misses"][0]) == (None, True)
+
+
+def test_a_reply_that_comes_at_once_has_no_pace_and_meets_no_limit_on_it(serve):
+    row = point(serve(lambda body: [b"".join(whole(body)[1:])]), output_len=16, slo="tpot<1s,itl<1s")
+    assert ("tpot" in row["metrics"], len(row["slo_misses"]), values(row, "goodput")) == (False, 2, [0])
+
+
+def test_empty_replies_are_no_goodput_and_a_usage_of_zero_is_not_believed(serve):
+    mock = serve(lambda body: paced(4 * (body["number"] % 2), finish="stop", told=0))
+    row = point(mock, force_length=False, slo="ttft<9s")
+    goodput, requests, tokens = values(row, "goodput", "request_throughput", "output_tokens")
+    assert (goodput / requests, tokens, "empty reply" in row["slo_misses"][0]) == (approx(0.5), 2, True)
+
+
+def test_whole_replies_are_compared_by_their_latency(serve):
+    def script(pause):
+        return lambda _: time.sleep(pause) or (200, {"choices": [{"text": "a"}], "usage": {"completion_tokens": 4}})
+
+    urls = [serve(script(pause)).url for pause in (0.06, 0.005)]
+    run = load(urls, stream=False, rate=10, arrivals="constant", requests=2, threshold="50%", max_pairs=6)
+    assert (run.rows[1]["verdict"], "faster" in repr(run)) == ("better", True)
+    run.save("run.html")
+
+
+def test_a_comparison_that_runs_out_of_time_keeps_its_windows(serve, monkeypatch):
+    monkeypatch.setattr("abreast.workflows.load.searches.Duel.needs_more", True)
+    run = load([serve().url, serve().url], max_time="1s")
+    assert (run.ending, [row["status"] for row in run.rows]) == ("out of time", ["ok", "ok"])
+    assert (*values(run.rows[0], "completed"), True) == (*values(run.rows[1], "completed"), "cut short" in repr(run))
+
+
+def test_each_server_is_marked_at_its_own_capacity(serve):
+    def script(most):
+        return lambda body: whole(body, 0.05) if body["active"] <= most else (429, {})
+
+    run = load([serve(script(most)).url for most in (1, 2)], slo="e2e<9s", find_capacity=True, requests="1x")
+    marked = [[line.name for line in table.lines if line.verdict == "capacity"] for table in points.tables(run)]
+    assert marked == [["1"], ["2"]]
+
+
+def test_vllms_json_has_no_latency_where_all_failed(serve):
+    run = load(serve(lambda _: (500, {})))
+    assert vllm_json.document(run, run.rows[0])["mean_ttft_ms"] is None
+
+
+@pytest.mark.parametrize("status", [503, 500])
+def test_the_search_for_a_dialect_outlasts_a_servers_bad_start(serve, status):
+    mock = serve(
+        lambda body: (status, {}) if body["number"] < 3 else (422, {}) if "ignore_eos" in body else whole(body)
+    )
+    assert [row["status"] for row in load(mock, concurrency=[1, 2]).rows] == ["ok" if status == 503 else "failed", "ok"]
+
+
+def test_a_dialect_that_only_the_warm_up_bore_out_is_replaced(serve):
+    def script(body):
+        return whole(body) if "min_tokens" in body or body["max_tokens"] <= 100 else [delta("stop"), usage(100), DONE]
+
+    run = load(serve(script), output_len=256)
+    assert (values(run.rows[0], "output_tokens"), run.sides[0]["length_forced_by"]) == ([256], "min_tokens")
+
+
+def test_a_request_that_is_dropped_after_a_lull_has_failed(serve):
+    mock = serve(lambda body: ["cut"] if body["number"] == 4 else whole(body))
+    row = point(mock, rate=0.6, arrivals="constant", requests=2)
+    assert (row["failures"], len(mock.seen)) == ({"connection closed": 1}, 4)
+
+
+def test_a_server_that_stalls_after_a_success_is_given_up(serve):
+    row = point(serve(lambda body: whole(body) if body["number"] <= 3 else [0.1] * 100), timeout=0.3, requests=50)
+    assert (row["failures"], "The rest were not sent." in row["notes"]) == ({"timeout": 2}, True)
+
+
+def test_the_duration_holds_for_requests_that_wait_for_a_place(serve):
+    mock = serve(lambda body: whole(body, 0.2))
+    row = point(mock, rate=100, arrivals="constant", concurrency=1, requests=None, duration="0.495s")
+    [completed] = values(row, "completed")
+    assert (completed <= 3, f"{50 - completed} requests were still waiting" in " ".join(row["notes"])) == (True, True)
+
+
+def test_a_files_system_prompt_input_and_tools_are_sent(serve):
+    record = {"system": "Be brief", "instruction": "Translate the cat", "input": "cat", "tools": [{"name": "look"}]}
+    Path("p.jsonl").write_text(json.dumps(record))
+    abreast.load((mock := serve()).url, prompts="p.jsonl", requests=1)
+    assert [one["content"] for one in mock.seen[-1]["messages"]] == ["Be brief", "Translate the cat\n\ncat"]
+    assert mock.seen[-1]["tools"] == [{"type": "function", "function": {"name": "look"}}]
+
+
+def test_vllms_lists_of_headers_and_its_other_flags(serve):
+    flags = f"""--base-url {(mock := serve()).url} --header X-Team=a X-Auth=b --num-prompts 2 --request-rate Inf
+        --frequency-penalty 0.5 --save-detailed --use-chat-template"""
+    status, sent = cli("load", *flags.split()).returncode, mock.seen[-1]
+    assert (status, sent["headers"]["X-Auth"], sent["frequency_penalty"], "messages" in sent) == (0, "b", 0.5, True)

@@ -19,6 +19,7 @@ from abreast.serving.driver import Tick
 from abreast.serving.endpoint import endpoint
 from abreast.serving.reply import Broken, Reply
 from abreast.serving.words import Vocabulary
+from abreast.worker.redaction import redact
 from abreast.workflows.load import searches
 from abreast.workflows.load.plan import Load
 
@@ -187,6 +188,8 @@ def test_a_trace_as_people_save_it(text):
         (AZURE.replace("2023-11-16 18:15:50", "11/16/2023 18:15:50"), "line 3: the timestamp"),
         ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"timest', "from line 2 on"),
         ("", "holds no requests"),
+        ("timestamp,input_length,output_length\n1700000000,1,1", "Unix time in another unit"),
+        ("timestamp,in,out\n0,1,1", "line 2 needs timestamp, input_length and output_length"),
     ],
 )
 def test_a_bad_trace_names_its_line(text, message):
@@ -217,3 +220,56 @@ def test_the_published_traces():
     assert (len(mooncake.inputs), mooncake.outputs[0], mooncake.blocks[1][:2]) == (200, 500, [0, 14])
     chats = datasets.conversations(folder / "sharegpt_format.json", Vocabulary(), None, True, 100)
     assert (len(chats), chats[0][1].content[-1]) == (20, {"role": "user", "content": "Have a nice day!"})
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ('serve --api-key "a b" --port 1', "serve --api-key *** --port 1"),
+        ("serve --api_key 'abc' def \\\n ghi && next", "serve --api_key *** && next"),
+        ("serve --api-key=abc def > log", "serve --api-key=*** > log"),
+        ("VLLM_API_KEY=abc HF_TOKEN=d serve --hf-token 'e'", "VLLM_API_KEY=*** HF_TOKEN=*** serve --hf-token ***"),
+        ("args: {'api_key': ['a', 'b'], 'port': 1}", "args: {'api_key': ***, 'port': 1}"),
+        ("serve --max-token 512 max_tokens=5 --tokenizer gpt2", None),
+    ],
+)
+def test_keys_are_masked_however_they_are_written(text, masked):
+    assert redact(text) == (masked or text)
+
+
+def test_a_setting_in_a_header_is_no_secret():
+    target = endpoint("localhost", None, {"X-Ctx": "4096", "X-Key": "1234", "X-Team": "blue"}, None, None, False)
+    assert target.scrub("4096 1234 blue") == "4096 *** ***"
+
+
+@pytest.mark.parametrize(
+    ("other", "verdicts"),
+    [
+        ({"ttft": 0.25}, ("same", "better")),
+        ({"output_throughput": 4, "output_tokens": 4}, ("inconclusive", "inconclusive")),
+    ],
+)
+def test_a_points_verdict(other, verdicts):
+    duel, usual = searches.Duel(2, 0.02, 1, 24), dict.fromkeys([*searches.JUDGED, "output_tokens"], 1)
+    while not duel.rounds or duel.needs_more:
+        rows = [
+            new_row("", {name: new_metric("s", value=value + duel.rounds / 1e6) for name, value in own.items()})
+            for own in (usual, usual | other)
+        ]
+        duel.add(rows)
+    duel.judge(rows)
+    assert (rows[1]["metrics"]["output_throughput"]["verdict"], rows[1]["verdict"]) == verdicts
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Hello there\nAnd again, please\n", "first line must name the columns, such as `prompt`"),
+        ('{\n "prompt": "hi"\n}', "spreads an object over lines"),
+        ('{"messages": [{"role": "user", "content": 5}]}', "line 1: a message's `content` must be text"),
+    ],
+)
+def test_a_bad_file_of_prompts_says_what_is_wrong(text, message):
+    Path("a.txt").write_text(text)
+    with pytest.raises(abreast.UsageError, match=message):
+        datasets.conversations(Path("a.txt"), Vocabulary(), None, True, 10)

@@ -23,11 +23,23 @@ _RENAMED = {
     "dataset_path": "prompts",
     "ready_check_timeout_sec": "wait",
 }
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _OTHERS = ("base_url", "host", "port", "backend", "dataset_name", "served_model_name", "label")
 _RESULTS = ("result_dir", "result_filename")
 _NEEDLESS = ("percentile_metrics", "metric_percentiles", "tokenizer_mode")
-_FLAGS = ("save_result", "append_result", "ignore_eos", "disable_tqdm", "trust_remote_code")
+_FLAGS: tuple[str, ...] = (
+    "save_result",
+    "append_result",
+    "ignore_eos",
+    "disable_tqdm",
+    "trust_remote_code",
+    "save_detailed",
+)
+_FLAGS += ("use_chat_template", "skip_chat_template", "no_oversample", "profile")
+_UNSUPPORTED = {
+    "profile": "Start and stop the server's profiler yourself.",
+    "no_oversample": "Give --num-prompts no larger than the file; a repeat gets fresh words in front.",
+}
 _BACKENDS = {"openai-chat": "chat"} | dict.fromkeys(("openai", "vllm", "sglang", "lmdeploy"), "completions")
 
 
@@ -51,12 +63,25 @@ def split_header(text: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
+def _owner(word: str, given: dict[str, Any]) -> str:
+    """The option that a loose word belongs to: their lists take several words after one flag."""
+    if re.match(r"(ttft|tpot|e2el):", word):
+        return "goodput"
+    if not re.match(r"[\w.-]+=", word):
+        return "header" if "header" in given and re.match(r"[\w-]+:(?!//|\d{1,5}(/|$))", word) else "url"
+    owners = [name for name in ("header", "metadata") if name in given]
+    if len(owners) > 1:  # a wrong guess would save a credential in the run
+        raise UsageError("With both --header and --metadata, repeat the flag before each NAME=VALUE.")
+    return owners[0] if owners else "url"
+
+
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], Callable[["abreast.Run"], None] | None]:
     """abreast's own options, and what writes vLLM's result files if those are asked for."""
     theirs = {name: given.pop(name) for name in HIDDEN.keys() - {"goodput"} if name in given}
-    for text in given.pop("url", []):  # their lists take several words after one flag
-        listed = "metadata" if "metadata" in given and re.fullmatch(r"[\w.-]+=.*", text) else "url"
-        given.setdefault("goodput" if re.match(r"(ttft|tpot|e2el):", text) else listed, []).append(text)
+    for name in sorted(theirs.keys() & _UNSUPPORTED):
+        raise UsageError(f"--{name.replace('_', '-')} is not supported. {_UNSUPPORTED[name]}")
+    for text in given.pop("url", []):
+        given.setdefault(_owner(text, given), []).append(text)
     for name in theirs.keys() & _RENAMED:
         if given.setdefault(_RENAMED[name], theirs[name]) is not theirs[name]:
             raise UsageError(f"--{name} and --{_RENAMED[name]} mean the same. Give one.".replace("_", "-"))
@@ -69,7 +94,11 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], Callable[["abreast
         if (backend := theirs.get("backend", "openai")) not in _BACKENDS:
             raise UsageError(f"--backend cannot be {backend!r}. Choose from: {', '.join(_BACKENDS)}.")
         given.setdefault("endpoint", _BACKENDS[backend])
-    if "num_prompts" in theirs and "concurrency" not in given and given.get("rate", "inf") == "inf":
+    if theirs.get("use_chat_template"):  # the server applies it
+        given["endpoint"] = re.sub(r"^completions$", "chat", given.get("endpoint", "chat")).replace(
+            "v1/comp", "v1/chat/comp"
+        )
+    if "num_prompts" in theirs and "concurrency" not in given and str(given.get("rate", "inf")).lower() == "inf":
         given["concurrency"] = theirs["num_prompts"]  # all at once
     if "served_model_name" in theirs:
         given |= {"tokenizer": given.get("tokenizer") or given.get("model"), "model": theirs["served_model_name"]}

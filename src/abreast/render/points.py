@@ -81,8 +81,10 @@ def tables(run: Run) -> list[Table]:
     columns = [
         column._replace(rank=0) if key == "median" and name in needed else column for name, key, column in _COLUMNS
     ]
-    found = {capacity["id"] for capacity in run.capacities}
-    lines = [_line(row, subject, repeats, row["id"] in found) for rows in grouped.values() for row in rows]
+    found = {(capacity["variant"], capacity["id"]) for capacity in run.capacities}
+    lines = [
+        _line(row, subject, repeats, (row["variant"], row["id"]) in found) for rows in grouped.values() for row in rows
+    ]
     whole = Table([*columns, Column("run", is_text=True)], lines, "", subject).trimmed()
     return whole.split({title: len(rows) for title, rows in grouped.items()})
 
@@ -93,7 +95,7 @@ def _line(row: Row, subject: str, repeats: bool, is_capacity: bool) -> Line:
     name = load(row) if number is None else f"{number:g}"
     line = Line(name, [*cells, Cell(row.get("source", "") * repeats)], number=number)
     is_fault = not row.get("is_probe")
-    if lost_requests(row) or row.get("slo_misses"):
+    if not is_capacity and (lost_requests(row) or row.get("slo_misses")):
         verdict = "FAILURES" if lost_requests(row) else "MISSED"
         line = line._replace(verdict=verdict if is_fault else verdict.lower(), tone="bad" if is_fault else "plain")
     elif is_capacity or row.get("client_bound"):
@@ -109,9 +111,9 @@ def changes(run: Run) -> list[tuple[str, list[Row], list[Line]]]:
             name = f"{lengths(row)}, {load(row)}" + (f", {row['variant']}" if len(others) > 1 else "")
             lines = [
                 Line(
-                    cases.NAMES[key],
+                    cases.NAMES.get(key, key.upper()),
                     [statistic(base["metrics"][key]), statistic(metric), change(metric["ratio"], metric["interval"])],
-                    *cases.judgement(key, metric, False),
+                    *cases.judgement("time" if key == "e2e" else key, metric, False),
                     parent=name,
                 )
                 for key, metric in row["metrics"].items()

@@ -43,7 +43,9 @@ def document(run: Run, row: Row) -> dict[str, Any]:
     for name in ("ttft", "tpot", "itl", "e2e"):
         figures: Any = row["metrics"].get(name, {})
         theirs = "e2el" if name == "e2e" else name
-        found |= {f"{key}_{theirs}_ms": figures.get(ours, 0) * 1e3 for key, ours in _STATISTICS.items()}
+        found |= {
+            f"{key}_{theirs}_ms": figures[ours] * 1e3 if ours in figures else None for key, ours in _STATISTICS.items()
+        }
     return {name: fact for name, fact in found.items() if fact is not None or name != "model_id"}
 
 

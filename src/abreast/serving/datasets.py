@@ -23,7 +23,9 @@ MAX_TOKENS = 10_000_000
 _TIME = ("timestamp", "time")
 _INPUT = ("contexttokens", "inputlength", "inputlen", "inputtokens", "prompttokens")
 _OUTPUT = ("generatedtokens", "outputlength", "outputlen", "outputtokens", "maxtokens", "completiontokens")
-_PROMPT = ("prompt", "text", "question", "input")
+_PROMPT = ("prompt", "instruction", "text", "question", "input")
+_ATTACHED = ("input", "context")  # to an instruction, as in Alpaca and Dolly
+_MESSAGES = ("conversations", "conversation", "messages")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 Record = Mapping[str, Any]
 
@@ -33,8 +35,11 @@ def _plain(name: str | None) -> str:
     return re.sub(r"[\W_]", "", name or "").lower()
 
 
-def _records(path: Path) -> Iterator[tuple[str, Record]]:
-    """Each with its place in the file, and with its keys in lower case, without spaces or underscores."""
+def _records(path: Path, wanted: Sequence[str], example: str) -> Iterator[tuple[str, Record]]:
+    """Each with its place in the file, and with its keys in lower case, without spaces or underscores.
+
+    A table's header must have one of the `wanted` keys.
+    """
     place = "the start"
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -45,12 +50,20 @@ def _records(path: Path) -> Iterator[tuple[str, Record]]:
             numbered: Iterator[tuple[int, Any]]
             if first.lstrip().startswith("["):
                 noun, numbered = "entry", enumerate(msgspec.json.decode("".join(lines), type=list[Any]), 1)
+            elif first.strip() == "{":
+                raise UsageError(f"{path} spreads an object over lines. Give one on each line, or a list in [ ].")
             elif first.lstrip().startswith("{"):
                 noun, numbered = "line", ((n, line) for n, line in enumerate(lines, skipped + 1) if line.strip())
             else:
                 csv.field_size_limit(MAX_BYTES)
                 delimiter = max(",;\t", key=first.count) if any(mark in first for mark in ",;\t") else "\0"
                 table = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+                header = table.fieldnames or ()
+                if header and not set(map(_plain, header)) & set(wanted):
+                    raise UsageError(
+                        f"{path} is read as a table, so its first line must name the columns, such as {example}. "
+                        f"It is {first.strip()[:80]!r}."
+                    )
                 noun, numbered = "line", ((skipped + table.line_num, row) for row in table if any(row.values()))
             for number, entry in numbered:
                 place = f"{noun} {number}"
@@ -100,7 +113,10 @@ def _seconds(value: Any, where: str) -> float:
 
 def trace(path: Path) -> Trace:
     seconds, inputs, outputs, blocks = [], [], [], []
-    for where, record in _records(path):
+    columns = "timestamp, input_length and output_length"
+    for where, record in _records(path, _TIME, columns):
+        if not all(record.keys() & names for names in (_TIME, _INPUT, _OUTPUT)):
+            raise UsageError(f"{where} needs {columns}, but has {', '.join(record)}.")
         seconds.append(_seconds(_field(record, _TIME), where))
         inputs.append(_tokens(_field(record, _INPUT), "input", where))
         outputs.append(_tokens(_field(record, _OUTPUT), "output", where))
@@ -108,6 +124,10 @@ def trace(path: Path) -> Trace:
         if hashes and not (isinstance(hashes, list) and set(map(type, hashes)) == {int}):
             raise UsageError(f"{where}: hash_ids must be a list of whole numbers.")
         blocks.append(hashes)
+    if 1e6 <= min(seconds) < 1e7 or min(seconds) >= 1e11:
+        raise UsageError(
+            f"{path}: the timestamps look like Unix time in another unit. Give milliseconds, or ISO dates."
+        )
     order = np.argsort(seconds, kind="stable")
     times, *lengths = (np.array(column)[order] for column in (seconds, inputs, outputs))
     return Trace(times - times[0], lengths[0], lengths[1], [blocks[place] for place in order] if any(blocks) else [])
@@ -118,17 +138,24 @@ def conversations(
 ) -> list[list[Turn]]:
     """The first `most`. A turn asks for `output_len` tokens, else what the file says or its reply had, else 128."""
     found: list[list[Turn]] = []
-    for where, record in _records(path):
+    for where, record in _records(path, (*_PROMPT, *_MESSAGES), "`prompt`"):
         given = _field(record, _OUTPUT)
         asked = output_len or (None if given is None else _tokens(given, "output", where))
-        if (messages := _field(record, ("conversations", "conversation", "messages"))) is not None:
-            turns = list(_turns(_messages(messages, where), vocabulary, asked, "messages" not in record))
-            found += [turns if is_chat else [_as_text(turns[0])]] if turns else []
-        elif isinstance(text := _field(record, _PROMPT), str):
-            text = text.replace("\r\n", "\n") if path.suffix.lower() in (".csv", ".tsv") else text
-            found.append([Turn(text, vocabulary.count(text), asked or 128)])
+        system, tools = _field(record, ("system", "systemprompt")), _tools(record, where)
+        if tools and not is_chat:
+            raise UsageError(f"{where} has tools, which only --endpoint chat can send.")
+        messages = _field(record, _MESSAGES)
+        text = _prompt(record, where, path.suffix.lower() in (".csv", ".tsv")) if messages is None else ""
+        if text and not (system or tools):
+            turns = [Turn(text, vocabulary.count(text), asked or 128)]
         else:
-            raise UsageError(f"{where} has no `prompt`, `messages` or `conversations`, but {', '.join(record)}.")
+            messages = _messages([{"role": "user", "content": text}] if text else messages, system, where)
+            turns = list(_turns(messages, vocabulary, asked, "messages" not in record))
+            turns = turns if is_chat else list(map(_as_text, turns[:1]))
+        if tools:
+            size = vocabulary.count(tools.decode())
+            turns = [turn._replace(input_len=turn.input_len + size, fields=tools) for turn in turns]
+        found += [turns] if turns else []
         if len(found) >= most:
             break
     if not found:
@@ -136,17 +163,51 @@ def conversations(
     return found
 
 
-def _messages(given: Any, where: str) -> list[dict[str, Any]]:
+def _prompt(record: Record, where: str, is_table: bool) -> str:
+    if not isinstance(text := _field(record, _PROMPT), str):
+        raise UsageError(f"{where} has no text in `prompt`, `messages` or `conversations`, but {', '.join(record)}.")
+    for name in _ATTACHED:
+        is_apart = text == record.get("instruction")  # a whole prompt may quote them already
+        if isinstance(more := record.get(name), str) and more.strip() and (is_apart or more not in text):
+            text += f"\n\n{more}"
+    return text.replace("\r\n", "\n") if is_table else text
+
+
+def _decoded(value: Any) -> Any:
+    """A table's cell holds a list as JSON."""
+    with contextlib.suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(value) if isinstance(value, str) else value
+    return value
+
+
+def _tools(record: Record, where: str) -> bytes:
+    """As fields of a request, each after a comma."""
+    if not (tools := _decoded(_field(record, ("tools",)))):
+        return b""
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise UsageError(f"{where}: `tools` must be a list of objects.")
+    fields = {"tools": [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]}
+    fields |= {"tool_choice": _decoded(choice)} if (choice := _field(record, ("toolchoice",))) else {}
+    return b"," + msgspec.json.encode(fields)[1:-1]
+
+
+def _messages(given: Any, system: Any, where: str) -> list[dict[str, Any]]:
+    given = _decoded(given)
     if not isinstance(given, list) or not all(
         isinstance(one, dict) and ("role" in one or "from" in one) for one in given
     ):
         raise UsageError(f"{where}: each message needs a `role` and `content`, or a `from` and `value`.")
-    return [
+    messages = [
         one
         if "role" in one
         else {"role": _ROLES.get(str(one["from"]), one["from"]), "content": str(one.get("value", ""))}
         for one in given
     ]
+    if system and not any(one["role"] == "system" and one.get("content") == system for one in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    if not all(isinstance(one.get("content"), str | list | None) for one in messages):
+        raise UsageError(f"{where}: a message's `content` must be text, or a list of parts.")
+    return messages
 
 
 def _turns(messages: list[dict[str, Any]], vocabulary: Vocabulary, asked: int | None, each: bool) -> Iterator[Turn]:

@@ -21,6 +21,7 @@ TICK = 0.25
 _LAUNCHES = 16  # between two looks at the sockets, so that a wave of requests makes no read late
 _CONNECTS = 64  # under way at once, before the clock starts
 _STALE = 1.0  # seconds idle, after which a server may be closing a connection just as it is used
+_LATE = 0.01  # seconds, past which a request has waited for a place
 
 
 class Order(NamedTuple):
@@ -47,6 +48,7 @@ class Tick(NamedTuple):
     ttft: float  # summed, as is `e2e`
     e2e: float
     busy: float  # since the last tick
+    seconds: float = 0.0  # since the start
 
 
 Watcher = Callable[[Tick], str | None]
@@ -69,19 +71,22 @@ class Driver:
             return math.inf if total is None else len(range(share, total, shares))
 
         self._order, self._ledger = order, Ledger(order.limits, order.count_tokens, order.target.scrub)
-        self._left, self._concurrency, self._connections = (
-            own(order.requests),
-            own(order.concurrency),
-            own(order.connections),
+        self._concurrency, self._connections = own(order.concurrency), own(order.connections)
+        # Requests are dealt out to the users, so a process with more of those has more requests.
+        users = order.concurrency or shares
+        is_ours = [user % shares == share for user in range(users)]
+        self._left = (
+            math.inf if order.requests is None else order.requests // users * own(users) + own(order.requests % users)
         )
-        self._numbers = itertools.count(share, shares)
-        self._arrivals = itertools.islice(order.arrivals(), share, None, shares) if order.arrivals else None
+        self._numbers = itertools.compress(itertools.count(), itertools.cycle(is_ours))
+        self._arrivals = itertools.compress(order.arrivals(), itertools.cycle(is_ours)) if order.arrivals else None
         self._poller, self._poll = make_poller()
         self._flights: dict[int, Flight] = {}
         self._idle: dict[int, Connection] = {}
         self._follow_ups: deque[Prompt] = deque()
         self._reuses = order.reuses
         self._waited = self._due = self._origin = 0.0
+        self._last_success = (0, 0, -math.inf)  # the requests that had completed and timed out by then, and its time
 
     def connect(self) -> None:
         """Before the clock starts. What goes wrong here will go wrong again, and be counted, with a request."""
@@ -121,8 +126,12 @@ class Driver:
                 busy = 1 - (self._waited - waited_before) / (now - last_tick)
                 last_tick, waited_before = now, self._waited
                 self._expire(now)
+                self._notice_stall(now)
+                self._renew(now)
                 counts = (tally.counts["completed"], tally.failures.total())
-                if answer := watch(Tick(*counts, self._ledger.sums["ttft"], self._ledger.sums["e2e"], busy)):
+                if answer := watch(
+                    Tick(*counts, self._ledger.sums["ttft"], self._ledger.sums["e2e"], busy, now - began)
+                ):
                     self._left = 0
                     if answer == "abandon":
                         break
@@ -149,14 +158,29 @@ class Driver:
             elapsed = time.time() - self._origin
             if self._arrivals and elapsed < self._due:
                 return self._due - elapsed
-            if not self._arrivals and elapsed >= (self._order.duration or math.inf):
-                self._left = 0
+            if elapsed >= (self._order.duration or math.inf) and self._close_queue(elapsed):
                 continue
             self._left -= 1
-            prompt = self._follow_ups.popleft() if self._follow_ups else self._order.prompts(next(self._numbers))
+            prompt = self._follow_ups.popleft() if self._follow_ups else self._draw()
             self._launch(prompt, int((self._origin + self._due) * 1e9) if self._arrivals else None)
             self._advance()
         return 0.0
+
+    def _close_queue(self, elapsed: float) -> bool:
+        """The time is up, for all but a request that is late through the client's own fault."""
+        if self._arrivals and not (self._order.concurrency and elapsed > self._due + _LATE):
+            return False
+        while self._arrivals and self._left:
+            self._ledger.tally.counts["unsent"] += 1
+            self._left -= 1
+            self._advance()
+        self._left = 0
+        return True
+
+    def _draw(self) -> Prompt:
+        number = next(self._numbers)
+        self._ledger.tally.drawn = number + 1
+        return self._order.prompts(number)
 
     def _wait(self, seconds: float) -> list[tuple[int, int]]:
         """A poll's timeout is rounded up to a millisecond, so the last of a wait for an arrival is slept."""
@@ -182,7 +206,7 @@ class Driver:
             connection = self._idle.popitem()[1] if self._idle and not fresh else self._open()
         except OSError as error:
             return self._ledger.fail(_as_broken(error), time.time_ns())
-        is_doubtful = (connection.served and not self._reuses) or time.monotonic() - connection.idle_since > _STALE
+        is_doubtful = connection.served and not self._reuses
         flight = self._flights[connection.fd] = Flight(
             prompt, connection, Reply(bool(self._order.count_tokens)), bool(is_doubtful)
         )
@@ -261,15 +285,16 @@ class Driver:
             return self._after_read(flight, b"", stamp_now())
         reply.keeps_alive &= reply.status != 200
         is_stale = flight.may_retry and not reply.received and broken.cause == "connection closed"
-        if is_stale and self._reuses is None and time.time_ns() - flight.sent < _STALE * 1e9:
+        is_stale &= time.time_ns() - flight.sent < _STALE * 1e9
+        if is_stale and self._reuses is None:
             self._reuses = False
         self._release(flight)
-        if is_stale and time.time_ns() - flight.sent < _STALE * 1e9:
+        if is_stale:
+            self._ledger.tally.counts["resent"] += 1
             return self._launch(flight.prompt, flight.start if self._arrivals else None, fresh=True)
         return self._ledger.fail(broken, time.time_ns())
 
     def _expire(self, now: float) -> None:
-        tally = self._ledger.tally
         for flight in list(self._flights.values()):
             reply = flight.reply
             if reply.chunks > flight.chunks:
@@ -280,8 +305,28 @@ class Driver:
                 self._after_read(flight, b"", bytes(reply.stamps[-16:]) or stamp_now())
             elif now - flight.quiet_since > self._order.timeout:
                 self._fail(flight, Broken("timeout", f"no token for {self._order.timeout:g} s"))
-        if tally.failures["timeout"] >= min(self._concurrency, 16) and not tally.counts["completed"] and self._left:
-            tally.counts["given_up"], self._left = 1, 0
+
+    def _notice_stall(self, now: float) -> None:
+        """Gives up once every user has timed out and nothing has completed meanwhile. One timeout may be chance."""
+        tally, (before, timeouts, since) = self._ledger.tally, self._last_success
+        if (completed := tally.counts["completed"]) > before:
+            self._last_success = (completed, tally.failures["timeout"], now)
+        elif self._left and now - since > self._order.timeout:
+            enough = max(min(self._concurrency, 16), 2 if completed else 1)
+            if tally.failures["timeout"] - timeouts >= enough:
+                tally.counts["given_up"], self._left = 1, 0
+
+    def _renew(self, now: float) -> None:
+        """Replaces the connections that a server's keep-alive may be about to end, before a request needs them."""
+        stale = (
+            [one for one in self._idle.values() if one.served and now - one.idle_since > _STALE] if self._left else []
+        )
+        for connection in stale:
+            self._drop(connection)
+        with contextlib.suppress(OSError):
+            for _ in stale[:_CONNECTS]:
+                connection = self._open()
+                self._idle = {connection.fd: connection} | self._idle  # the last is used first
 
 
 def _as_broken(error: OSError) -> Broken:

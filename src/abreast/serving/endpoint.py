@@ -5,7 +5,7 @@ import ipaddress
 import os
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -18,6 +18,8 @@ from abreast.worker.redaction import redact
 KEY_VARIABLE = "OPENAI_API_KEY"
 _ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 _OWN_HEADERS = ("content-length", "transfer-encoding", "connection")
+_CREDENTIAL = re.compile(r"auth|key|token|secret|cookie|pass|pin|sig|cred|code", re.IGNORECASE)
+_SETTING = re.compile(r"\d{1,6}|true|false|(application/)?json", re.IGNORECASE)
 
 
 class Endpoint(NamedTuple):
@@ -38,6 +40,10 @@ class Endpoint(NamedTuple):
     @property
     def is_local(self) -> bool:
         return _is_loopback(self.host)
+
+    def hiding(self, words: Iterable[str]) -> "Endpoint":
+        secrets = {*self.secrets, *(word for word in words if len(word) > 3)} - {"Bearer", "Basic"}
+        return self._replace(secrets=tuple(sorted(secrets, key=len, reverse=True)))
 
     def scrub(self, text: str) -> str:
         """A server may quote what it was sent."""
@@ -93,16 +99,11 @@ def endpoint(
             or name.lower() in _OWN_HEADERS
         ):
             raise UsageError(f"The header {name.partition(' ')[0]!r} is abreast's own, or is not one line of ASCII.")
-    private = [sent.get("Authorization", ""), *headers.values(), parts.password or "", *parts.query.split("&")]
-    secrets = {word for text in private for word in re.split(r"[ =](?=[^=])", text) if len(word) > 3} - {
-        "Bearer",
-        "Basic",
-    }
+    private = [sent.get("Authorization", ""), parts.password or "", *parts.query.split("&")]
+    private += [value for name, value in headers.items() if _CREDENTIAL.search(name) or not _SETTING.fullmatch(value)]
     tls = _tls(ca_file, insecure) if parts.scheme == "https" else None
-    label = f"{parts.scheme}://{address}{root}"
-    return Endpoint(
-        label, host, port or (443 if tls else 80), root, path, sent, tls, tuple(sorted(secrets, key=len)[::-1])
-    )
+    found = Endpoint(f"{parts.scheme}://{address}{root}", host, port or (443 if tls else 80), root, path, sent, tls, ())
+    return found.hiding(word for text in private for word in re.split(r"[ =](?=[^=])", text))
 
 
 def _key(variable: str | None, is_safe: bool) -> str:

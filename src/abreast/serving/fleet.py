@@ -71,8 +71,8 @@ def _gather(pipes: list[Any], watch: Watcher) -> Tally:
                 continue
             ticks[pipe] = message
             if pipe is pipes[0] and not answer:
-                *counts, busy = zip(*ticks.values(), strict=True)
-                if answer := watch(Tick._make([*map(sum, counts), max(busy)])):
+                *counts, busy, seconds = zip(*ticks.values(), strict=True)
+                if answer := watch(Tick._make([*map(sum, counts), max(busy), max(seconds)])):
                     for other in pipes:
                         with contextlib.suppress(BrokenPipeError):  # it has finished
                             other.send(answer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from abreast.serving.reply import Broken, Reply
 from abreast.serving.tally import Tally
 
 _BACKLOG = 8192 * STAMP.size  # bytes of stamps, whose gaps are then taken together
+_STEP = 8  # tokens that one step of a server may make
 
 
 class Ledger:
@@ -29,7 +31,10 @@ class Ledger:
         """Times are nanoseconds on the wall clock. A request starts when it is due, and may be sent later."""
         tally, counts, stamps, usage = self.tally, self.tally.counts, reply.stamps, reply.usage
         tokens = usage.completion_tokens if usage else None
-        counts["without_usage"] += tokens is None
+        if not tokens and reply.chunks:  # some servers leave it at zero
+            tokens = None
+        is_told, is_cut = tokens is not None, reply.finish_reason == "length"
+        counts["without_usage"] += not is_told
         if tokens is None:
             tokens = self._count("".join(reply.text)) if self._count and reply.text else reply.chunks
         last = nanoseconds(stamps, -STAMP.size) if stamps else end
@@ -37,7 +42,7 @@ class Ledger:
         if stamps:
             first = nanoseconds(stamps)
             times["ttft"] = (first - start) / 1e9
-            if tokens > 1:
+            if tokens > 1 and len(stamps) > STAMP.size:
                 times["tpot"] = (last - first) / 1e9 / (tokens - 1)
             if reply.has_preamble and reply.first_answer:
                 times["first_answer"] = (nanoseconds(reply.first_answer) - start) / 1e9
@@ -59,11 +64,19 @@ class Ledger:
         counts["cached_tokens"] += (
             usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
         ) or 0
-        counts["short"] += tokens < prompt.output_len and reply.finish_reason != "length"
+        # Servers differ by one in whether they count the last token.
+        has_stopped = tokens < prompt.output_len and not is_cut
+        counts["stopped"] += has_stopped
+        counts["short"] += has_stopped or (is_told and tokens < prompt.output_len - 1)
+        counts["long"] += is_told and tokens > prompt.output_len + 1
+        is_empty = not reply.chunks and not (tokens and is_cut)  # special tokens have no text
+        is_buffered = tokens > _STEP and reply.chunks > 0 and "tpot" not in times
+        counts["empty"] += is_empty
+        counts["buffered"] += is_buffered
         counts["open_ns"] += end - sent
         # A reply without a first token has waited for it to its end, and one token has no pace.
-        judged = {"ttft": times["e2e"]} | times
-        counts["good"] += all(judged.get(name, 0.0) <= limit for name, limit in self._limits.items())
+        judged = {"ttft": times["e2e"], "tpot": math.inf if is_buffered else 0.0} | times
+        counts["good"] += not is_empty and all(judged[name] <= limit for name, limit in self._limits.items())
         tally.ended = max(tally.ended, end / 1e9)
 
     def fail(self, fault: Broken, end: int) -> None:

@@ -84,6 +84,7 @@ class Turn(NamedTuple):
     content: str | list[dict[str, Any]]  # a prompt, or the messages so far
     input_len: int
     output_len: int
+    fields: bytes = b""  # more of the request, as JSON that follows the messages
 
 
 def recorded(vocabulary: Vocabulary, conversations: Sequence[Sequence[Turn]], used: int, tagged: bool) -> Prompts:
@@ -94,10 +95,14 @@ def recorded(vocabulary: Vocabulary, conversations: Sequence[Sequence[Turn]], us
         laps, place = divmod(used + number, len(conversations))
         tag = f"{tags.piece(number, 0, 4).decode()}\n" if laps and tagged else ""
         made = None
-        for content, input_len, output_len in reversed(conversations[place]):
+        for content, input_len, output_len, fields in reversed(conversations[place]):
             is_conversation = not isinstance(content, str)
             made = Prompt(
-                msgspec.json.encode(_tagged(content, tag)), input_len + 5 * bool(tag), output_len, is_conversation, made
+                msgspec.json.encode(_tagged(content, tag)) + fields,
+                input_len + 5 * bool(tag),
+                output_len,
+                is_conversation,
+                made,
             )
         assert made
         return made

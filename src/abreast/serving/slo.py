@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from abreast.results.points import lost_share
-from abreast.results.run import Row
+from abreast.serving.tally import Tally
 from abreast.worker import units
 from abreast.worker.errors import UsageError
 
 _SHARES = {"mean": 0.0, "max": 0.0, "median": 0.5, "p90": 0.1, "p95": 0.05, "p99": 0.01, "p999": 0.001}
+_MOST_LOST = 0.01  # of the requests, at a capacity
 _FORM = re.compile(r"(ttft|tpot|itl|e2e)l?(?:\.([\w.]+))?\s*<=?\s*(.*[a-zµμ])")
 
 
@@ -42,16 +42,28 @@ def objectives(texts: Sequence[str]) -> list[Objective]:
     return found
 
 
-def misses(row: Row, wanted: Sequence[Objective]) -> list[str]:
-    """A failed request has missed every limit."""
-    found = []
-    for objective in wanted:
-        figures: Any = row["metrics"].get(objective.metric, {})
-        value = figures.get(objective.statistic)
-        if lost_share(row) > _SHARES[objective.statistic]:
-            found.append(f"{objective} ({lost_share(row):.1%} of the requests failed)")
-        elif value is None and objective.metric == "ttft":
-            found.append(f"{objective} (no first token was streamed)")
-        elif value is not None and value > objective.seconds:
-            found.append(f"{objective} ({value * 1e3:,.1f} ms)")
+def misses(tally: Tally, wanted: Sequence[Objective], is_capacity: bool) -> list[str]:
+    """A capacity must also serve nearly all of its load, whatever the limits' percentiles forgive."""
+    found = [f"{objective} ({miss})" for objective in wanted if (miss := _miss(tally, objective))]
+    counts, failed = tally.counts, tally.failures.total()
+    lost = (failed + counts["empty"] + counts["unsent"]) / (failed + counts["completed"] + counts["unsent"])
+    if is_capacity and not found and lost > _MOST_LOST:
+        return [f"a capacity's limit of {_MOST_LOST:.0%} on requests that are not served ({lost:.1%})"]
     return found
+
+
+def _miss(tally: Tally, objective: Objective) -> str | None:
+    """A request that failed, was empty or cannot be timed ranks as infinitely slow."""
+    is_pace, beyond = objective.metric in ("tpot", "itl"), _SHARES[objective.statistic]
+    lost = {"failed": tally.failures.total(), "got an empty reply": tally.counts["empty"]}
+    lost |= {"got their reply all at once": tally.counts["buffered"]} if is_pace else {}
+    total = tally.counts["completed"] + lost["failed"]
+    share, times = sum(lost.values()) / total, tally.times[objective.metric]
+    causes = [f"{count / total:.1%} of the requests {cause}" for cause, count in lost.items() if count]
+    if share > beyond:
+        return ", ".join(causes)
+    if not len(tally.times["tpot"] if is_pace else times):
+        return "no reply was streamed in parts" if is_pace else "no first token was streamed"
+    figures: Any = times.metric()
+    value = times.percentile(min(100, 100 * (1 - beyond) / (1 - share))) if share else figures[objective.statistic]
+    return ", ".join([f"{value * 1e3:,.1f} ms", *causes]) if value > objective.seconds else None

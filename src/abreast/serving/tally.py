@@ -59,21 +59,24 @@ class Distribution:
             self._squares += other._squares
             self._least, self._most = min(self._least, other._least), max(self._most, other._most)
 
+    def percentile(self, percent: float) -> float:
+        if self._buckets is None:
+            return float(np.percentile(self.values, percent))
+        self._fold()
+        place = int(np.searchsorted(np.cumsum(self._buckets), percent / 100 * self._count))
+        return min(max(_LEAST * math.exp((place - 0.5) * _STEP) * bool(place), self._least), self._most)
+
     def metric(self) -> Metric:
         figures: dict[str, Any]
         if self._buckets is None:
             figures = {"mean": math.fsum(self.values) / len(self), **metrics.distribution(self.values)}
-            figures["p999"] = float(np.percentile(self.values, 99.9))
+            figures["p999"] = self.percentile(99.9)
         else:
             self._fold()
-            mean, ranks = self._sum / self._count, np.cumsum(self._buckets)
+            mean = self._sum / self._count
             figures = {"mean": mean, "min": self._least, "max": self._most}
             figures["stdev"] = math.sqrt(max(0.0, self._squares / self._count - mean**2))
-            for name, percent in _PERCENTILES.items():
-                place = int(np.searchsorted(ranks, percent / 100 * self._count))
-                figures[name] = min(
-                    max(_LEAST * math.exp((place - 0.5) * _STEP) * bool(place), self._least), self._most
-                )
+            figures |= {name: self.percentile(percent) for name, percent in _PERCENTILES.items()}
         return new_metric("s", **figures, calls=len(self))
 
 
@@ -86,6 +89,7 @@ class Tally:
         self.began, self.ended = math.inf, -math.inf  # seconds on the wall clock
         self.paused = 0.0  # between windows that were merged
         self.busy = 0.0  # the largest share of its time that a process of the client worked
+        self.drawn = 0  # every prompt that was sent has a lower number
         self.reuses: bool | None = None  # whether the server keeps connections open
 
     @property
@@ -98,6 +102,7 @@ class Tally:
             own.merge(other.times[name])
         self.counts += other.counts
         self.failures += other.failures
+        self.drawn = max(self.drawn, other.drawn)
         self.details = other.details | self.details
         if not at_once and self.began < self.ended < other.began < other.ended:
             self.paused += other.began - self.ended

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ from abreast.worker.errors import UsageError
 
 PORT = "{port}"
 _GRACE = 30.0
+_TAIL = 1 << 16  # bytes
+_ERROR = re.compile(r"\w(Error|Exception): |\b(error|fatal): |out of memory", re.IGNORECASE)
 
 
 def free_port() -> int:
@@ -36,17 +39,22 @@ def launched(command: str, target: Endpoint) -> Iterator[Callable[[], None]]:
 
         def check() -> None:
             if process.poll():  # one that leaves with 0 may have started the server in the background
-                log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
-                last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                raise discovery.Unreachable(
-                    f"The server exited with status {process.returncode}. {target.scrub(last)[-300:]}".strip()
-                )
+                log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL))
+                said = _last_words(target.scrub(log.read().decode(errors="replace")))
+                raise discovery.Unreachable(f"The server exited with status {process.returncode}. {said}".strip())
 
         try:
             yield check
         finally:
             _stop(process)
             supervisor.end(process)
+
+
+def _last_words(log: str) -> str:
+    """The cause is seldom on the last line: a worker's error comes before its parent's, and warnings follow both."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    errors = [line for line in lines if _ERROR.search(line)]
+    return " | ".join(line[:300] for line in dict.fromkeys([*errors[-3:], *lines[-1 if errors else -3 :]]))
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

@@ -1,6 +1,7 @@
 """Finds the servers, and hands them to a sweep."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from abreast.results.run import NO_VARIANT, Interrupted, Run
 from abreast.serving.discovery import Unreachable
 from abreast.serving.endpoint import Endpoint, endpoint
 from abreast.worker.errors import UsageError
-from abreast.worker.redaction import redact
+from abreast.worker.redaction import credentials
 from abreast.worker.suites.case import distinct
 from abreast.workflows.journal import DEFAULT_TIMEOUT, Journal, Observer
 from abreast.workflows.load import launch as launching
@@ -51,28 +52,28 @@ def load(
         raise UsageError("--launch and --until-stable take one server at a time. Give one address.")
     if not urls and not (commands and all(launching.PORT in command for command in commands.values())):
         raise UsageError("Give the server's address, such as http://127.0.0.1:8000.")
+    headers = {str(key): str(value) for key, value in dict(link["headers"] or {}).items()}
 
     def server(name: str | None, address: str) -> Server:
-        headers = {str(key): str(value) for key, value in dict(link["headers"] or {}).items()}
         target = endpoint(
             address, link["endpoint"], headers, link["api_key_env"], link["ca_file"], bool(link["insecure"])
         )
+        target = target.hiding(word for command in commands.values() for word in credentials(command))
         return Server(name or target.label, target, wanted, journal.settings.timeout or DEFAULT_TIMEOUT)
 
     servers = [server(None if len(urls) > 1 else NO_VARIANT, address) for address in urls]
     for one, name in zip(servers, distinct(one.name for one in servers), strict=True):
         one.name = one.facts["label"] = name
-    about = [
-        wanted._replace(wait=None),
-        [one.facts for one in servers],
-        {name: redact(text) for name, text in commands.items()},
-    ]
+    private = [urls, link["endpoint"], headers, commands]
+    about = [wanted._replace(wait=None), journal.heading.metadata, _contents(wanted), _sealed(private)]
     journal.heading = replace(journal.heading, plan=digest(*about), side_by_side=len(urls) > 1)
     journal.heading.metadata.update(_described(wanted))
     total = len(wanted.shapes) * len(wanted.loads) * max(1, len(commands))
     sweep = Sweep(wanted, journal, total, _earlier(home, journal) if resume else None)
     try:
-        if not commands:
+        if commands:  # a fault in a file is found before a server takes minutes to start
+            sweep.estimate(wanted.shapes[0], server(None, urls[0] if urls else "localhost"))
+        else:
             _test(sweep, journal, servers, _wait(wanted, journal.settings.timeout), lambda: None)
         for name, command in commands.items():
             started = server(name, urls[0] if urls else f"http://127.0.0.1:{launching.free_port()}")
@@ -85,6 +86,19 @@ def load(
     except KeyboardInterrupt:
         raise Interrupted(sweep.save("interrupted")) from None
     return sweep.save("complete")
+
+
+def _contents(wanted: Plan) -> str | None:
+    """A digest of the file of requests. Its reader says what is wrong with it."""
+    if (path := wanted.prompts or wanted.trace) and path.is_file():
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def _sealed(private: object) -> str:
+    """A slow hash, so that a saved run does not help to guess a key."""
+    return hashlib.pbkdf2_hmac("sha256", digest(private).encode(), b"abreast load", 100_000).hex()
 
 
 def _wait(wanted: Plan, timeout: float | None) -> float:
@@ -124,6 +138,7 @@ def _earlier(home: Path, journal: Journal) -> Run | None:
                 journal.file = path
                 journal.heading.notes.append(f"It was resumed from a run that started at {run.started}.")
                 return run
+    journal.heading.notes.append("No earlier run has these options, metadata and files, so nothing was resumed.")
     return None
 
 

@@ -79,7 +79,17 @@ def plan(given: Mapping[str, Any]) -> Plan:
         return reader(given[name], f"--{name.replace('_', '-')}", *limits) if name in given else default
 
     for one, others in {
-        "trace": ("prompts", "input_len", "output_len", "lengths", "rate", "find_capacity", "until_stable"),
+        "trace": (
+            "prompts",
+            "input_len",
+            "output_len",
+            "lengths",
+            "rate",
+            "find_capacity",
+            "until_stable",
+            "prefix_len",
+            "length_range",
+        ),
         "prompts": ("input_len", "lengths", "prefix_len", "length_range"),
         "lengths": ("input_len", "output_len"),
     }.items():
@@ -94,6 +104,11 @@ def plan(given: Mapping[str, Any]) -> Plan:
     if given.get("find_capacity") and (not objectives or len(loads) > 1):
         raise UsageError("--find-capacity needs --slo, and at most one --concurrency or --rate to start from.")
     requests = read("requests", values.one, "")
+    if "trace" in given and requests.endswith("x"):
+        raise UsageError("With --trace, --requests takes a number: so many of its first requests.")
+    limits = _limits(objectives, given.get("goodput"))
+    if not given.get("stream", True) and (timed := {*limits, *(one.metric for one in objectives)} - {"e2e"}):
+        raise UsageError(f"With --no-stream there is no {min(timed)} to measure. Put the limit on e2e.")
     is_constant = str(given.get("burstiness")) == "inf"
     return Plan(
         shapes=shapes,
@@ -111,7 +126,7 @@ def plan(given: Mapping[str, Any]) -> Plan:
         warmup=read("warmup", values.count, 2, 0),
         seed=read("seed", values.count, 0, 0, 2**32),
         slo=objectives,
-        limits=_limits(objectives, given.get("goodput")),
+        limits=limits,
         find_capacity=bool(given.get("find_capacity")),
         gpus=read("gpus", values.count),
         processes=read("processes", values.count, None, 1, 1024),
@@ -164,7 +179,7 @@ def _shapes(given: Mapping[str, Any]) -> list[Lengths]:
 
 def _loads(given: Mapping[str, Any]) -> list[Load]:
     rates = [
-        None if word == "inf" else values.positive(word, "--rate")
+        None if word.lower() == "inf" else values.positive(word, "--rate")
         for word in values.words(given.get("rate", "inf"), "--rate")
     ]
     if "concurrency" not in given:

@@ -36,7 +36,7 @@ def row_of(plan: Plan, server: Server, workload: Workload, load: Load, tally: Ta
     row["metrics"] |= {name: new_metric(unit, value=value) for name, (unit, value) in extras.items()}
     row["client_bound"] = _is_client_bound(row, load)
     if plan.slo:
-        row["slo_misses"] = slo.misses(row, plan.slo)
+        row["slo_misses"] = slo.misses(tally, plan.slo, plan.find_capacity)
     row["notes"] = causes + _notes(plan, server, workload, row, tally)
     return row
 
@@ -70,12 +70,23 @@ def _notes(plan: Plan, server: Server, workload: Workload, row: Row, tally: Tall
         f"{counts['short']:,} replies were shorter than asked: the mean is {value('output_tokens'):,.0f} tokens.": (
             counts["short"] and plan.force_length
         ),
+        f"{counts['long']:,} replies were longer than asked: the mean is {value('output_tokens'):,.0f} tokens.": counts[
+            "long"
+        ],
+        f"{counts['empty']:,} replies were empty. They have no TTFT, and meet no limit.": counts["empty"],
         f"The server counts {given:,.0f} tokens in a prompt of {asked:,.0f}.": abs(given - asked) > 48 + 0.02 * asked,
         f"{value('cached_tokens') / given:.0%} of the prompts' tokens came from the server's cache.": (
             value("cached_tokens") > (0 if is_sharing else 48 + 0.02 * asked)
         ),
         f"The server does not report usage, so tokens were counted {counter}.": counts["without_usage"],
         f"Requests waited {waits * 1e3:,.0f} ms on average for a free place, which counts as latency.": waits > _LATE,
+        f"{counts['unsent']:,} requests were still waiting when the time was up, and were not sent.": counts["unsent"],
+        f"{counts['resent']:,} requests were sent again: the server closes a connection after its reply.": counts[
+            "resent"
+        ],
+        f"{counts['buffered']:,} replies came all at once, so they have no TPOT. A proxy may be buffering them.": (
+            counts["buffered"] and plan.stream
+        ),
         "The machine's clock was set during this point, which spoils its times.": counts["clock_steps"],
         f"It misses {', '.join(row.get('slo_misses', []))}.": row.get("slo_misses"),
     }

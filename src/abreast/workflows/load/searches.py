@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from abreast.results import statistics
 from abreast.results.points import lost_share
 from abreast.results.run import Row, figure
-from abreast.results.statistics import Question
+from abreast.results.statistics import Question, Verdict
 from abreast.serving.driver import Tick
 from abreast.workflows.load.plan import Load
 
 JUDGED = ("output_throughput", "ttft", "tpot")
+_PRECEDENCE: tuple[Verdict, ...] = ("worse", "better", "inconclusive", "same")
 _PARTS = 6
 _RESOLUTION = 1.05
 _MOST_CONCURRENCY, _RATES = 16_384, (0.01, 100_000)
@@ -77,14 +78,15 @@ class Duel:
         risk = statistics.FALSE_ALARM_RATE / (comparisons * len(JUDGED) * (servers - 1))
         self._question, self._max_pairs = Question.about_ratios(threshold, risk), max_pairs
         self._differences: dict[tuple[int, str], list[float]] = {}
-        self.rounds = 0
+        self._threshold, self.rounds = threshold, 0
 
     def add(self, rows: Sequence[Row]) -> None:
         self.rounds += 1
-        for (place, row), name in itertools.product(enumerate(rows[1:], 1), JUDGED):
-            base, own = (figure(one["metrics"][name]) if name in one["metrics"] else None for one in (rows[0], row))
-            if base and own:
-                self._differences.setdefault((place, name), []).append(math.log(own / base))
+        for place, row in enumerate(rows[1:], 1):
+            is_streamed = "ttft" in row["metrics"] and "ttft" in rows[0]["metrics"]
+            for name in JUDGED if is_streamed else (JUDGED[0], "e2e"):
+                if (difference := _difference(rows[0], row, name)) is not None:
+                    self._differences.setdefault((place, name), []).append(difference)
 
     @property
     def needs_more(self) -> bool:
@@ -103,8 +105,25 @@ class Duel:
             metric["interval"] = [math.exp(estimate.low), math.exp(estimate.high)] if len(differences) > 2 else None
             turned = {"worse": "better", "better": "worse"} if metric["better"] == "higher" else {}
             metric["verdict"] = turned.get(estimate.verdict, estimate.verdict)  # type: ignore[typeddict-item]
-            if metric["verdict"] == "better" and lost_share(rows[place]) > lost_share(rows[0]):
-                metric["verdict"] = "inconclusive"  # what is refused takes no time
         for row in rows[1:]:
-            verdicts = [row["metrics"][name]["verdict"] for name in JUDGED if name in row["metrics"]]
-            row["baseline"], row["verdict"] = False, "worse" if "worse" in verdicts else next(iter(verdicts), None)
+            self._withhold(rows[0], row)
+            verdicts = {metric["verdict"] for metric in row["metrics"].values()}
+            row["baseline"], row["verdict"] = False, next((one for one in _PRECEDENCE if one in verdicts), None)
+
+    def _withhold(self, base: Row, row: Row) -> None:
+        """The verdicts that unequal work could explain: what is refused or left unsaid takes no time."""
+        lost, longer = lost_share(row) - lost_share(base), _difference(base, row, "output_tokens") or 0.0
+        doubtful = {"better": lost > 0, "worse": lost < 0, "same": abs(lost) > self._threshold}
+        if is_unequal := abs(longer) > self._threshold / 2:
+            row["notes"].append(
+                f"Its replies were {math.exp(longer):.2f} times the baseline's length: only TTFT and TPOT are judged."
+            )
+        for name, metric in row["metrics"].items():
+            if metric["verdict"] and (doubtful.get(metric["verdict"]) or (is_unequal and name not in ("ttft", "tpot"))):
+                metric["verdict"] = "inconclusive"
+
+
+def _difference(base: Row, row: Row, name: str) -> float | None:
+    """The logarithm of the ratio."""
+    first, own = (figure(one["metrics"][name]) if name in one["metrics"] else None for one in (base, row))
+    return math.log(own / first) if first and own else None

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ from abreast.workflows.load.workload import Workload
 
 SATURATED = 0.9
 _STREAMS = 512  # for each process, to begin with
-_REFUSALS = ("HTTP 400", "HTTP 422")
+_REFUSALS = {"HTTP 400", "HTTP 422"}
+_BUSY = {"HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504"}
+_PAUSES = (0, 0.25, 0.5, 1)  # seconds before each try at a busy server
 
 
 class Server:
@@ -27,7 +30,9 @@ class Server:
         self.name, self.target, self._plan, self._timeout = name, target, plan, timeout
         self.facts: dict[str, Any] = {"label": name, "url": target.label, "endpoint": target.path.partition("?")[0]}
         self.notes: list[str] = []
-        self.dialect: Dialect | None = None
+        self.is_known = False  # whether the search for its dialect has ended
+        self._dialect: Dialect | None = None
+        self._untried = self._dialects()
         self.processes = 1
         self._has_usage = False
         self._reuses: bool | None = None
@@ -97,26 +102,36 @@ class Server:
 
     def warm_up(self, workload: Workload, watch: Watcher) -> None:
         """The first requests also find the way of asking that the server accepts, and that gets whole replies."""
-        if self.dialect and not self._plan.warmup:
-            return
-        accepted, count = None, max(1, self._plan.warmup)
-        for dialect in [self.dialect] if self.dialect else self._dialects():
-            if accepted and not (dialect.forcing and dialect.asks_for_usage):
-                break
-            order = self._order(dialect, workload.warm_up(count), 1, count)
-            tally = fleet.carry_out(order._replace(acknowledges_late=True), 1, watch)
+        count = max(1, self._plan.warmup)
+        if self.is_known and self._dialect and self._plan.warmup:
+            self._probe(self._dialect, workload.warm_up(count), count, watch)
+        while self._untried and not self.is_known:
+            tally = self._probe(self._untried[0], workload.warm_up(count), count, watch)
+            if not (tally.counts["completed"] or tally.failures.keys() & _REFUSALS):
+                return  # that says nothing of the dialect, so the search goes on before the next point
+            dialect = self._untried.pop(0)
+            if tally.counts["completed"]:
+                self.is_known = not tally.counts["short"]
+                if self.is_known or not self._dialect:
+                    self._adopt(dialect)
+                self._untried = [other for other in self._untried if other.forcing and other.asks_for_usage]
+        self.is_known = self._dialect is not None
+        if not self.is_known:
+            self._untried = self._dialects()
+
+    def _probe(self, dialect: Dialect, prompts: Prompts, count: int, watch: Watcher) -> Tally:
+        for pause in _PAUSES:
+            time.sleep(pause)
+            tally = fleet.carry_out(self._order(dialect, prompts, 1, count)._replace(acknowledges_late=True), 1, watch)
             self._reuses = tally.reuses
             if tally.counts["completed"]:
                 self._learn(tally)
-                is_whole = not tally.counts["short"]
-                accepted = dialect if is_whole or not accepted else accepted
-                if is_whole:
-                    break
-            elif not tally.failures.keys() <= set(_REFUSALS):
+            if tally.counts["completed"] or not tally.failures.keys() <= _BUSY:
                 break
-        if accepted:
-            self.dialect = accepted
-            self.facts["length_forced_by"] = accepted.forcing or "nothing"
+        return tally
+
+    def _adopt(self, dialect: Dialect) -> None:
+        self._dialect, self.facts["length_forced_by"] = dialect, dialect.forcing or "nothing"
 
     def _dialects(self) -> list[Dialect]:
         return [dialect for dialect in DIALECTS if self._plan.force_length or not dialect.forcing]
@@ -129,6 +144,20 @@ class Server:
         self._gap, self._latency = latencies["itl"]["p25"] if "itl" in latencies else 0.0, latencies["e2e"]["min"]
 
     def window(self, workload: Workload, load: Load, count: int | None, number: int, watch: Watcher) -> Tally:
+        """The warm-up's replies are too short to prove a dialect. If many stop early here, the others are tried."""
+        tally = self._window(self._dialect or self._untried[0], workload, load, count, number, watch)
+        while self._dialect and self._untried and tally.counts["completed"] and _stopped_share(tally) > 0.1:
+            dialect = self._untried.pop(0)
+            if not _stopped_share(self._probe(dialect, workload.warm_up(1, in_full=True), 1, watch)):
+                again = self._window(dialect, workload, load, count, number, watch)
+                if _stopped_share(again) < _stopped_share(tally):
+                    self._adopt(dialect)
+                    tally = again
+        return tally
+
+    def _window(
+        self, dialect: Dialect, workload: Workload, load: Load, count: int | None, number: int, watch: Watcher
+    ) -> Tally:
         """It starts over with more processes if one cannot keep up and there are cores to spare."""
         plan = self._plan
         count = len(workload.trace.seconds) if workload.trace else count
@@ -144,9 +173,7 @@ class Server:
                     f"A concurrency of {load.concurrency:,} is past the limit on open files. Raise `ulimit -n`."
                 )
         while True:
-            order = self._order(
-                self.dialect or self._dialects()[0], workload.prompts(count, number), load.concurrency, count
-            )
+            order = self._order(dialect, workload.prompts(count, number), load.concurrency, count)
             order = order._replace(
                 arrivals=workload.arrivals(load, number),
                 duration=plan.duration,
@@ -156,13 +183,18 @@ class Server:
             )
             strain = _Strain(watch, self.processes < most)
             tally = fleet.carry_out(order, self.processes, strain)
-            if workload.use(tally.counts["completed"] + tally.failures.total()):
+            if workload.use(tally.drawn):
                 self.notes.append(
-                    "The file's prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
+                    "The file's unused prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
                 )
             if not strain.is_too_much:
                 return tally
             self.processes = min(most, 2 * self.processes)
+
+
+def _stopped_share(tally: Tally) -> float:
+    """Of the replies, those that the model ended early; all, if there were none."""
+    return tally.counts["stopped"] / tally.counts["completed"] if tally.counts["completed"] else 1.0
 
 
 class _Strain:

@@ -1,8 +1,10 @@
 """Takes servers through a plan, point by point, and saves the run after each."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from abreast.engine.crew import OutOfTime, Progress
 from abreast.results import points
@@ -11,6 +13,8 @@ from abreast.serving import fleet
 from abreast.serving.driver import Tick, Watcher
 from abreast.serving.prompts import Lengths
 from abreast.serving.tally import Tally
+from abreast.serving.words import Vocabulary
+from abreast.worker.errors import UsageError
 from abreast.workflows.journal import Journal
 from abreast.workflows.load import searches
 from abreast.workflows.load.plan import Load, Plan
@@ -20,22 +24,23 @@ from abreast.workflows.load.workload import Workload
 
 _REQUESTS, _WINDOW_REQUESTS = 10, 3  # for each user, by default
 _UNSTABLE = 600.0  # seconds
+_CUT_SHORT = "The comparison was cut short."
 
 
 class Sweep:
     def __init__(self, plan: Plan, journal: Journal, points_in_all: int, earlier: Run | None) -> None:
         self._plan, self._journal, self._total = plan, journal, points_in_all
-        self._rows = {
-            (row["variant"], row["id"]): row for row in (earlier.rows if earlier else ()) if row["status"] == "ok"
-        }
-        self._capacities = list(earlier.capacities if earlier else ())
+        rows, self._capacities = _worth_keeping(earlier) if earlier else ([], [])
+        self._rows = {(row["variant"], row["id"]): row for row in rows}
+        self._earlier: dict[str, dict[str, Any]] = {side["label"]: side for side in earlier.sides} if earlier else {}
         self._servers: list[Server] = []
         self._done = 0
         self._deadline = journal.began + (journal.settings.max_time or math.inf)
 
     def save(self, ending: Ending) -> Run:
         notes = [*self._journal.heading.notes, *(note for server in self._servers for note in server.notes)]
-        sides = [dict(server.facts) for server in self._servers]
+        known = {server.name: self._earlier.get(server.name, {}) | server.facts for server in self._servers}
+        sides = list((self._earlier | known).values())
         fields = {"rows": list(self._rows.values()), "capacities": list(self._capacities), "sides": sides}
         return self._journal.save(ending, notes=list(dict.fromkeys(notes)), **fields)
 
@@ -46,45 +51,58 @@ class Sweep:
         if time.monotonic() > self._deadline:
             raise OutOfTime
 
+    def estimate(self, shape: Lengths, server: Server) -> Workload:
+        """The workload, as far as it is known without the server's tokenizer."""
+        return Workload(self._plan, shape, Vocabulary(), server.target.is_chat)
+
     def fail(self, servers: Sequence[Server], reason: str) -> None:
         """Every point that was to come."""
-        for server in servers:
-            for shape in self._plan.shapes:
-                for load in self._plan.loads:
-                    params = {"input_len": shape.input, "output_len": shape.output} | load.params
-                    row = new_row(
-                        points.point_name(params),
-                        {},
-                        params=params,
-                        status="failed",
-                        reason=reason,
-                        variant=server.name,
-                    )
-                    self._rows.setdefault((server.name, row["id"]), row)
+        for server, shape in itertools.product(servers, self._plan.shapes):
+            workload = self.estimate(shape, server)
+            for load in self._plan.loads:
+                params = workload.params | load.params
+                row = new_row(
+                    points.point_name(params), {}, params=params, status="failed", reason=reason, variant=server.name
+                )
+                if workload.is_from_file:
+                    row["estimated_lengths"] = True
+                self._rows.setdefault((server.name, row["id"]), row)
 
     def run(self, servers: Sequence[Server]) -> None:
         """Several servers take turns."""
+        for server in servers:
+            self._check_unchanged(server)
+        # A server that has run since before the sweep was resumed may have seen any of a file's prompts.
+        used = [None if self._earlier and "command" not in server.facts else 0 for server in servers]
         for shape in self._plan.shapes:
-            workloads = [self._workload(server, shape) for server in servers]
+            workloads = [
+                Workload(self._plan, shape, server.vocabulary, server.target.is_chat, own)
+                for server, own in zip(servers, used, strict=True)
+            ]
             is_warm = False
             for load in self._plan.loads:
                 name = points.point_name(workloads[0].params | load.params)
                 if self._plan.find_capacity or not all((server.name, name) in self._rows for server in servers):
-                    for server, workload in zip(servers, workloads, strict=True) if not is_warm else ():
-                        server.warm_up(workload, self._watcher("warming up"))
+                    for server, workload in zip(servers, workloads, strict=True):
+                        if not (is_warm and server.is_known):
+                            server.warm_up(workload, self._watcher("warming up"))
                     is_warm = True
                     self._measure(servers, workloads, load)
                 self._done += 1
+            used = [workload.used for workload in workloads]
 
-    def _workload(self, server: Server, shape: Lengths) -> Workload:
-        return Workload(self._plan, shape, server.vocabulary, server.target.is_chat)
+    def _check_unchanged(self, server: Server) -> None:
+        before = self._earlier.get(server.name, {})
+        for fact in ("model", "software", "context", "tokenizer") if "model" in before else ():
+            if (old := before.get(fact, "unknown")) != (new := server.facts.get(fact, "unknown")):
+                raise UsageError(f"Cannot resume: the server's {fact} was {old}, and is now {new}. Leave out --resume.")
 
     def _measure(self, servers: Sequence[Server], workloads: Sequence[Workload], load: Load) -> None:
         if self._plan.find_capacity:
             for server, workload in zip(servers, workloads, strict=True):
                 self._find_capacity(server, workload, load)
         elif len(servers) > 1:
-            self._record(self._duel(servers, workloads, load))
+            self._duel(servers, workloads, load)
         else:
             self._record([self._point(servers[0], workloads[0], load, self._plan.number(load, _REQUESTS))])
 
@@ -106,43 +124,52 @@ class Sweep:
         return watch
 
     def _point(self, server: Server, workload: Workload, load: Load, count: int | None) -> Row:
-        plan, ticks, stable = self._plan, [], []
-        show, end = self._watcher(_doing(workload, load), count), time.monotonic() + (plan.duration or _UNSTABLE)
+        plan, show = self._plan, self._watcher(_doing(workload, load), count)
+        stable: list[bool] = []
+        ticks: list[Tick] = []
 
         def watch(tick: Tick) -> str | None:
             show(tick)
             if not plan.until_stable:
                 return None
+            if ticks and tick.seconds < ticks[-1].seconds:  # the window has started over
+                ticks.clear()
+                stable.clear()
             ticks.append(tick)
             stable.append(searches.is_stable(ticks, max(load.concurrency or 0, 5), self._journal.settings.threshold))
             is_hopeless = tick.failed > 100 and not tick.completed
-            return "stop" if stable[-1] or is_hopeless or time.monotonic() > end else None
+            return "stop" if stable[-1] or is_hopeless or tick.seconds > (plan.duration or _UNSTABLE) else None
 
         row = row_of(plan, server, workload, load, server.window(workload, load, count, 0, watch))
         if plan.until_stable and not any(stable) and row["status"] == "ok":
             row["notes"].append("Its figures had not become stable when it ended.")
         return row
 
-    def _duel(self, servers: Sequence[Server], workloads: Sequence[Workload], load: Load) -> list[Row]:
+    def _duel(self, servers: Sequence[Server], workloads: Sequence[Workload], load: Load) -> None:
+        """If it is cut short, the rounds that every server finished are kept."""
         plan, settings = self._plan, self._journal.settings
         duel = searches.Duel(len(servers), settings.threshold, self._total, settings.max_pairs)
         sides, pooled = list(zip(servers, workloads, strict=True)), [Tally() for _ in servers]
         count = plan.number(load, _WINDOW_REQUESTS)
-        while not duel.rounds or duel.needs_more:
-            rows = {}
-            for place, (server, workload) in list(enumerate(sides))[:: -1 if duel.rounds % 2 else 1]:
-                watch = self._watcher(f"{_doing(workload, load)}, window {duel.rounds + 1} of {server.name}", count)
-                tally = server.window(workload, load, count, duel.rounds, watch)
-                rows[place] = row_of(plan, server, workload, load, tally)
-                pooled[place].merge(tally, at_once=False)
-            duel.add([rows[place] for place in sorted(rows)])
-            self.check_time()
-        whole = [row_of(plan, *side, load, tally) for side, tally in zip(sides, pooled, strict=True)]
-        for row in whole:  # servers with other tokenizers see other lengths in one file
-            row["id"] = row["case"] = row["comparison"] = whole[0]["id"]
-            row["params"] = whole[0]["params"]
-        duel.judge(whole)
-        return whole
+        try:
+            while not duel.rounds or duel.needs_more:
+                self.check_time()
+                tallies = {}
+                for place, (server, workload) in list(enumerate(sides))[:: -1 if duel.rounds % 2 else 1]:
+                    watch = self._watcher(f"{_doing(workload, load)}, window {duel.rounds + 1} of {server.name}", count)
+                    tallies[place] = server.window(workload, load, count, duel.rounds, watch)
+                duel.add([row_of(plan, *side, load, tallies[place]) for place, side in enumerate(sides)])
+                for place, tally in tallies.items():
+                    pooled[place].merge(tally, at_once=False)
+        finally:
+            if duel.rounds:
+                whole = [row_of(plan, *side, load, tally) for side, tally in zip(sides, pooled, strict=True)]
+                for row in whole:  # servers with other tokenizers see other lengths in one file
+                    row["id"] = row["case"] = row["comparison"] = whole[0]["id"]
+                    row["params"] = whole[0]["params"]
+                whole[-1]["notes"] += [_CUT_SHORT] * duel.needs_more
+                duel.judge(whole)
+                self._record(whole)
 
     def _find_capacity(self, server: Server, workload: Workload, start: Load) -> None:
         def holds(load: Load, is_confirming: bool) -> bool | None:
@@ -166,6 +193,25 @@ class Sweep:
                     variant=server.name, block=block, id=point, concurrency=concurrency, rate=rate, is_limit=is_limit
                 )
             )
+
+
+def _worth_keeping(earlier: Run) -> tuple[list[Row], list[Capacity]]:
+    """The points without a failure, unless they were compared with one, and the capacities that rest on no other."""
+
+    def key(row: Row) -> tuple[str, str]:
+        return "" if earlier.side_by_side else row["variant"], row["id"]
+
+    spoilt = {
+        key(row) for row in earlier.rows if row["status"] != "ok" or row.get("failures") or _CUT_SHORT in row["notes"]
+    }
+    capacities = [
+        found
+        for found in earlier.capacities
+        if not any(
+            name in ("", found["variant"]) and point.startswith(f"{found['block'][:-1]},") for name, point in spoilt
+        )
+    ]
+    return [row for row in earlier.rows if key(row) not in spoilt], capacities
 
 
 def _doing(workload: Workload, load: Load) -> str:

@@ -16,11 +16,14 @@ _MOST_CONVERSATIONS = 20_000
 
 
 class Workload:
-    def __init__(self, plan: Plan, lengths: Lengths, vocabulary: Vocabulary, is_chat: bool) -> None:
+    def __init__(
+        self, plan: Plan, lengths: Lengths, vocabulary: Vocabulary, is_chat: bool, used: int | None = 0
+    ) -> None:
+        """`used` is how many of a file's conversations the server has been sent; None if it may be all."""
         self._plan, self._vocabulary, self.lengths = plan, vocabulary, lengths
         self.trace = datasets.trace(plan.trace) if plan.trace else None
         self._conversations: list[list[prompts.Turn]] = []
-        self._used = 0
+        self._longest = lengths.output
         self.params: dict[str, Any] = {"input_len": lengths.input, "output_len": lengths.output}
         self.params |= {"prefix_len": lengths.shared} if lengths.shared else {}
         if plan.trace and self.trace:
@@ -39,26 +42,28 @@ class Workload:
                 [turn.input_len for turn in turns], [turn.output_len for turn in turns], prompts=plan.prompts.name
             )
         self.is_from_file = bool(plan.trace or plan.prompts)
+        self.used = len(self._conversations) if used is None else used
 
     def _describe(self, inputs: Any, outputs: Any, **source: str) -> None:
         self.params = {"input_len": round(np.mean(inputs)), "output_len": round(np.mean(outputs)), **source}
-        self.lengths = Lengths(32, 16)  # for warming up
+        self.lengths, self._longest = Lengths(32, 16), int(np.max(outputs))  # for warming up
 
     def prompts(self, count: int | None, window: int) -> Prompts:
         if self.trace:
             return prompts.replayed(self._vocabulary, self.trace)
         if self._conversations:
-            return prompts.recorded(self._vocabulary, self._conversations, self._used, not self._plan.reuse_prompts)
+            return prompts.recorded(self._vocabulary, self._conversations, self.used, not self._plan.reuse_prompts)
         return prompts.random(self._vocabulary, self.lengths, count, (self._plan.seed, window))
 
-    def use(self, requests: int) -> bool:
+    def use(self, conversations: int) -> bool:
         """Returns whether the file's prompts have come round again."""
-        self._used += requests
-        return 0 < sum(map(len, self._conversations)) < self._used and not self._plan.reuse_prompts
+        self.used += conversations
+        return 0 < len(self._conversations) < self.used and not self._plan.reuse_prompts
 
-    def warm_up(self, count: int) -> Prompts:
-        """Like the real ones, but with replies that do not take long."""
-        return prompts.random(self._vocabulary, self.lengths._replace(output=min(self.lengths.output, 64)), count, (0,))
+    def warm_up(self, count: int, in_full: bool = False) -> Prompts:
+        """Like the real ones, but with replies that do not take long, unless they are wanted `in_full`."""
+        output = self._longest if in_full else min(self.lengths.output, 64)
+        return prompts.random(self._vocabulary, self.lengths._replace(output=output), count, (0,))
 
     def arrivals(self, load: Load, window: int) -> Callable[[], Iterator[float]] | None:
         if trace := self.trace:
