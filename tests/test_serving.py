@@ -273,3 +273,11 @@ def test_a_bad_file_of_prompts_says_what_is_wrong(text, message):
     Path("a.txt").write_text(text)
     with pytest.raises(abreast.UsageError, match=message):
         datasets.conversations(Path("a.txt"), Vocabulary(), None, True, 10)
+
+
+def test_sharegpts_speakers_in_any_case():
+    Path("a.json").write_text(
+        '[{"conversations": [{"from": "System", "value": null}, {"from": " Human", "value": "a"}]}]'
+    )
+    [[turn]] = datasets.conversations(Path("a.json"), Vocabulary(), None, True, 10)
+    assert turn.content == [{"role": "system", "content": ""}, {"role": "user", "content": "a"}]

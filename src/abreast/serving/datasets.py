@@ -197,17 +197,17 @@ def _messages(given: Any, system: Any, where: str) -> list[dict[str, Any]]:
         isinstance(one, dict) and ("role" in one or "from" in one) for one in given
     ):
         raise UsageError(f"{where}: each message needs a `role` and `content`, or a `from` and `value`.")
-    messages = [
-        one
-        if "role" in one
-        else {"role": _ROLES.get(str(one["from"]), one["from"]), "content": str(one.get("value", ""))}
-        for one in given
-    ]
+    messages = [one if "role" in one else _from_sharegpt(one) for one in given]
     if system and not any(one["role"] == "system" and one.get("content") == system for one in messages):
         messages.insert(0, {"role": "system", "content": system})
     if not all(isinstance(one.get("content"), str | list | None) for one in messages):
         raise UsageError(f"{where}: a message's `content` must be text, or a list of parts.")
     return messages
+
+
+def _from_sharegpt(message: Record) -> dict[str, Any]:
+    speaker, value = str(message["from"]).strip().lower(), message.get("value")
+    return {"role": _ROLES.get(speaker, speaker), "content": "" if value is None else str(value)}
 
 
 def _turns(messages: list[dict[str, Any]], vocabulary: Vocabulary, asked: int | None, each: bool) -> Iterator[Turn]:
