@@ -9,6 +9,7 @@ from helpers import cli, write
 from models import NETS, by_variant, doubler, outcomes, python
 
 import abreast
+from abreast.worker.models import onnx_files
 
 
 @pytest.fixture(autouse=True)
@@ -172,3 +173,146 @@ def test_the_built_in_suite():
         ("builtin:models::neumf[test=eval", "recommendation", "ok"),
         ("builtin:models::neumf[test=train", "recommendation", "ok"),
     ]
+
+
+ODD = """
+    import torch
+    from torch import nn
+
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 4), nn.Linear(8, 4)
+
+        def forward(self, a, b):
+            return {"left": self.first(a), "right": self.second(b / 100)}
+
+    class Swapped(Pair):
+        def forward(self, b, a):
+            return dict(reversed(super().forward(a, b).items()))
+
+    class Unused(Pair):
+        def forward(self, a, b):
+            return self.second(b)
+
+    class Box:
+        def __init__(self, value):
+            self._value, self.itself, self.size = value, self, value.shape[0]
+
+    class Boxed(Pair):
+        def forward(self, a, b):
+            return self.first(a), Box(self.second(b))
+
+    class Steps(nn.Module):
+        def forward(self, x, steps=1):
+            assert steps == 50
+            return x * steps
+
+    def steps():
+        return Steps(), {"steps": 50, "x": torch.ones(2, 8)}
+
+    class Scaling(nn.Module):
+        def forward(self, x):
+            assert x.abs().max() > 0.1
+            x /= 255
+            return x
+
+    class Blank(nn.Module):
+        def forward(self, x):
+            return x, x * torch.nan
+
+    class Recurrent(nn.Module):
+        def __init__(self, kind=nn.LSTM):
+            super().__init__()
+            self.body, self.head = kind(8, 32, batch_first=True), nn.Linear(32, 2)
+
+        def forward(self, x):
+            return self.head(self.body(x)[0][:, -1])
+
+    def plain():
+        return Recurrent(nn.RNN)
+
+    def double():
+        return nn.Linear(8, 4).double()
+"""
+
+
+@pytest.fixture
+def odd():
+    write(".", {"odd.py": ODD})
+    np.savez("x.npz", x=np.random.default_rng(0).normal(size=(6, 8)))
+
+
+def test_a_file_whose_code_changes_is_built_again():
+    python("import torch\nfor name in ('ReLU', 'Tanh'): torch.jit.script(getattr(torch.nn, name)()).save(name)")
+    for name in ("ReLU", "Tanh"):
+        Path("net.pt").write_bytes(Path(name).read_bytes())
+        run = smoke("net.pt", inputs="(1,4)", backend="torchscript", reference="ReLU")
+        assert (run.rows[0]["runtime"]["cached"], run.rows[0]["outputs"] == "match") == (False, name == "ReLU")
+
+
+def test_an_output_that_is_all_nan_checks_nothing(odd):
+    [row] = smoke("odd.py:Blank", inputs="(1,4)", backend="eager").rows
+    assert (row["outputs"], "output 1 is all NaN" in row["outputs_reason"]) == ("unchecked", True)
+
+
+def test_given_inputs_take_the_places_of_the_examples(odd):
+    for inputs in ("x.npz", "(3,8)"):
+        assert outcomes(smoke("odd.py:steps", inputs=inputs, backend="eager")) == {"eager/fp32": "match"}
+    with pytest.raises(abreast.UsageError, match="other arguments would be lost"):
+        smoke("odd.py:steps", inputs="(3,8);(3,8)")
+
+
+def test_a_tensor_inside_an_object_is_an_output(odd):
+    run = smoke(
+        "odd.py:Boxed", inputs="(2,8);(2,8)", backend="onnxruntime,torchscript", device="cpu", save_artifacts="out"
+    )
+    assert set(outcomes(run).values()) == {"match"}, run
+    [saved] = Path("out").glob("*/*/model.onnx")
+    assert len(onnx_files.ports(saved).outputs) == 2
+
+
+def test_an_overwritten_input_is_put_back_before_each_call(odd):
+    [row] = abreast.model("odd.py:Scaling", inputs="x.npz", backend="eager").rows
+    assert (row["status"], row["outputs"], "time" in row["metrics"]) == ("ok", "match", True), row["reason"]
+
+
+def test_inputs_and_outputs_are_paired_by_name(odd):
+    python("""
+        import odd, torch
+        torch.manual_seed(0)
+        names = {"input_names": ["b", "a"], "output_names": ["right", "left"]}
+        torch.onnx.export(odd.Swapped(), (torch.ones(2, 8), torch.ones(2, 8)), "swapped.onnx", **names, dynamo=False)
+    """)
+    draw = np.random.default_rng(0).normal
+    np.savez("ab.npz", a=draw(size=(64, 8)), b=100 * draw(size=(64, 8)))
+    options = {"backend": "onnxruntime", "device": "cpu", "inputs": "ab.npz", "batch_size": 2}
+    assert smoke("swapped.onnx", reference="odd.py:Pair", **options).rows[0]["outputs"] == "match"
+    run = smoke("odd.py:Pair", onnx="swapped.onnx", precision="fp32,int8", calibration="ab.npz", **options)
+    assert set(outcomes(run).values()) == {"match"}, run
+
+
+def test_int8_covers_recurrent_layers_or_is_unsupported(odd):
+    options = {"inputs": "(2,5,8)", "precision": "int8", "device": "cpu", "tolerance": 0.5}
+    assert outcomes(smoke("odd.py:plain", backend="eager", **options)) == {"eager/int8": "unsupported"}
+    run = smoke("odd.py:Recurrent", backend="eager,onnxruntime,openvino", **options)
+    assert list(outcomes(run).values()) == ["match", "match", "unsupported"], run
+
+
+def test_a_models_own_precision(odd):
+    python("""
+        import torch
+        torch.export.save(torch.export.export(torch.nn.Linear(8, 4).half(), (torch.ones(2, 8).half(),)), "half.pt2")
+    """)
+    np.save("x.npy", np.ones((6, 8)))
+    run = smoke("half.pt2", inputs="x.npy", backend="eager", precision="fp32,fp16")
+    assert outcomes(run) == {"eager/fp32": "unsupported", "eager/fp16": "match"}, run
+    assert "is in fp64" in smoke("odd.py:double", inputs="(1,8)", backend="eager").rows[0]["notes"][0]
+
+
+def test_an_unused_input_and_a_bad_row_stop_nothing(odd):
+    python("import odd, torch; torch.jit.script(odd.Unused()).save('unused.pt')")
+    run = smoke("unused.pt", inputs="(2,3);(2,8)", backend="onnxruntime,openvino", device="cpu")
+    assert set(outcomes(run).values()) == {"match"}, run
+    run = smoke("odd.py:steps", backend="compile:nothing,eager")
+    assert list(outcomes(run).values()) == ["failed", "match"]

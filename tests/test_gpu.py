@@ -10,12 +10,14 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 from helpers import write
-from models import NETS, by_variant, outcomes
+from models import NETS, by_variant, doubler, outcomes
 from pytest import approx
 
 import abreast
 from abreast.engine import gpus
 from abreast.worker import gpu, waiting
+from abreast.worker.backends import torch_tensorrt
+from abreast.worker.errors import AbreastError
 from abreast.worker.protocol import Meter
 
 needs_gpu = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="There is no NVIDIA GPU.")
@@ -100,6 +102,21 @@ def test_nvml_gives_this_processs_memory_and_this_cards_throttling(monkeypatch):
     reasons = pynvml.nvmlClocksEventReasonSwThermalSlowdown | pynvml.nvmlClocksEventReasonGpuIdle
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda _: reasons)
     assert (gpus.memory_of(7), gpus.memory_of(9), gpus.clock("GPU-b")) == (100, None, (1400, {"heat"}))
+
+
+def test_torch_tensorrt_must_make_an_engine():
+    split = SimpleNamespace(named_children=lambda: [("_run_on_acc_0", None), ("_run_on_gpu_1", None)])
+    whole = SimpleNamespace(named_children=list)
+    assert torch_tensorrt._parts([split, whole]) == (1, 2)
+    with pytest.raises(AbreastError, match="no part"):
+        torch_tensorrt._left(*torch_tensorrt._parts([whole]))
+
+
+def test_a_graph_is_not_captured_in_a_graph():
+    run = abreast.model(
+        doubler(), backend="cudagraph,compile:reduce-overhead", device="cuda", timer="graph", smoke=True
+    )
+    assert [(row["status"], "--timer events" in row["reason"]) for row in run.rows] == [("unsupported", True)] * 2
 
 
 def test_warm_and_cold_timings_are_not_compared():

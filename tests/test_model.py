@@ -17,6 +17,8 @@ from pytest import approx
 import abreast
 from abreast.results.accuracy import accuracy
 from abreast.worker import tensors
+from abreast.worker.models import samples
+from abreast.worker.models.spec import Input
 from abreast.workflows.models import config
 from abreast.workflows.models.matrix import matrix
 
@@ -123,6 +125,7 @@ def test_a_config_of_several_models(model):
         ("model: gone.onnx", "There is no model gone.onnx"),
         ("model: !!python/object/apply:print [1]", "could not determine a constructor"),
         ("model: {filename: a.pt}\ninput: {input0: [1], num_input: 1}", "Did you mean 'num_inputs'"),
+        ("model: hf:a\ninput: x.npz", "Did you mean 'inputs'"),
         ("backend: eager", "Give either"),
         ("", "must be a table"),
         ("[" * 5000, "nested too deeply"),
@@ -207,3 +210,28 @@ def test_the_error_is_relative_to_each_output(scale, error):
 def test_what_has_no_error_to_speak_of_is_wrong(actual):
     metrics, fault = judged([np.ones(3)], actual, 0.5)
     assert (metrics, bool(fault)) == ({}, True)
+
+
+def test_whole_numbers_of_a_lossy_row_are_judged_by_the_share_that_differ():
+    sides = [[[tensors.pack(np.arange(100).clip(least))]] for least in (0, 4)]
+    metrics, fault = accuracy(*sides, 0.05, False, is_lossy=True)
+    assert (metrics["relative_error"]["value"], fault) == (0.04, None)
+    assert accuracy(*sides, 0.03, False, is_lossy=True).fault and accuracy(*sides, 0.05, False).fault
+
+
+def test_random_inputs_keep_their_shapes_and_hide_nothing():
+    inputs = [Input("query", "float32", (1, 4)), Input("pad_mask", "bool", (8, 4))]
+    query, mask = next(samples._random(inputs, None, 128).batches())
+    assert (query.shape, mask.shape, mask.all()) == ((1, 4), (8, 4), False)
+
+
+def test_a_files_fixed_batch_size_is_the_default(model):
+    np.savez("x.npz", x=np.ones((6, 1000)))
+    [row] = abreast.model(doubler("two.onnx", batch=2), backend="right", inputs="x.npz", smoke=True).rows
+    assert (row["case"], row["outputs"]) == ("two.onnx[batch_size=2]", "match")
+
+
+def test_a_config_says_where_artifacts_go():
+    write(".", {"sub/a.yml": f"model: ../{doubler()}\nbackend: onnxruntime\nsave_artifacts: out\nsmoke: true"})
+    abreast.run("sub/a.yml")
+    assert list(Path("sub/out").glob("*/*/double.onnx"))

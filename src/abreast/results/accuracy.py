@@ -22,10 +22,16 @@ class Accuracy(NamedTuple):
     fault: str | None
 
 
-def accuracy(expected: Batches, actual: Batches, tolerance: float, is_classifier: bool) -> Accuracy:
-    """Each output is judged by itself, so that a large one cannot hide a small one's error."""
+def accuracy(
+    expected: Batches, actual: Batches, tolerance: float, is_classifier: bool, is_lossy: bool = False
+) -> Accuracy:
+    """Each output is judged by itself, so that a large one cannot hide a small one's error.
+
+    The error of whole numbers is the share that differ, and only a lossy precision may have any.
+    """
     if (wanted := len(expected[0])) != (count := len(actual[0])):
         return Accuracy({}, f"{count} outputs, expected {wanted}")
+    floats = [place for place in range(wanted) if expected[0][place].dtype in RTOL]
     faults: list[Difference] = []
     for right, own in zip(expected, actual, strict=True):
         names = ["output"] if wanted == 1 else [f"output {place}" for place in range(wanted)]
@@ -33,13 +39,13 @@ def accuracy(expected: Batches, actual: Batches, tolerance: float, is_classifier
         faults += differences(sides[0], sides[1], Tolerance(_ELEMENT * tolerance, None, False))
     if any(a.shape != b.shape for pair in zip(expected, actual, strict=True) for a, b in zip(*pair, strict=True)):
         return Accuracy({}, str(next(fault for fault in faults if fault.structural)))
-    errors = [
-        _errors([batch[place] for batch in expected], [batch[place] for batch in actual])
-        for place in range(wanted)
-        if expected[0][place].dtype in RTOL
-    ]
-    largest, relative = map(max, zip(*errors, (0.0, 0.0), strict=True))
-    figures = {"max_error": largest, "relative_error": relative} if errors else {}
+    if is_lossy:
+        faults = [fault for fault in faults if names.index(fault.path) in floats]
+    pairs = [([batch[place] for batch in expected], [batch[place] for batch in actual]) for place in range(wanted)]
+    errors = [_errors(*pairs[place]) for place in floats]
+    shares = [_share(*pair) for place, pair in enumerate(pairs) if place not in floats]
+    relative = max([*(error for _, error in errors), *shares], default=0.0)
+    figures = ({"max_error": max(errors)[0]} if errors else {}) | {"relative_error": relative}
     metrics = {name: new_metric("unit", value=value) for name, value in figures.items() if math.isfinite(value)}
     if is_classifier:
         picks = [
@@ -51,6 +57,12 @@ def accuracy(expected: Batches, actual: Batches, tolerance: float, is_classifier
     if tolerance < relative < math.inf:
         return Accuracy(metrics, f"The relative error is {relative:.2g}, and the tolerance {tolerance:g}.")
     return Accuracy(metrics, str(faults[0]) if faults else None)
+
+
+def _share(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> float:
+    """Of the elements that differ."""
+    right, own = (np.concatenate(list(map(decode, side))) for side in (expected, actual))
+    return float(np.mean(right != own)) if right.size else 0.0
 
 
 def _errors(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> tuple[float, float]:

@@ -35,6 +35,8 @@ class Session(NamedTuple):
     """From that call's result to numpy arrays, in the order of the model's outputs."""
     read_back: Callable[[Any], dict[str, Any]] = lambda _: {}
     """From a result to what the runtime says that it used: `device`, `provider`, `precision` and `threads`."""
+    restore: Callable[[], object] | None = None
+    """Puts back the inputs that were last bound, in a runtime where a model can overwrite them."""
 
 
 class Backend(Protocol):

@@ -36,10 +36,10 @@ def load(model: Model) -> Session:
 
     if model.mode and model.mode not in (modes := torch._inductor.list_mode_options()):
         raise UsageError(f"torch.compile has no mode {model.mode!r}. {suggest(model.mode, modes)}")
-    return compiled(model, "inductor", mode=model.mode or None)
+    return compiled(model, "inductor", backend="inductor", mode=model.mode or None)
 
 
-def compiled(model: Model, backend: str, **options: Any) -> Session:
+def compiled(model: Model, provider: str, **options: Any) -> Session:
     """Its row says what was left to run eagerly."""
     import torch
     from torch._dynamo.utils import counters
@@ -49,7 +49,7 @@ def compiled(model: Model, backend: str, **options: Any) -> Session:
     counters.clear()
     torch._dynamo.config.suppress_errors = False
     logging.getLogger("torch._dynamo").addHandler(warnings := _Warnings())
-    session = network.session(torch.compile(network.module, backend=backend, dynamic=False, **options), backend)
+    session = network.session(torch.compile(network.module, dynamic=False, **options), provider)
 
     def read_back(result: Any) -> dict[str, Any]:
         if not (graphs := counters["stats"]["unique_graphs"]):

@@ -17,6 +17,9 @@ def load(model: Model) -> Session:
     eager = network.session(network.module, "CUDA graph")
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
-        return gpu.captured(eager.bind(arrays))
+        replay = gpu.captured(eager.bind(arrays))
+        if eager.restore:  # capturing has called it
+            eager.restore()
+        return replay
 
     return eager._replace(bind=bind)

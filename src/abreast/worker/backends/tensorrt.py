@@ -55,7 +55,7 @@ def build(model: Model) -> list[Path]:
     return [model.own_artifact("tensorrt", make, str(source)) / "model.plan"]
 
 
-def _engine(path: str | Path) -> tuple[Any, list[Input], list[Input]]:
+def open_engine(path: str | Path) -> tuple[Any, list[Input], list[Input]]:
     if (engine := _runtime()[1].deserialize_cuda_engine(Path(path).read_bytes())) is None:
         raise Unsupported("TensorRT cannot open the engine, which may be for another version or GPU.")
     ports: dict[str, list[Input]] = {"INPUT": [], "OUTPUT": []}
@@ -66,10 +66,6 @@ def _engine(path: str | Path) -> tuple[Any, list[Input], list[Input]]:
     return engine, ports["INPUT"], ports["OUTPUT"]
 
 
-def inputs(path: str) -> tuple[Input, ...]:
-    return tuple(_engine(path)[1])
-
-
 def load(model: Model) -> Session:
     import torch
 
@@ -77,7 +73,7 @@ def load(model: Model) -> Session:
 
     torch_models.configure(model.device, model.precision, model.threads)
     torch.cuda.set_stream(torch.cuda.Stream())  # on the default one, TensorRT adds waits of its own
-    engine, given, made = _engine(model.files[0])
+    engine, given, made = open_engine(model.files[0])
     context = engine.create_execution_context()
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:

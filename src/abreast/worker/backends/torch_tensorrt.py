@@ -1,9 +1,12 @@
 """Torch-TensorRT: ahead of time, through `torch.compile` with `:compile`, or from TorchScript with `:ts`."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from abreast.worker.backends import Session
+from abreast.worker.backends.compile import compiled
 from abreast.worker.errors import AbreastError, UsageError
 from abreast.worker.models.model import Model
 
@@ -21,6 +24,21 @@ def _is_script(model: Model) -> bool:
     return model.mode == "ts" or model.kind == "torchscript"
 
 
+def _parts(graphs: Sequence[Any]) -> tuple[int, int]:
+    """How many run on TensorRT, and how many on torch. A graph that was not worth splitting is one of the latter."""
+    names = [[name for name, _ in getattr(graph, "named_children", list)()] for graph in graphs]
+    engines = [sum("_run_on_acc" in name for name in own) for own in names]
+    others = [sum("_run_on_gpu" in name for name in own) for own in names]
+    return sum(engines), sum(left if count else 1 for count, left in zip(engines, others, strict=True))
+
+
+def _left(engines: int, others: int) -> str:
+    """A note on what is left to torch, which must not be everything."""
+    if not engines:
+        raise AbreastError("Torch-TensorRT gave no part of the model to TensorRT.")
+    return f"Not all of it runs on TensorRT: {others} of its parts run on torch." if others else ""
+
+
 def build(model: Model) -> list[Path]:
     if model.mode not in ("", "ts", "compile"):
         raise UsageError(f"torch-tensorrt has no mode {model.mode!r}. Choose from: compile, ts.")
@@ -33,25 +51,29 @@ def build(model: Model) -> list[Path]:
         network = model.network()
         flat, example = network.flat(), network.tensors(model.inputs)
         if _is_script(model):
-            settings = {"disable_tf32": model.precision != "tf32", "truncate_long_and_double": True}
-            traced = torch.jit.trace(flat, example, check_trace=False)
             made = torch_tensorrt.ts.compile(
-                traced, inputs=list(example), enabled_precisions={network.dtype}, **settings
+                torch.jit.trace(flat, example, check_trace=False),
+                inputs=list(example),
+                device=torch_tensorrt.Device(gpu_id=torch.cuda.current_device()),  # its default is fixed at import
+                enabled_precisions={network.dtype},
+                truncate_long_and_double=True,
+                **{key: _settings(model)[key] for key in ("disable_tf32", "min_block_size")},
             )
+            graph = str(made.inlined_graph)
+            left = _left(graph.count("tensorrt::execute_engine"), len(re.findall(r"aten::(?!to\(|__)", graph)))
             torch.jit.save(made, folder / name)
-            return
-        made = torch_tensorrt.dynamo.compile(torch.export.export(flat, example), arg_inputs=example, **_settings(model))
-        parts = [part for part, _ in made.named_children()]
-        if not any("_run_on_acc" in part for part in parts):
-            raise AbreastError("Torch-TensorRT gave no part of the model to TensorRT.")
-        (folder / "left").write_text(str(sum("_run_on_gpu" in part for part in parts)))
-        torch_tensorrt.save(made, str(folder / name), arg_inputs=example)
+        else:
+            made = torch_tensorrt.dynamo.compile(
+                torch.export.export(flat, example), arg_inputs=example, **_settings(model)
+            )
+            left = _left(*_parts([made]))
+            torch_tensorrt.save(made, str(folder / name), arg_inputs=example)
+        (folder / "left").write_text(left)
 
     if model.mode == "compile":
         return []
     folder = model.own_artifact("torch-tensorrt", make)
-    if (folder / "left").exists() and (left := int((folder / "left").read_text())):
-        model.notes.append(f"Not all of it runs on TensorRT: {left} of its parts run on torch.")
+    model.notes += (folder / "left").read_text().splitlines()
     return [folder / name]
 
 
@@ -59,11 +81,27 @@ def load(model: Model) -> Session:
     import torch
     import torch_tensorrt  # noqa: F401  It registers its operators and its backend.
 
-    from abreast.worker.backends.compile import compiled
     from abreast.worker.models import torch_models
 
     if model.mode == "compile":
-        return compiled(model, "torch_tensorrt", options=_settings(model) | {"pass_through_build_failures": True})
+        return _just_in_time(model, torch._dynamo.lookup_backend("torch_tensorrt"))
     torch_models.configure(model.device, model.precision, model.threads)
     module = torch.jit.load(model.files[0]) if _is_script(model) else torch.export.load(model.files[0]).module()
     return torch_models.flat_session(module, "Torch-TensorRT", model.device, model.precision)
+
+
+def _just_in_time(model: Model, convert: Any) -> Session:
+    graphs: list[Any] = []
+
+    def backend(graph: Any, inputs: Sequence[Any]) -> Any:
+        graphs.append(convert(graph, inputs, options=_settings(model) | {"pass_through_build_failures": True}))
+        return graphs[-1]
+
+    session = compiled(model, "torch_tensorrt", backend=backend)
+
+    def read_back(result: Any) -> dict[str, Any]:
+        facts = session.read_back(result)
+        model.notes += _left(*_parts(graphs)).splitlines()
+        return facts
+
+    return session._replace(read_back=read_back)

@@ -53,9 +53,12 @@ class Model:
             raise UsageError(
                 "The model has other weights each time that it is made. Load them, or seed their generator."
             )
-        if self.kind == "pt2" and precision not in ("fp32", "tf32"):
-            raise Unsupported("An exported program keeps the precision that it was exported in.")
-        return torch_models.Network(loaded, problem.keywords, device, precision)
+        if self.kind == "pt2":
+            own = torch_models.own_precision(loaded)
+            if precision not in ([own] if own in torch_models.DTYPES else ["fp32", "tf32"]):
+                raise Unsupported(f"An exported program keeps the precision that it was exported in, {own}.")
+        cast = self.kind != "pt2" or precision not in torch_models.DTYPES
+        return torch_models.Network(loaded, problem.keywords, device, precision, cast)
 
     def onnx(self, precision: str | None = None, static: bool = False, quantiser: str = "static") -> list[Path]:
         """The ONNX file, followed by those that hold its weights."""

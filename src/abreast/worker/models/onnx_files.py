@@ -3,12 +3,13 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abreast.worker.errors import Unsupported, UsageError, describe, require
-from abreast.worker.models.spec import TORCH_KINDS, Input
+from abreast.worker.models.spec import TORCH_KINDS, Input, Ports, by_name
 
 if TYPE_CHECKING:
     from abreast.worker.models.model import Model
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 NAME = "model.onnx"
 HEAVY = ("Conv", "MatMul", "Gemm")
 """In the names of the operators whose precision is a model's."""
+_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def _graph(path: str | Path, weights: bool = False) -> Any:
@@ -46,6 +48,11 @@ def inputs(path: str | Path) -> tuple[Input, ...]:
         )
         for value in fed
     )
+
+
+def ports(path: str | Path) -> Ports:
+    graph = _graph(path).graph
+    return Ports(*(tuple(value.name for value in values) for values in (_fed(graph), graph.output)))
 
 
 def files(path: str | Path) -> list[Path]:
@@ -91,9 +98,9 @@ def at(model: "Model", wanted: str, static: bool = False, quantiser: str = "stat
         exported = "fp32" if wanted == "int8" else wanted
         path = model.artifact("onnx", lambda folder: _export(model, exported, folder), exported) / NAME
     else:
-        path = Path(given)
+        path = _in_order(model, Path(given))
         if static:
-            path = model.artifact("onnx-static", lambda folder: _fix_sizes(model, Path(given), folder)) / NAME
+            path = model.artifact("onnx-static", partial(_fix_sizes, model, path)) / NAME
     has = precision(path)
     if has == wanted or (given is None and wanted != "int8"):
         return path
@@ -103,6 +110,26 @@ def at(model: "Model", wanted: str, static: bool = False, quantiser: str = "stat
     if wanted == "fp16":
         return model.artifact("onnx-fp16", lambda folder: _halve(path, folder), static) / NAME
     return _int8(model, path, quantiser)
+
+
+def _in_order(model: "Model", path: Path) -> Path:
+    """The file, with its inputs and outputs in the model's order where they have the model's names."""
+    own = ports(path)
+    wanted = Ports(
+        *(tuple(by_name(names, names, theirs)) for names, theirs in zip(own, model.problem.ports, strict=True))
+    )
+
+    def fill(folder: Path) -> None:
+        whole = _graph(path, weights=True)
+        for values, names in zip((whole.graph.input, whole.graph.output), wanted, strict=True):
+            _sort(values, names)
+        _save(whole, folder)
+
+    return path if wanted == own else model.artifact("onnx-ordered", fill) / NAME
+
+
+def _sort(values: Any, names: Sequence[str]) -> None:
+    values.sort(key=lambda value: names.index(value.name) if value.name in names else len(names))
 
 
 @contextlib.contextmanager
@@ -136,6 +163,22 @@ def _export(model: "Model", wanted: str, folder: Path) -> None:
     if is_script := isinstance(network.module, torch.jit.ScriptModule):
         flat = torch.jit.trace(flat, example, check_trace=False)
     torch.onnx.export(flat, example, folder / NAME, input_names=names, dynamo=not is_script, verbose=False)
+    if is_script:
+        _restore_inputs(folder / NAME, dict(zip(names, model.inputs, strict=True)))
+
+
+def _restore_inputs(path: Path, arrays: dict[str, Any]) -> None:
+    """The exporter drops those that the model does not use, but every runtime is fed them all."""
+    import onnx
+
+    whole = _graph(path)
+    present = {value.name for value in whole.graph.input}
+    if dropped := {name: array for name, array in arrays.items() if name not in present}:
+        for name, array in dropped.items():
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            whole.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
+        _sort(whole.graph.input, list(arrays))
+        path.write_bytes(whole.SerializeToString())
 
 
 def _fix_sizes(model: "Model", path: Path, folder: Path) -> None:
@@ -176,7 +219,7 @@ def _int8(model: "Model", path: Path, quantiser: str) -> Path:
         del source.graph.value_info[:]  # the quantiser transposes weights, and leaves their stated shapes behind
         options: dict[str, Any] = {"per_channel": True, "use_external_data_format": True}
         if quantiser == "dynamic":
-            quantization.quantize_dynamic(source, folder / NAME, op_types_to_quantize=["MatMul", "Gemm"], **options)
+            quantization.quantize_dynamic(source, folder / NAME, ["MatMul", "Gemm", "LSTM"], **options)
             return
         if quantiser == "symmetric":  # all that TensorRT takes
             options["extra_options"] = {"ActivationSymmetric": True, "QuantizeBias": False}
@@ -188,7 +231,10 @@ def _int8(model: "Model", path: Path, quantiser: str) -> Path:
         )
 
     key = [] if quantiser == "dynamic" else [model.calibration_key()]
-    return model.artifact("onnx-int8", fill, quantiser, str(path), *key) / NAME
+    made = model.artifact("onnx-int8", fill, quantiser, str(path), *key) / NAME
+    if left := next((node.op_type for node in _graph(made).graph.node if node.op_type in _RECURRENT), None):
+        raise Unsupported(f"Quantisation leaves the model's {left} layers in fp32.")
+    return made
 
 
 def feeds(expected: tuple[Input, ...], arrays: list[Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from abreast.worker import tensors
 from abreast.worker.errors import UsageError
 from abreast.worker.models import sources
 from abreast.worker.models.sources import Loaded
@@ -18,41 +19,85 @@ Batch = list[Any]
 _RANDOM_SAMPLES = 8
 _MOST_SAMPLES = 256
 _MOST_ELEMENTS = 2**31
+_ALL_ONES = re.compile("(attention|input|pixel)_mask")  # in other masks, a one may hide its element
 
 
 class Samples(NamedTuple):
     arrays: Batch
     keywords: tuple[str, ...] | None  # as in a Problem
     batch_size: int
+    batched: Sequence[bool]  # the other inputs are given whole
 
     def batches(self) -> Iterator[Batch]:
-        """Whole ones. Too few samples are repeated. An input of another length than the first is given whole."""
-        count = len(self.arrays[0]) if self.arrays[0].ndim else 0
+        """Whole ones. Too few samples are repeated."""
+        pairs = list(zip(self.arrays, self.batched, strict=True))
+        count = next((len(array) for array, is_batched in pairs if is_batched), 0)
         for start in range(0, max(1, min(count, _MOST_SAMPLES) - self.batch_size + 1), self.batch_size):
             rows = np.arange(start, start + self.batch_size) % (count or 1)
-            yield [array[rows] if array.ndim and len(array) == count else array for array in self.arrays]
+            yield [array[rows] if is_batched else array for array, is_batched in pairs]
+
+    def names(self, loaded: Loaded) -> tuple[str, ...]:
+        """Of the inputs as the model knows them; "" where it does not."""
+        if self.keywords is None:
+            return tuple(_slots(loaded))
+        known = [*sources.parameter_names(loaded), *[""] * len(self.keywords)]
+        return tuple(name or known[place] for place, name in enumerate(self.keywords))
 
 
 def choose(wish: Wish, loaded: Loaded, batch_size: int | None) -> Samples:
-    """Without a `batch_size`, that of the inputs as they are given."""
+    """Without a `batch_size`, the only one that the model takes, or that of the inputs as they are given."""
     if wish.samples:
-        return from_file(wish.samples, "--inputs", loaded, batch_size)
+        return from_file(wish.samples, "--inputs", loaded, batch_size or loaded.fixed_batch)
     if loaded.example and not wish.shapes:
         from abreast.worker.models import torch_models
 
-        arrays = torch_models.to_arrays(loaded.example)
+        arrays = torch_models.to_arrays([leaf for _, leaf in sources.example_leaves(loaded) if tensors.is_torch(leaf)])
         if not arrays:
             raise UsageError("The model's example inputs hold no tensor.")
-        own = _length(arrays[0])
-        return Samples(arrays, None, own if loaded.takes_batch_size or not arrays[0].ndim else batch_size or own)
+        return _given(arrays, None, None if loaded.takes_batch_size or not arrays[0].ndim else batch_size)
     inputs = _merged(wish.shapes, loaded.inputs) if wish.shapes else loaded.inputs
     if not inputs:
         raise UsageError("The model does not say what it takes. Give --inputs, such as '(1,3,224,224)@fp32'.")
-    return _random(inputs, batch_size, wish.seq_len or sources.SEQ_LEN)
+    drawn = _random(inputs, batch_size, wish.seq_len or sources.SEQ_LEN)
+    return drawn._replace(keywords=match([""] * len(inputs), loaded, "--inputs")[1]) if loaded.example else drawn
 
 
-def _length(array: Any) -> int:
-    return len(array) if array.ndim else 1
+def _slots(loaded: Loaded) -> list[str]:
+    """The names of the example's tensors."""
+    return [name for name, leaf in sources.example_leaves(loaded) if tensors.is_torch(leaf)]
+
+
+def _known(loaded: Loaded) -> list[str]:
+    return list(dict.fromkeys(filter(None, [*sources.parameter_names(loaded), *_slots(loaded)])))
+
+
+def match(names: Sequence[str], loaded: Loaded, giver: str) -> tuple[list[int], tuple[str, ...] | None]:
+    """The order in which a model takes tensors of these names, and its keywords for them.
+
+    They go by name if it knows every one, and else in order. They take the places of its example's tensors.
+    """
+    known, slots, order = _known(loaded), _slots(loaded), list(range(len(names)))
+    if is_named := set(names) <= set(known):
+        order.sort(key=lambda place: known.index(names[place]))
+        keywords = tuple(names[place] for place in order)
+    else:
+        own = tuple(given.name for given in loaded.inputs[: len(names)])
+        keywords = own if len(own) == len(names) else ("",) * len(names)
+    if loaded.example and (list(keywords) == slots if is_named else len(names) == len(slots)):
+        return order, None
+    if len(sources.example_leaves(loaded)) > len(slots):
+        raise UsageError(
+            f"{giver} must give the {len(slots)} tensors of the example ({', '.join(name or '?' for name in slots)}), "
+            "or the example's other arguments would be lost."
+        )
+    return order, keywords
+
+
+def _given(arrays: Batch, keywords: tuple[str, ...] | None, batch_size: int | None) -> Samples:
+    """An input of another length than the first is no part of the batch."""
+    first = arrays[0].shape[:1]
+    batched = [bool(first) and array.shape[:1] == first for array in arrays]
+    return Samples(arrays, keywords, batch_size or (first[0] if first else 1), batched)
 
 
 def _merged(shapes: Sequence[Input], known: Sequence[Input]) -> list[Input]:
@@ -68,9 +113,10 @@ def _random(inputs: Sequence[Input], batch_size: int | None, seq_len: int) -> Sa
     first = inputs[0].shape[:1]
     batch_size = (batch_size or first[0] or 1) if first else 1
     draw, arrays = np.random.default_rng(0), []
-    for given in inputs:
+    batched = [bool(given.shape) and given.shape[0] in (None, *first) for given in inputs]
+    for given, is_batched in zip(inputs, batched, strict=True):
         shape, is_float = list(given.shape), "float" in given.dtype
-        if shape and shape[0] in (None, *first):
+        if is_batched:
             shape[0] = batch_size * math.ceil(_RANDOM_SAMPLES / batch_size)
         if len(shape) == 2 and not is_float:
             shape[1] = shape[1] or seq_len
@@ -79,28 +125,27 @@ def _random(inputs: Sequence[Input], batch_size: int | None, seq_len: int) -> Sa
         if math.prod(sizes := [size or 0 for size in shape]) > _MOST_ELEMENTS:
             raise UsageError(f"An input of shape {tuple(sizes)} is past the limit of {_MOST_ELEMENTS:,} elements.")
         array: Any
-        if "mask" in given.name:
+        if _ALL_ONES.search(given.name):
             array = np.ones(sizes)
         else:
             array = draw.standard_normal(sizes, np.float32) if is_float else draw.integers(*given.values, sizes)
         arrays.append(np.asarray(array, "float32" if is_float else given.dtype))
-    return Samples(arrays, tuple(given.name for given in inputs), batch_size)
+    return Samples(arrays, tuple(given.name for given in inputs), batch_size, batched)
 
 
 def from_file(path: str, option: str, loaded: Loaded, batch_size: int | None) -> Samples:
     """Tensors go by their names if those are the model's, and in order if they are numbered or there is but one."""
     with np.load(path) as file:
         named = dict(file)
-    known = sources.parameter_names(loaded)
-    if named.keys() <= set(known):
-        keywords = tuple(name for name in known if name in named)
-        arrays = [named[name] for name in keywords]
-    elif len(named) == 1 or all(re.fullmatch(r"\D*\d+", name) for name in named):
-        arrays = [named[name] for name in sorted(named, key=lambda name: int(re.sub(r"\D", "", name) or 0))]
-        keywords = ("",) * len(arrays)
-    else:
-        raise UsageError(f"{option} holds {', '.join(named)}, but the model takes {', '.join(known) or 'no names'}.")
-    return Samples(arrays, keywords, batch_size or _length(arrays[0]))
+    names, known = list(named), _known(loaded)
+    if not named.keys() <= set(known):
+        if len(names) > 1 and not all(re.fullmatch(r"\D*\d+", name) for name in names):
+            raise UsageError(
+                f"{option} holds {', '.join(names)}, but the model takes {', '.join(known) or 'no names'}."
+            )
+        names.sort(key=lambda name: int(re.sub(r"\D", "", name) or 0))
+    order, keywords = match(names, loaded, option)
+    return _given([named[names[place]] for place in order], keywords, batch_size)
 
 
 def save(stem: str, number: int, batch: Batch) -> None:

@@ -21,6 +21,8 @@ class Loaded(NamedTuple):
     example: Example | None = None
     is_classifier: bool | None = None  # None: its output will have to tell
     takes_batch_size: bool = False
+    fixed_batch: int | None = None  # the only size that it takes
+    outputs: tuple[str, ...] = ()  # their names, where a file gives them
 
 
 def load(source: Source, batch_size: int | None = None, seq_len: int | None = None, online: bool = False) -> Loaded:
@@ -141,14 +143,19 @@ def _factory(source: Source, batch_size: int | None) -> Loaded:
         return Loaded(module, takes_batch_size=takes_batch_size)
     given = rest[0]
     args = () if isinstance(given, Mapping) else tuple(given) if isinstance(given, (tuple, list)) else (given,)
-    return Loaded(module, (), (args, dict(given) if isinstance(given, Mapping) else {}), None, takes_batch_size)
+    kwargs = dict(given) if isinstance(given, Mapping) else {}
+    # In the order of the signature, which is that of numbered inputs and of other tools' exports.
+    kwargs = {key: kwargs[key] for key in parameter_names(Loaded(module)) if key in kwargs} | kwargs
+    return Loaded(module, (), (args, kwargs), None, takes_batch_size)
 
 
 def _exported(source: Source) -> Loaded:
     import torch
 
     program = torch.export.load(source.name)
-    return Loaded(program.module(), (), program.example_inputs)
+    loaded = Loaded(program.module(), (), program.example_inputs)
+    shape = next((value.shape for _, value in example_leaves(loaded) if tensors.is_torch(value)), ())
+    return loaded._replace(fixed_batch=shape[0] if shape and not program.range_constraints else None)
 
 
 def _script(source: Source) -> Loaded:
@@ -160,13 +167,29 @@ def _script(source: Source) -> Loaded:
 def _onnx(source: Source) -> Loaded:
     from abreast.worker.models import onnx_files
 
-    return Loaded(None, onnx_files.inputs(source.name))
+    return _compiled(onnx_files.inputs(source.name), onnx_files.ports(source.name).outputs)
 
 
 def _engine(source: Source) -> Loaded:
     from abreast.worker.backends import tensorrt
 
-    return Loaded(None, tensorrt.inputs(source.name))
+    _, given, made = tensorrt.open_engine(source.name)
+    return _compiled(tuple(given), tuple(port.name for port in made))
+
+
+def _compiled(inputs: tuple[Input, ...], outputs: tuple[str, ...]) -> Loaded:
+    return Loaded(None, inputs, fixed_batch=inputs[0].shape[0] if inputs and inputs[0].shape else None, outputs=outputs)
+
+
+def example_leaves(loaded: Loaded) -> list[tuple[str, Any]]:
+    """All that its example holds, in order. What is an argument by itself has that argument's name."""
+    if not loaded.example:
+        return []
+    from torch.utils import _pytree as pytree
+
+    args, kwargs = loaded.example
+    pairs = [*zip([*parameter_names(loaded), *[""] * len(args)], args, strict=False), *kwargs.items()]
+    return [(name if leaf is value else "", leaf) for name, value in pairs for leaf in pytree.tree_leaves(value)]
 
 
 def parameter_names(loaded: Loaded) -> list[str]:

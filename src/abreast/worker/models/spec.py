@@ -1,5 +1,6 @@
 """What abreast and its workers tell each other about a model."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from abreast.worker.protocol import Failure, Tensor
@@ -52,6 +53,20 @@ class Wish(NamedTuple):
     cache: str
 
 
+class Ports(NamedTuple):
+    """The names of a model's inputs and outputs, in order; "" for one that has none."""
+
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+
+
+def by_name(items: Sequence[Any], names: Sequence[str], wanted: Sequence[str]) -> list[Any]:
+    """The items in the order of `wanted`, if those are their very names, and else as they are."""
+    named = dict(zip(names, items, strict=False))
+    is_same = all(names) and len(named) == len(items) and sorted(names) == sorted(wanted)
+    return [named[name] for name in wanted] if is_same else list(items)
+
+
 class Problem(NamedTuple):
     """A model at one batch size."""
 
@@ -67,6 +82,8 @@ class Problem(NamedTuple):
     calibration: str | None  # a stem likewise
     weights: str  # their checksum
     cache: str  # the folder for its builds, which is named after all that they depend on
+    ports: Ports
+    overwrites: bool  # a call changes its inputs
 
 
 class Answer(NamedTuple):
@@ -79,6 +96,7 @@ class Survey(NamedTuple):
     has_real_inputs: bool
     is_classifier: bool
     backends: list[str]  # that other packages offer
+    notes: list[str]  # for every row
 
 
 class Variant(NamedTuple):
@@ -118,4 +136,3 @@ class Trial(NamedTuple):
     first_call_seconds: float
     peak_memory: int | None
     device_memory: int | None
-    pid: int

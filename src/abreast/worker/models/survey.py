@@ -7,19 +7,33 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from abreast.worker import backends, tensors
 from abreast.worker.errors import Unsupported, UsageError, require
 from abreast.worker.models import onnx_files, samples, sources
 from abreast.worker.models.samples import Batch, Samples
 from abreast.worker.models.sources import Loaded
-from abreast.worker.models.spec import Answer, Outputs, Problem, Source, Survey, Wish
+from abreast.worker.models.spec import Answer, Outputs, Ports, Problem, Source, Survey, Wish, by_name
 from abreast.worker.protocol import Failure
 from abreast.worker.suites.case import failure
 
 _MOST_BYTES, _MOST_SECONDS = 1 << 27, 10.0  # of right answers, after which no more samples are taken
+
+
+class _Result(NamedTuple):
+    """Of one call."""
+
+    names: tuple[str, ...]
+    arrays: Batch
+    overwrote: bool  # its inputs
+
+
+_Runner = Callable[[Batch], _Result]
 
 
 def survey(wish: Wish) -> Survey:
@@ -30,26 +44,32 @@ def survey(wish: Wish) -> Survey:
         if loaded is None or oracle is None or loaded.takes_batch_size or oracle.takes_batch_size:
             loaded = sources.load(wish.source, size, wish.seq_len, online=True)
             oracle = sources.load(wish.reference, size, wish.seq_len, online=True) if wish.reference else loaded
-            weights = _weights(wish.source, loaded)
+            weights, notes = _weights(wish.source, loaded), _notes(wish.source, loaded)
         teller = loaded if loaded.inputs or loaded.example or loaded.module is not None else oracle
         chosen = samples.choose(wish, teller, size)
         stem = os.path.join(wish.scratch, f"samples-{len(answers)}")
         expected: Outputs | str | Failure
+        ports, own = Ports(chosen.names(teller), loaded.outputs), _Result((), [], False)
         try:
             _check_shapes(wish.source, loaded, chosen)
-            expected = _answers(wish, oracle, chosen if oracle is teller else _for(oracle, chosen), device, stem)
+            first_batch = next(chosen.batches())
+            samples.save(stem, 0, first_batch)
+            if loaded.module is not None:
+                own = _on_torch(loaded, chosen.keywords, device, wish.threads)(first_batch)
+                ports = ports._replace(outputs=own.names)
+            places = range(len(chosen.arrays)), chosen.keywords
+            order, keywords = places if oracle is teller else samples.match(ports.inputs, oracle, "For --reference, it")
+            if run := _reference(wish.reference or wish.source, oracle, keywords, device, wish.threads):
+                expected = _answers(partial(_answer, run, order, ports), chosen, stem)
+            else:
+                expected = "A compiled file has no right answers of its own. Give --reference MODEL."
         except Exception as error:
             expected = failure(error)
         calibration = _save_calibration(wish, teller, chosen, f"{stem}-calibration")
         shapes = [(array.shape, array.dtype.name) for array in next(chosen.batches())]
-        extra = onnx_files.files(wish.onnx) if wish.onnx else []
-        key = _digest(
-            weights,
-            shapes,
-            chosen.keywords,
-            expected[:1] if loaded.module is not None else None,
-            files=[*extra, *_own_code()],
-        )
+        files = [Path(wish.source.name)] if wish.source.kind in ("pt2", "torchscript") else []  # they hold its code
+        files += onnx_files.files(wish.onnx) if wish.onnx else []
+        key = _digest(weights, shapes, chosen.keywords, ports, pack(own.arrays), files=[*files, *_own_code()])
         batches = len(expected) if isinstance(expected, list) else 1
         cache = os.path.join(wish.cache, key)
         problem = Problem(
@@ -65,12 +85,25 @@ def survey(wish: Wish) -> Survey:
             calibration,
             weights,
             cache,
+            ports,
+            own.overwrote,
         )
         answers.append(Answer(problem, expected))
     assert oracle
     first = next((answer.expected[0][0] for answer in answers if isinstance(answer.expected, list)), None)
     has_scores = first is not None and len(first.shape) == 2 and first.shape[1] > 1 and "float" in first.dtype
-    return Survey(answers, bool(wish.samples), has_scores and oracle.is_classifier is not False, backends.offered())
+    is_classifier = has_scores and oracle.is_classifier is not False
+    return Survey(answers, bool(wish.samples), is_classifier, backends.offered(), notes)
+
+
+def _notes(source: Source, loaded: Loaded) -> list[str]:
+    if loaded.module is None:
+        return []
+    from abreast.worker.models import torch_models
+
+    own = torch_models.own_precision(loaded)
+    is_cast = own == "fp64" or (own != "fp32" and source.kind != "pt2")
+    return [f"The model is in {own}. It is cast to each row's precision, and to fp32 for its right answers."] * is_cast
 
 
 def _best_device(source: Source) -> str:
@@ -117,16 +150,6 @@ def _own_code() -> list[Path]:
     ]
 
 
-def _for(oracle: Loaded, chosen: Samples) -> Samples:
-    """The same samples for the reference, which may have other names for its inputs."""
-    if oracle.example:
-        return chosen._replace(keywords=None)
-    names = chosen.keywords or ()
-    if not (all(names) and set(names) <= set(sources.parameter_names(oracle))):
-        names = tuple(given.name for given in oracle.inputs)
-    return chosen._replace(keywords=(*names, *[""] * len(chosen.arrays))[: len(chosen.arrays)])
-
-
 def _check_shapes(source: Source, loaded: Loaded, chosen: Samples) -> None:
     if source.kind not in ("onnx", "engine"):
         return
@@ -137,12 +160,14 @@ def _check_shapes(source: Source, loaded: Loaded, chosen: Samples) -> None:
             raise Unsupported(f"The file's input {given.name!r} has the shape ({shape}), not {array.shape}.")
 
 
-def _answers(wish: Wish, oracle: Loaded, chosen: Samples, device: str, stem: str) -> Outputs | str:
+def _answer(run: _Runner, order: Sequence[int], ports: Ports, batch: Batch) -> Batch:
+    """The reference may take its inputs, and give its outputs, in another order than the model."""
+    result = run([batch[place] for place in order])
+    return by_name(result.arrays, result.names, ports.outputs)
+
+
+def _answers(run: Callable[[Batch], Batch], chosen: Samples, stem: str) -> Outputs | str:
     """Saves each batch that has an answer."""
-    samples.save(stem, 0, first := next(chosen.batches()))
-    source = wish.reference or wish.source
-    if (run := _reference(source, oracle, chosen, device, wish.threads)) is None:
-        return "A compiled file has no right answers of its own. Give --reference MODEL."
     found: Outputs = []
     end = time.monotonic() + _MOST_SECONDS
     for batch in chosen.batches():
@@ -152,12 +177,12 @@ def _answers(wish: Wish, oracle: Loaded, chosen: Samples, device: str, stem: str
             raise UsageError("The model returns no tensor.")
         if time.monotonic() > end or sum(len(tensor.data) for own in found for tensor in own) > _MOST_BYTES:
             break
-    import numpy as np
-
-    for again, was in zip(run(first), found[0], strict=True):
-        was_array = np.frombuffer(was.data, was.dtype)
-        if again.size != was_array.size or not np.allclose(again.ravel(), was_array, 1e-4, 1e-5, equal_nan=True):
+    for place, again in enumerate(run(next(chosen.batches()))):
+        were = [np.frombuffer(own[place].data, own[place].dtype) for own in found if place < len(own)]
+        if again.size != were[0].size or not np.allclose(again.ravel(), were[0], 1e-4, 1e-5, equal_nan=True):
             return "The model gives other outputs each time for the same inputs, so there is no right answer."
+        if any(was.size for was in were) and not any(np.isfinite(was).any() for was in were):
+            return f"On these inputs, output {place} is all NaN or infinite, so any model would match. Give others."
     return found
 
 
@@ -165,18 +190,29 @@ def pack(arrays: Sequence[Any]) -> list[Any]:
     return [tensors.pack(array) for array in arrays]
 
 
-def _reference(
-    source: Source, oracle: Loaded, chosen: Samples, device: str, threads: int
-) -> Callable[[Batch], Batch] | None:
-    if oracle.module is not None:
-        from abreast.worker.models import torch_models
+def _on_torch(loaded: Loaded, keywords: Sequence[str] | None, device: str, threads: int) -> _Runner:
+    from abreast.worker.models import torch_models
 
-        try:
-            torch_models.configure(device, "fp32", threads)
-        except Unsupported:  # another runtime may still have the device
-            torch_models.configure(device := "cpu", "fp32", threads)
-        network = torch_models.Network(oracle, chosen.keywords, device, "fp32")
-        return lambda batch: torch_models.to_arrays(network.bind(network.module, network.tensors(batch))())
+    try:
+        torch_models.configure(device, "fp32", threads)
+    except Unsupported:  # another runtime may still have the device
+        torch_models.configure(device := "cpu", "fp32", threads)
+    network = torch_models.Network(loaded, keywords, device, "fp32")
+
+    def run(batch: Batch) -> _Result:
+        result = network.bind(network.module, inputs := network.tensors(batch))()
+        pairs = zip(torch_models.to_arrays(inputs), batch, strict=True)
+        overwrote = not all(np.array_equal(now, was, equal_nan=True) for now, was in pairs)
+        return _Result(torch_models.names(result), torch_models.to_arrays(result), overwrote)
+
+    return run
+
+
+def _reference(
+    source: Source, oracle: Loaded, keywords: Sequence[str] | None, device: str, threads: int
+) -> _Runner | None:
+    if oracle.module is not None:
+        return _on_torch(oracle, keywords, device, threads)
     if source.kind != "onnx":
         return None
     if importlib.util.find_spec("onnxruntime"):
@@ -190,7 +226,7 @@ def _reference(
         from onnx.reference import ReferenceEvaluator
 
         runner = ReferenceEvaluator(source.name)
-    return lambda batch: runner.run(None, onnx_files.feeds(oracle.inputs, batch))
+    return lambda batch: _Result(oracle.outputs, runner.run(None, onnx_files.feeds(oracle.inputs, batch)), False)
 
 
 def _save_calibration(wish: Wish, loaded: Loaded, chosen: Samples, stem: str) -> str | None:

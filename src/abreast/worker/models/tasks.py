@@ -13,6 +13,8 @@ from abreast.worker.models.model import Model
 from abreast.worker.models.spec import Built, Entry, Trial
 from abreast.worker.models.survey import pack
 
+_begun: list[tuple[Entry, Model, Session, object, object, Trial]] = []  # with its call, which holds the buffers
+
 
 def build(entry: Entry) -> Built:
     backend, model = backends.find(entry.variant.backend), Model(entry, is_building=True)
@@ -29,10 +31,12 @@ def build(entry: Entry) -> Built:
 
 def load(entry: Entry) -> tuple[Model, Session]:
     model = Model(entry)
-    return model, backends.find(entry.variant.backend).load(model)
+    session = backends.find(entry.variant.backend).load(model)
+    return model, session if entry.problem.overwrites else session._replace(restore=None)
 
 
-def trial(entry: Entry) -> Trial:
+def begin_trial(entry: Entry) -> int:
+    """Stops at the moment for weighing, and gives the id of this process, by which NVML can be asked too."""
     began = time.perf_counter()
     model, session = load(entry)
     call = session.bind(model.inputs)
@@ -42,9 +46,17 @@ def trial(entry: Entry) -> Trial:
     waiting.drain(())
     first_call = time.perf_counter() - loaded
     for _ in range(2):  # some runtimes specialise in the first calls, and what is timed is what follows
+        if session.restore:
+            session.restore()
         result = call()
     waiting.drain(())
-    peak_memory, device_memory = system.peak_memory(), gpu.peak_reserved()
+    trial = Trial([], {}, {}, model.notes, loaded - began, first_call, system.peak_memory(), gpu.peak_reserved())
+    _begun.append((entry, model, session, call, result, trial))
+    return os.getpid()
+
+
+def end_trial(_: None) -> Trial:
+    entry, model, session, _call, result, trial = _begun.pop()
     runtime = session.read_back(result)
     _check(model, runtime)
     outputs = [pack(session.fetch(result))]
@@ -54,9 +66,7 @@ def trial(entry: Entry) -> Trial:
     for name in getattr(backends.find(entry.variant.backend), "PACKAGES", ()):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return Trial(
-        outputs, runtime, versions, model.notes, loaded - began, first_call, peak_memory, device_memory, os.getpid()
-    )
+    return trial._replace(outputs=outputs, runtime=runtime, versions=versions)
 
 
 def _check(model: Model, runtime: dict[str, object]) -> None:

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import re
 import zlib
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -18,17 +20,56 @@ from abreast.worker.models.sources import Example, Loaded
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _NAMES = {torch.float32: "fp32", torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_RECURRENT = (torch.nn.RNNBase, torch.nn.RNNCellBase)
+_QUANTISED = {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU, torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell}
 
 
-def flatten(value: Any) -> list[Any]:
-    """The tensors in a result, in order. It is simple enough for torch to trace."""
+def _is_count(value: Any) -> bool:
+    """Tracing turns a size, such as a cache's length, into a tensor, which would be one output too many."""
+    return isinstance(value, torch.Tensor) and not value.ndim and value.dtype == torch.int64
+
+
+def _fields(value: Any) -> Mapping[Any, Any]:
+    """What a mapping or an object holds."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        keys = [field.name for field in dataclasses.fields(value)]
+    elif callable(value) or isinstance(value, (ModuleType, torch.Tensor)):
+        keys = []
+    else:
+        slots = [key for key in dir(type(value)) if isinstance(getattr(type(value), key, None), MemberDescriptorType)]
+        keys = [key for key in [*getattr(value, "__dict__", ()), *slots] if not _is_count(getattr(value, key, None))]
+        keys += getattr(value, "_fields", ()) if isinstance(value, tuple) else ()
+    return {key: getattr(value, key, None) for key in keys}
+
+
+def flatten(value: Any, within: tuple[int, ...] = ()) -> list[Any]:
+    """The tensors in a result, in order, with those inside objects: an export would skip the work of any other."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return [tensor for item in value for tensor in flatten(item)] if isinstance(value, (list, tuple)) else []
+    if type(value) in trees.SCALARS or id(value) in within:
+        return []
+    items = value if isinstance(value, (list, tuple, deque)) else _fields(value).values()
+    return [tensor for item in items for tensor in flatten(item, (*within, id(value)))]
+
+
+def names(result: Any) -> tuple[str, ...]:
+    """Of the tensors in a result, if it names them."""
+    return tuple(str(key) for key, item in _fields(result).items() for _ in flatten(item))
+
+
+def _precision(values: Iterable[Any]) -> str | None:
+    """That of most of the floats."""
+    sizes: Counter[str] = Counter()
+    for tensor in values:
+        if tensor.dtype in _NAMES:
+            sizes[_NAMES[tensor.dtype]] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def own_precision(loaded: Loaded) -> str:
+    return _precision(tensors.weights(loaded.module).values()) or _precision(flatten(loaded.example)) or "fp32"
 
 
 def to_arrays(value: Any) -> list[Any]:
@@ -64,7 +105,9 @@ def checksum(module: Any) -> str:
 class Network:
     """A module of this variant's own, so that no cast reaches another."""
 
-    def __init__(self, loaded: Loaded, keywords: Sequence[str] | None, device: str, precision: str) -> None:
+    def __init__(
+        self, loaded: Loaded, keywords: Sequence[str] | None, device: str, precision: str, cast: bool = True
+    ) -> None:
         self.device, self.precision, self.dtype = device, precision, DTYPES.get(precision, torch.float32)
         self._keywords, self._example = keywords, loaded.example
         self.module = loaded.module
@@ -72,7 +115,7 @@ class Network:
             self.module.eval()
         self.module = self.module.to(device)
         for weight in tensors.weights(self.module).values():  # `to(dtype)` would drop a complex weight's half
-            weight.data = weight.data.to(self.dtype) if weight.is_floating_point() else weight.data
+            weight.data = weight.data.to(self.dtype) if cast and weight.is_floating_point() else weight.data
         if precision == "int8":
             self.module = _quantised(self.module, device)
 
@@ -110,7 +153,7 @@ class Network:
         return torch.autocast(torch.device(self.device).type)(call) if self.precision == "autocast" else call
 
     def session(self, function: Callable[..., Any], provider: str) -> Session:
-        return _session(lambda arrays: self.bind(function, self.tensors(arrays)), provider, self.module, self.precision)
+        return _session(partial(self.bind, function), provider, self.module, self.device, self.precision)
 
 
 def _cast(values: Sequence[Any], dtype: Any) -> list[Any]:
@@ -122,30 +165,42 @@ def to_tensors(arrays: Sequence[Any], device: str, precision: str) -> tuple[Any,
 
 
 def _quantised(module: Any, device: str) -> Any:
-    linear = sum(part.weight.numel() for part in module.modules() if type(part) is torch.nn.Linear)
-    others = sum(part.weight.numel() for part in module.modules() if isinstance(part, torch.nn.modules.conv._ConvNd))
-    if device != "cpu" or linear <= others:
-        raise Unsupported("torch's int8 covers only Linear layers on the CPU, and those do not do this model's work.")
-    return torch.ao.quantization.quantize_dynamic(module, {torch.nn.Linear}, torch.qint8, inplace=True)
+    sizes: Counter[bool] = Counter()
+    for part in module.modules():
+        if type(part) is torch.nn.Linear or isinstance(part, (torch.nn.modules.conv._ConvNd, *_RECURRENT)):
+            sizes[type(part) in _QUANTISED] += sum(weight.numel() for weight in part.parameters())
+    if device != "cpu" or sizes[True] <= sizes[False]:
+        raise Unsupported(
+            "torch's int8 covers only Linear, LSTM and GRU layers on the CPU, and those do not do this model's work."
+        )
+    return torch.ao.quantization.quantize_dynamic(module, _QUANTISED, torch.qint8, inplace=True)
 
 
 def flat_session(function: Any, provider: str, device: str, precision: str) -> Session:
     """For what was made from `Network.flat`."""
     module = function if isinstance(function, torch.jit.ScriptModule) else None
-    return _session(
-        lambda arrays: partial(function, *to_tensors(arrays, device, precision)), provider, module, precision
-    )
+    return _session(lambda inputs: partial(function, *inputs), provider, module, device, precision)
 
 
-def _session(bind: Callable[[Sequence[Any]], Callable[[], Any]], provider: str, module: Any, precision: str) -> Session:
+def _session(
+    call_on: Callable[[Sequence[Any]], Callable[[], Any]], provider: str, module: Any, place: str, precision: str
+) -> Session:
     """What ran is read from the result, and from the module's weights if there is a module."""
+    bound: list[tuple[Any, Any]] = []
+
+    def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
+        bound[:] = zip(inputs := to_tensors(arrays, place, precision), arrays, strict=True)
+        return call_on(inputs)
+
+    def restore() -> None:
+        for tensor, array in bound:
+            fresh = torch.from_numpy(array)
+            tensor.as_strided_(fresh.shape, fresh.stride()).copy_(fresh)
 
     def read_back(result: Any) -> dict[str, Any]:
         outputs = flatten(result)
-        sizes: Counter[Any] = Counter()
-        for tensor in (list(tensors.weights(module).values()) if module is not None else []) or outputs:
-            sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
-        found = _NAMES.get(max(sizes, key=sizes.__getitem__), precision)
+        weights = list(tensors.weights(module).values()) if module is not None else []
+        found = _precision(weights or outputs) or precision
         device = outputs[0].device
         facts = {"device": str(device), "provider": provider, "threads": torch.get_num_threads()}
         uses_tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
@@ -157,10 +212,10 @@ def _session(bind: Callable[[Sequence[Any]], Callable[[], Any]], provider: str, 
             found = "tf32"
         return facts | {"precision": found}
 
-    return Session(bind, to_arrays, read_back)
+    return Session(bind, to_arrays, read_back, restore)
 
 
 def _is_quantised(module: Any) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
-        return "quantized::" in str(module.inlined_graph)
+        return bool(re.search("quantized::|::quantized_", str(module.inlined_graph)))
     return any(".quantized." in type(part).__module__ for part in module.modules())

@@ -18,4 +18,6 @@ def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
 
 def _run(entry: Entry, hold: Hold) -> None:
     model, session = tasks.load(entry)
-    hold(Job(Work(session.bind(model.inputs), items=entry.problem.batch_size, grad=False)))
+    work = Work(session.bind(model.inputs), items=entry.problem.batch_size, grad=False)
+    restore = session.restore
+    hold(Job(work, renew=(lambda: (restore(), work)[1]) if restore else None))

@@ -10,6 +10,7 @@ import yaml
 
 from abreast.worker.errors import UsageError, suggest
 from abreast.workflows.models.matrix import Matrix, matrix
+from abreast.workflows.values import one
 
 ENDINGS = (".yaml", ".yml", ".toml")
 SETTINGS = ("smoke", "threshold", "timeout", "max_time", "max_pairs", "one_at_a_time", "metadata", "timer", "l2")
@@ -40,7 +41,7 @@ def read(path: Path, overrides: Mapping[str, Any]) -> tuple[list[Matrix], dict[s
             raise UsageError("It is larger than the limit for a config, 1 MiB.")
         text = path.read_text(encoding="utf-8-sig")
         document = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.load(text, _Strict)
-        if isinstance(document, dict) and ("input" in document or isinstance(document.get("model"), dict)):
+        if isinstance(document, dict) and any(isinstance(document.get(key), dict) for key in ("input", "model")):
             return [_theirs(document, path.parent, overrides)], {}
         return _ours(document, path.parent, overrides)
     except OSError as error:
@@ -67,8 +68,10 @@ def _table(given: Any, known: Collection[str], where: str) -> dict[str, Any]:
 
 
 def _ours(document: Any, folder: Path, overrides: Mapping[str, Any]) -> tuple[list[Matrix], dict[str, Any]]:
-    shared = _table(document, (*Matrix._fields, "models", *SETTINGS), "A config")
+    shared = _table(document, (*Matrix._fields, "models", "save_artifacts", *SETTINGS), "A config")
     settings = {name: shared.pop(name) for name in SETTINGS if name in shared}
+    if (artifacts := shared.pop("save_artifacts", None)) is not None:
+        settings["save_artifacts"] = folder / Path(one(artifacts, "save_artifacts")).expanduser()
     if ("model" in shared) == ("models" in shared):
         raise UsageError("Give either `model`, or a list of `models`.")
     if not isinstance(entries := shared.pop("models", [{}]), list) or not entries:

@@ -41,6 +41,8 @@ def model(
     own = {key: value for key in Matrix._fields if (value := options.pop(key, None)) is not None}
     if str(model).lower().endswith(config.ENDINGS):
         matrices, settings = config.read(Path(model), own)
+        theirs = settings.pop("save_artifacts", None)
+        save_artifacts = save_artifacts or theirs
         options = settings | {key: value for key, value in options.items() if value is not None}
     else:
         matrices = [matrix(own | {"model": os.fspath(model)}, Path.cwd())]

@@ -18,13 +18,15 @@ from abreast.results.run import new_metric
 from abreast.worker.backends import BUILT_IN, ON_TORCH_STREAMS
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.models.spec import Answer, Built, Entry, Survey, Trial, Variant, Wish
-from abreast.worker.protocol import CaseInfo, Failure
+from abreast.worker.protocol import Call, CaseInfo, Failure
 from abreast.workflows.models.matrix import Matrix
 from abreast.workflows.models.tensor_files import copy_for_workers
 from abreast.workflows.session import Session
 
 FILE = "models"
 _TASKS = "abreast.worker.models"
+_LEAST_TRIAL_SECONDS = 60.0
+_REPLAYS = (("cudagraph", ""), ("compile", "reduce-overhead"), ("compile", "max-autotune"))
 
 
 class Preparation:
@@ -106,8 +108,6 @@ class Preparation:
             try:
                 self._try(lane, entry, answer, matrix, survey)
             except Failed as failed:
-                if failed.failure.cause == "usage":
-                    raise UsageError(f"{lane.variant}: {failed.failure.reason}") from None
                 lane.failure = failed.failure
 
     def _try(self, lane: Lane, entry: Entry, answer: Answer, matrix: Matrix, survey: Survey) -> None:
@@ -118,13 +118,17 @@ class Preparation:
             and variant.backend not in ON_TORCH_STREAMS
         ):
             raise Failed(0, Failure("unsupported", "--timer and --l2 reach only what runs on torch's streams."))
+        if entry.problem.device != "cpu" and session.meter.timer == "graph" and variant[:2] in _REPLAYS:
+            raise Failed(0, Failure("unsupported", "It replays CUDA graphs of its own. Give --timer events."))
         session.recorder.announce(f"Building {lane.name} {lane.variant}")
         built: Built = self._call("tasks:build", entry)
         entry = self.entries[lane] = entry._replace(files=tuple(built.files))
-        trial: Trial = self._call("tasks:trial", entry)
+        held = gpus.memory_of(self._call("tasks:begin_trial", entry))
+        timeout = max(self.contests[0].timeout, _LEAST_TRIAL_SECONDS)
+        trial: Trial = self._crew.ask(0, Call(f"{_TASKS}.tasks:end_trial", None), timeout)
         figures = {
             "peak_memory": ("B", trial.peak_memory),
-            "device_memory": ("B", gpus.memory_of(trial.pid) or trial.device_memory),
+            "device_memory": ("B", held or trial.device_memory),
             "build_time": ("s", built.seconds),
             "load_time": ("s", trial.load_seconds),
             "first_call_time": ("s", trial.first_call_seconds),
@@ -139,13 +143,14 @@ class Preparation:
         }
         lane.lossy = variant.precision != "fp32"
         lane.facts = {"versions": trial.versions}
-        lane.notes |= dict.fromkeys([*built.notes, *trial.notes])
+        lane.notes |= dict.fromkeys([*survey.notes, *built.notes, *trial.notes])
         if isinstance(answer.expected, list):
-            judged = accuracy(answer.expected, trial.outputs, matrix.tolerance[variant.precision], survey.is_classifier)
+            tolerance = matrix.tolerance[variant.precision]
+            judged = accuracy(answer.expected, trial.outputs, tolerance, survey.is_classifier, lane.lossy)
             lane.known |= judged.metrics
             lane.outputs, lane.outputs_reason = "differ" if judged.fault else "match", judged.fault
             # A wrong shape, or nothing like the right answer, is no precision's doing.
-            lane.lossy &= not judged.fault or bool(judged.metrics)
+            lane.lossy &= not judged.fault or not judged.metrics.keys().isdisjoint(("max_error", "relative_error"))
         else:
             lane.outputs_reason = str(answer.expected)
 
@@ -174,6 +179,7 @@ def _default_threads() -> int:
 def _variants(matrix: Matrix, offered: list[str], strict: bool) -> list[Variant]:
     known = [*BUILT_IN, *offered]
     options = {"min_block_size": matrix.min_block_size, "optimization_level": matrix.optimization_level}
+    precisions = matrix.precision[:1] if matrix.model.kind == "engine" else matrix.precision  # it has but one
     variants = []
     for text in dict.fromkeys(name for word in matrix.backend for name in (known if word == "all" else [word])):
         backend, _, mode = text.partition(":")
@@ -182,5 +188,5 @@ def _variants(matrix: Matrix, offered: list[str], strict: bool) -> list[Variant]
         if mode and backend in ("eager", "torchscript", "aoti", "cudagraph", "iree", "tensorrt"):
             raise UsageError(f"The backend {backend} has no modes, so {text!r} means nothing.")
         own = tuple((key, value) for key, value in options.items() if value is not None and "tensorrt" in backend)
-        variants += [Variant(backend, mode, precision, own) for precision in matrix.precision]
+        variants += [Variant(backend, mode, precision, own) for precision in precisions]
     return variants
