@@ -126,7 +126,6 @@ class Driver:
                 busy = 1 - (self._waited - waited_before) / (now - last_tick)
                 last_tick, waited_before = now, self._waited
                 self._expire(now)
-                self._notice_stall(now)
                 self._renew(now)
                 counts = (tally.counts["completed"], tally.failures.total())
                 if answer := watch(
@@ -295,6 +294,9 @@ class Driver:
         return self._ledger.fail(broken, time.time_ns())
 
     def _expire(self, now: float) -> None:
+        tally = self._ledger.tally
+        if tally.counts["completed"] > self._last_success[0]:
+            self._last_success = (tally.counts["completed"], tally.failures["timeout"], now)
         for flight in list(self._flights.values()):
             reply = flight.reply
             if reply.chunks > flight.chunks:
@@ -305,13 +307,9 @@ class Driver:
                 self._after_read(flight, b"", bytes(reply.stamps[-16:]) or stamp_now())
             elif now - flight.quiet_since > self._order.timeout:
                 self._fail(flight, Broken("timeout", f"no token for {self._order.timeout:g} s"))
-
-    def _notice_stall(self, now: float) -> None:
-        """Gives up once every user has timed out and nothing has completed meanwhile. One timeout may be chance."""
-        tally, (before, timeouts, since) = self._ledger.tally, self._last_success
-        if (completed := tally.counts["completed"]) > before:
-            self._last_success = (completed, tally.failures["timeout"], now)
-        elif self._left and now - since > self._order.timeout:
+        # It gives up once every user has timed out and nothing has completed meanwhile. One timeout may be chance.
+        completed, timeouts, since = self._last_success
+        if self._left and now - since > self._order.timeout:
             enough = max(min(self._concurrency, 16), 2 if completed else 1)
             if tally.failures["timeout"] - timeouts >= enough:
                 tally.counts["given_up"], self._left = 1, 0
