@@ -88,6 +88,8 @@ def encoded(values, like):
     values = np.ascontiguousarray(values, decode(like).dtype)
     if like.dtype == "complex32":
         return values.view(values.real.dtype).astype("float16").tobytes()
+    if like.dtype == "bfloat16":
+        return (values.astype("float32").view("uint32") >> 16).astype("uint16").tobytes()
     return values.astype(like.dtype).tobytes()
 
 
@@ -141,6 +143,7 @@ def on_torch(given):
     if given.folder:
         folder = Folder(given.folder, 2 * 10**6, 10**10)
         return check_torch(folder, given.samples, given.device) if given.check else record_torch(folder, given.samples)
+    os.environ["PYTHONHASHSEED"] = "0"  # some samples are drawn from sets
     with tempfile.TemporaryDirectory() as place:
         command = [sys.executable, __file__, "torch", "--samples", str(given.samples), "--folder", place]
         subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True)

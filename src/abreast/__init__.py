@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from abreast.worker.api import Timed, Work, benchmark
 from abreast.worker.errors import AbreastError, BuildError, Skip, Unsupported, UsageError
+from abreast.worker.knobs import Float, Integer, Permutation
 
 if TYPE_CHECKING:
     from abreast.results.readers import open_run
     from abreast.results.run import Interrupted, Run
     from abreast.worker.backends import Session
+    from abreast.worker.winners import tuned
     from abreast.workflows.ab import ab
     from abreast.workflows.goldens.review import diff_goldens
     from abreast.workflows.goldens.suite import check_goldens, record_goldens
@@ -23,12 +25,16 @@ if TYPE_CHECKING:
     from abreast.workflows.models.model import model
     from abreast.workflows.run import run
     from abreast.workflows.saved import compare, report
+    from abreast.workflows.tune.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
     "AbreastError",
     "BuildError",
+    "Float",
+    "Integer",
     "Interrupted",
+    "Permutation",
     "Run",
     "Session",
     "Skip",
@@ -50,6 +56,8 @@ __all__ = [
     "record_goldens",
     "report",
     "run",
+    "tune",
+    "tuned",
 ]
 
 _LATE = {
@@ -69,6 +77,8 @@ _LATE = {
     "run": "workflows.run",
     "compare": "workflows.saved",
     "report": "workflows.saved",
+    "tune": "workflows.tune.tune",
+    "tuned": "worker.winners",
 }
 
 

@@ -154,8 +154,8 @@ class Check:
         baseline = self._contest.baseline
         noise = self._random[baseline] if baseline else {}
         own_noise = noise if baseline and lane is not baseline else self._random[lane]
-        wrong = _beyond(own_noise, self._against_reference[lane])
-        changed = _beyond(noise, self._against_baseline[lane])
+        wrong = beyond(own_noise, self._against_reference[lane])
+        changed = beyond(noise, self._against_baseline[lane])
         if changed and baseline and lane in self._has_reference and not wrong and baseline.outputs == "differ":
             changed = []  # the baseline is the one that is wrong
         compared = self._compared.get(lane)
@@ -177,7 +177,7 @@ class Check:
                 lane.outputs_reason = "The work returns nothing."
 
 
-def _beyond(noise: dict[str, bool], found: dict[str, Difference]) -> list[Difference]:
+def beyond(noise: dict[str, bool], found: dict[str, Difference]) -> list[Difference]:
     """The differences that randomness does not explain. Random values do not excuse another shape."""
     shifting = tuple(f"{path}[" for path, structural in noise.items() if structural)
     return [

@@ -39,6 +39,7 @@ class Lane:
     figures: dict[str, dict[int, float]] = field(default_factory=dict)  # by metric, then by process
     units: dict[str, str] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
+    dtype: str = "float32"
     overwritten: tuple[str, ...] = ()
     renewal_is_needless: bool = False
     outputs: Agreement = "unchecked"

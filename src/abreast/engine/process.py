@@ -67,9 +67,8 @@ class WorkerProcess:
         with contextlib.suppress(BrokenPipeError):  # `receive` will say why
             send(self._requests, request)
 
-    def receive(self, timeout: float) -> Any:
-        """The reply, or a Failure if the worker dies or takes too long."""
-        waited = 0.0  # counted in steps, so that time spent suspended is not held against the worker
+    def receive(self, timeout: float, waited: float = 0.0) -> Any:
+        """The reply, or a Failure if the worker dies or takes too long. Time spent suspended is not counted."""
         while time.monotonic() < self._supervisor.deadline:
             if self._ready.poll(1000 * min(_POLL_SECONDS, timeout - waited)):
                 return self._read()

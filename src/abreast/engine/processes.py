@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from abreast.engine import machine
@@ -10,7 +10,7 @@ from abreast.engine.crew import Failed
 from abreast.engine.process import WorkerProcess
 from abreast.engine.sides.side import Side
 from abreast.engine.supervisor import Supervisor
-from abreast.worker.protocol import Call, Close, Failure, Listing, Load, Open, Replay, SuiteFile, Time
+from abreast.worker.protocol import Call, Close, Consult, Failure, Listing, Load, Open, Replay, SuiteFile, Time
 
 _LEAST_LOAD_TIMEOUT = 60.0
 _LARGE = 64 << 20
@@ -105,13 +105,32 @@ class ProcessCrew:
             worker.end()
         self._seed = self._draw.randrange(1, 1 << 32)
 
+    def retire(self, slot: int) -> None:
+        if worker := self._workers.pop(slot, None):
+            worker.dismiss()
+            worker.end()
+            del self._listings[slot]
+
+    def ask_at_once(self, requests: Mapping[int, Open], file: str, timeout: float) -> dict[int, Any]:
+        """The reply or failure of a new worker for each, which all run in parallel and are then paused."""
+        self.start(list(requests), [file])
+        replies: dict[int, Any] = {slot: self._listings[slot] for slot in requests}
+        asked = [slot for slot in requests if not isinstance(replies[slot], Failure)]
+        for slot in asked:
+            self._workers[slot].send(requests[slot])
+        began = self.now()
+        for slot in asked:
+            replies[slot] = self._workers[slot].receive(timeout, min(self.now() - began, timeout - 0.01))
+            self._workers[slot].pause()
+        return replies
+
     def call(self, function: str, argument: object) -> Any:
         """The result of one of abreast's own functions, in a fresh worker that stays until the next."""
         self.stop()
         self.start([0], ())
         return self.ask(0, Call(function, argument), self._load_timeout)
 
-    def ask(self, slot: int, request: Open | Time | Close | Call | Replay, timeout: float) -> Any:
+    def ask(self, slot: int, request: Open | Time | Close | Call | Consult | Replay, timeout: float) -> Any:
         reply = self._listings[slot]
         if not isinstance(reply, Failure):
             for other in self._workers.keys() - {slot}:

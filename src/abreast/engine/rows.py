@@ -60,6 +60,8 @@ def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
         row["weight"] = lane.case.weight
     if lane.runtime:
         row["runtime"] = {name: fact for name, fact in lane.runtime.items() if name != "uuid"}
+    if lane.case.knobs:
+        row["knobs"] = lane.case.knobs
     if lane.lossy:
         row["lossy"] = True
     return row

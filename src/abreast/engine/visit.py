@@ -36,9 +36,9 @@ class Visit:
         request = Open(
             lane.case.id, self._layout, overwritten=lane.overwritten, sharing=contest.sharing, meter=contest.meter
         )
-        opened: Opened = self._ask(lane.slot, request._replace(**options))
+        opened: Opened = self._ask(lane.slot, request._replace(knobs=lane.case.knobs, **options))
         self._open[lane] = opened._replace(evidence=None)
-        lane.ran, lane.counts = True, opened.counts or {}
+        lane.ran, lane.counts, lane.dtype = True, opened.counts or {}, opened.dtype
         lane.renewal_is_needless |= opened.renewal_is_needless
         lane.notes |= dict.fromkeys(opened.notes)
         if opened.evidence:

@@ -30,6 +30,7 @@ _MORE = {
     "items_per_s": Column("items", rank=2),
     "gflop_per_s": Column("compute", "GFLOP/s", rank=1),
     "gb_per_s": Column("bandwidth", "GB/s", rank=2),
+    "share_of_bound": Column("of bound", "%", rank=1),
 }
 
 

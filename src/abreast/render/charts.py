@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from abreast.render import cases, numbers, points
+from abreast.render import cases, numbers, points, tuning
 from abreast.render.report import Report
 from abreast.render.tables import Tone
-from abreast.results.run import NO_VARIANT, Row, benchmark_of, figure
+from abreast.results.run import NO_VARIANT, Row, Searched, benchmark_of, figure
 
 MOST_BARS = 40
 MOST_SERIES = 8
@@ -49,7 +49,9 @@ def charts(said: Report) -> list[Chart]:
     if said.run.kind == "load":
         return [*filter(None, [_forest(said)]), *_load_charts(said)]
     overview = _forest(said) or _bars(said)
-    return [*filter(None, [overview]), *list(_scaling(said))[:_MOST_CHARTS]]
+    searches = filter(None, map(_best_so_far, said.run.searches[:_MOST_CHARTS]))
+    scaling = list(_scaling(said))[:_MOST_CHARTS] if said.run.kind != "tune" else []
+    return [*searches, *filter(None, [overview]), *_rooflines(said), *scaling]
 
 
 def _is_wide(values: Sequence[float], times: float) -> bool:
@@ -136,6 +138,43 @@ def _lines(title: str, x: str, y: str, series: list[Series], wide: float) -> Cha
     if axes[1].logarithmic and min(point.x for point in drawn) > 0:  # or a straight line would look exponential
         axes[0] = Axis(x, True)
     return Chart("lines", title, axes[0], axes[1], series[:MOST_SERIES], caption)
+
+
+def _best_so_far(search: Searched) -> Chart | None:
+    good = [(n, trial, trial["value"]) for n, trial in enumerate(search["trials"], 1) if trial["value"] is not None]
+    if not good:
+        return None
+    factor, unit = numbers.scale(good[0][2], search["unit"]) if search["unit"] in ("s", "B") else (1, search["unit"])
+    steps: list[Point] = []
+    for number, trial, value in good:
+        if not steps or (value / factor - steps[-1].y) * (1 if search["better"] == "lower" else -1) < 0:
+            steps += [steps[-1]._replace(x=number - 1)] if steps and steps[-1].x < number - 1 else []
+            text = f"{tuning.knobs(trial['knobs'])}: {numbers.quantity(value, search['unit'])}"
+            steps.append(Point(number, value / factor, "", text))
+    steps += [steps[-1]._replace(x=len(search["trials"]))] if steps[-1].x < len(search["trials"]) else []
+    axis = Axis(search["metric"] + f" ({unit})" * bool(unit), _is_wide([step.y for step in steps], 16))
+    caption = "The search's own quick estimates. The finalists' figures are the ones to quote."
+    return Chart("lines", f"{search['case']}: best so far", Axis("trials"), axis, [Series("best", steps)], caption)
+
+
+def _rooflines(said: Report) -> Iterator[Chart]:
+    """One for each dtype and device."""
+    roofs: dict[tuple[str, float, float], dict[str, list[Point]]] = {}
+    for row in said.run.rows:
+        if (bound := row.get("bound")) and bound["flops_per_byte"]:
+            lines = roofs.setdefault((bound["dtype"], bound["flop_per_s"] / 1e9, bound["main_bytes_per_s"] / 1e9), {})
+            speed, share = (row["metrics"][name]["value"] for name in ("gflop_per_s", "share_of_bound"))
+            text = f"{cases.row_name(said.run, row['case'], row)}: {share:.0f}% of its {bound['limit']} bound"
+            name = cases.row_name(said.run, row["case"].partition("[")[0], row)
+            lines.setdefault(name, []).append(Point(bound["flops_per_byte"], speed, "", text))
+    for (dtype, flops, bandwidth), lines in roofs.items():
+        ends = [flops / bandwidth, *(point.x for line in lines.values() for point in line)]
+        text = f"{numbers.significant(flops)} GFLOP/s, and {numbers.significant(bandwidth)} GB/s from main memory"
+        roof = [Point(x, min(flops, x * bandwidth), "", text) for x in (min(ends) / 2, ends[0], 2 * max(ends))]
+        series = [Series("peak", roof), *(Series(name, sorted(line)) for name, line in lines.items())]
+        chart = _lines(f"Roofline, {dtype}", "FLOP for each byte", "GFLOP/s", series, 1)
+        caption = f"The peak is {text}. Data that fits in a cache can lie above the slope. {chart.caption}"
+        yield chart._replace(caption=caption.strip())
 
 
 def _load_charts(said: Report) -> Iterator[Chart]:

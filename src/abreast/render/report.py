@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from abreast.render import cases, goldens, models, points, sentences
+from abreast.render import cases, goldens, models, points, sentences, tuning
 from abreast.render.tables import TONES, Cell, Column, Line, Table, Tone, change
 from abreast.results.combination import sections
 from abreast.results.run import Row, Run
@@ -15,6 +15,7 @@ _HEADINGS = {
     "compare": "Comparison of saved runs",
     "load": "Load test",
     "model": "Backends and precisions",
+    "tune": "Tuning",
 }
 _HEADINGS |= dict.fromkeys(("golden", "golden diff", "golden prune", "golden coverage"), "Goldens")
 
@@ -78,6 +79,9 @@ def _report(run: Run) -> Report:
         blocks, brief = (_by_group(columns, groups, hidden, "variant") for hidden in ("", "unsupported"))
         skipped = []
     score_table, left_out = _scores(run)
+    if run.kind == "tune":
+        brief = blocks = [*tuning.tables(run), table(shown + skipped)._replace(title="Finalists" * bool(run.samples))]
+        score_table, left_out = Table(), []
     if run.kind == "golden coverage":
         exercised, every, left_out = goldens.coverage(run)
         brief, blocks, folded = [exercised], [every], []

@@ -2,7 +2,7 @@
 
 import math
 
-from abreast.render import goldens, models, points
+from abreast.render import goldens, models, points, tuning
 from abreast.render.numbers import count, percent
 from abreast.render.tables import THIN, statistic
 from abreast.results.facts import HARDWARE, facts
@@ -167,6 +167,8 @@ def _by_reason(lead: str, cases: list[tuple[str, str | None]], most: int = _NAME
 def closing(run: Run, groups: list[list[Row]]) -> str:
     if run.kind.startswith("golden"):
         return goldens.closing(run)
+    if run.kind == "tune":
+        return tuning.closing(run)
     each = [part.findings() for part in run.parts()]
     findings = {kind: sum(len(set(found[kind])) for found in each) for kind in each[0]}
     failed = {(row.get("source"), row["comparison"] if run.is_test else row["id"]) for row in run.failures}

@@ -17,7 +17,7 @@ MEMORY_FLOOR = 2 << 20
 
 _SHORTEST = 1e-12  # keeps the logarithm of self-timed work that reports zero finite
 _PERCENTILES = {"median": 50, "min": 0, "p25": 25, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "max": 100}
-_RATES = {
+RATES = {
     "items": ("items_per_s", "items/s", 1.0),
     "flops": ("gflop_per_s", "GFLOP/s", 1e9),
     "bytes": ("gb_per_s", "GB/s", 1e9),
@@ -87,7 +87,7 @@ def rate_metrics(time: Metric, counts: Mapping[str, float], baseline: Mapping[st
     """Work over total time. They restate the time, so they carry no verdict of their own."""
     rates = {}
     for count, amount in counts.items():
-        name, unit, per = _RATES[count]
+        name, unit, per = RATES[count]
         ratio = interval = None
         if time["ratio"] and baseline.get(count):
             more = amount / baseline[count]

@@ -34,6 +34,9 @@ GoldenState = Literal[
     "unexplained",
     "orphan",
 ]
+Outcome = Literal[
+    "ok", "dropped", "wrong output", "error", "crash", "out of memory", "timeout", "set-up timeout", "skipped"
+]
 DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs", "requests", "slo", "golden")
 DEFAULT_THRESHOLD = 0.02
 NO_VARIANT = "default"
@@ -72,6 +75,17 @@ class Metric(TypedDict):
     verdict: Verdict | None
 
 
+class Bound(TypedDict):
+    """What the machine's measured peaks allow a case."""
+
+    limit: Literal["compute", "memory"]
+    dtype: str
+    flops_per_byte: float
+    flop_per_s: float
+    bytes_per_s: float  # for data of its size
+    main_bytes_per_s: float
+
+
 class Row(TypedDict):
     id: str
     case: str
@@ -96,6 +110,8 @@ class Row(TypedDict):
     source: NotRequired[str]  # the label of the run that it came from, in a combination
     code: NotRequired[str]  # changes with the benchmark's own code
     golden: NotRequired[GoldenState]
+    knobs: NotRequired[dict[str, Any]]
+    bound: NotRequired[Bound]
     failures: NotRequired[dict[str, int]]  # a load point's failed requests, by cause
     slo_misses: NotRequired[list[str]]
     client_bound: NotRequired[bool]
@@ -180,6 +196,25 @@ class Capacity(TypedDict):
     is_limit: bool  # a little more missed; otherwise the client or the search ran out first
 
 
+class Trial(TypedDict):
+    knobs: dict[str, Any]
+    outcome: Outcome
+    value: float | None  # a quick estimate, good for ranking alone
+    reason: str | None
+
+
+class Searched(TypedDict):
+    case: str
+    strategy: str
+    seed: int
+    metric: str
+    unit: str
+    better: Direction
+    resumed: int  # trials from an earlier run
+    importance: dict[str, float]
+    trials: list[Trial]
+
+
 class Difference(TypedDict):
     fact: str
     base: str
@@ -208,6 +243,8 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     accepted: dict[str, str] = {}  # the reason, by id
     differences: list[Difference] = []  # of machine and versions, between runs that were measured apart
     capacities: list[Capacity] = []
+    best: dict[str, dict[str, Any]] = {}  # the winning knobs, by case
+    searches: list[Searched] = []
     plan: str = ""  # the same for runs that can resume each other
     sources: list["Run"] = []  # the runs that were combined into this one, less their rows and samples
     rows: list[Row] = []

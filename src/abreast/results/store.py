@@ -51,11 +51,15 @@ def encode(run: Run) -> bytes:
     return msgspec.json.encode(document(run)) + b"\n"
 
 
-def new_path(root: Path, run: Run) -> Path:
-    """A new name in the project's store, which git is told to ignore."""
-    runs = root / FOLDER / "runs"
-    runs.mkdir(parents=True, exist_ok=True)
+def folder(root: Path, name: str) -> Path:
+    """In the project's store, which git is told to ignore."""
+    (root / FOLDER / name).mkdir(parents=True, exist_ok=True)
     if not (ignore := root / FOLDER / ".gitignore").exists():
         ignore.write_text("*\n")
+    return root / FOLDER / name
+
+
+def new_path(root: Path, run: Run) -> Path:
+    runs = folder(root, "runs")
     stamp = run.started[:19].replace("-", "").replace(":", "")
     return runs / f"{stamp}-{run.kind}-{secrets.token_hex(3)}.json"

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -75,7 +75,7 @@ def benchmark(
     *,
     params: Axes | None = None,
     variants: Axes | None = None,
-    knobs: Axes | None = None,
+    knobs: Mapping[str, Any] | None = None,
     constraint: Callable[..., object] | None = None,
     threshold: float | str | None = None,
     timeout: float | str | None = None,
@@ -91,7 +91,7 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
     """Mark a function that sets up and returns the work to time: a callable or a `Work`.
 
     `params` say which problem, and make one case for each combination. `variants` say which way, and are
-    compared side by side with the first as the baseline. `knobs` keep the function's default unless set.
+    compared side by side with the first as the baseline. `knobs` are for `abreast tune` to search.
     `group` and `weight` place each of its cases in the suite score. `golden=False` keeps them out of the goldens.
     """
     if unknown := sorted(options.keys() - set(Benchmark._fields)):
@@ -100,7 +100,9 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
     spec = Benchmark(
         params=_axes(options.get("params"), "params"),
         variants=_axes(options.get("variants"), "variants"),
-        knobs=dict(options.get("knobs") or {}),
+        knobs={
+            name: list(own) if isinstance(own, Iterator) else own for name, own in (options.get("knobs") or {}).items()
+        },
         constraint=options.get("constraint"),
         threshold=None if threshold is None else units.fraction(threshold),
         timeout=None if timeout is None else units.duration(timeout, "timeout"),

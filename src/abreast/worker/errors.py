@@ -35,7 +35,7 @@ def require(*packages: str) -> None:
     from importlib.util import find_spec
 
     def is_missing(package: str) -> bool:
-        module = package.replace("-base-", ".").replace("-", "_")
+        module = package.replace("scikit-", "sk").replace("-base-", ".").replace("-", "_")
         return not (find_spec(module.partition(".")[0]) and find_spec(module))
 
     if missing := " ".join(filter(is_missing, packages)):

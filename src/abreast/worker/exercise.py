@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from abreast.worker import examiner, gpu, gradients, inputs, origins, restoring, system, timer, trees, waiting
+from abreast.worker import examiner, gpu, gradients, inputs, origins, restoring, system, tensors, timer, trees, waiting
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import UsageError
 from abreast.worker.examiner import Examiner
@@ -75,6 +75,7 @@ class Exercise:
             notes=tuple(self._notes),
             device_memory=scale.device.peak if scale else None,
             runtime=gpu.facts(request.meter if job.repeatable else Meter()) if is_on_gpu else None,
+            dtype=_dtype(work),
         )
 
     def _make_timer(self, work: Work, meter: Meter) -> timer.Timer:
@@ -206,6 +207,11 @@ class Exercise:
             except Exception:  # the call used its state up
                 return False
         return 1 / _ALIKE < min(repeated) / max(min(fresh), 1e-9) < _ALIKE
+
+
+def _dtype(work: Work) -> str:
+    dtypes = (str(own.dtype).removeprefix("torch.") for own in inputs.named(work).values() if tensors.is_tensor(own))
+    return next((dtype for dtype in dtypes if dtype.startswith(("float", "bfloat"))), "float32")
 
 
 def as_work(made: object) -> Work:

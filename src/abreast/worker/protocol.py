@@ -5,6 +5,7 @@
     Time  -> Block     time some calls of the open case; any number of times
     Close -> Closed    clean up after the open case
     Replay -> Replayed set a case up, run it on a golden's inputs, and clean up
+    Consult -> anything  call a method of a case's space of knobs
     Call  -> anything  call one of abreast's own functions, such as a model's export
 
 A `Failure` may answer any of them, and ends the open case. Messages are pickled over a pair of pipes. They
@@ -58,6 +59,7 @@ class Load(NamedTuple):
     pytest_args: tuple[str, ...]
     scratch: str  # a folder of this side's own, which lasts for the run
     tree: str  # where commands run
+    tunes: bool = False  # so that a case counts even where its default knobs are forbidden
 
 
 class CaseInfo(NamedTuple):
@@ -76,6 +78,8 @@ class CaseInfo(NamedTuple):
     group: str | None = None
     weight: float | None = None
     has_golden: bool = True
+    has_knobs: bool = False
+    knobs: dict[str, Any] | None = None  # in place of its defaults
 
 
 class Failure(NamedTuple):
@@ -108,6 +112,12 @@ class Call(NamedTuple):
     argument: object
 
 
+class Consult(NamedTuple):
+    id: str
+    method: str
+    arguments: tuple[Any, ...]
+
+
 class Open(NamedTuple):
     id: str
     layout: int = 0  # seeds the padding of the heap
@@ -119,6 +129,7 @@ class Open(NamedTuple):
     overwritten: tuple[str, ...] = ()  # arguments to restore before each call
     sharing: Sharing | None = None
     meter: Meter = Meter()
+    knobs: dict[str, Any] | None = None
 
 
 class Evidence(NamedTuple):
@@ -151,6 +162,7 @@ class Opened(NamedTuple):
     notes: tuple[str, ...] = ()
     device_memory: int | None = None
     runtime: dict[str, Any] | None = None  # of work on a GPU
+    dtype: str = "float32"  # of its first floating-point argument
 
 
 class Time(NamedTuple):

@@ -7,14 +7,27 @@ import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from abreast.worker import layout, seeds, suites, system
 from abreast.worker.api import Timed
 from abreast.worker.exercise import Exercise, Job
 from abreast.worker.goldens.replay import replay
-from abreast.worker.protocol import Call, Close, Closed, Failure, Listing, Load, Open, Replay, Replayed, receive, send
+from abreast.worker.protocol import (
+    Call,
+    Close,
+    Closed,
+    Consult,
+    Failure,
+    Listing,
+    Load,
+    Open,
+    Replay,
+    Replayed,
+    receive,
+    send,
+)
 from abreast.worker.suites.case import Case, failure
 
 
@@ -44,6 +57,8 @@ class Server:
         for request in self._incoming():
             if isinstance(request, Call):
                 self._reply(_call(request))
+            elif isinstance(request, Consult):
+                self._reply(_attempt(getattr(by_id[request.id].space, request.method), *request.arguments))
             elif case := by_id.get(request.id):
                 self._reply(_replay(case, request) if isinstance(request, Replay) else self._visit(case, request))
             elif broken := failures.get(request.id.partition("::")[0]):
@@ -63,7 +78,7 @@ class Server:
             for step in self._incoming():
                 if isinstance(step, Close):
                     break
-                self._reply(block := exercise.time(step))
+                self._reply(_call(step) if isinstance(step, Call) else (block := exercise.time(step)))
             return Timed(block.seconds[-1], exercise.output)
 
         heap = layout.Heap(request.layout)
@@ -72,7 +87,7 @@ class Server:
         folder = os.getcwd()
         try:
             seeds.seed(0)
-            case.run(hold)
+            case.with_knobs(request.knobs, hold) if request.knobs and case.with_knobs else case.run(hold)
         except BaseException as error:
             return failure(error)
         finally:
@@ -97,8 +112,12 @@ def _replay(case: Case, request: Replay) -> Replayed | Failure:
 
 
 def _call(request: Call) -> Any:
+    return _attempt(lambda: pkgutil.resolve_name(request.function)(request.argument))
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return pkgutil.resolve_name(request.function)(request.argument)
+        return function(*arguments)
     except BaseException as error:
         return failure(error)
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import abreast
 from abreast.engine.contest import Lane
-from abreast.engine.sides.draft import Code, Request
-from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.results.run import NO_VARIANT, Run
 from abreast.worker.errors import UsageError
+from abreast.workflows import roofline
 from abreast.workflows.journal import Observer
 from abreast.workflows.session import Session, whole_file
 from abreast.workflows.settings import texts
@@ -34,17 +33,12 @@ def run(
             raise UsageError("Give one config by itself. It can list several models.")
         return abreast.model(paths[0], python=python, progress=progress, **settings)
     session = Session("run", settings | {"path": path}, progress)
-    root, home, _ = session.place
-    suite = session.suite_in(root)
-    interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
-    with session.open() as preparer:
-        sides = session.sides(preparer, [Request("the working tree", Code(root), interpreter)], suite, root)
-        crew = session.crew(sides, suite)
-        [listing] = session.discover(crew, sides)
+    with session.working_tree(python) as (crew, listing):
         problems: dict[str, list[Lane]] = {}
         for case in listing.cases:
             lanes = problems.setdefault(f"{case.file}::{case.problem}", [])
             lanes.append(Lane(len(lanes), case, case.problem, case.variant or NO_VARIANT))
         for file, failure in listing.failures.items():
             problems[file] = [Lane(0, whole_file(file), file, NO_VARIANT, failure)]
-        return session.measure([session.contest(name, lanes, False) for name, lanes in problems.items()], crew)
+        contests = [session.contest(name, lanes, False) for name, lanes in problems.items()]
+        return roofline.add(session, session.measure(contests, crew), contests, crew)

@@ -1,6 +1,7 @@
 """The steps that `run` and `ab` share: find the suite, prepare the sides, list their cases and measure them."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import OutOfTime
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.sides.cache import Cache
-from abreast.engine.sides.draft import Plan, Request
+from abreast.engine.sides.draft import Code, Plan, Request
+from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.engine.sides.prepare import Preparer
 from abreast.engine.sides.project import Project
 from abreast.engine.sides.side import Side
@@ -47,6 +49,17 @@ class Session:
         except OutOfTime:
             raise AbreastError("--max-time ran out before anything was measured. Allow more time.") from None
 
+    @contextlib.contextmanager
+    def working_tree(self, python: str | os.PathLike[str] | None) -> Iterator[tuple[ProcessCrew, Listing]]:
+        """A crew for the code as it stands, and the selected cases."""
+        root, home, _ = self.place
+        suite = self.suite_in(root)
+        interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
+        with self.open() as preparer:
+            sides = self.sides(preparer, [Request("the working tree", Code(root), interpreter)], suite, root)
+            crew = self.crew(sides, suite)
+            yield crew, self.discover(crew, sides)[0]
+
     def suite_in(self, tree: Path) -> Suite:
         """The suite as a copy of the checkout has it."""
         root, home, _ = self.place
@@ -75,7 +88,9 @@ class Session:
     def crew(self, sides: Sequence[Side], suite: Suite) -> ProcessCrew:
         settings = self.settings
         fixed = dict(settings.set) | ({"device": settings.device} if settings.device else {})
-        load = Load(tuple(suite.files), fixed, tuple(settings.pytest_args), "", "")
+        load = Load(
+            tuple(suite.files), fixed, tuple(settings.pytest_args), "", "", self.recorder.heading.kind == "tune"
+        )
         return ProcessCrew(sides, load, self.supervisor, settings.timeout or DEFAULT_TIMEOUT, settings.one_at_a_time)
 
     def discover(self, crew: ProcessCrew, sides: Sequence[Side]) -> list[Listing]:

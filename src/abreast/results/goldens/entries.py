@@ -29,6 +29,7 @@ def calibrate(inputs: Leaves, results: Leaves, wide: Leaves | None, given: Toler
     """For each tensor among the results. What the user has given stands."""
     floats = [leaf for leaf in inputs.values() if isinstance(leaf, Tensor) and leaf.dtype in RTOL]
     is_narrow = any(FLOORS[leaf.dtype] > FLOORS["float64"] for leaf in floats)
+    largest = max((outputs.scale(decode(one)) for one in floats), default=0.0)
     found = {}
     for path, leaf in results.items():
         if not isinstance(leaf, Tensor):
@@ -40,11 +41,9 @@ def calibrate(inputs: Leaves, results: Leaves, wide: Leaves | None, given: Toler
         rtol = max(FLOORS[leaf.dtype], FLOORS["float32"] if is_narrow or _was_narrow(values) else 0)
         rtol, scale = rtol if given.rtol is None else given.rtol, outputs.scale(values)
         error, truth = _error(leaf, (wide or {}).get(path), rtol)
-        if truth <= 1e-4 * scale or not scale:
-            # It is zero on paper, so it holds the rounding errors of what went into it.
-            feeding = (
-                1.0 if path.startswith(PREFIX) else max((outputs.scale(decode(one)) for one in floats), default=0.0)
-            )
+        feeding = 1.0 if path.startswith(PREFIX) else largest
+        if truth <= 1e-4 * scale or not scale or 1e-3 * scale < error < 0.05 * rtol * feeding:
+            # It is zero on paper, or nearly, so it holds the rounding errors of what went into it.
             atol = max(4 * _MARGIN * error, 0.05 * rtol * min(feeding, 1.0))
         else:
             # A float64 run that is far off has computed something else, such as the other sign of a vector.

@@ -1,6 +1,7 @@
 """Arguments and results as flat tables, from a path such as `output['scores'][0]` to a tensor or a short text."""
 
 import array
+import math
 import os
 import re
 import zlib
@@ -13,6 +14,7 @@ from abreast.worker.suites.case import label
 
 OPAQUE = "an object of type "
 _LONG = 16
+_FLOAT = re.compile(r"-?\d+\.\d{8,}(e[-+]\d+)?")
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 
 
@@ -74,12 +76,19 @@ def _told(leaf: Tensor | str) -> str:
     return f"{leaf.dtype} tensor {list(leaf.shape)}" if isinstance(leaf, Tensor) else leaf
 
 
+def _are_alike(one: str, other: str) -> bool:
+    """A float argument that was computed may differ in its last bits from machine to machine."""
+    if one == other or not (_FLOAT.fullmatch(one) and _FLOAT.fullmatch(other)):
+        return one == other
+    return math.isclose(float(one), float(other), rel_tol=1e-6)
+
+
 def mismatches(expected: Leaves, actual: Leaves) -> list[str]:
     """Of all but the tensors' values."""
     found = [f"{path} is missing, expected {_told(leaf)}" for path, leaf in expected.items() if path not in actual]
     for path, leaf in actual.items():
         if path not in expected:
             found.append(f"{path} is new: {_told(leaf)}")
-        elif _told(leaf) != _told(expected[path]):
+        elif not _are_alike(_told(leaf), _told(expected[path])):
             found.append(f"{path} is {_told(leaf)}, expected {_told(expected[path])}")
     return found

@@ -84,7 +84,7 @@ def _adopted(work: Work, tree: dict[str, Any], stored: Leaves) -> Work:
     changes = {name: inputs.adopt(own[name], leaves.with_tensors(tree[name], name, stored), False) for name in own}
     work = inputs.replaced(work, changes)
     for path, leaf in leaves.flatten(_tree(work), False).items():
-        if leaf != stored[path]:
+        if isinstance(leaf, Tensor) and leaf != stored[path]:
             raise Unsupported(f"The stored values of {path} cannot be put into it. Make it the same in every run.")
     return work
 

@@ -13,6 +13,7 @@ from abreast.worker.protocol import Leaves, Tensor
 
 _STEPS = {True: (1e-6, 1e-5, 1e-3, 1e-2), False: (3e-3, 1e-2, 3e-2)}
 _TOLERANCE = {True: 1e-3, False: 5e-2}
+_NEGLIGIBLE = 1e-9
 
 
 def _values(tensor: Any) -> Any:
@@ -43,12 +44,15 @@ def contradiction(work: Work, results: Leaves, upstream: dict[str, Tensor], is_w
         for step in _STEPS[is_wide]:
             ahead, behind = (_weighed(work, leaf, sign * step * direction) for sign in (1, -1))
             up, down = (float(np.sum(after - before)) / step for after, before in ((ahead, middle), (middle, behind)))
+            is_flat = not (up or down)
             noise = (1e-13 if is_wide else 1e-6) * float(np.linalg.norm(middle)) / step
             if not abs((up + down) / 2 - claimed) > _TOLERANCE[is_wide] * max(size, abs(claimed)) + noise:
                 break
             if abs(up - down) <= 0.05 * abs(up + down - 2 * claimed):
                 smooth.append((up + down) / 2)
         else:
+            # Work that rounds inside is flat for the smallest steps alone.
+            smooth = [slope for slope in smooth if slope or (is_flat and abs(claimed) > _NEGLIGIBLE)]
             for one, other in itertools.combinations(smooth, 2):
                 if abs(one - other) <= 0.1 * abs(one - claimed):
                     return f"The gradient of {path} gives a slope of {claimed:.6g}, and finite differences {one:.6g}."

@@ -15,6 +15,7 @@ from abreast.worker.errors import Skip, Unsupported, UsageError, describe
 from abreast.worker.exercise import Job
 from abreast.worker.origins import WrongOrigin, without_own_folders
 from abreast.worker.protocol import CaseInfo, Failure
+from abreast.worker.space import Config, Space
 
 _MAX_LABEL = 60
 
@@ -25,6 +26,8 @@ Hold = Callable[[Job], Timed]
 class Case(NamedTuple):
     info: CaseInfo
     run: Callable[[Hold], object]  # sets up, calls its argument once, cleans up
+    space: Space | None = None  # of its knobs
+    with_knobs: Callable[[Config, Hold], object] | None = None
 
 
 class Choice(NamedTuple):

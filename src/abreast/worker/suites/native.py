@@ -13,6 +13,7 @@ from abreast.worker.api import Benchmark
 from abreast.worker.errors import UsageError
 from abreast.worker.exercise import Job, as_work
 from abreast.worker.protocol import CaseInfo, Load, SuiteFile
+from abreast.worker.space import Config, Space
 from abreast.worker.suites.case import Case, Hold, case_name, combinations, import_file, label, module_name
 
 
@@ -21,7 +22,7 @@ def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
     for name, function in list(vars(module).items()):
         spec = getattr(function, "__dict__", {}).get("__abreast__")
         if isinstance(spec, Benchmark) and not _borrowed(function, module):
-            yield from _expand(file, name, function, spec, load.fixed)
+            yield from _expand(file, name, function, spec, load)
 
 
 def _import(path: str) -> Any:
@@ -41,14 +42,12 @@ def _borrowed(function: Callable[..., Any], module: Any) -> bool:
     return home is not module and os.path.basename(home.__file__ or "").startswith("bench_")
 
 
-def _expand(
-    file: SuiteFile, name: str, function: Callable[..., Any], spec: Benchmark, fixed: dict[str, Any]
-) -> Iterator[Case]:
+def _expand(file: SuiteFile, name: str, function: Callable[..., Any], spec: Benchmark, load: Load) -> Iterator[Case]:
     parameters = inspect.signature(function).parameters
     defaults = {key: value.default for key, value in parameters.items() if value.default is not value.empty}
-    knobs = {key: defaults[key] if key in defaults else next(iter(spec.knobs[key])) for key in spec.knobs}
+    fixed, knobs = load.fixed, {key: knob for key, knob in spec.knobs.items() if key not in load.fixed}
     axes = spec.params | spec.variants
-    settable = {*axes, *knobs, *(key for key, value in parameters.items() if value.kind is not value.VAR_KEYWORD)}
+    settable = {*axes, *spec.knobs, *(key for key, value in parameters.items() if value.kind is not value.VAR_KEYWORD)}
     for key in fixed.keys() & settable:
         offered = axes.get(key) or spec.knobs.get(key)
         listed = [v for v in offered if label(v) == label(fixed[key])] if isinstance(offered, (list, tuple)) else []
@@ -57,8 +56,9 @@ def _expand(
     axes = {key: axes[key] for key in [*spec.params, *spec.variants, *sorted(axes)]}
 
     for chosen in combinations(name, axes):
-        values = knobs | {key: choice.value for key, choice in chosen.items()}
-        if spec.constraint and not _allowed(spec.constraint, defaults | values):
+        values = {key: choice.value for key, choice in chosen.items()}
+        space = Space(knobs, spec.constraint, defaults | values)
+        if not (space.allows_defaults() or (load.tunes and space.sample(1, 0))):
             continue
         full_name = case_name(name, chosen)
         info = CaseInfo(
@@ -76,15 +76,15 @@ def _expand(
             group=spec.group,
             weight=spec.weight,
             has_golden=spec.golden,
+            has_knobs=bool(knobs),
         )
-        yield Case(info, partial(_run, function, values))
+        yield Case(
+            info, partial(_run, function, values | space.defaults()), space, partial(_tuned, function, values, space)
+        )
 
 
-def _allowed(constraint: Callable[..., object], values: dict[str, Any]) -> bool:
-    parameters = inspect.signature(constraint).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        values = {key: value for key, value in values.items() if key in parameters}
-    return bool(constraint(**values))
+def _tuned(function: Callable[..., Any], values: dict[str, Any], space: Space, config: Config, hold: Hold) -> None:
+    _run(function, values | (space.defaults() if config == space.default() else space.values(config)), hold)
 
 
 def _run(function: Callable[..., Any], values: dict[str, Any], hold: Hold) -> None:

@@ -1,0 +1,216 @@
+"""Quick measurements of a benchmark's configurations, which rank them for a search.
+
+Each gets a fresh process. A batch is set up in parallel, and then timed one at a time in alternation with an anchor,
+so that a machine that warms up or slows down favours none.
+"""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from abreast.engine.checks import beyond
+from abreast.engine.contest import MEMORIES, Contest
+from abreast.engine.crew import Failed
+from abreast.engine.processes import ProcessCrew
+from abreast.results.metrics import RATES
+from abreast.results.outputs import Tolerance, differences
+from abreast.results.run import Outcome, Trial
+from abreast.worker.errors import UsageError
+from abreast.worker.protocol import Call, Evidence, Failure, Open, Opened, Sharing, Snapshot, Time
+from abreast.worker.redaction import redact
+from abreast.worker.space import Config
+
+METRICS = {"time": ("s", "lower")} | dict.fromkeys(MEMORIES, ("B", "lower"))
+METRICS |= {name: (unit, "higher") for name, unit, _ in RATES.values()}
+_ROUNDS, _LEAST_ROUNDS, _BLOCK_SECONDS, _TRIAL_SECONDS = 9, 3, 0.006, 1.0
+_CLEARLY = 1.5  # times the best
+
+
+class _Timing:
+    """Sizes a worker's blocks from the last."""
+
+    def __init__(self, slot: int, opened: Opened) -> None:
+        self.slot, self._is_batchable, self.wall = slot, opened.batchable, max(opened.first.wall, 1e-4)
+
+    def request(self, cpu: int | None) -> Time:
+        calls = math.ceil(_BLOCK_SECONDS / max(self.wall, 1e-8))
+        if self.wall > 0.1:
+            return Time(1, 1, cpu)
+        return Time(3, math.ceil(calls / 3), cpu) if self._is_batchable else Time(min(max(calls, 3), 200), 1, cpu)
+
+
+class Trials:
+    def __init__(
+        self, crew: ProcessCrew, contest: Contest, metric: str, setup_timeout: float | None, is_limit_given: bool
+    ) -> None:
+        """`contest` gives the case and its limits. Slot 0 is left to the caller."""
+        self._crew, self._case, self._metric = crew, contest.lanes[0].case, metric
+        self._request = Open(self._case.id, weigh=metric in MEMORIES, check=True, recheck=True, meter=contest.meter)
+        self._timeout, self._setup_timeout = contest.timeout, setup_timeout or contest.timeout
+        self._may_shorten = not is_limit_given, not (is_limit_given or setup_timeout)
+        self._slots = itertools.count(1)
+        self._expected: Snapshot | None = None
+        self._noise: dict[str, bool] = {}
+        self._anchor: tuple[_Timing, float] | None = None
+        self._best: list[float] = []  # round by round, so that a cold start is compared with a cold start
+        self._default: tuple[Config, Trial] | None = None
+        self.is_checked = False
+        self.weight = 0
+
+    def prepare(self, default: Config | None, home: Path, scratch: Path) -> dict[str, Any] | None:
+        """Learn the right result from the default. Returns the stamp of what it imported, unless it fails."""
+        if default is None:
+            return None
+        began, stamp = time.monotonic(), None
+        [(slot, opened)] = self._open([default], weigh=True).items()
+        if isinstance(opened, Opened) and (evidence := opened.evidence):
+            if self._may_shorten[0]:
+                self._timeout = min(self._timeout, max(10.0, 1000 * opened.first.wall))
+            if self._may_shorten[1]:
+                self._setup_timeout = min(self._setup_timeout, max(60.0, 20 * (time.monotonic() - began)))
+            stamp, self.weight = self._stamp(slot, home), opened.peak_memory or 0
+            if not evidence.reference:
+                self._expect(default, evidence, scratch)
+        self._default = default, self._judge(default, slot, opened)
+        return stamp
+
+    def stamp(self, config: Config, home: Path) -> dict[str, Any] | None:
+        """Of all that this configuration imports."""
+        [(slot, opened)] = self._open([config]).items()
+        found = self._stamp(slot, home) if isinstance(opened, Opened) else None
+        self._crew.stop()
+        return found
+
+    def _stamp(self, slot: int, home: Path) -> Any:
+        return self._crew.ask(slot, Call("abreast.worker.winners:stamp", str(home)), 60)
+
+    def _expect(self, default: Config, first: Evidence, scratch: Path) -> None:
+        """A second set-up shows which inputs are random, to be handed to every trial, and which outputs."""
+
+        def again() -> Evidence:
+            [(slot, opened)] = self._open([default]).items()
+            self._crew.retire(slot)
+            return opened.evidence if isinstance(opened, Opened) and opened.evidence else first
+
+        second = again()
+        if random := tuple(name for name in first.inputs if first.inputs[name] != second.inputs.get(name)):
+            path = scratch / f"trials-{id(self)}.inputs"
+            self._request = self._request._replace(sharing=Sharing(str(path), random))
+            first, second = again(), again()
+        self._expected = first.result
+        self._noise = {own.path: own.structural for own in differences(first.result, second.result, self._tolerance)}
+
+    @property
+    def _tolerance(self) -> Tolerance:
+        return Tolerance(self._case.rtol, self._case.atol, same_dtype=False)
+
+    def __call__(self, configs: Sequence[Config]) -> Iterator[Trial]:
+        if self._default and [self._default[0]] == list(configs):
+            yield self._default[1]
+            return
+        crowded = []
+        for config, (slot, opened) in zip(configs, self._open(configs).items(), strict=True):
+            if isinstance(opened, Failure) and opened.cause == "memory" and len(configs) > 1:
+                crowded.append(config)
+                self._crew.retire(slot)
+            else:
+                yield self._judge(config, slot, opened)
+        for config in crowded:
+            yield from self([config])
+
+    def _open(self, configs: Sequence[Config], **options: Any) -> dict[int, Opened | Failure]:
+        requests = {next(self._slots): self._request._replace(knobs=config, **options) for config in configs}
+        return self._crew.ask_at_once(requests, self._case.file, self._setup_timeout)
+
+    def _judge(self, config: Config, slot: int, opened: Opened | Failure) -> Trial:
+        try:
+            if isinstance(opened, Failure):
+                return _failed(config, opened, "set-up")
+            if wrong := self._wrong(opened):
+                return Trial(knobs=config, outcome="wrong output", value=None, reason=wrong)
+            outcome, value = self._measure(slot, opened)
+            return Trial(knobs=config, outcome=outcome, value=value, reason=None)
+        except Failed as failed:
+            return _failed(config, failed.failure, "run")
+        finally:
+            if not (self._anchor and self._anchor[0].slot == slot):
+                self._crew.retire(slot)
+
+    def _wrong(self, opened: Opened) -> str | None:
+        assert opened.evidence
+        result, expected = opened.evidence.result, opened.evidence.reference or self._expected
+        if not expected:
+            return None
+        self.is_checked |= expected.has_values and not self._noise
+        found = {own.path: own for own in itertools.islice(differences(expected, result, self._tolerance), 1000)}
+        return next(map(str, beyond(self._noise, found)), None)
+
+    def _measure(self, slot: int, opened: Opened) -> tuple[Outcome, float]:
+        if self._metric in MEMORIES:
+            if (size := getattr(opened, self._metric)) is None:
+                raise UsageError(f"{self._metric} cannot be read for {self._case.name}. Choose another metric.")
+            return "ok", size
+        outcome, seconds = self._time(_Timing(slot, opened))
+        for count, (name, _, per) in RATES.items():
+            if name == self._metric:
+                if count not in (opened.counts or {}):
+                    raise UsageError(f"The metric {name} needs Work({count}=...) in {self._case.name}.")
+                return outcome, (opened.counts or {})[count] / per / seconds
+        return outcome, seconds
+
+    def _block(self, timing: _Timing, cpu: int | None) -> tuple[float, int | None]:
+        block = self._crew.ask(timing.slot, timing.request(cpu), self._timeout)
+        timing.wall = block.wall
+        return max(statistics.median(block.seconds), 1e-12), block.cpu
+
+    def _round(self, own: _Timing) -> float:
+        seconds, cpu = self._block(own, None)
+        if self._anchor:
+            anchor, usual = self._anchor
+            try:
+                return seconds * usual / self._block(anchor, cpu)[0]
+            except Failed:  # which is not this trial's fault
+                self._crew.retire(anchor.slot)
+                self._anchor = None
+        return seconds
+
+    def _time(self, own: _Timing) -> tuple[Outcome, float]:
+        rounds: list[float] = []
+        end = time.monotonic() + _TRIAL_SECONDS
+        while len(rounds) < (_ROUNDS if time.monotonic() < end else _LEAST_ROUNDS):
+            rounds.append(self._round(own))
+            is_losing = self._best and all(a > _CLEARLY * b for a, b in zip(rounds, self._best, strict=False))
+            is_steady = len(rounds) > 1 and rounds[-1] > 0.8 * rounds[-2]
+            if is_losing and is_steady and self._metric == "time":
+                return "dropped", rounds[-1]
+        seconds = _settled(rounds)
+        if not self._best or seconds < _settled(self._best):
+            self._best = rounds
+        # A slow anchor would take most of the time. Each change passes one trial's luck on to the rest.
+        if not self._anchor or seconds < self._anchor[1] / 2:
+            if self._anchor:
+                self._crew.retire(self._anchor[0].slot)
+            self._anchor = own, seconds
+        return "ok", seconds
+
+
+def _settled(rounds: Sequence[float]) -> float:
+    return statistics.median(rounds[len(rounds) // 3 :])
+
+
+def _failed(config: Config, failure: Failure, stage: str) -> Trial:
+    outcome: Outcome = "error"
+    if failure.status == "timeout":
+        outcome = "set-up timeout" if stage == "set-up" else "timeout"
+    elif failure.status != "failed":
+        outcome = "skipped"
+    elif failure.cause == "memory":
+        outcome = "out of memory"
+    elif failure.reason.startswith("The process "):
+        outcome = "crash"
+    reason = redact(failure.reason).encode(errors="backslashreplace").decode()
+    return Trial(knobs=config, outcome=outcome, value=None, reason=reason)

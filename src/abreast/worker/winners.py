@@ -1,0 +1,116 @@
+"""The winners of past searches, each with a stamp of the source, toolchain and device that it holds for."""
+
+import contextlib
+import hashlib
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from abreast.worker.errors import UsageError
+from abreast.worker.knobs import Choice
+
+FOLDER = Path(".abreast", "tuned")
+FORMAT, VERSION = "abreast-winner", 1
+_NATIVE = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx", ".mlir"}
+_COMPILERS = {"CC": "cc", "CXX": "c++", "NVCC": "nvcc", "HIPCXX": "hipcc"}
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _texts(folder: str, pattern: str) -> str:
+    with contextlib.suppress(OSError):
+        return "".join(file.read_text() for file in sorted(Path(folder).glob(pattern)))
+    return ""
+
+
+@cache
+def device() -> dict[str, Any]:
+    cpus = re.findall(r"^(?:model name|CPU part)\s*: (.+)", _texts("/proc", "cpuinfo"), re.MULTILINE)
+    gpus = re.findall(r"^Model:\s*(.+)", _texts("/proc/driver/nvidia", "gpus/*/information"), re.MULTILINE)
+    return {
+        "cpu": cpus[0] if cpus else f"{platform.system()} {platform.machine()}",
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "gpus": sorted({*gpus, *_texts("/sys/class/drm", "card?/device/device").split()}),
+        "visible": os.environ.get("CUDA_VISIBLE_DEVICES") if len(set(gpus)) > 1 else None,
+        "driver": _texts("/sys/module/nvidia", "version").strip(),
+    }
+
+
+def _stamp(home: Path, files: list[str], packages: list[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {"device": device(), "python": platform.python_version(), "files": {}, "packages": {}}
+    compilers = (shutil.which(os.environ.get(variable, name)) for variable, name in _COMPILERS.items())
+    found["compilers"] = [f"{Path(path).resolve().name} {os.stat(path).st_size}" for path in filter(None, compilers)]
+    for file in files:
+        with contextlib.suppress(OSError):
+            found["files"][file] = hashlib.sha256((home / file).read_bytes()).hexdigest()[:16]
+    for package in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found["packages"][package] = metadata.version(package)
+    return found
+
+
+def stamp(folder: str) -> dict[str, Any]:
+    """Of what this process has imported: the project's files, the kernel sources beside them, and its packages."""
+    from abreast.worker.origins import without_own_folders
+
+    home, modules = Path(folder), dict(sys.modules)
+    files: set[Path] = set()
+    for name, module in modules.items():
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and name.partition(".")[0] not in ("abreast", *sys.stdlib_module_names):
+            path = Path(file)
+            if not (path.is_relative_to(home) or (built := without_own_folders(file)) == file):
+                path = next(filter(Path.exists, (home / built, home / "src" / built)), path)
+            files |= {path} if path.is_relative_to(home) and "site-packages" not in path.parts else set()
+    files |= {own for place in {file.parent for file in files} for own in place.glob("*") if own.suffix in _NATIVE}
+    owners = metadata.packages_distributions()
+    packages = {package for name in modules.keys() - {"abreast"} for package in owners.get(name, ())}
+    return _stamp(home, sorted(str(file.relative_to(home)) for file in files), sorted(packages))
+
+
+def prefix(benchmark: str, params: Mapping[str, Any]) -> str:
+    """Starts the name of the file of a case's winner."""
+    return digest([benchmark, params, device()])
+
+
+def read(file: Path) -> dict[str, Any]:
+    """Empty for a damaged or foreign file."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        winner: dict[str, Any] = json.loads(file.read_bytes())
+        if (winner["format"], winner["version"]) == (FORMAT, VERSION):
+            return winner
+    return {}
+
+
+def tuned(
+    benchmark: str, params: Mapping[str, Any] | None = None, *, project: str | os.PathLike[str] | None = None
+) -> dict[str, Any] | None:
+    """The winning knobs of a case, or None unless it was tuned for this source, toolchain and device.
+
+    `benchmark` is the function's name, or `FILE::NAME`. `project` defaults to the current folder or one above it.
+    """
+    file, _, name = getattr(benchmark, "__name__", benchmark).rpartition("::")
+    pattern = prefix(name, {key: Choice([value]).first() for key, value in (params or {}).items()}) + "-*.json"
+    start = Path(project or ".").resolve()
+    for home in (start, *start.parents):
+        found = [
+            winner
+            for winner in filter(None, map(read, (home / FOLDER).glob(pattern)))
+            if winner["file"].endswith(file)
+            and (own := winner["stamp"]) == _stamp(home, list(own["files"]), list(own["packages"]))
+        ]
+        if len(found) > 1:
+            raise UsageError(f"Several files have a benchmark {name}. Ask for '{found[0]['file']}::{name}', say.")
+        if found:
+            return {key: tuple(own) if isinstance(own, list) else own for key, own in found[0]["knobs"].items()}
+    return None

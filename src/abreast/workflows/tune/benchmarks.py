@@ -1,0 +1,156 @@
+"""Searches each case's knobs, and then measures its finalists and its default afresh, side by side."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, cast
+
+from abreast.engine.contest import MEMORIES, Contest, Lane
+from abreast.engine.crew import Failed, OutOfTime, Progress
+from abreast.engine.processes import ProcessCrew
+from abreast.engine.trials import METRICS, Trials
+from abreast.results import store
+from abreast.results.run import NO_VARIANT, Direction, Interrupted, Row, Run, figure
+from abreast.tuning.log import Log
+from abreast.tuning.search import Search
+from abreast.tuning.strategies import Strategy
+from abreast.worker import winners
+from abreast.worker.errors import UsageError, suggest
+from abreast.worker.protocol import Call, CaseInfo, Consult, Failure
+from abreast.worker.space import Config, Space
+from abreast.workflows import roofline
+from abreast.workflows.journal import DEFAULT_TIMEOUT, Observer
+from abreast.workflows.session import Session, whole_file
+from abreast.workflows.tune.memory import Memory
+from abreast.workflows.tune.plan import Plan, variant
+
+_FINALISTS = 3
+_MOST_JOBS = 4  # by default; a larger batch is chosen with less knowledge
+_SEARCH_SHARE = 0.7  # of --max-time
+
+
+class _RemoteSpace:
+    """Has the methods of the case's `Space`, whose knobs and constraint can only run in a worker."""
+
+    def __init__(self, crew: ProcessCrew, case: CaseInfo) -> None:
+        self._crew, self._case = crew, case
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._consult, method)
+
+    def _consult(self, method: str, *arguments: Any) -> Any:
+        self._crew.start([0], [self._case.file])
+        try:
+            return self._crew.ask(0, Consult(self._case.id, method, arguments), DEFAULT_TIMEOUT)
+        except Failed as failed:
+            raise UsageError(f"The knobs or constraint of {self._case.name}: {failed.failure.reason}") from None
+
+
+class Tuner:
+    def __init__(self, plan: Plan, settings: Mapping[str, Any], progress: Observer | None) -> None:
+        self._plan, self._metric = plan, plan.metric or "time"
+        if self._metric not in METRICS:
+            raise UsageError(f"There is no metric {self._metric!r}. {suggest(self._metric, METRICS)}")
+        self._session = Session("tune", settings, progress)
+        self._heading, self._home = self._session.recorder.heading, self._session.place.home
+        self._memory = Memory(self._home, self._metric)
+        self._trials: dict[str, Trials] = {}
+
+    def tune(self, python: str | os.PathLike[str] | None, function: str | None) -> Run:
+        session = self._session
+        with session.working_tree(python) as (crew, listing):
+            cases = [c for c in listing.cases if c.has_knobs and function in (None, c.name.partition("[")[0])]
+            if not cases and not listing.failures:
+                raise UsageError("No case has knobs to search. Write @abreast.benchmark(knobs={'tile': [8, 16]}).")
+            if len(cases) > 1 and isinstance(self._plan.strategy, Strategy):
+                raise UsageError("An object with ask and tell serves one case. Select one, or give a function.")
+            contests = [
+                session.contest(file, [Lane(0, whole_file(file), file, NO_VARIANT, failure)], False)
+                for file, failure in listing.failures.items()
+            ]
+            end = session.recorder.began + _SEARCH_SHARE * (session.settings.max_time or math.inf)
+            names = [case.name for case in cases]
+            try:
+                for done, case in enumerate(cases):
+                    seconds = (end - time.monotonic()) / (len(cases) - done)
+                    name = case.id if names.count(case.name) > 1 else case.name
+                    contests.append(self._search(crew, case, name, seconds))
+            except KeyboardInterrupt:
+                raise Interrupted(session.recorder.save("interrupted")) from None
+            except OutOfTime:
+                return session.recorder.save("out of time")
+            run = session.measure(contests, crew)
+            crew.stop()
+            self._crown(run, contests)
+            return roofline.add(session, run, contests, crew)
+
+    def _search(self, crew: ProcessCrew, case: CaseInfo, name: str, seconds: float) -> Contest:
+        session, plan, (unit, direction) = self._session, self._plan, METRICS[self._metric]
+        better, deadline = cast(Direction, direction), time.monotonic() + seconds
+        crew.stop()
+        session.recorder.announce(f"Setting {name} up")
+        contest = session.contest(case.id, [Lane(0, case, name, NO_VARIANT)], False)
+        space = cast(Space, _RemoteSpace(crew, case))
+        default = space.default()
+        trials = Trials(crew, contest, self._metric, plan.setup_timeout, bool(case.timeout or session.settings.timeout))
+        stamp = trials.prepare(default, self._home, session.supervisor.scratch) or self._bare_stamp(crew)
+        key = winners.digest([case.id, stamp, plan.strategy_name, plan.seed, self._metric, session.meter])
+        search = Search(space, trials, better, Log(store.folder(self._home, "trials") / f"{key}.jsonl", plan.fresh))
+        jobs = plan.jobs or min(_MOST_JOBS, self._heading.machine["cores"])
+        search.most, search.deadline = plan.trials, deadline
+        total = int(plan.trials) if plan.trials < math.inf else 0
+        search.observe = lambda: session.recorder.observe(Progress(name, len(search.trials), total, None, "trials"))
+        resumed = search.resume(default)
+        try:
+            search.attempt([default] if default else [])
+            search.batch = 1 if crew.is_crowded(trials.weight, jobs + 1) else jobs
+            starts = filter(None, map(space.allowed, [] if plan.fresh else self._memory.starts(case)))
+            search.attempt(starts if plan.strategy == "surrogate" else [])
+            if not isinstance(plan.strategy, str):  # it may expect each answer before the next question
+                search.batch = plan.jobs or 1
+            search.run(plan.strategy, plan.seed)
+        finally:
+            self._heading.searches.append(plan.account(name, search, self._metric, unit, better, resumed))
+        ranked = [trial["knobs"] for trial in search.ranking()]
+        self._memory.note(case, ranked)
+        if ranked and len(search.trials) > resumed and not trials.is_checked:
+            self._heading.notes.append(f"The outputs of {name} could not be checked during the search.")
+        contest.lanes = _finalists(case, name, default, ranked)
+        self._trials[case.id] = trials
+        crew.stop()
+        return contest
+
+    def _bare_stamp(self, crew: ProcessCrew) -> Any:
+        return crew.ask(0, Call("abreast.worker.winners:stamp", str(self._home)), DEFAULT_TIMEOUT)
+
+    def _crown(self, run: Run, contests: list[Contest]) -> None:
+        """Finalists that ran out of time are judged on what was measured, and a winner is kept even so."""
+        self._session.supervisor.deadline = math.inf
+        for contest, rows in zip(contests, run.comparisons(), strict=True):
+            if row := _winner(rows, self._metric):
+                self._heading.best[row["case"]] = row["knobs"]
+                if stamp := self._trials[contest.id].stamp(row["knobs"], self._home):
+                    self._memory.keep(contest.lanes[0].case, row["knobs"], stamp)
+
+
+def _finalists(case: CaseInfo, name: str, default: Config | None, ranked: list[Config]) -> list[Lane]:
+    """The default comes first, as the baseline, if it ran and was right."""
+    configs = [own for own in ranked if own == default] + [own for own in ranked if own != default][:_FINALISTS]
+    lanes = [
+        Lane(slot, case._replace(knobs=config), name, NO_VARIANT if config == default else variant(config))
+        for slot, config in enumerate(configs)
+    ]
+    return lanes or [Lane(0, case, name, NO_VARIANT, Failure("failed", "No trial succeeded."))]
+
+
+def _winner(rows: list[Row], name: str) -> Row | None:
+    """The best of those that are right. The default stays unless that is surely better."""
+    if not (right := [row for row in rows if name in row["metrics"] and row["outputs"] != "differ"]):
+        return None
+    sign = 1 if right[0]["metrics"][name]["better"] == "lower" else -1
+    best = min(right, key=lambda row: sign * (figure(row["metrics"][name]) or 0))
+    metric = best["metrics"][name]
+    ends = metric["interval"] or [(name in MEMORIES and metric["ratio"]) or 1]
+    return best if right[0]["variant"] != NO_VARIANT or all(sign * (end - 1) < 0 for end in ends) else right[0]

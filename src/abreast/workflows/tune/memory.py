@@ -1,0 +1,53 @@
+"""What earlier searches found: winners for programs to look up, and starting points for other sizes."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from abreast.results import store
+from abreast.worker import winners
+from abreast.worker.protocol import CaseInfo
+from abreast.worker.space import Config
+
+_NEIGHBOURS, _FROM_EACH = 2, 2
+
+
+class Memory:
+    def __init__(self, home: Path, metric: str) -> None:
+        self._home, self._metric = home, metric
+        stored = filter(None, map(winners.read, sorted((home / winners.FOLDER).glob("*.json"))))
+        self._known = {own["id"]: own for own in stored if own["stamp"]["device"] == winners.device()}
+
+    def note(self, case: CaseInfo, ranked: list[Config]) -> None:
+        self._known[case.id] = {
+            "format": winners.FORMAT,
+            "version": winners.VERSION,
+            "id": case.id,
+            "file": case.file,
+            "benchmark": case.name.partition("[")[0],
+            "params": case.params,
+            "metric": self._metric,
+            "good": ranked[:_FROM_EACH],
+        }
+
+    def keep(self, case: CaseInfo, knobs: Config, stamp: dict[str, Any]) -> None:
+        winner: dict[str, Any] = self._known[case.id] | {"knobs": knobs, "stamp": stamp}
+        name = f"{winners.prefix(winner['benchmark'], case.params)}-{winners.digest(case.file)[:8]}.json"
+        store.write_atomically(store.folder(self._home, winners.FOLDER.name) / name, json.dumps(winner).encode())
+
+    def starts(self, case: CaseInfo) -> list[Config]:
+        """The best of the nearest cases of the same benchmark, even from before its source changed."""
+        same = (case.file, case.name.partition("[")[0], self._metric)
+        others = [own for own in self._known.values() if (own["file"], own["benchmark"], own["metric"]) == same]
+        others.sort(key=lambda own: _distance(list(own["params"].values()), list(case.params.values())))
+        return [config for own in others[:_NEIGHBOURS] for config in own["good"]]
+
+
+def _distance(one: Any, other: Any) -> float:
+    """In doublings. Another dtype or variant is far."""
+    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+        return sum(map(_distance, one, other))
+    if all(type(value) in (int, float) and value > 0 for value in (one, other)):
+        return abs(math.log2(one / other))
+    return 0 if one == other else 10
