@@ -47,22 +47,24 @@ def kernel_tuner(name, knobs, times, seed):
     from constraint import FunctionConstraint
     from kernel_tuner.interface import Options, strategy_map
     from kernel_tuner.searchspace import Searchspace
+    from kernel_tuner.util import TuningBudget
 
     def drive(_, measure):
         def run(configs, options):
             costs = [measure(dict(zip(knobs, config, strict=True))) for config in configs]
-            results = [dict(zip(knobs, c, strict=True), time=min(t, 1e20)) for c, t in zip(configs, costs, strict=True)]
-            options.unique_results.update(zip((",".join(map(str, c)) for c in configs), results, strict=True))
-            return results
+            options.budget.add_evaluations(len(set(configs) - seen))
+            seen.update(configs)
+            return [dict(zip(knobs, c, strict=True), time=min(t, 1e20)) for c, t in zip(configs, costs, strict=True)]
 
+        seen = set()
         random.seed(seed)
         np.random.seed(seed)
         space = Searchspace(knobs, [FunctionConstraint(lambda *config: config in times)], 1 << 30)
-        runner = SimpleNamespace(run=run, last_strategy_start_time=0, dev=SimpleNamespace(max_threads=1 << 30))
+        runner = SimpleNamespace(run=run, add_strategy_time=id, dev=SimpleNamespace(max_threads=1 << 30))
         options = {"tune_params": knobs, "restrictions": None, "objective": "time", "objective_higher_is_better": False}
         options |= {"strategy_options": {"max_fevals": MARKS[-1]}, "unique_results": {}, "verbose": False, "cache": {}}
         with contextlib.redirect_stdout(io.StringIO()):
-            strategy_map[name].tune(space, runner, Options(options | {"max_fevals": 10**6}))
+            strategy_map[name].tune(space, runner, Options(options | {"budget": TuningBudget(max_fevals=MARKS[-1])}))
 
     return drive
 

@@ -295,3 +295,13 @@ def test_goldens_of_format_1_still_pass():
         return x.tanh(), (x * torch.arange(20_000)[:, None]).detach()
 
     assert keeper.check(folder(STORED), subject(both, (random(3),))).state == "matches"
+
+
+def test_a_computed_float_argument_may_differ_in_its_last_bits():
+    record(torch.mul, random(3), 1.7658257484436035)
+    states = [keeper.check(folder(), subject(torch.mul, (random(3), n))).state for n in (1.765825867652893, 1.76583)]
+    assert states == ["matches", "differs"]
+
+
+def test_rounding_inside_the_work_does_not_contradict_its_gradient():
+    assert record(lambda x: x.half().float(), random(20).requires_grad_()).state == "recorded"

@@ -75,6 +75,9 @@ class Trials:
             stamp, self.weight = self._stamp(slot, home), opened.peak_memory or 0
             if not evidence.reference:
                 self._expect(default, evidence, scratch)
+            if self._request.sharing:
+                self._crew.retire(slot)
+                [(slot, opened)] = self._open([default]).items()
         self._default = default, self._judge(default, slot, opened)
         return stamp
 
