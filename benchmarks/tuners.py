@@ -51,6 +51,7 @@ def kernel_tuner(name, knobs, times, seed):
 
     def drive(_, measure):
         def run(configs, options):
+            configs = list(map(tuple, configs))
             costs = [measure(dict(zip(knobs, config, strict=True))) for config in configs]
             options.budget.add_evaluations(len(set(configs) - seen))
             seen.update(configs)
@@ -61,7 +62,12 @@ def kernel_tuner(name, knobs, times, seed):
         np.random.seed(seed)
         space = Searchspace(knobs, [FunctionConstraint(lambda *config: config in times)], 1 << 30)
         runner = SimpleNamespace(run=run, add_strategy_time=id, dev=SimpleNamespace(max_threads=1 << 30))
-        options = {"tune_params": knobs, "restrictions": None, "objective": "time", "objective_higher_is_better": False}
+        options = {
+            "tune_params": knobs,
+            "restrictions": None,
+            "objective": ["time"],
+            "objective_higher_is_better": [False],
+        }
         options |= {"strategy_options": {"max_fevals": MARKS[-1]}, "unique_results": {}, "verbose": False, "cache": {}}
         with contextlib.redirect_stdout(io.StringIO()):
             strategy_map[name].tune(space, runner, Options(options | {"budget": TuningBudget(max_fevals=MARKS[-1])}))

@@ -13,7 +13,7 @@ import abreast
 
 TYPES = {"float32": "f32", "float64": "f64"}
 STRATEGIES = {
-    "default": [],
+    "plain": [],
     "data-tiled": ["--iree-opt-data-tiling"],
     "undistributed": ["--iree-llvmcpu-disable-distribution"],
 }
@@ -107,4 +107,4 @@ def tiled_matmul(n, tile_m=64, tile_n=64, vector_m=4, vector_n=8, vector_k=1):
             vector_common_parallel = [{vector_m}, {vector_n}, 0], vector_reduction = [0, 0, {vector_k}]>,
         translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>>>
         }} OPERANDS -> RESULT"""
-    return kernel("default", operation, np.matmul, [(n, n), (n, n)], "float32", 2 * n**3)
+    return kernel("plain", operation, np.matmul, [(n, n), (n, n)], "float32", 2 * n**3)

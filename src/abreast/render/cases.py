@@ -139,6 +139,8 @@ def row_line(run: Run, name: str, row: Row, source: str, stand_in: str | None) -
 
 
 def row_name(run: Run, name: str, row: Row) -> str:
+    if run.kind == "tune" and len(run.searches) == 1 and "knobs" in row:
+        return row["variant"]
     if row["variant"] == NO_VARIANT or run.is_pair:
         return name
     return row["variant"] if run.kind == "measure" else f"{name} {row['variant']}"

@@ -68,7 +68,7 @@ def _plots(name: str, lanes: list[Samples], most: int, alternated: bool) -> Plot
         chosen = _chosen(times[place], most)
         made.append(
             Lane(
-                "" if lanes[place]["variant"] == NO_VARIANT else lanes[place]["variant"],
+                "" if lanes[place]["variant"] == NO_VARIANT and len(lanes) == 1 else lanes[place]["variant"],
                 np.histogram(counted[place], edges)[0].tolist(),
                 len(counted[place]),
                 own[chosen].tolist(),

@@ -22,7 +22,7 @@ def add(session: Session, run: Run, contests: Sequence[Contest], crew: ProcessCr
     peaks = functools.cache(functools.partial(_peaks, session, crew))
     for row, lane in zip(run.rows, (lane for contest in contests for lane in contest.lanes), strict=True):
         flops, size, time = lane.counts.get("flops"), lane.counts.get("bytes"), row["metrics"].get("time")
-        if flops is None or not size or not time or row["outputs"] == "differ" or run.ending != "complete":
+        if flops is None or not size or not time or row["outputs"] == "differ":
             continue
         if found := peaks(_device(lane), lane.dtype):
             rates = [rate for least, rate in found["bandwidths"] if least <= size] or [found["bandwidths"][0][1]]

@@ -126,7 +126,7 @@ function drawLines(element, chart) {
     hovertext: points.map((point) => `${inert(name)}<br>${inert(point.text)}`),
   }));
   const sizes = [...new Set(traces.flatMap((trace) => trace.x))];
-  const ticks = sizes.length <= 12 && chart.x.logarithmic ? { tickvals: sizes, ticktext: sizes.map(String) } : {};
+  const ticks = sizes.length <= 12 && chart.x.logarithmic && sizes.every((size) => String(size).length < 11) ? { tickvals: sizes, ticktext: sizes.map(String) } : {};
   draw(element, traces, {
     xaxis: axis(chart.x.title, chart.x.logarithmic, ticks),
     yaxis: axis(chart.y.title, chart.y.logarithmic, sparse(chart.y.logarithmic, traces.flatMap((trace) => trace.y))),
