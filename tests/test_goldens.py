@@ -83,7 +83,7 @@ def test_another_correct_formula_passes_and_a_small_fault_does_not():
         return (x - x.logsumexp(-1, keepdim=True)).exp() * (1 + fault)
 
     record(lambda x: x.softmax(-1), random(16, 100, scale=3))
-    assert [check(partial(by_hand, fault=fault), random(16, 100)).state for fault in (0, 1e-3)] == [
+    assert [check(lambda x, fault=fault: by_hand(x, fault), random(16, 100)).state for fault in (0, 1e-3)] == [
         "matches",
         "differs",
     ]
@@ -248,7 +248,10 @@ def test_a_large_output_is_a_small_fingerprint():
     record(outer, x, y)
     assert sum(path.stat().st_size for path in Path("goldens").rglob("*.*")) < 16_000
     changes = [lambda out: (out.double() * (1 + 1e-6)).float(), one_wrong, lambda out: out.T, lambda out: out * 1.001]
-    assert [check(partial(outer, change=change), x, y).state for change in changes] == ["matches", *["differs"] * 3]
+    assert [check(lambda x, y, change=change: outer(x, y, change), x, y).state for change in changes] == [
+        "matches",
+        *["differs"] * 3,
+    ]
 
 
 @given(st.integers(0, 2**32), st.integers(0, 39_999), st.sampled_from([np.nan, np.inf, 0.0]), st.floats(1e-10, 1e10))
@@ -305,3 +308,42 @@ def test_a_computed_float_argument_may_differ_in_its_last_bits():
 
 def test_rounding_inside_the_work_does_not_contradict_its_gradient():
     assert record(lambda x: x.half().float(), random(20).requires_grad_()).state == "recorded"
+
+
+def state(*work):
+    return keeper.check(folder(), subject(*work)).state
+
+
+def test_a_loss_that_has_mostly_cancelled_is_not_taken_for_zero():
+    logits, label = torch.tensor([[15.0, 0, 0]]), torch.tensor([0])
+    record(lambda x: torch.nn.functional.cross_entropy(x, label), logits)
+    scaled = [state(lambda x, k=k: k * torch.nn.functional.cross_entropy(x, label), (logits,)) for k in (1, 0, -1, 20)]
+    assert scaled == ["matches", "differs", "differs", "differs"]
+
+
+def test_float64_keeps_its_tolerance_for_whole_numbers_and_gets_room_at_zero():
+    x = np.random.default_rng(1).normal(size=99)
+    record(lambda x: (np.arange(3.0), (x - x.mean()).sum()), x)
+    assert state(lambda x: (np.arange(3.0), (x - x.mean())[::-1].cumsum()[-1]), (x,)) == "matches"
+    assert state(lambda x: (np.arange(3.0) * 1.000001, (x - x.mean()).sum()), (x,)) == "differs"
+
+
+def test_a_golden_that_cannot_be_replayed_differs():
+    record(np.sum, np.ma.masked_less(np.arange(9.0), 3))
+    assert [state(np.sum, (np.ma.masked_less(np.arange(9.0) + 1, 4),)), state(lambda: 1.0, ())] == ["differs"] * 2
+
+
+def test_the_order_of_keys_and_a_partial_make_no_difference():
+    record(lambda x: {"a": x.cos(), "b": x.sin()}, random(4).requires_grad_())
+    assert state(partial(lambda x: {"b": x.sin(), "a": x.cos()}, torch.randn(4, requires_grad=True)), ()) == "matches"
+
+
+def test_a_changed_tolerance_is_never_ignored():
+    loose = subject(torch.sin, (random(3),))._replace(tolerance=keeper.Tolerance(0.5, 0.5))
+    keeper.record(folder(), loose, None, False, "")
+    assert (keeper.check(folder(), loose).state, state(torch.sin, (random(3),))) == ("matches", "differs")
+    assert keeper.record(folder(), loose, "Why", True, "").state == "unchanged"
+
+
+def test_an_output_that_cannot_be_compared_is_refused():
+    assert record(lambda x: (iter(x), 2), random(3)).state == "refused"

@@ -122,6 +122,8 @@ def test_a_limit_in_time_alone():
         ({"a": [1]}, {"constraint": lambda a: False}, "constraint allows"),
         ({"a": [1]}, {"strategy": "optun"}, "Did you mean 'optuna'"),
         ({"a": [1]}, {"trials": 0}, "trials"),
+        ({"a": [0]}, {"constraint": lambda a: 4 % a}, "fails for {.a.: 0}"),
+        ({"a": [1]}, {"strategy": lambda _, measure: measure({"b": 1})}, "proposed b"),
         ({"a": Float(0, 1)}, {"strategy": "grid"}, "cannot cover"),
         ({"a": [1]}, {"log": __file__}, "not a log"),
     ],
@@ -135,3 +137,12 @@ def test_the_examples(capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()][-2:] == ["Climber", "evolution"]
     assert "The best for cost is tile=32, unroll=4" in cli("tune", f"{EXAMPLE}:cost", "--strategy", "optuna").stdout
+
+
+def test_a_log_is_of_one_metric():
+    def search(metric):
+        return abreast.tune(lambda a: {"x": a, "y": -a}, {"a": [1, 2]}, metric=metric, log="t.jsonl")
+
+    search("x")
+    with pytest.raises(UsageError, match="another objective or metric"):
+        search("y")

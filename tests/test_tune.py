@@ -221,3 +221,48 @@ def test_the_iree_example():
         smoke=True, select=["[n=128,dtype=float64", "[side=16,dtype=float32", "[n=256,dtype=float32", "tiled_"]
     )
     assert Counter((row["status"], row["outputs"]) for row in run.rows) == {("ok", "match"): 17}
+
+
+def test_no_winner_where_trials_disagree_and_none_is_known_to_be_right():
+    suite(
+        "return lambda: Timed(1 / tile, tile < 4)", "{'tile': [1, 2, 3, 4]}", options="constraint=lambda tile: tile > 1"
+    )
+    run = abreast.tune()
+    assert (run.best, abreast.tuned("it"), run.exit_status, "disagree" in repr(run)) == ({}, None, 3, True)
+
+
+def test_a_wrong_variant_is_not_tuned():
+    suite(
+        "return lambda: Timed(tile, way == 'mine')", "{'tile': [1, 2]}", "way, tile", "variants={'way': ['np', 'mine']}"
+    )
+    run = abreast.tune(select="mine")
+    assert (run.best, run.exit_status, "Against np" in repr(run)) == ({}, 3, True)
+
+
+def test_a_candidate_that_goes_wrong_after_a_few_calls_loses():
+    suite(
+        "calls = itertools.count()\nreturn lambda: Timed(1 / tile, tile < 3 or next(calls) < 4)", "{'tile': [1, 2, 3]}"
+    )
+    assert abreast.tune().best["it"] == {"tile": 2}
+
+
+def test_a_run_that_is_out_of_time_leaves_the_winner_alone(monkeypatch):
+    suite("time.sleep(float(os.environ.get('PAUSE', 0)))\nreturn lambda: Timed(1 / tile)", "{'tile': [1, 2]}")
+    abreast.tune()
+    monkeypatch.setenv("PAUSE", "0.7")
+    run = abreast.tune(max_time=4)
+    assert (run.ending, run.best, abreast.tuned("it")) == ("out of time", {}, {"tile": 2})
+
+
+def test_trials_are_not_resumed_past_an_edit_or_a_raised_limit():
+    suite("if tile == 2: import fast\nreturn lambda: Timed(1 / tile)", "{'tile': [1, 2]}")
+    write(".", {"fast.py": "1 / 0"})
+    assert outcomes(abreast.tune())[2] == "error"
+    write(".", {"fast.py": "import time; time.sleep(1)"})
+    assert [outcomes(abreast.tune(setup_timeout=limit, threshold=0.5))[2] for limit in (0.5, 30)] == [
+        "set-up timeout",
+        "ok",
+    ]
+    write(".", {"fast.py": "open('bench_it.py', 'a').write(' ')"})
+    with pytest.raises(abreast.AbreastError, match="changed during the search"):
+        abreast.tune()

@@ -98,7 +98,7 @@ class Golden:
         own = name or test
         self._calls[own] += 1
         golden = f"{file}::{own}" + (f"#{self._calls[own]}" if self._calls[own] > 1 else "")
-        owner = Owner("pytest", file, test.partition("[")[0] if name else test)
+        owner = Owner("pytest", file, "" if name else test)  # any test in the file may use a name
         subject = keeper.Subject(golden, owner, partial(replay, work), Tolerance(rtol, atol), None, slopes)
         _, folder = _project(item.path.resolve().parent)
         try:
@@ -154,7 +154,7 @@ class _Lister:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         file, name = _place(item.path), _name(item)
-        self._tests += [(file, name), (file, name.partition("[")[0])]
+        self._tests += [(file, name), (file, "")]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed and report.nodeid.endswith(".py"):

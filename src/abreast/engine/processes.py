@@ -10,7 +10,7 @@ from abreast.engine.crew import Failed
 from abreast.engine.process import WorkerProcess
 from abreast.engine.sides.side import Side
 from abreast.engine.supervisor import Supervisor
-from abreast.worker.protocol import Call, Close, Consult, Failure, Listing, Load, Open, Replay, SuiteFile, Time
+from abreast.worker.protocol import Call, Close, Consult, Failure, Listing, Load, Look, Open, Replay, SuiteFile, Time
 
 _LEAST_LOAD_TIMEOUT = 60.0
 _LARGE = 64 << 20
@@ -32,6 +32,9 @@ class ProcessCrew:
         self._draw = random.Random()
         self._seed = self._draw.randrange(1, 1 << 32)
         supervisor.cleanup.callback(self.stop)
+
+    def another(self) -> "ProcessCrew":
+        return ProcessCrew(self._sides, self._load, self._supervisor, self._load_timeout, self.one_at_a_time)
 
     def now(self) -> float:
         return time.monotonic()
@@ -130,7 +133,7 @@ class ProcessCrew:
         self.start([0], ())
         return self.ask(0, Call(function, argument), self._load_timeout)
 
-    def ask(self, slot: int, request: Open | Time | Close | Call | Consult | Replay, timeout: float) -> Any:
+    def ask(self, slot: int, request: Open | Time | Close | Call | Consult | Look | Replay, timeout: float) -> Any:
         reply = self._listings[slot]
         if not isinstance(reply, Failure):
             for other in self._workers.keys() - {slot}:

@@ -10,7 +10,7 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.engine.checks import beyond
 from abreast.engine.contest import MEMORIES, Contest
@@ -20,7 +20,7 @@ from abreast.results.metrics import RATES
 from abreast.results.outputs import Tolerance, differences
 from abreast.results.run import Outcome, Trial
 from abreast.worker.errors import UsageError
-from abreast.worker.protocol import Call, Evidence, Failure, Open, Opened, Sharing, Snapshot, Time
+from abreast.worker.protocol import Call, Evidence, Failure, Look, Open, Opened, Sharing, Snapshot, Time
 from abreast.worker.redaction import redact
 from abreast.worker.space import Config
 
@@ -28,6 +28,13 @@ METRICS = {"time": ("s", "lower")} | dict.fromkeys(MEMORIES, ("B", "lower"))
 METRICS |= {name: (unit, "higher") for name, unit, _ in RATES.values()}
 _ROUNDS, _LEAST_ROUNDS, _BLOCK_SECONDS, _TRIAL_SECONDS = 9, 3, 0.006, 1.0
 _CLEARLY = 1.5  # times the best
+
+
+class Limits(NamedTuple):
+    """Those that the user gave."""
+
+    setup: float | None
+    running: float | None
 
 
 class _Timing:
@@ -45,53 +52,62 @@ class _Timing:
 
 class Trials:
     def __init__(
-        self, crew: ProcessCrew, contest: Contest, metric: str, setup_timeout: float | None, is_limit_given: bool
+        self, crew: ProcessCrew, contest: Contest, metric: str, limits: Limits, home: Path, scratch: Path
     ) -> None:
         """`contest` gives the case and its limits. Slot 0 is left to the caller."""
         self._crew, self._case, self._metric = crew, contest.lanes[0].case, metric
         self._request = Open(self._case.id, weigh=metric in MEMORIES, check=True, recheck=True, meter=contest.meter)
-        self._timeout, self._setup_timeout = contest.timeout, setup_timeout or contest.timeout
-        self._may_shorten = not is_limit_given, not (is_limit_given or setup_timeout)
+        self._timeout, self._setup_timeout = contest.timeout, limits.setup or contest.timeout
+        self._may_shorten, self._home, self._scratch = (not limits.running, not any(limits)), home, scratch
         self._slots = itertools.count(1)
         self._expected: Snapshot | None = None
         self._noise: dict[str, bool] = {}
         self._anchor: tuple[_Timing, float] | None = None
         self._best: list[float] = []  # round by round, so that a cold start is compared with a cold start
         self._default: tuple[Config, Trial] | None = None
-        self.is_checked = False
-        self.weight = 0
+        self._first_stamp: dict[str, Any] | None = None
+        self._is_default_right = True
+        self._is_steady: bool | None = None  # right work gives the same after it has been timed
+        self.is_checked = self.has_reference = False
+        self.weight, self.setup_seconds = 0, 0.0
 
-    def prepare(self, default: Config | None, home: Path, scratch: Path) -> dict[str, Any] | None:
-        """Learn the right result from the default. Returns the stamp of what it imported, unless it fails."""
-        if default is None:
-            return None
-        began, stamp = time.monotonic(), None
-        [(slot, opened)] = self._open([default], weigh=True).items()
+    def prepare(self, default: Config | None) -> dict[str, Any]:
+        """Try the default, and return the stamp of what has been imported."""
+        if default is not None:
+            self._default = default, self._establish(default)
+        self._is_default_right = bool(self._default and self._default[1]["value"] is not None)
+        return self._first_stamp or self._stamp(0)
+
+    def _establish(self, config: Config) -> Trial:
+        """Learn the right result, and the usual times, from the first configuration that runs."""
+        began = time.monotonic()
+        [(slot, opened)] = self._open([config], weigh=True).items()
         if isinstance(opened, Opened) and (evidence := opened.evidence):
+            self.setup_seconds = time.monotonic() - began
             if self._may_shorten[0]:
                 self._timeout = min(self._timeout, max(10.0, 1000 * opened.first.wall))
             if self._may_shorten[1]:
-                self._setup_timeout = min(self._setup_timeout, max(60.0, 20 * (time.monotonic() - began)))
-            stamp, self.weight = self._stamp(slot, home), opened.peak_memory or 0
-            if not evidence.reference:
-                self._expect(default, evidence, scratch)
+                self._setup_timeout = min(self._setup_timeout, max(60.0, 20 * self.setup_seconds))
+            self._first_stamp, self.weight = self._stamp(slot), opened.peak_memory or 0
+            self.has_reference = evidence.reference is not None
+            if not self.has_reference:
+                self._expect(config, evidence)
             if self._request.sharing:
                 self._crew.retire(slot)
-                [(slot, opened)] = self._open([default]).items()
-        self._default = default, self._judge(default, slot, opened)
-        return stamp
+                [(slot, opened)] = self._open([config]).items()
+        return self._judge(config, slot, opened)
 
-    def stamp(self, config: Config, home: Path) -> dict[str, Any] | None:
+    def stamp(self, config: Config) -> dict[str, Any] | None:
         """Of all that this configuration imports."""
         [(slot, opened)] = self._open([config]).items()
-        found = self._stamp(slot, home) if isinstance(opened, Opened) else None
+        found = self._stamp(slot) if isinstance(opened, Opened) else None
         self._crew.stop()
         return found
 
-    def _stamp(self, slot: int, home: Path) -> Any:
-        return self._crew.ask(slot, Call("abreast.worker.winners:stamp", str(home)), 60)
+    def _stamp(self, slot: int) -> Any:
+        return self._crew.ask(slot, Call("abreast.worker.winners:stamp", str(self._home)), 60)
 
-    def _expect(self, default: Config, first: Evidence, scratch: Path) -> None:
+    def _expect(self, default: Config, first: Evidence) -> None:
         """A second set-up shows which inputs are random, to be handed to every trial, and which outputs."""
 
         def again() -> Evidence:
@@ -101,7 +117,7 @@ class Trials:
 
         second = again()
         if random := tuple(name for name in first.inputs if first.inputs[name] != second.inputs.get(name)):
-            path = scratch / f"trials-{id(self)}.inputs"
+            path = self._scratch / f"trials-{id(self)}.inputs"
             self._request = self._request._replace(sharing=Sharing(str(path), random))
             first, second = again(), again()
         self._expected = first.result
@@ -115,7 +131,9 @@ class Trials:
         if self._default and [self._default[0]] == list(configs):
             yield self._default[1]
             return
-        crowded = []
+        configs, crowded = list(configs), []
+        while configs and not (self._expected or self.has_reference):
+            yield self._establish(configs.pop(0))
         for config, (slot, opened) in zip(configs, self._open(configs).items(), strict=True):
             if isinstance(opened, Failure) and opened.cause == "memory" and len(configs) > 1:
                 crowded.append(config)
@@ -134,8 +152,11 @@ class Trials:
             if isinstance(opened, Failure):
                 return _failed(config, opened, "set-up")
             if wrong := self._wrong(opened):
-                return Trial(knobs=config, outcome="wrong output", value=None, reason=wrong)
+                is_sure = self.has_reference or self._is_default_right
+                return Trial(knobs=config, outcome="wrong output" if is_sure else "disagrees", value=None, reason=wrong)
             outcome, value = self._measure(slot, opened)
+            if outcome == "ok" and (wrong := self._changed(slot, opened)):
+                return Trial(knobs=config, outcome="wrong output", value=None, reason=f"After more calls, {wrong}")
             return Trial(knobs=config, outcome=outcome, value=value, reason=None)
         except Failed as failed:
             return _failed(config, failed.failure, "run")
@@ -151,6 +172,17 @@ class Trials:
         self.is_checked |= expected.has_values and not self._noise
         found = {own.path: own for own in itertools.islice(differences(expected, result, self._tolerance), 1000)}
         return next(map(str, beyond(self._noise, found)), None)
+
+    def _changed(self, slot: int, opened: Opened) -> str | None:
+        """A stale cache or an accumulator may be right at first. Work that is meant to have state is let be."""
+        assert opened.evidence
+        if not opened.evidence.repeats or self._is_steady is False:
+            return None
+        first = opened.evidence.result._replace(parts={"output": opened.evidence.result.parts["output"]})
+        found = next(map(str, differences(first, self._crew.ask(slot, Look(), self._timeout), self._tolerance)), None)
+        if self._is_steady is None:
+            self._is_steady = found is None
+        return found if self._is_steady else None
 
     def _measure(self, slot: int, opened: Opened) -> tuple[Outcome, float]:
         if self._metric in MEMORIES:

@@ -37,10 +37,11 @@ def _importance(search: Searched) -> Table:
 
 
 def closing(run: Run) -> str:
-    if run.ending != "complete" and not run.best:
-        return "No winner was confirmed. The trials are saved, and the same command takes the search up again."
     told = [_verdict(run, search) for search in run.searches]
     rest = f" The table has {count(len(told) - _MOST_TOLD, 'more case')}." if len(told) > _MOST_TOLD else ""
+    rest += " The trials are saved, and the same command goes on from them." * bool(
+        run.ending != "complete" and run.sides
+    )
     return " ".join(told[:_MOST_TOLD]) + rest if told else "Nothing was tuned."
 
 
@@ -48,7 +49,12 @@ def _verdict(run: Run, search: Searched) -> str:
     case = search["case"]
     rows = [row for row in run.rows if row["case"] == case]
     if case not in run.best or not (row := next((row for row in rows if row.get("knobs") == run.best[case]), None)):
-        return f"No configuration of {case} worked."
+        sign = 1 if search["better"] == "lower" else -1
+        if not (good := [trial for trial in search["trials"] if trial["value"] is not None]):
+            return f"No configuration of {case} worked."
+        best = min(good, key=lambda trial: sign * (trial["value"] or 0))
+        guess = f" Its best trial was {knobs(best['knobs'])}." * (run.ending != "complete")
+        return f"No winner of {case} was confirmed.{guess}"
     if row["variant"] == NO_VARIANT:
         return f"Nothing surely beat the default of {case}, {knobs(run.best[case])}."
     metric = row["metrics"].get(search["metric"]) or row["metrics"]["value"]

@@ -35,7 +35,16 @@ GoldenState = Literal[
     "orphan",
 ]
 Outcome = Literal[
-    "ok", "dropped", "wrong output", "error", "crash", "out of memory", "timeout", "set-up timeout", "skipped"
+    "ok",
+    "dropped",
+    "wrong output",
+    "disagrees",
+    "error",
+    "crash",
+    "out of memory",
+    "timeout",
+    "set-up timeout",
+    "skipped",
 ]
 DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs", "requests", "slo", "golden")
 DEFAULT_THRESHOLD = 0.02

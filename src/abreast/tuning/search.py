@@ -104,7 +104,8 @@ class Search:
 
     def _allowed(self, proposal: Mapping[str, Any]) -> Config | None:
         plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in proposal.items()}
-        config = self.space.allowed(plain)
+        if (config := self.space.allowed(plain)) is None and plain.keys() != set(names := self.space.names()):
+            raise UsageError(f"The strategy proposed {', '.join(plain)}, but the knobs are {', '.join(names)}.")
         self._fruitless = self._fruitless + 1 if config is None or repr(config) in self._proposed else 0
         self._proposed.add(repr(config))
         return config

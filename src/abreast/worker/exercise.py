@@ -9,7 +9,7 @@ from abreast.worker import examiner, gpu, gradients, inputs, origins, restoring,
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import UsageError
 from abreast.worker.examiner import Examiner
-from abreast.worker.protocol import Block, Evidence, Meter, Open, Opened, Time
+from abreast.worker.protocol import Block, Evidence, Meter, Open, Opened, Snapshot, Time
 
 SECOND_OUTPUT = "second call's output"
 _RECHECK_UNDER = 1.0  # seconds
@@ -37,6 +37,7 @@ class Exercise:
         self._notes: list[str] = []
         self._shape = timer.Shape()
         self._renews = True
+        self._overwritten: Any = ()
         self._flush: Callable[[], object] = lambda: None
         self.output: Any = None
 
@@ -98,6 +99,13 @@ class Exercise:
         cpu = system.settle_on(request.cpu)
         return self._timer.time(request.samples, request.batch)._replace(cpu=cpu)
 
+    def look(self) -> Snapshot:
+        again = self._prepare()
+        output = examiner.results(again, self._call(again.fn)[0], self._overwritten)["output"]
+        found = trees.snapshot({"output": output})
+        self._after()
+        return found
+
     def restore(self) -> None:
         """Leave the arguments as they were given."""
         self._work = self._keeper.restore()
@@ -155,7 +163,7 @@ class Exercise:
             watch.tap.close()  # in `measure`, the tensors are the caller's
             raise
         peak = None if watch.tap.caught else peak  # the copies of its gradients are not the work's memory
-        overwritten = watch.overwritten()
+        overwritten = self._overwritten = watch.overwritten()
         result = watch.snapshot(None if job.value else self.output, overwritten, self._keeper.work)
         self._notes += watch.notes
         self._refuse_lazy_work()
@@ -178,12 +186,9 @@ class Exercise:
         repeats = False
         # A cache that is filled wrongly, or a wrong update of state, shows only from the second call on.
         if request.recheck and job.repeatable and result.has_values and first.wall < _RECHECK_UNDER:
-            again = self._prepare()
-            output = examiner.results(again, self._call(work.fn)[0], overwritten)["output"]
-            second = trees.snapshot({"output": output}).parts["output"]
+            second = self.look().parts["output"]
             repeats = second == result.parts["output"]
             result.parts[SECOND_OUTPUT] = result.parts["output"] if repeats else second
-            self._after()
         return first, peak, Evidence(given, tuple(overwritten), result, reference, origins.facts(), repeats)
 
     def _refuse_lazy_work(self) -> None:

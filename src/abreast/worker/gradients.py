@@ -98,7 +98,8 @@ def ends(output: Any, is_jax: bool) -> list[Any]:
     """The outputs that gradients flow back from."""
     if is_jax:
         return list(filter(_is_jax_float, sys.modules["jax"].tree_util.tree_leaves(output)))
-    return [part for _, part in inputs.walk(output) if tensors.is_torch(part) and part.requires_grad]
+    found = [(path, part) for path, part in inputs.walk(output) if tensors.is_torch(part) and part.requires_grad]
+    return [part for _, part in sorted(found, key=lambda item: item[0])]  # whatever the order of a dict's keys
 
 
 def _stored(made: list[Any], upstream: Upstream) -> list[Any]:

@@ -12,6 +12,15 @@ from abreast.worker.errors import UsageError
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
+class Uncountable(UsageError):
+    pass
+
+
+def _is_plain(value: Any) -> bool:
+    is_table = type(value) is dict and all(type(key) is str and type(own) in _SCALARS for key, own in value.items())
+    return is_table or type(value) is str
+
+
 def _shift(draw: Random) -> float:
     """A step, as a share of a range: mostly small, at times large."""
     return draw.gauss(0, 10 ** draw.uniform(-2.5, -0.5))
@@ -34,7 +43,7 @@ class Float:
         return math.inf
 
     def each(self) -> Iterator[Any]:
-        raise UsageError(f"A grid cannot cover {self}. List its values, or choose another strategy.")
+        raise Uncountable(f"A grid cannot cover {self}. List its values, or choose another strategy.")
 
     def first(self) -> Any:
         return self.at(0.0)
@@ -99,7 +108,7 @@ class Choice:
         if _SCALARS.issuperset(map(type, real)):
             self.plains = real
         else:
-            self.plains = [own.value if type(own.value) is str else own.plain for own in choices(real)]
+            self.plains = [own.value if _is_plain(own.value) else own.plain for own in choices(real)]
         self._pairs = {repr(plain): (plain, value) for plain, value in zip(self.plains, real, strict=True)}
         self.plains = [plain for plain, _ in self._pairs.values()]
         self.size = len(self.plains)
@@ -162,7 +171,7 @@ Domain = Float | Choice | Permutation
 def domain(given: Any, name: str) -> Domain:
     if isinstance(given, (Float, Choice, Permutation)):
         return given
-    if isinstance(given, range) and given:
+    if isinstance(given, range) and given and (given.step > 0 or len(given) > 10_000):
         return Integer(min(given[0], given[-1]), max(given[0], given[-1]), step=abs(given.step))
     if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable):
         raise UsageError(f"The knob {name} is {given!r}. Give a list, a range, an Integer, a Float or a Permutation.")

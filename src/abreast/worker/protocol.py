@@ -3,6 +3,7 @@
     Load  -> Listing   once, to import the benchmark files
     Open  -> Opened    set a case up and call it for the first time
     Time  -> Block     time some calls of the open case; any number of times
+    Look  -> Snapshot  the output of one more call of the open case
     Close -> Closed    clean up after the open case
     Replay -> Replayed set a case up, run it on a golden's inputs, and clean up
     Consult -> anything  call a method of a case's space of knobs
@@ -170,6 +171,10 @@ class Time(NamedTuple):
     batch: int
     cpu: int | None = None  # the core to start on
     renew: bool = True  # repeat the set-up before each call, in suites that ask for it
+
+
+class Look(NamedTuple):
+    pass
 
 
 class Close(NamedTuple):

@@ -22,6 +22,7 @@ from abreast.worker.protocol import (
     Failure,
     Listing,
     Load,
+    Look,
     Open,
     Replay,
     Replayed,
@@ -78,7 +79,10 @@ class Server:
             for step in self._incoming():
                 if isinstance(step, Close):
                     break
-                self._reply(_call(step) if isinstance(step, Call) else (block := exercise.time(step)))
+                if isinstance(step, (Call, Look)):
+                    self._reply(_call(step) if isinstance(step, Call) else exercise.look())
+                else:
+                    self._reply(block := exercise.time(step))
             return Timed(block.seconds[-1], exercise.output)
 
         heap = layout.Heap(request.layout)

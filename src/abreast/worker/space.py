@@ -3,12 +3,13 @@
 import inspect
 import itertools
 import math
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
-from abreast.worker.errors import UsageError, suggest
-from abreast.worker.knobs import Choice, Domain, Float, Permutation, domain
+from abreast.worker.errors import Skip, UsageError, describe, suggest
+from abreast.worker.knobs import Choice, Domain, Float, Permutation, Uncountable, domain
 
 Config = dict[str, Any]
 """Each knob's plain value, in the knobs' order, so that `repr` tells configurations apart."""
@@ -20,13 +21,22 @@ _MOST_DRAWS = 200_000
 def by_name(function: Callable[..., Any], known: Sequence[str], role: str) -> Callable[[Mapping[str, Any]], Any]:
     """Calls the function with those of the values that it names, or with all if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters.values()
-    if any(own.kind is own.VAR_KEYWORD for own in parameters):
-        return lambda values: function(**values)
-    for own in parameters:
+    takes_all = any(own.kind is own.VAR_KEYWORD for own in parameters)
+    for own in () if takes_all else parameters:
         if own.name not in known and own.default is own.empty:
             raise UsageError(f"{role} takes {own.name!r}, which is not known to it. {suggest(own.name, known)}")
-    names = [own.name for own in parameters if own.name in known]
-    return lambda values: function(**{name: values[name] for name in names})
+    names = list(known) if takes_all else [own.name for own in parameters if own.name in known]
+
+    def call(values: Mapping[str, Any]) -> Any:
+        given = {name: values[name] for name in names}
+        try:
+            return function(**given)
+        except Skip:
+            raise
+        except Exception as error:
+            raise UsageError(f"{role} fails for {reprlib.repr(given)}: {describe(error)}") from None
+
+    return call
 
 
 class Space:
@@ -44,6 +54,9 @@ class Space:
                 raise UsageError(f"The knob {name} is empty. Give it at least one value.")
             known.append(name)
         self._constraint = by_name(constraint, known, "The constraint") if constraint else lambda _: True
+
+    def names(self) -> list[str]:
+        return list(self._knobs)
 
     def _domain(self, name: str, values: Mapping[str, Any]) -> Domain:
         knob = self._knobs[name]
@@ -108,7 +121,7 @@ class Space:
             return None
         try:
             every = list(itertools.islice(self._walk({}, self._given), _MOST_LISTED + 1))
-        except UsageError:  # a dependent knob is a Float
+        except Uncountable:
             return None
         return [one for one in every if one is not None] if len(every) <= _MOST_LISTED else None
 

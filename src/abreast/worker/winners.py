@@ -71,16 +71,19 @@ def stamp(folder: str) -> dict[str, Any]:
             path = Path(file)
             if not (path.is_relative_to(home) or (built := without_own_folders(file)) == file):
                 path = next(filter(Path.exists, (home / built, home / "src" / built)), path)
-            files |= {path} if path.is_relative_to(home) and "site-packages" not in path.parts else set()
+            is_installed = path.is_relative_to(Path(os.__file__).parent) or {"site-packages", "dist-packages"} & {
+                *path.parts
+            }
+            files |= {path} if path.is_absolute() and not is_installed and name != "sitecustomize" else set()
     files |= {own for place in {file.parent for file in files} for own in place.glob("*") if own.suffix in _NATIVE}
     owners = metadata.packages_distributions()
     packages = {package for name in modules.keys() - {"abreast"} for package in owners.get(name, ())}
-    return _stamp(home, sorted(str(file.relative_to(home)) for file in files), sorted(packages))
+    return _stamp(home, sorted(str(file).removeprefix(f"{home}/") for file in files), sorted(packages))
 
 
-def prefix(benchmark: str, params: Mapping[str, Any]) -> str:
+def prefix(benchmark: str, params: Mapping[str, Any], metric: str) -> str:
     """Starts the name of the file of a case's winner."""
-    return digest([benchmark, params, device()])
+    return digest([benchmark, params, metric, device()])
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -92,15 +95,23 @@ def read(file: Path) -> dict[str, Any]:
     return {}
 
 
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
 def tuned(
-    benchmark: str, params: Mapping[str, Any] | None = None, *, project: str | os.PathLike[str] | None = None
+    benchmark: str,
+    params: Mapping[str, Any] | None = None,
+    *,
+    metric: str = "time",
+    project: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any] | None:
     """The winning knobs of a case, or None unless it was tuned for this source, toolchain and device.
 
     `benchmark` is the function's name, or `FILE::NAME`. `project` defaults to the current folder or one above it.
     """
     file, _, name = getattr(benchmark, "__name__", benchmark).rpartition("::")
-    pattern = prefix(name, {key: Choice([value]).first() for key, value in (params or {}).items()}) + "-*.json"
+    pattern = prefix(name, {key: Choice([value]).first() for key, value in (params or {}).items()}, metric) + "-*.json"
     start = Path(project or ".").resolve()
     for home in (start, *start.parents):
         found = [
@@ -112,5 +123,5 @@ def tuned(
         if len(found) > 1:
             raise UsageError(f"Several files have a benchmark {name}. Ask for '{found[0]['file']}::{name}', say.")
         if found:
-            return {key: tuple(own) if isinstance(own, list) else own for key, own in found[0]["knobs"].items()}
+            return {key: _tuples(own) for key, own in found[0]["knobs"].items()}
     return None

@@ -99,6 +99,7 @@ class Session:
         self.recorder.announce("Importing the benchmarks")
         listings = crew.discover()
         cases, failures = listings[-1]
+        self.listed = cases  # selected or not
         for file, failure in failures.items():
             if failure.cause == "usage":
                 raise UsageError(f"{file}: {failure.reason}")

@@ -38,13 +38,16 @@ def calibrate(inputs: Leaves, results: Leaves, wide: Leaves | None, given: Toler
             found[path] = Tolerance(0.0, 0.0)
             continue
         values = decode(leaf)
-        rtol = max(FLOORS[leaf.dtype], FLOORS["float32"] if is_narrow or _was_narrow(values) else 0)
+        rtol = max(FLOORS[leaf.dtype], FLOORS["float32"] if is_narrow or (not floats and _was_narrow(values)) else 0)
         rtol, scale = rtol if given.rtol is None else given.rtol, outputs.scale(values)
         error, truth = _error(leaf, (wide or {}).get(path), rtol)
         feeding = 1.0 if path.startswith(PREFIX) else largest
-        if truth <= 1e-4 * scale or not scale or 1e-3 * scale < error < 0.05 * rtol * feeding:
-            # It is zero on paper, or nearly, so it holds the rounding errors of what went into it.
-            atol = max(4 * _MARGIN * error, 0.05 * rtol * min(feeding, 1.0))
+        rounding = 0.05 * rtol * min(feeding, 1.0)
+        if truth <= 1e-4 * scale or not scale or (scale < 1e-13 * feeding and _was_narrow(values)):
+            # It is zero on paper, and holds its inputs' rounding errors. In float64, their few bits tell.
+            atol = max(4 * _MARGIN * error, rounding, 4 * scale)
+        elif 1e-3 * scale < error < 0.05 * rtol * feeding:  # most of it has cancelled
+            atol = max(rtol * scale, 4 * error, min(rounding, truth / 2))
         else:
             # A float64 run that is far off has computed something else, such as the other sign of a vector.
             atol = max(rtol * scale, _MARGIN * error if error < 0.02 * scale else 0.0)

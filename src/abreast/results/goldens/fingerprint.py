@@ -57,6 +57,6 @@ def fault(tensor: Tensor, rtol: float, atol: float, digest: str, sketch: bytes |
     if not (count := int((gaps > allowed).sum())):
         return None
     return (
-        f"{count} of its fingerprint's {BUCKETS} sums differ, so at least so many elements do; the worst is "
+        f"{count} of its fingerprint's {BUCKETS} sums differ; the worst is "
         f"{gaps.max() / allowed:.3g} times its tolerance, among the elements at {gaps.argmax()} modulo {BUCKETS}"
     )

@@ -46,6 +46,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: dict[str, Stored | str]
     upstream: dict[str, Stored] = {}
     results: dict[str, Stored | str]
+    given: dict[str, float] = {}  # the tolerances that its author chose
     operators: dict[str, list[str]] = {}
     history: list[Change] = []
 
@@ -83,7 +84,9 @@ def decode(data: bytes, name: object) -> Manifest:
         if (heading.format, heading.version) == (FORMAT, VERSION):
             return msgspec.json.decode(text, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        cause = "it has an unresolved merge conflict" if b"\n=======" in data else error
+        cause = (
+            "it has an unresolved merge conflict. Take either side, and record again" if b"\n=======" in data else error
+        )
         raise UsageError(f"The golden {name} cannot be read: {cause}.") from None
     if heading.format != FORMAT:
         raise UsageError(f"{name} is among the goldens, but is not one.")

@@ -6,11 +6,12 @@ import dataclasses
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from abreast.worker import gradients, inputs, restoring, tensors, trees, waiting
 from abreast.worker.api import Timed, Work
-from abreast.worker.errors import Skip, Unsupported
+from abreast.worker.errors import Skip
 from abreast.worker.examiner import Examiner
 from abreast.worker.goldens import leaves
 from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
@@ -23,7 +24,11 @@ class Outcome(NamedTuple):
 
 
 def replay(work: Work, request: Replay) -> Replayed:
-    if not inputs.named(work):
+    while isinstance(own := work.fn, partial) and not work.reference:
+        work = dataclasses.replace(
+            work, fn=own.func, args=(*own.args, *work.args), kwargs=own.keywords | {**work.kwargs}
+        )
+    if not inputs.named(work) and not request.inputs:
         raise Skip("It has no arguments for a golden to hold. Return abreast.Work(fn, args=...).")
     if request.device:
         work = _moved(work, request.device)
@@ -36,7 +41,12 @@ def replay(work: Work, request: Replay) -> Replayed:
         mismatches = leaves.mismatches(request.inputs, given) if request.inputs else []
         if request.inputs and not mismatches and given != request.inputs:
             work = _adopted(work, tree, request.inputs)
-            given = request.inputs
+            given = leaves.flatten(_tree(work), False)
+            mismatches = [
+                f"the stored values of {path} cannot be put into it, so it must be the same in every run"
+                for path, leaf in given.items()
+                if isinstance(leaf, Tensor) and leaf != request.inputs[path]
+            ]
         upstream = {} if mismatches else dict(request.upstream)
         if mismatches and not request.studies:
             return Replayed(given, mismatches, {}, upstream, None)
@@ -82,11 +92,7 @@ def _tree(work: Work) -> dict[str, Any]:
 def _adopted(work: Work, tree: dict[str, Any], stored: Leaves) -> Work:
     own = inputs.named(work)
     changes = {name: inputs.adopt(own[name], leaves.with_tensors(tree[name], name, stored), False) for name in own}
-    work = inputs.replaced(work, changes)
-    for path, leaf in leaves.flatten(_tree(work), False).items():
-        if isinstance(leaf, Tensor) and leaf != stored[path]:
-            raise Unsupported(f"The stored values of {path} cannot be put into it. Make it the same in every run.")
-    return work
+    return inputs.replaced(work, changes)
 
 
 def _moved(work: Work, device: str) -> Work:

@@ -9,7 +9,7 @@ from abreast.engine.sides.project import read_pyproject
 from abreast.results.goldens import entries
 from abreast.results.goldens.folder import Folder, Refused
 from abreast.results.goldens.manifest import Change, Manifest, Owner, Stored
-from abreast.results.outputs import RTOL, Tolerance
+from abreast.results.outputs import Tolerance
 from abreast.results.run import GoldenState
 from abreast.worker.errors import Skip, UsageError
 from abreast.worker.goldens import leaves
@@ -79,6 +79,9 @@ def check(folder: Folder, subject: Subject, traces: bool = False) -> Verdict:
         return Verdict("missing", "It has no golden.")
     if played.mismatches:
         return Verdict("differs", f"Its arguments are not the golden's: {_told(played.mismatches)}.")
+    if stored.given != (given := _given(subject)):
+        was, now = (", ".join(f"{k} {v:g}" for k, v in own.items()) or "the usual" for own in (stored.given, given))
+        return Verdict("differs", f"Its tolerance is {now}, and the golden's is {was}.")
     if faults := entries.faults(stored.results, folder.values, played.results):
         return Verdict("differs", f"{_told(faults)}. {played.trouble or ''}".strip(), played.operators)
     return Verdict("matches", "", played.operators)
@@ -96,11 +99,11 @@ def record(folder: Folder, subject: Subject, reason: str | None, new_inputs: boo
     """`how` is the option that gives a reason."""
     stored = folder.read(subject.id)
     request, change = Replay(subject.id, {}, {}), "It has new inputs."
-    if stored and not new_inputs:
+    if stored and (not new_inputs or entries.entries(subject.play(request).inputs, {}, {}) == stored.inputs):
         try:
-            if (verdict := check(folder, subject)).state == "matches" and not _is_retuned(stored, subject.tolerance):
+            if (verdict := check(folder, subject)).state == "matches":
                 return Verdict("unchanged")
-            request, change = _request(folder, subject, stored), verdict.text or "It has another tolerance."
+            request, change = _request(folder, subject, stored), verdict.text
         except UsageError as damage:
             change = str(damage)
     if stored and not (reason or "").strip():
@@ -112,28 +115,20 @@ def record(folder: Folder, subject: Subject, reason: str | None, new_inputs: boo
         folder.write(made, files)
     except Refused as refusal:
         return Verdict("refused", str(refusal))
-    notes = [change] * bool(stored)
-    notes += [
-        f"{path} is {leaf}, which is not compared."
-        for path, leaf in made.results.items()
-        if str(leaf).startswith(leaves.OPAQUE)
-    ]
-    return Verdict("replaced" if stored else "recorded", " ".join(notes))
+    return Verdict("replaced", change) if stored else Verdict("recorded")
 
 
-def _is_retuned(stored: Manifest, given: Tolerance) -> bool:
-    floats = [entry for entry in stored.results.values() if isinstance(entry, Stored) and entry.dtype in RTOL]
-    return any(
-        own not in (None, getattr(entry, name))
-        for entry in floats
-        for name, own in (("rtol", given.rtol), ("atol", given.atol))
-    )
+def _given(subject: Subject) -> dict[str, float]:
+    return {name: own for name in ("rtol", "atol") if (own := getattr(subject.tolerance, name)) is not None}
 
 
 def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tuple[Manifest, dict[str, bytes]]:
     if played.trouble:
         raise Refused(f"{played.trouble.rstrip('.')}. To leave gradients out, give Work grad=False.")
     results = played.results
+    for path, leaf in results.items():
+        if isinstance(leaf, str) and leaf.startswith(leaves.OPAQUE):
+            raise Refused(f"{path} is {leaf}, which cannot be compared. Return its values instead.")
     tolerances = entries.calibrate(played.inputs, results, played.wide, subject.tolerance)
     repeats = list(played.repeats)
     if subject.play_elsewhere:
@@ -143,7 +138,7 @@ def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tupl
     for repeat in repeats:
         if faults := leaves.mismatches(results, repeat) or entries.unlike(results, repeat, tolerances):
             raise Refused(
-                f"It is nondeterministic: on the same inputs, {faults[0]}. Pass what is random as an argument."
+                f"It is nondeterministic: on the same inputs, {faults[0]}. Pass random values in as arguments."
             )
     if played.reference is not None and (faults := _against_reference(played, tolerances, subject.tolerance)):
         raise Refused(f"It contradicts its reference: {_told(faults)}.")
@@ -158,6 +153,7 @@ def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tupl
         inputs=entries.entries(played.inputs, {}, files),
         upstream={path: entry for path, entry in upstream.items() if isinstance(entry, Stored)},
         results=entries.entries(results, tolerances, files),
+        given=_given(subject),
         operators=played.operators or {},
         history=history,
     )

@@ -26,6 +26,8 @@ def diff_goldens(path: Paths = None, *, base: str | None = None) -> Run:
         raise UsageError(f"{root} is not in a git repository.")
     settings = resolve(home, {"smoke": True})
     folder, fork = open_folder(home, settings), git.base(base, git.revision("HEAD").commit)
+    if not folder.path.is_relative_to(root):
+        raise UsageError(f"The goldens in {folder.path} are outside the repository, so git has no earlier ones.")
     place = folder.path.relative_to(root).as_posix()
     names = [
         name for name in git.records("ls-tree", "-r", "--name-only", fork.commit, "--", place) if name.endswith(".json")

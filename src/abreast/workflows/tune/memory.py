@@ -2,14 +2,18 @@
 
 import json
 import math
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from abreast.results import store
 from abreast.worker import winners
+from abreast.worker.errors import AbreastError
 from abreast.worker.protocol import CaseInfo
 from abreast.worker.space import Config
 
+T = TypeVar("T")
 _NEIGHBOURS, _FROM_EACH = 2, 2
 
 
@@ -17,7 +21,11 @@ class Memory:
     def __init__(self, home: Path, metric: str) -> None:
         self._home, self._metric = home, metric
         stored = filter(None, map(winners.read, sorted((home / winners.FOLDER).glob("*.json"))))
-        self._known = {own["id"]: own for own in stored if own["stamp"]["device"] == winners.device()}
+        self._known = {o["id"]: o for o in stored if (o["stamp"]["device"], o["metric"]) == (winners.device(), metric)}
+
+    def holder(self, case: CaseInfo) -> Config | None:
+        """The case's last winner."""
+        return self._known.get(case.id, {}).get("knobs")
 
     def note(self, case: CaseInfo, ranked: list[Config]) -> None:
         self._known[case.id] = {
@@ -33,15 +41,33 @@ class Memory:
 
     def keep(self, case: CaseInfo, knobs: Config, stamp: dict[str, Any]) -> None:
         winner: dict[str, Any] = self._known[case.id] | {"knobs": knobs, "stamp": stamp}
-        name = f"{winners.prefix(winner['benchmark'], case.params)}-{winners.digest(case.file)[:8]}.json"
+        name = f"{winners.prefix(winner['benchmark'], case.params, self._metric)}-{winners.digest(case.file)[:8]}.json"
         store.write_atomically(store.folder(self._home, winners.FOLDER.name) / name, json.dumps(winner).encode())
 
     def starts(self, case: CaseInfo) -> list[Config]:
         """The best of the nearest cases of the same benchmark, even from before its source changed."""
-        same = (case.file, case.name.partition("[")[0], self._metric)
-        others = [own for own in self._known.values() if (own["file"], own["benchmark"], own["metric"]) == same]
+        same = (case.file, case.name.partition("[")[0])
+        others = [own for own in self._known.values() if (own["file"], own["benchmark"]) == same]
         others.sort(key=lambda own: _distance(list(own["params"].values()), list(case.params.values())))
         return [config for own in others[:_NEIGHBOURS] for config in own["good"]]
+
+
+def _hashes(files: Iterable[Path]) -> dict[Path, int]:
+    return {file: zlib.crc32(file.read_bytes()) if file.is_file() else 0 for file in sorted(files)}
+
+
+class Sources:
+    def __init__(self, home: Path, files: Iterable[str]) -> None:
+        """`digest` also covers the Python files beside a case's own, which some configurations alone may import."""
+        self._own = _hashes(home / file for file in files)
+        beside = {own for folder in {file.parent for file in self._own} for own in folder.glob("*.py")}
+        self.digest = winners.digest(list(_hashes(beside).values()))
+
+    def vouch(self, result: T) -> T:
+        """Each trial imports afresh, so an edit would mix two versions' figures."""
+        for file, _ in _hashes(self._own).items() - self._own.items():
+            raise AbreastError(f"{file} changed during the search. Run it again.")
+        return result
 
 
 def _distance(one: Any, other: Any) -> float:

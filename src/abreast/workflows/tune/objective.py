@@ -11,6 +11,7 @@ from abreast.engine.crew import Progress
 from abreast.results.run import Direction, Ending, Interrupted, Run, Trial, new_metric, new_row
 from abreast.tuning.log import Log
 from abreast.tuning.search import Search
+from abreast.worker import winners
 from abreast.worker.errors import Skip, UsageError, describe, suggest
 from abreast.worker.redaction import redact
 from abreast.worker.space import Config, Space
@@ -46,7 +47,12 @@ def tune_objective(
     def evaluate(configs: Sequence[Config]) -> Iterator[Trial]:
         return (_trial(objective, config, space.values(config), plan.metric) for config in configs)
 
-    search = Search(space, evaluate, better, Log(log, plan.fresh) if log else None)
+    search = Search(
+        space,
+        evaluate,
+        better,
+        Log(log, winners.digest([name, _source(objective), plan.metric]), plan.fresh) if log else None,
+    )
     search.most, search.deadline = plan.trials, time.monotonic() + (settings.max_time or math.inf)
     total = int(plan.trials) if plan.trials < math.inf else 0
     search.observe = lambda: journal.observe(Progress(name, len(search.trials), total, None, "trials"))
@@ -66,6 +72,13 @@ def tune_objective(
     except KeyboardInterrupt:
         raise Interrupted(conclude("interrupted")) from None
     return conclude("complete")
+
+
+def _source(objective: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(objective)
+    except (OSError, TypeError):
+        return ""
 
 
 def _trial(objective: Callable[..., Any], config: Config, values: dict[str, Any], metric: str | None) -> Trial:
