@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from abreast.worker.backends import Session
     from abreast.worker.winners import tuned
     from abreast.workflows.ab import ab
+    from abreast.workflows.bisect.bisect import bisect
     from abreast.workflows.goldens.review import diff_goldens
     from abreast.workflows.goldens.suite import check_goldens, record_goldens
     from abreast.workflows.goldens.upkeep import golden_coverage, prune_goldens
@@ -44,6 +45,7 @@ __all__ = [
     "Work",
     "ab",
     "benchmark",
+    "bisect",
     "check_goldens",
     "compare",
     "diff_goldens",
@@ -66,6 +68,7 @@ _LATE = {
     "open_run": "results.readers",
     "Session": "worker.backends",
     "ab": "workflows.ab",
+    "bisect": "workflows.bisect.bisect",
     "record_goldens": "workflows.goldens.suite",
     "check_goldens": "workflows.goldens.suite",
     "diff_goldens": "workflows.goldens.review",

@@ -29,7 +29,10 @@ def command(
         Texts, option("--accept", metavar="CASE", help="Let an intended change pass. Repeatable.")
     ] = None,
     reason: Annotated[Texts, option("--reason", metavar="TEXT", help="Why it is accepted, for the report.")] = None,
+    explain: Annotated[bool, option("--explain", help="Profile each regression, and list what grew.")] = False,
     **settings: Any,
 ) -> "abreast.Run":
     """Find the benchmarks that a change made slower or wrong."""
-    return abreast.ab(path, base=base, head=head, python=python, env=env, accept=accept, reason=reason, **settings)
+    return abreast.ab(
+        path, base=base, head=head, python=python, env=env, accept=accept, reason=reason, explain=explain, **settings
+    )

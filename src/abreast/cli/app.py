@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 import abreast
-from abreast.cli import ab, golden, load, model, run, saved, tune
+from abreast.cli import ab, bisect, golden, load, model, run, saved, tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command("ab")(ab.command)
 app.command("run")(run.command)
+app.command("bisect")(bisect.command)
 app.command("model")(model.command)
 app.command("tune")(tune.command)
 app.command("load")(load.command)

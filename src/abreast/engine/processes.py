@@ -10,7 +10,20 @@ from abreast.engine.crew import Failed
 from abreast.engine.process import WorkerProcess
 from abreast.engine.sides.side import Side
 from abreast.engine.supervisor import Supervisor
-from abreast.worker.protocol import Call, Close, Consult, Failure, Listing, Load, Look, Open, Replay, SuiteFile, Time
+from abreast.worker.protocol import (
+    Call,
+    Close,
+    Consult,
+    Failure,
+    Listing,
+    Load,
+    Look,
+    Open,
+    Profile,
+    Replay,
+    SuiteFile,
+    Time,
+)
 
 _LEAST_LOAD_TIMEOUT = 60.0
 _LARGE = 64 << 20
@@ -133,7 +146,9 @@ class ProcessCrew:
         self.start([0], ())
         return self.ask(0, Call(function, argument), self._load_timeout)
 
-    def ask(self, slot: int, request: Open | Time | Close | Call | Consult | Look | Replay, timeout: float) -> Any:
+    def ask(
+        self, slot: int, request: Open | Time | Close | Call | Consult | Look | Profile | Replay, timeout: float
+    ) -> Any:
         reply = self._listings[slot]
         if not isinstance(reply, Failure):
             for other in self._workers.keys() - {slot}:

@@ -73,6 +73,15 @@ def _notes(row: Row) -> list[str]:
     return [note.removesuffix(".") + speeds if "two modes" in note else note for note in row["notes"]]
 
 
+def _explanation(row: Row) -> list[str]:
+    told: dict[str, list[str]] = {}
+    for own in row.get("explanation", ()):
+        was = f"from {numbers.quantity(own['base'], 's', 2)}" if own["base"] else "new"
+        told.setdefault(own["kind"], []).append(f"{own['name']} +{numbers.quantity(own['more'], 's', 2)}, {was}")
+    lines = [f"{kind.title()}s that grew: {'; '.join(parts)}." for kind, parts in told.items()]
+    return lines or ["No function or operator stands out in its profile."] * ("explanation" in row)
+
+
 def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
     """The main metric's, then one for each other metric that has something to say."""
 
@@ -94,6 +103,7 @@ def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
         main = main._replace(
             verdict="new" if new else "BASE FAILED" if failed else "head only", tone="bad" if failed else "unsure"
         )
+    details += _explanation(head)
     if base["outputs"] == "differ":
         details.append(f"Base: {base['outputs_reason']}")
     main = amend(main, head, details)
@@ -135,7 +145,7 @@ def row_line(run: Run, name: str, row: Row, source: str, stand_in: str | None) -
         word, memory_tone = judgement("peak_memory", memory, run.is_test)
         verdict, tone = f"{verdict}, {word}", min(tone, memory_tone, key=TONES.index)
     against = f" against {stand_in}" if stand_in and main and main["ratio"] else ""
-    return amend(Line(row_name(run, name, row) + against, cells, verdict, tone), row, _notes(row))
+    return amend(Line(row_name(run, name, row) + against, cells, verdict, tone), row, _notes(row) + _explanation(row))
 
 
 def row_name(run: Run, name: str, row: Row) -> str:

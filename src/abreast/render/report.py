@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from abreast.render import cases, goldens, models, points, sentences, tuning
+from abreast.render import cases, culprits, goldens, models, points, sentences, tuning
 from abreast.render.tables import TONES, Cell, Column, Line, Table, Tone, change
 from abreast.results.combination import sections
 from abreast.results.run import Row, Run
@@ -16,6 +16,7 @@ _HEADINGS = {
     "load": "Load test",
     "model": "Backends and precisions",
     "tune": "Tuning",
+    "bisect": "Bisection",
 }
 _HEADINGS |= dict.fromkeys(("golden", "golden diff", "golden prune", "golden coverage"), "Goldens")
 
@@ -60,7 +61,7 @@ def _report(run: Run) -> Report:
     for group in groups:
         if {row["status"] for row in group.rows} == {"skipped"}:
             skipped.append(group)
-        elif (run.is_test or (run.smoke and run.kind != "model")) and all(
+        elif (run.is_test or run.is_pair or (run.smoke and run.kind != "model")) and all(
             _is_unchanged(run, group, line) for line in group.lines
         ):
             folded.append(group)
@@ -79,6 +80,8 @@ def _report(run: Run) -> Report:
         blocks, brief = (_by_group(columns, groups, hidden, "variant") for hidden in ("", "unsupported"))
         skipped = []
     score_table, left_out = _scores(run)
+    if run.culprits:
+        brief, blocks = ([table(some), culprits.table(run)] for some in (shown, shown + folded + skipped))
     if run.kind == "tune":
         brief = blocks = [*tuning.tables(run), table(shown + skipped)._replace(title="Finalists" * bool(run.samples))]
         score_table, left_out = Table(), []

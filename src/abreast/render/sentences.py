@@ -2,7 +2,7 @@
 
 import math
 
-from abreast.render import goldens, models, points, tuning
+from abreast.render import culprits, goldens, models, points, tuning
 from abreast.render.numbers import count, percent
 from abreast.render.tables import THIN, statistic
 from abreast.results.facts import HARDWARE, facts
@@ -20,7 +20,7 @@ _ENDINGS = {
 
 
 def title(run: Run) -> str:
-    if run.is_test or run.kind == "golden diff":
+    if run.is_test or run.kind in ("golden diff", "bisect"):
         return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
     subject = None
     if run.kind == "load":
@@ -167,6 +167,8 @@ def _by_reason(lead: str, cases: list[tuple[str, str | None]], most: int = _NAME
 def closing(run: Run, groups: list[list[Row]]) -> str:
     if run.kind.startswith("golden"):
         return goldens.closing(run)
+    if run.kind == "bisect":
+        return culprits.closing(run)
     if run.kind == "tune":
         return tuning.closing(run)
     each = [part.findings() for part in run.parts()]

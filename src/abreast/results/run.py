@@ -95,6 +95,15 @@ class Bound(TypedDict):
     main_bytes_per_s: float
 
 
+class Growth(TypedDict):
+    """Seconds for one call, under a profiler."""
+
+    kind: str  # function or operator
+    name: str
+    base: float
+    more: float
+
+
 class Row(TypedDict):
     id: str
     case: str
@@ -121,6 +130,7 @@ class Row(TypedDict):
     golden: NotRequired[GoldenState]
     knobs: NotRequired[dict[str, Any]]
     bound: NotRequired[Bound]
+    explanation: NotRequired[list[Growth]]
     failures: NotRequired[dict[str, int]]  # a load point's failed requests, by cause
     slo_misses: NotRequired[list[str]]
     client_bound: NotRequired[bool]
@@ -224,6 +234,18 @@ class Searched(TypedDict):
     trials: list[Trial]
 
 
+class Culprit(TypedDict):
+    commit: str | None  # None where there are several suspects
+    subject: str
+    case: str
+    metric: str  # or `outputs`, or `timeout`
+    ratio: float | None
+    interval: list[float] | None
+    good: str  # that it was compared with
+    suspects: list[str]
+    why_several: Literal["broken", "spread"] | None
+
+
 class Difference(TypedDict):
     fact: str
     base: str
@@ -254,6 +276,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     capacities: list[Capacity] = []
     best: dict[str, dict[str, Any]] = {}  # the winning knobs, by case
     searches: list[Searched] = []
+    culprits: list[Culprit] = []
     plan: str = ""  # the same for runs that can resume each other
     sources: list["Run"] = []  # the runs that were combined into this one, less their rows and samples
     rows: list[Row] = []
@@ -267,7 +290,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_pair(self) -> bool:
         """Whether each case has a base and a head."""
-        return self.is_test and len(self.sides) == 2
+        return (self.is_test or self.kind == "bisect") and len(self.sides) == 2
 
     def parts(self) -> list["Run"]:
         """The runs that were combined into this one, or itself."""

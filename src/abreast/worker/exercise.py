@@ -99,6 +99,12 @@ class Exercise:
         cpu = system.settle_on(request.cpu)
         return self._timer.time(request.samples, request.batch)._replace(cpu=cpu)
 
+    def profile(self, calls: int) -> dict[tuple[str, str], float]:
+        from abreast.worker import profiles
+
+        self._timer.prepare(1)
+        return profiles.take(lambda: self._timer.run(calls, 1))
+
     def look(self) -> Snapshot:
         again = self._prepare()
         output = examiner.results(again, self._call(again.fn)[0], self._overwritten)["output"]

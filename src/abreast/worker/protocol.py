@@ -4,6 +4,7 @@
     Open  -> Opened    set a case up and call it for the first time
     Time  -> Block     time some calls of the open case; any number of times
     Look  -> Snapshot  the output of one more call of the open case
+    Profile -> dict    where some calls of the open case spend their time
     Close -> Closed    clean up after the open case
     Replay -> Replayed set a case up, run it on a golden's inputs, and clean up
     Consult -> anything  call a method of a case's space of knobs
@@ -175,6 +176,10 @@ class Time(NamedTuple):
 
 class Look(NamedTuple):
     pass
+
+
+class Profile(NamedTuple):
+    calls: int
 
 
 class Close(NamedTuple):

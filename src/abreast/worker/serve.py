@@ -24,6 +24,7 @@ from abreast.worker.protocol import (
     Load,
     Look,
     Open,
+    Profile,
     Replay,
     Replayed,
     receive,
@@ -79,8 +80,12 @@ class Server:
             for step in self._incoming():
                 if isinstance(step, Close):
                     break
-                if isinstance(step, (Call, Look)):
-                    self._reply(_call(step) if isinstance(step, Call) else exercise.look())
+                if isinstance(step, Call):
+                    self._reply(_call(step))
+                elif isinstance(step, Look):
+                    self._reply(exercise.look())
+                elif isinstance(step, Profile):
+                    self._reply(exercise.profile(step.calls))
                 else:
                     self._reply(block := exercise.time(step))
             return Timed(block.seconds[-1], exercise.output)

@@ -99,12 +99,12 @@ class Timer:
     def time(self, samples: int, batch: int) -> Block:
         if samples * batch >= _LEAD_IN_FROM:
             # The other side has emptied the caches. In a short call that would show as the 99th percentile.
-            self._run(1, batch)
+            self.run(1, batch)
         start = system.activity()
-        walls, cpus = self._run(samples, batch)
+        walls, cpus = self.run(samples, batch)
         return block(walls, cpus, batch, system.activity().since(start), self._shape)
 
-    def _run(self, samples: int, batch: int) -> tuple[list[float], list[float]]:
+    def run(self, samples: int, batch: int) -> tuple[list[float], list[float]]:
         walls: list[float] = []
         cpus: list[float] = []
         running = self._loops[batch > 1](samples, batch // UNROLL, walls, cpus, *self._values.values())

@@ -16,6 +16,7 @@ from abreast.worker.errors import UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Failure, Listing
 from abreast.worker.redaction import redact
 from abreast.worker.suites.case import distinct
+from abreast.workflows import explanations
 from abreast.workflows.journal import Observer
 from abreast.workflows.run import Paths
 from abreast.workflows.session import Session, whole_file
@@ -32,13 +33,14 @@ def ab(
     env: str | Sequence[str] | None = None,
     accept: str | Sequence[str] | None = None,
     reason: str | Sequence[str] | None = None,
+    explain: bool = False,
     progress: Observer | None = None,
     **settings: Any,
 ) -> Run:
     """Compare `base` with `head`: by default, the merge base with the default branch and the working tree.
 
     Two or more of `python` or of `env` are compared with each other instead. The cases in `accept` are meant
-    to have changed, for `reason`. `settings` are the command's other options.
+    to have changed, for `reason`. `explain` profiles the regressions. `settings` are the command's other options.
     """
     session = Session("ab", settings | {"path": path}, progress)
     pythons, envs = texts(python or [], "python"), texts([] if env is None else env, "env")
@@ -67,13 +69,14 @@ def ab(
         crew = session.crew(sides, suite)
         listings = session.discover(crew, sides)
         variants = ["base", "head"] if len(sides) == 2 else distinct([request.label for request in requests])
-        contests = _contests(session, listings, variants, revisions)
+        contests = pair_contests(session, listings, variants, revisions)
         if changes:
             changes.record(listings)
         for contest in contests if changes and changes.is_untouched else ():
             contest.lanes[0].should_run = True
         session.recorder.heading.accepted.update(_accepted(session, accepted, contests))
-        return session.measure(contests, crew)
+        run = session.measure(contests, crew)
+        return explanations.explain(session, run, contests, crew) if explain else run
 
 
 def _revisions(
@@ -124,7 +127,7 @@ def _environments(
     return requests
 
 
-def _contests(session: Session, listings: list[Listing], variants: list[str], revisions: bool) -> list[Contest]:
+def pair_contests(session: Session, listings: list[Listing], variants: list[str], revisions: bool) -> list[Contest]:
     """One for each case that any side has, and one for each file that no side could import."""
     cases: dict[str, CaseInfo] = {}
     for listing in reversed(listings):

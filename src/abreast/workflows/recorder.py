@@ -35,6 +35,10 @@ class Recorder(Journal):
             raise Interrupted(self._snapshot("interrupted")) from None
         return self._snapshot("complete")
 
+    def amend(self, run: Run) -> Run:
+        """Save it again, after its rows or the heading have gained something."""
+        return self.save(run.ending, sides=run.sides, rows=run.rows, samples=run.samples)
+
     def _observe(self, progress: Progress) -> None:
         now = time.monotonic()
         if self.settings.max_time and progress.seconds_left:

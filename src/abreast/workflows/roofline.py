@@ -38,7 +38,7 @@ def add(session: Session, run: Run, contests: Sequence[Contest], crew: ProcessCr
                 bytes_per_s=rates[-1],
                 main_bytes_per_s=found["bandwidths"][-1][1],
             )
-    return session.recorder.save(run.ending, sides=run.sides, rows=run.rows, samples=run.samples)
+    return session.recorder.amend(run)
 
 
 def _device(lane: Lane) -> str:

@@ -31,7 +31,7 @@ class Session:
     def __init__(
         self, kind: str, given: Mapping[str, Any], observer: Observer | None, defaults: Mapping[str, Any] | None = None
     ) -> None:
-        self.place = locate(texts(given.get("path") or [], "path"), prefer_git=kind == "ab")
+        self.place = locate(texts(given.get("path") or [], "path"), prefer_git=kind in ("ab", "bisect"))
         self.settings = resolve(self.place.home, given, defaults)
         self.meter = Meter(self.settings.timer, self.settings.l2)
         if given.get("command") and not given.get("path"):

@@ -94,6 +94,15 @@ class Git(NamedTuple):
     def is_ancestor(self, commit: str, of: str) -> bool:
         return self.ask("merge-base", "--end-of-options", commit, of) == commit
 
+    def line(self, old: str, new: str) -> list[str]:
+        """The commits from one to a descendant of it, by first parents wherever those lead back to it."""
+        listed = self.run("rev-list", "--ancestry-path", "--parents", f"{old}..{new}")
+        parents = {commit: rest for commit, *rest in map(str.split, listed.splitlines())}
+        line = [new]
+        while line[-1] != old:
+            line.append(next(parent for parent in parents[line[-1]] if parent == old or parent in parents))
+        return line[::-1]
+
     def _default_branches(self) -> list[str]:
         listed = self.run("for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes")
         targets = dict(line.split(" ") for line in listed.splitlines())

@@ -1,0 +1,23 @@
+"""`abreast bisect`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import abreast
+from abreast.cli.options import Paths, Python
+from abreast.cli.suite_command import PREPARING, SELECTING, shared_command
+
+_MEASURING = ("command", "smoke", "threshold", "max_pairs", "one_at_a_time", "timer", "l2", "pytest_args", "metadata")
+
+
+@shared_command((*SELECTING, *PREPARING, *_MEASURING))
+def command(
+    good: Annotated[str, typer.Argument(help="The older revision.")],
+    bad: Annotated[str, typer.Argument(help="The newer one.")],
+    path: Paths = None,
+    python: Python = None,
+    **settings: Any,
+) -> "abreast.Run":
+    """Find the commits that changed a benchmark's time, memory or outputs."""
+    return abreast.bisect(good, bad, path, python=python, **settings)

@@ -1,0 +1,163 @@
+"""`abreast bisect`: the commits that changed a benchmark's time, memory or outputs."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from abreast.engine.sides.git import Git
+from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
+from abreast.results.run import Culprit, Ending, Interrupted, Row, Run, figure
+from abreast.worker.errors import AbreastError, UsageError
+from abreast.workflows.bisect.hunt import Reading, Step, hunt
+from abreast.workflows.bisect.probes import Care, Late, Probes
+from abreast.workflows.journal import Observer
+from abreast.workflows.run import Paths
+from abreast.workflows.session import Session
+
+
+def bisect(
+    good: str,
+    bad: str,
+    path: Paths = None,
+    *,
+    python: str | os.PathLike[str] | None = None,
+    progress: Observer | None = None,
+    **settings: Any,
+) -> Run:
+    """Find the commits between `good` and `bad` that made the working tree's benchmarks worse.
+
+    If none is worse, it finds those that made them better. `run.culprits` lists them.
+    """
+    session = Session("bisect", settings | {"path": path, "fail_on": []}, progress)
+    root, home, git = session.place
+    if git is None:
+        raise UsageError(f"{root} is not in a git repository.")
+    old, new = git.revision(good).commit, git.revision(bad).commit
+    if old == new or not git.is_ancestor(old, new):
+        raise UsageError(f"{good} is not an ancestor of {bad}. Give the older first, or their merge base.")
+    interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
+    probes = Probes(session, git, interpreter, (old, new))
+    ends: list[Row] = []
+    culprits: list[Culprit] = []
+
+    def conclude(ending: Ending) -> Run:
+        heading = session.recorder.heading
+        sides = heading.sides or [{"label": commit[:7], "commit": commit} for commit in (old, new)]
+        heading.notes.extend(
+            [f"{probes.resumed} of {probes.count} comparisons are from an earlier run."] * bool(probes.resumed)
+        )
+        rows = [row | {"is_probe": True} if row["status"] == "timeout" else row for row in ends]
+        return session.recorder.save(ending, sides=sides, rows=rows, culprits=culprits, revisions=True)
+
+    try:
+        ends += probes.compare(old, new, None, "outputs" if session.settings.smoke else "full")
+        pairs = list(zip(ends[::2], ends[1::2], strict=True))
+        if not any(base["status"] == "ok" for base, _ in pairs):
+            probes.finish()
+            raise AbreastError(f"No benchmark runs at {good}. {ends[0]['reason'] if ends else ''}")
+        known: dict[tuple[str, ...], None] = {}
+        for sought, whole in list(_changes(pairs, "worse")) or _changes(pairs, "better"):
+            for step in _Case(git, probes, sought).steps(git.line(old, new), whole, list(known)):
+                culprits.append(_culprit(git, sought, step))
+                known |= {tuple(step.commits): None} if step.is_located else {}
+    except Late:
+        return conclude("out of time")
+    except KeyboardInterrupt:
+        raise Interrupted(conclude("interrupted")) from None
+    probes.finish()
+    return conclude("complete")
+
+
+class _Sought(NamedTuple):
+    id: str
+    case: str
+    metric: str  # or `outputs`, or `timeout`
+    verdict: str
+    sign: int  # of the change in its figure
+    threshold: float
+
+    def read(self, rows: Sequence[Row]) -> Reading | None:
+        """A time-out counts as slow."""
+        if not rows or not {row["status"] for row in rows} <= {"ok", "timeout"}:
+            return None
+        base, head = rows
+        if "timeout" in (base["status"], head["status"]):
+            if self.metric not in ("time", "timeout"):
+                return None
+            is_new = base["status"] == "ok"
+            return Reading(is_new, 0.0 if not is_new else 1.0 if self.metric == "timeout" else math.inf)
+        if self.metric in ("outputs", "timeout"):
+            differs = self.metric == "outputs" and head["outputs"] == "differ"
+            return Reading(differs, float(differs))
+        if not all(self.metric in row["metrics"] for row in rows):
+            return None
+        metric = head["metrics"][self.metric]
+        if self.metric == "time":
+            low, high = metric["interval"] or (1e-9, 1e9)
+            size, error = math.log(metric["ratio"] or 1), math.log(high / low) / 2
+        else:
+            size, error = (figure(metric) or 0) - (figure(base["metrics"][self.metric]) or 0), 0.0
+        is_confirmed = metric["verdict"] == self.verdict and self.sign * size > 0
+        return Reading(is_confirmed, self.sign * size, error, metric["ratio"], metric["interval"])
+
+
+def _changes(pairs: Sequence[tuple[Row, Row]], verdict: str) -> Iterator[tuple[_Sought, Reading]]:
+    for base, head in pairs:
+        names = [name for name, metric in head["metrics"].items() if metric["verdict"] == verdict]
+        names += ["outputs", "timeout"] if verdict == "worse" else []
+        for name, sign in itertools.product(names, (1, -1)):
+            sought = _Sought(head["id"], head["case"], name, verdict, sign, head["threshold"])
+            if (sign > 0 or name in head["metrics"]) and (whole := sought.read([base, head])) and whole.is_confirmed:
+                yield sought, whole
+
+
+class _Case:
+    def __init__(self, git: Git, probes: Probes, sought: _Sought) -> None:
+        self._git, self._probes, self._sought = git, probes, sought
+
+    def _compare(self, old: str, new: str, is_careful: bool) -> Reading | None:
+        metric = self._sought.metric
+        care: Care = "quick" if metric in ("time", "timeout") and not is_careful else "full"
+        rows = self._probes.compare(old, new, self._sought.id, "outputs" if metric == "outputs" else care)
+        return self._sought.read(rows)
+
+    def steps(self, line: list[str], whole: Reading, known: Sequence[Sequence[str]]) -> list[Step]:
+        """One commit often changes many cases, so those that are known are tried first."""
+        metric = self._sought.metric
+        # Outputs may change again after their first change, so the rest of the line is always looked at.
+        least = (
+            math.log1p(self._sought.threshold) if metric == "time" else -1 if metric == "outputs" else whole.size / 10
+        )
+        for commits in known[:3] if metric != "outputs" else ():
+            reading = self._compare(commits[0], commits[-1], True)
+            if reading and reading.is_confirmed and whole.size - reading.size <= max(least / 2, whole.error):
+                return [Step(commits, reading)]
+        return [inner for step in hunt(line, self._compare, least, whole) for inner in self._within(step, least)]
+
+    def _within(self, step: Step, least: float) -> list[Step]:
+        """A merge is to blame only where the branches that it brings in do not have the change by themselves."""
+        if len(step.commits) > 2:
+            return [step]
+        old, merge = step.commits
+        inner = []
+        for parent in self._git.run("rev-parse", f"{merge}^@").split():
+            if parent != old and (fork := self._git.ask("merge-base", old, parent)):
+                inner += hunt(self._git.line(fork, parent), self._compare, least)
+        return [own for found in inner for own in self._within(found, least)] or [step]
+
+
+def _culprit(git: Git, sought: _Sought, step: Step) -> Culprit:
+    is_one = len(step.commits) == 2
+    return Culprit(
+        commit=step.commits[-1] if is_one else None,
+        subject=git.run("log", "-1", "--format=%s", step.commits[-1]).strip() if is_one else "",
+        case=sought.case,
+        metric=sought.metric,
+        ratio=step.reading.ratio,
+        interval=step.reading.interval,
+        good=step.commits[0],
+        suspects=list(step.commits[1:]),
+        why_several=None if is_one else "broken" if step.is_located else "spread",
+    )

@@ -1,0 +1,61 @@
+"""`abreast ab --explain`: profiles both sides of each regression, once the timing is over."""
+
+import contextlib
+import math
+import random
+import statistics
+from collections.abc import Sequence
+
+from abreast.engine.contest import Contest, Lane
+from abreast.engine.crew import Failed, OutOfTime
+from abreast.engine.processes import ProcessCrew
+from abreast.engine.visit import Crowded, Visit
+from abreast.results.run import Growth, Row, Run
+from abreast.worker.protocol import Profile
+from abreast.workflows.session import Session
+
+_ROUNDS, _LEAST_ROUNDS, _SECONDS = 9, 3, 0.02  # of work in each round
+_MOST_CALLS, _MOST_TOLD = 500, 4
+_LEAST_SHARE = 0.1  # of the regression
+
+Taken = dict[tuple[str, str], float]
+
+
+def explain(session: Session, run: Run, contests: Sequence[Contest], crew: ProcessCrew) -> Run:
+    with contextlib.suppress(OutOfTime):
+        for contest, rows in zip(contests, run.comparisons(), strict=True):
+            for lane, row in zip(contest.lanes, rows, strict=True):
+                if contest.baseline and "time" in row["metrics"] and row["metrics"]["time"]["verdict"] == "worse":
+                    session.recorder.announce(f"Profiling {row['case']}")
+                    _explain(contest, [contest.baseline, lane], row, crew)
+    return session.recorder.amend(run)
+
+
+def _explain(contest: Contest, lanes: list[Lane], row: Row, crew: ProcessCrew) -> None:
+    time = row["metrics"]["time"]
+    calls = min(_MOST_CALLS, math.ceil(_SECONDS / time["mean"]))
+    taken: dict[Lane, list[Taken]] = {lane: [] for lane in lanes}
+    try:
+        crew.start([] if contest.one_at_a_time else [lane.slot for lane in lanes], [lanes[1].case.file])
+        visit = Visit(contest, crew, 0, random.Random())
+        for _ in range(_ROUNDS if time["mean"] < 0.5 and not contest.one_at_a_time else _LEAST_ROUNDS):
+            for lane in lanes:
+                if not visit.is_open(lane) and not visit.open(lane).repeatable:
+                    return
+                taken[lane].append(crew.ask(lane.slot, Profile(calls), contest.timeout))
+    except (Failed, Crowded) as error:
+        row["notes"].append(f"It could not be profiled. {error.failure.reason if isinstance(error, Failed) else ''}")
+        return
+    finally:
+        crew.stop()
+    least = _LEAST_SHARE * time["mean"] * (1 - 1 / (time["ratio"] or 1))
+    grown = []
+    for kind, name in {key for one in taken[lanes[1]] for key in one}:
+        base, head = ([one.get((kind, name), 0) / calls for one in taken[lane]] for lane in lanes)
+        more = [new - old for old, new in zip(base, head, strict=True)]
+        if statistics.median(more) > least and sum(own <= 0 for own in more) <= len(more) // 5:
+            grown.append(Growth(kind=kind, name=name, base=statistics.median(base), more=statistics.median(more)))
+    grown.sort(key=lambda own: -own["more"])
+    row["explanation"] = [
+        own for kind in ("function", "operator") for own in [own for own in grown if own["kind"] == kind][:_MOST_TOLD]
+    ]

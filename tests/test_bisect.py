@@ -1,0 +1,169 @@
+"""Bisection, on synthetic readings and on real repositories; and `--explain`."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from helpers import COST_BENCHMARK, cli, only
+from hypothesis import given
+from hypothesis import strategies as st
+
+import abreast
+from abreast.workflows.bisect.hunt import Reading, hunt
+
+LINE = [str(number) for number in range(129)]
+
+
+def meter(steps, broken=(), noise=0.0, lies=0.0, seed=0):
+    draw, asked = random.Random(seed), []
+
+    def compare(old, new, is_careful):
+        asked.append(new)
+        if int(new) in broken:
+            return None
+        size = sum(step for at, step in steps.items() if int(old) < at <= int(new))
+        if is_careful:
+            return Reading(size > 0.02, size, noise / 2)
+        return Reading(False, (0.05 - size if draw.random() < lies else size) + draw.gauss(0, noise), 2 * noise)
+
+    return compare, asked
+
+
+def named(compare):
+    return [(int(step.commits[0]), int(step.commits[-1])) for step in hunt(LINE, compare, 0.02)]
+
+
+@given(st.dictionaries(st.integers(1, 128), st.floats(0.03, 1), max_size=3))
+def test_every_culprit_is_found_and_nobody_else(steps):
+    assert named(meter(steps)[0]) == [(at - 1, at) for at in sorted(steps)]
+
+
+@given(st.integers(1, 128), st.integers(1, 127), st.integers(1, 60))
+def test_broken_commits_are_stepped_round(at, start, length):
+    broken = range(start, min(start + length, 128))
+    is_hidden = at in broken or at - 1 in broken
+    assert named(meter({at: 0.05}, broken)[0]) == [(start - 1, broken.stop) if is_hidden else (at - 1, at)]
+
+
+def test_wrong_readings_are_survived_at_little_cost():
+    hits, asked = 0, 0
+    for seed in range(200):
+        at = 1 + seed * 37 % 128
+        compare, own = meter({at: 0.05}, noise=0.008, lies=0.1, seed=seed)
+        found = named(compare)
+        assert all(old < at <= new for old, new in found)
+        hits, asked = hits + (found == [(at - 1, at)]), asked + len(own)
+    assert hits >= 194 and asked / 200 < 18
+
+
+def test_a_gradual_change_names_no_commit():
+    steps = hunt(LINE, meter(dict.fromkeys(range(1, 129), 0.0003))[0], 0.02)
+    assert steps and not any(step.is_located for step in steps)
+
+
+def history(repo, texts, benchmark=COST_BENCHMARK):
+    repo.write({"benchmarks/bench_it.py": benchmark})
+    return [repo.commit({"lib.py": f"{text}\n# {number}"}) for number, text in enumerate(texts)]
+
+
+def test_two_culprits_and_a_broken_stretch(repo):
+    commits = history(
+        repo, ["COST = 1"] * 3 + ["COST = 2"] * 2 + ["COST = ("] * 3 + ["COST = 2"] * 2 + ["COST = 3"] * 2
+    )
+    done = cli("bisect", commits[0], "HEAD", "-o", "run.json", "-o", "run.html")
+    found = [
+        (own["commit"], own["case"], own["metric"], round(own["ratio"], 6))
+        for own in json.loads(Path("run.json").read_text())["culprits"]
+    ]
+    assert (done.returncode, found) == (0, [(commits[3], "cost", "time", 2), (commits[10], "cost", "time", 1.5)])
+    assert f"The change came with {commits[3][:7]}, {commits[10][:7]}." in done.stdout
+
+
+def test_a_culprit_among_broken_builds_is_a_range(repo):
+    commits = history(repo, ["COST = 1", "COST = 1", "(", "(", "COST = 2", "COST = 2"])
+    run = abreast.bisect(commits[0], "HEAD", build="python -c 'import lib'")
+    assert [(own["commit"], own["suspects"]) for own in run.culprits] == [(None, commits[2:5])]
+    assert "cannot be built or run" in " ".join(repr(run).split())
+
+
+def test_ends_that_are_alike_name_nobody(repo):
+    commits = history(repo, ["COST = 1", "COST = 2", "COST = 1"])
+    run = abreast.bisect(commits[0], "HEAD")
+    assert (run.culprits, run.exit_status, "no commit is named" in repr(run)) == ([], 0, True)
+    with pytest.raises(abreast.UsageError, match="not an ancestor"):
+        abreast.bisect("HEAD", commits[0])
+
+
+def test_a_merge_is_followed_into_its_branch(repo):
+    [good] = history(repo, ["COST = 1"])
+    repo.git("checkout", "-qb", "topic")
+    branch = history(repo, ["COST = 1\n", "COST = 2", "COST = 2"])
+    repo.git("checkout", "-q", "main")
+    repo.commit({"other.py": ""})
+    repo.git("merge", "-q", "--no-edit", "topic")
+    repo.commit({"other.py": "#"})
+    assert [own["commit"] for own in abreast.bisect(good, "HEAD").culprits] == [branch[1]]
+
+
+@pytest.mark.parametrize(
+    ("metric", "after"),
+    [("outputs", "2"), ("peak_memory", "len(b'x' * 2**26) * 0"), ("timeout", "__import__('time').sleep(99)")],
+)
+def test_other_kinds_of_change(repo, metric, after):
+    benchmark = COST_BENCHMARK.replace("lib.COST", "1, lib.f()")
+    commits = history(repo, ["f = lambda: 0"] * 2 + [f"f = lambda: {after}"] * 2, benchmark)
+    run = abreast.bisect(commits[0], "HEAD", timeout=1.5)
+    assert ([(own["commit"], own["metric"]) for own in run.culprits], run.exit_status) == ([(commits[2], metric)], 0)
+
+
+def test_it_resumes(repo):
+    commits = history(repo, ["COST = 1"] * 5 + ["COST = 2"] * 4)
+
+    def interrupt(progress):
+        if progress.case.startswith("Comparison 3"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(abreast.Interrupted):
+        abreast.bisect(commits[0], "HEAD", progress=interrupt)
+    run = abreast.bisect(commits[0], "HEAD")
+    assert (run.culprits[0]["commit"], run.notes[-1][:5]) == (commits[5], "2 of ")
+    assert not list(Path(".abreast/bisections").iterdir())
+
+
+PYTHON = """
+import json
+def parse(): return [json.loads("[1, 2]") for _ in range(300)]
+def planted(): return json.dumps(list(range({} * 3000)))
+def work(): parse(), planted()
+"""
+TORCH = """
+import torch
+torch.set_num_threads(1)
+class Planted(torch.nn.Module):
+    def forward(self, x):
+        for _ in range({}): x = x.sort().values.flip(0)
+        return x
+model, x = torch.nn.Sequential(torch.nn.Linear(128, 128), Planted()), torch.randn(128, 128)
+def work(): model(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "first"),
+    [
+        (PYTHON, {"function": "planted (lib.py)"}),
+        (TORCH, {"function": "Planted.forward (lib.py)", "operator": "aten::sort"}),
+    ],
+    ids=["python", "torch"],
+)
+def test_explain_ranks_the_planted_function_first(repo, library, first):
+    repo.change(
+        COST_BENCHMARK.replace("lambda: abreast.Timed(lib.COST)", "lib.work"), library.format(1), library.format(12)
+    )
+    run = abreast.ab(base="HEAD", explain=True, threshold="30%")
+    assert {own["kind"]: own["name"] for own in reversed(only(run)["explanation"])} == first
+    for name in ("run.md", "run.html"):
+        run.save(name)
+        assert "Functions that grew: " in Path(name).read_text()
+    assert "Functions that grew: " in repr(run)
