@@ -347,3 +347,7 @@ def test_a_changed_tolerance_is_never_ignored():
 
 def test_an_output_that_cannot_be_compared_is_refused():
     assert record(lambda x: (iter(x), 2), random(3)).state == "refused"
+
+
+def test_a_gradient_without_storage():
+    assert record(torch.sgn, random(3).requires_grad_()).state == "recorded"

@@ -61,7 +61,7 @@ def _pack_torch(tensor: Any) -> Tensor | list[Any]:
         return list(tensor.unbind())
     if tensor.is_meta:
         return [str(tensor.dtype), *tensor.shape]
-    tensor = tensor.detach()
+    tensor = tensor.detach().clone() if tensor._is_zerotensor() else tensor.detach()  # a gradient may have no storage
     if tensor.layout is sys.modules["torch"].sparse_coo or "sparse" in str(tensor.layout):
         tensor = tensor.to_sparse_coo().coalesce()
         return [list(tensor.shape), tensor.indices(), tensor.values()]
