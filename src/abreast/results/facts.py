@@ -29,5 +29,5 @@ def facts(run: Run, side: Mapping[str, Any]) -> dict[str, str]:
     found |= {owner + _MACHINE.get(name, name.replace("_", " ").capitalize()): fact for name, fact in machine.items()}
     found |= {label: side.get(name) for name, label in (_SIDE | _SERVER).items()}
     found |= side.get("added_packages", {}) | side.get("versions", {})
-    found |= {f"{name} (metadata)" if name in found else name: fact for name, fact in run.metadata.items()}
+    found |= {f"{name} (metadata)" if found.get(name) else name: fact for name, fact in run.metadata.items()}
     return {name: str(fact) for name, fact in found.items() if fact not in (None, "")}
