@@ -68,6 +68,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as place:
         ENVIRONMENT["HOME"] = place  # for asv's machine file
         if given.asv:
+            Path(place, "asv.conf.json").write_text(FILES["asv.conf.json"])
             timed([given.asv, "machine", "--yes"], place)
         for run in range(given.runs):
             for kind, culprit in (("+5%", random.Random(run).randint(2, COMMITS)), ("flat", None)):

@@ -203,8 +203,13 @@ def test_run_takes_the_first_of_each_kind_of_knob_and_set_fixes_one():
     assert abreast.tune(set={"a": 2}).best["it[a=2]"]["tile"] == 1
 
 
-def test_roofline():
+def test_roofline(monkeypatch):
     suite("return Work(lambda: Timed(0.5), flops=flops, bytes=1e9)", "{}", "flops", "params={'flops': [1e6, 1e13]}")
+    monkeypatch.setenv("ABREAST_CACHE_DIR", str(Path("cache").resolve()))
+    monkeypatch.setattr("abreast.workflows.roofline._QUIET", -9)
+    busy = abreast.run()
+    assert ("bound" in busy.rows[0], "too busy" in busy.notes[0]) == (False, True)
+    monkeypatch.setattr("abreast.workflows.roofline._QUIET", 9)
     run = abreast.run()
     moving, computing = run.rows
     assert (moving["bound"]["limit"], computing["bound"]["limit"]) == ("memory", "compute")

@@ -33,6 +33,12 @@ def is_busy() -> bool:
     return False
 
 
+def busy_seconds() -> float:
+    """That all cores together have worked so far."""
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system)
+
+
 def available_memory() -> int:
     """Bytes that can still be taken, within the container's limit if there is one."""
     available = int(psutil.virtual_memory().available)

@@ -24,7 +24,8 @@ def measure(wanted: tuple[str, str]) -> dict[str, Any]:
     """FLOP/s for the dtype, and bytes/s for each size of data."""
     device, dtype = wanted
     flops, bandwidths = _on_cpu(dtype) if device == "cpu" else _on_gpu(device, dtype)
-    return {"flops": flops, "bandwidths": [[size, max(bandwidths[place:])] for place, size in enumerate(_SIZES)]}
+    rungs = [[size, max(bandwidths[place:])] for place, size in enumerate(_SIZES)]
+    return {"flops": flops, "bandwidths": rungs, "cpu_seconds": time.process_time()}
 
 
 def _on_cpu(dtype: str) -> tuple[float, list[float]]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from abreast.engine import machine
 from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import Failed, OutOfTime
 from abreast.engine.processes import ProcessCrew
@@ -15,6 +16,8 @@ from abreast.results import store
 from abreast.results.run import Bound, Run, new_metric
 from abreast.worker import winners
 from abreast.workflows.session import Session
+
+_QUIET = 0.05  # the most of the cores' time that other processes may take while the peaks are measured
 
 
 def add(session: Session, run: Run, contests: Sequence[Contest], crew: ProcessCrew) -> Run:
@@ -56,7 +59,7 @@ def _peaks(session: Session, crew: ProcessCrew, device: str, dtype: str) -> Any:
     notes = session.recorder.heading.notes
     try:
         crew.stop()
-        was_quiet = crew.await_quiet(1)
+        began, busy = crew.now(), machine.busy_seconds()
         found = crew.call("abreast.worker.peaks:measure", (device, dtype))
         crew.stop()
     except Failed as failed:
@@ -64,9 +67,10 @@ def _peaks(session: Session, crew: ProcessCrew, device: str, dtype: str) -> Any:
         return None
     except OutOfTime:
         return None
-    if was_quiet and crew.await_quiet(0.2):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        store.write_atomically(file, json.dumps(found).encode())
-    else:
-        notes.append("The machine was busy while its peaks were measured, so shares of the bound may be too high.")
+    others = machine.busy_seconds() - busy - found["cpu_seconds"]
+    if others > _QUIET * session.recorder.heading.machine["cores"] * (crew.now() - began):
+        notes.append("There is no roofline yet, since the machine was too busy for its peaks to be measured.")
+        return None
+    file.parent.mkdir(parents=True, exist_ok=True)
+    store.write_atomically(file, json.dumps(found).encode())
     return found
