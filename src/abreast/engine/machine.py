@@ -1,7 +1,6 @@
 """Facts about this machine."""
 
 import contextlib
-import os
 import platform
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import psutil
 
 from abreast.engine import gpus
+from abreast.worker import system
 
 
 def facts() -> dict[str, Any]:
@@ -19,7 +19,7 @@ def facts() -> dict[str, Any]:
         cpu = named[1] if named else cpu
     return {
         "cpu": cpu,
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cores": system.cores(),
         "memory": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.release()}",
         "architecture": platform.machine(),

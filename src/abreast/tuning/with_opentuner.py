@@ -59,14 +59,10 @@ class OpenTuner:
             self._manager.report_result(self._waiting[repr(config)].pop(), result)
 
 
-def _is_ordered(domain: Choice) -> bool:
-    return all(type(value) in (int, float) for value in domain.plains)
-
-
 def _parameter(name: str, domain: Domain) -> Any:
     if isinstance(domain, Permutation):
         return manipulator.PermutationParameter(name, list(range(domain.items.size)))
-    if isinstance(domain, Choice) and not _is_ordered(domain):
+    if isinstance(domain, Choice) and not domain.is_ordered:
         return manipulator.EnumParameter(name, list(range(domain.size)))
     if isinstance(domain, Choice) or (isinstance(domain, Integer) and not domain.log):
         return manipulator.IntegerParameter(name, 0, domain.size - 1)
@@ -77,5 +73,5 @@ def _value(domain: Domain, chosen: Any) -> Any:
     if isinstance(domain, Permutation):
         return [domain.items.plains[place] for place in chosen]
     if isinstance(domain, Choice):
-        return (sorted(domain.plains) if _is_ordered(domain) else domain.plains)[chosen]
+        return (sorted(domain.plains) if domain.is_ordered else domain.plains)[chosen]
     return domain.low + domain.step * chosen if isinstance(domain, Integer) and not domain.log else domain.at(chosen)

@@ -44,7 +44,7 @@ def _suggest(trial: optuna.Trial, name: str, domain: Domain) -> Any:
     if isinstance(domain, Permutation):
         return sorted(domain.items.plains, key=lambda item: trial.suggest_float(f"{name}[{item}]", 0, 1))
     if isinstance(domain, Choice):
-        if all(type(value) in (int, float) for value in domain.plains):
+        if domain.is_ordered:
             return sorted(domain.plains)[trial.suggest_int(name, 0, domain.size - 1)]
         return domain.plains[trial.suggest_categorical(name, range(domain.size))]
     if isinstance(domain, Integer):

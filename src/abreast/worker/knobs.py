@@ -113,6 +113,10 @@ class Choice:
         self.plains = [plain for plain, _ in self._pairs.values()]
         self.size = len(self.plains)
 
+    @property
+    def is_ordered(self) -> bool:
+        return all(type(value) in (int, float) for value in self.plains)
+
     def each(self) -> Iterator[Any]:
         return iter(self.plains)
 

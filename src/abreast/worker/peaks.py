@@ -1,12 +1,13 @@
 """Measures a device's peak rates: the best that its matrix product, a copy and a read reach."""
 
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from typing import Any
+
+from abreast.worker import system
 
 _SIZES = (1 << 20, 1 << 22, 1 << 24, 1 << 26, 1 << 29)  # of the data, from a core's cache to main memory
 
@@ -36,7 +37,7 @@ def _on_cpu(dtype: str) -> tuple[float, list[float]]:
         left, right = (library.ones((side, side), dtype=getattr(library, dtype)) for _ in range(2))
         return 2 * side**3 / _least(partial(library.matmul, left, right), 0.4)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = system.cores()
     flops, side = product(512), 1024
     while side <= 8192 and 2 * side**3 / flops < 0.15:
         flops, side = max(flops, product(side)), 2 * side

@@ -30,6 +30,11 @@ def yield_to_out_of_memory_killer() -> None:
         score.write("1000")  # when memory runs out, lose a worker and not the run
 
 
+def cores() -> int:
+    """That this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def settle_on(cpu: int | None) -> int | None:
     """Start on the core that the other sides used, if any, without narrowing the cores that the work may take.
 

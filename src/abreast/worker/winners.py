@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from abreast.worker import system
 from abreast.worker.errors import UsageError
 from abreast.worker.knobs import Choice
 
@@ -39,7 +40,7 @@ def device() -> dict[str, Any]:
     gpus = re.findall(r"^Model:\s*(.+)", _texts("/proc/driver/nvidia", "gpus/*/information"), re.MULTILINE)
     return {
         "cpu": cpus[0] if cpus else f"{platform.system()} {platform.machine()}",
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cores": system.cores(),
         "gpus": sorted({*gpus, *_texts("/sys/class/drm", "card?/device/device").split()}),
         "visible": os.environ.get("CUDA_VISIBLE_DEVICES") if len(set(gpus)) > 1 else None,
         "driver": _texts("/sys/module/nvidia", "version").strip(),
