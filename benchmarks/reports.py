@@ -22,7 +22,8 @@ def make_run(path, cases, samples):
     import numpy as np
 
     from abreast.results import metrics, statistics
-    from abreast.results.run import Run, new_metric, new_row
+    from abreast.results.row import new_metric, new_row
+    from abreast.results.run import Run
 
     draw, each = np.random.default_rng(0), samples // cases // 2
     process, question = np.arange(each) * 10 // each, statistics.Question.about_ratios(0.02, 0.01 / cases)

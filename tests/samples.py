@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import abreast
-from abreast.results.run import Run, new_metric, new_row
+from abreast.results.row import new_metric, new_row
+from abreast.results.run import Run
 
 SAVED = Path(__file__).parent / "runs" / "version-1.json"
 MARKUP = '</script><img src="x" onerror="document.title=1"><a href="https://example.org">link</a><b>{{7*7}}%{x}'

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from helpers import COST_BENCHMARK, cli, only
+from helpers import COST_BENCHMARK, cli, make_wheel, only, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,12 +18,12 @@ LINE = [str(number) for number in range(129)]
 def meter(steps, broken=(), noise=0.0, lies=0.0, seed=0):
     draw, asked = random.Random(seed), []
 
-    def compare(old, new, is_careful):
+    def compare(old, new, whole):
         asked.append(new)
         if int(new) in broken:
             return None
         size = sum(step for at, step in steps.items() if int(old) < at <= int(new))
-        if is_careful:
+        if not whole:
             return Reading(size > 0.02, size, noise / 2)
         return Reading(False, (0.05 - size if draw.random() < lies else size) + draw.gauss(0, noise), 2 * noise)
 
@@ -115,6 +115,24 @@ def test_other_kinds_of_change(repo, metric, after):
     commits = history(repo, ["f = lambda: 0"] * 2 + [f"f = lambda: {after}"] * 2, benchmark)
     run = abreast.bisect(commits[0], "HEAD", timeout=1.5)
     assert ([(own["commit"], own["metric"]) for own in run.culprits], run.exit_status) == ([(commits[2], metric)], 0)
+
+
+def test_published_versions(tmp_path):
+    for version in ("1.0", "1.1.dev1", "1.1.dev2", "1.1.dev3", "1.1", "1.2", "2.0"):
+        make_wheel("wheels", "lib", version, f"COST = {1 if version in ('1.0', '1.1.dev1') else 2}")
+    write(".", {"benchmarks/bench_it.py": COST_BENCHMARK})
+    package = "lib --no-index --find-links wheels"
+    assert [own["commit"] for own in abreast.bisect("1", "2.0", package=package).culprits] == ["1.1"]
+    assert "The change came with 1.1.dev2." in cli("bisect", "1.0", "2", "--package", f"{package} --pre").stdout
+    with pytest.raises(abreast.UsageError, match=r"no lib 1\.3 for this Python"):
+        abreast.bisect("1.0", "1.3", package=package)
+
+
+def test_ab_says_how_to_find_the_commit(repo):
+    commits = history(repo, ["COST = 1", "COST = 2", "COST = 2"])
+    command = " ".join(repr(abreast.ab(base=commits[0])).split()).partition("Find the commit: abreast ")[2]
+    told = cli(*command.split()).stdout
+    assert f"came with {commits[1][:7]}." in told and "import none" not in told
 
 
 def test_it_resumes(repo):

@@ -13,7 +13,7 @@ from pytest import approx
 
 import abreast
 from abreast.results import drift
-from abreast.results.run import new_metric
+from abreast.results.row import new_metric
 from abreast.results.statistics import Question
 
 SAVED = Path(__file__).parent / "runs" / "version-1.json"

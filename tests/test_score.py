@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import abreast
-from abreast.results.run import Run, new_metric, new_row
+from abreast.results.row import new_metric, new_row
+from abreast.results.run import Run
 
 SAVED = Path(__file__).parent / "runs" / "version-1.json"
 SUITE = """

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import abreast
-from abreast.results.run import new_metric, new_row
+from abreast.results.row import new_metric, new_row
 from abreast.serving import datasets, tally
 from abreast.serving.connection import STAMP
 from abreast.serving.driver import Tick

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import abreast
-from abreast.cli.options import Paths, Python
+from abreast.cli.options import Paths, Python, option
 from abreast.cli.suite_command import PREPARING, SELECTING, shared_command
 
 _MEASURING = ("command", "smoke", "threshold", "max_pairs", "one_at_a_time", "timer", "l2", "pytest_args", "metadata")
@@ -13,11 +13,15 @@ _MEASURING = ("command", "smoke", "threshold", "max_pairs", "one_at_a_time", "ti
 
 @shared_command((*SELECTING, *PREPARING, *_MEASURING))
 def command(
-    good: Annotated[str, typer.Argument(help="The older revision.")],
+    good: Annotated[str, typer.Argument(help="The older revision, or version.")],
     bad: Annotated[str, typer.Argument(help="The newer one.")],
     path: Paths = None,
+    package: Annotated[
+        str | None,
+        option("--package", metavar="NAME", help="Bisect its published versions. pip's options may follow it."),
+    ] = None,
     python: Python = None,
     **settings: Any,
 ) -> "abreast.Run":
     """Find the commits that changed a benchmark's time, memory or outputs."""
-    return abreast.bisect(good, bad, path, python=python, **settings)
+    return abreast.bisect(good, bad, path, package=package, python=python, **settings)

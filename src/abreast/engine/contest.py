@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from abreast.engine.pace import Pace
 from abreast.results import metrics, statistics
-from abreast.results.run import Agreement, Metric, Use
+from abreast.results.row import Agreement, Metric, Use
 from abreast.results.statistics import Estimate, Question
 from abreast.worker.protocol import Block, CaseInfo, Failure, Meter, Sharing
 

@@ -25,6 +25,9 @@ class Budget(NamedTuple):
     smoke: bool = False
     max_pairs: int = statistics.MAX_PAIRS
     seconds: float | None = None  # for measuring; the crew enforces it
+    risk: float = statistics.FALSE_ALARM_RATE
+    glance: int = 0  # so many pairs give an estimate that is enough, without a verdict
+    start_seconds: float = 0.0  # that a pair is known to take to start
 
 
 class Engine:
@@ -36,11 +39,11 @@ class Engine:
         self._checks = {c: Check(c, scratch / f"case{place}", budget.smoke) for place, c in enumerate(contests)}
         self._undecided = {c for c in contests if c.running and not (c.is_checked and budget.smoke)}
         self._agenda = Agenda(crew)
-        self._start_seconds = 0.0
+        self._start_seconds = budget.start_seconds
         self._visit_seconds: dict[Contest, float] = {}
         comparisons = sum(max(0, len(contest.running) - 1) for contest in contests)
         for contest in contests:
-            contest.risk = statistics.FALSE_ALARM_RATE / max(1, comparisons)
+            contest.risk = budget.risk / max(1, comparisons)
 
     def measure(self, observe: Callable[[Progress], None]) -> None:
         """Fill the contests with observations until each is decided. `observe` is called between visits."""
@@ -111,6 +114,10 @@ class Engine:
         metrics = () if self._budget.smoke else {contest.metric, *MEMORIES}
         if self._checks[contest].wanted:
             return True
+        if (
+            judged := self._budget.glance and contest.judge(contest.lanes[-1], contest.metric)
+        ) and judged.pairs >= self._budget.glance:
+            return False
         contest.settle(self._budget.max_pairs)
         return any(contest.needs_more(m, self._budget.max_pairs) for m in metrics)
 

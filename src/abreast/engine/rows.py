@@ -1,10 +1,12 @@
 """Turns contests, finished or not, into a run's rows and samples."""
 
 import re
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from abreast.engine.contest import MEMORIES, Contest, Lane
 from abreast.results import metrics
-from abreast.results.run import NEW, Metric, Row, Samples
+from abreast.results.row import NEW, Metric, Row, Samples
 from abreast.results.statistics import Verdict
 from abreast.worker.protocol import Status
 from abreast.worker.redaction import redact
@@ -27,6 +29,21 @@ def samples(lane: Lane) -> Samples:
     return columns
 
 
+def sides(known: Sequence[dict[str, Any]], contests: Iterable[Contest]) -> list[dict[str, Any]]:
+    """With what their workers told of themselves."""
+    found = list(map(dict, known))
+    for lane in (lane for contest in contests for lane in contest.lanes):
+        side = found[lane.slot % len(found)]
+        for name, fact in lane.facts.items():
+            side[name] = side.get(name, {}) | fact if isinstance(fact, dict) else fact
+    return found
+
+
+def told(reason: str) -> str:
+    """Free of credentials, and of what could not be saved."""
+    return redact(reason).encode(errors="backslashreplace").decode()
+
+
 def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
     measured = {} if smoke or lane.failure else _metrics(contest, lane)
     status, reason = _status(contest, lane, bool(lane.ran if smoke else contest.metric in measured), unreached)
@@ -43,7 +60,7 @@ def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
         params=lane.case.params,
         variant=lane.variant,
         status=status,
-        reason=reason and redact(reason).encode(errors="backslashreplace").decode(),
+        reason=reason and told(reason),
         metrics=measured,
         verdict="worse" if "worse" in verdicts else next(iter(verdicts), None),
         outputs=outputs,

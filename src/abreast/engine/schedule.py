@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from abreast.engine.pace import Pace, Tally
-from abreast.results.run import Use
+from abreast.results.row import Use
 from abreast.worker.protocol import Block, Opened, Time
 from abreast.worker.timer import UNROLL
 

@@ -55,8 +55,8 @@ class Supervisor:
         process.wait()
         self._tell(f"-{process.pid}")
 
-    def build_step(self, what: str, command: Sequence[str | Path], cwd: Path, env: Mapping[str, str]) -> None:
-        """Run a command to its end. If it fails, the error says `what` failed and quotes its last output."""
+    def build_step(self, what: str, command: Sequence[str | Path], cwd: Path, env: Mapping[str, str]) -> str:
+        """Run a command to its end, and return its last output. If it fails, the error says `what` failed."""
         with tempfile.TemporaryFile(dir=self.scratch) as log:
             process = self.spawn(command, cwd=cwd, env=env, stdout=log, stderr=log)
             try:
@@ -65,11 +65,13 @@ class Supervisor:
                 raise OutOfTime from None
             finally:
                 self.end(process)
-            if status:
-                log.seek(max(0, log.tell() - 8000))
-                lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
-                quoted = "".join(f"\n  {line}" for line in lines[-_TAIL_LINES:])
-                raise BuildError(f"{what} failed with status {status}{':' if lines else '.'}{redact(quoted)}")
+            log.seek(max(0, log.tell() - (8000 if status else 1 << 20)))
+            said = log.read().decode(errors="replace")
+        if status:
+            lines = [line for line in said.splitlines() if line.strip()]
+            quoted = "".join(f"\n  {line}" for line in lines[-_TAIL_LINES:])
+            raise BuildError(f"{what} failed with status {status}{':' if lines else '.'}{redact(quoted)}")
+        return said
 
     def _tell(self, line: str) -> None:
         assert self._reaper.stdin

@@ -16,12 +16,12 @@ from abreast.engine.checks import beyond
 from abreast.engine.contest import MEMORIES, Contest
 from abreast.engine.crew import Failed
 from abreast.engine.processes import ProcessCrew
+from abreast.engine.rows import told
+from abreast.results.extras import Outcome, Trial
 from abreast.results.metrics import RATES
 from abreast.results.outputs import Tolerance, differences
-from abreast.results.run import Outcome, Trial
 from abreast.worker.errors import UsageError
 from abreast.worker.protocol import Call, Evidence, Failure, Look, Open, Opened, Sharing, Snapshot, Time
-from abreast.worker.redaction import redact
 from abreast.worker.space import Config
 
 METRICS = {"time": ("s", "lower")} | dict.fromkeys(MEMORIES, ("B", "lower"))
@@ -247,5 +247,4 @@ def _failed(config: Config, failure: Failure, stage: str) -> Trial:
         outcome = "out of memory"
     elif failure.reason.startswith("The process "):
         outcome = "crash"
-    reason = redact(failure.reason).encode(errors="backslashreplace").decode()
-    return Trial(knobs=config, outcome=outcome, value=None, reason=reason)
+    return Trial(knobs=config, outcome=outcome, value=None, reason=told(failure.reason))

@@ -10,7 +10,7 @@ from abreast.engine import gpus
 from abreast.engine.contest import MEMORIES, Contest, Lane, Taken
 from abreast.engine.crew import Crew, Failed
 from abreast.engine.schedule import Round, Schedule, Span
-from abreast.results.run import Use
+from abreast.results.row import Use
 from abreast.worker.protocol import Close, Open, Opened, Time
 
 

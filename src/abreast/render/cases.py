@@ -6,7 +6,8 @@ from abreast.render import numbers
 from abreast.render.tables import SHARE, TONES, Cell, Column, Line, Tone, change, statistic
 from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.points import lost_requests
-from abreast.results.run import NEW, NO_VARIANT, Metric, Row, Run, main_metric
+from abreast.results.row import NEW, NO_VARIANT, Metric, Row, main_metric
+from abreast.results.run import Run
 
 PAIR_COLUMNS = (Column("base"), Column("head"), Column("change"))
 NAMES = {

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 from abreast.render import cases, numbers, points, tuning
 from abreast.render.report import Report
 from abreast.render.tables import Tone
-from abreast.results.run import NO_VARIANT, Row, Searched, benchmark_of, figure
+from abreast.results.extras import Searched
+from abreast.results.row import NO_VARIANT, SIGNS, Row, benchmark_of, figure
 
 MOST_BARS = 40
 MOST_SERIES = 8
@@ -147,7 +148,7 @@ def _best_so_far(search: Searched) -> Chart | None:
     factor, unit = numbers.scale(good[0][2], search["unit"]) if search["unit"] in ("s", "B") else (1, search["unit"])
     steps: list[Point] = []
     for number, trial, value in good:
-        if not steps or (value / factor - steps[-1].y) * (1 if search["better"] == "lower" else -1) < 0:
+        if not steps or (value / factor - steps[-1].y) * SIGNS[search["better"]] < 0:
             steps += [steps[-1]._replace(x=number - 1)] if steps and steps[-1].x < number - 1 else []
             text = f"{tuning.knobs(trial['knobs'])}: {numbers.quantity(value, search['unit'])}"
             steps.append(Point(number, value / factor, "", text))

@@ -1,9 +1,12 @@
 """The table and the sentence of `abreast bisect`."""
 
-from abreast.render import cases
+from abreast.render import cases, suites
 from abreast.render.numbers import count
+from abreast.render.report import Report
 from abreast.render.tables import Cell, Column, Line, Table, change
-from abreast.results.run import Culprit, Run
+from abreast.results.extras import Culprit
+from abreast.results.facts import short
+from abreast.results.run import Run
 
 _SEVERAL = {
     "broken": "It is one of these {}. Those before the last cannot be built or run.",
@@ -11,11 +14,18 @@ _SEVERAL = {
 }
 
 
+def report(run: Run) -> Report:
+    said, found = suites.report(run), [_table(run)] * bool(run.culprits)
+    return said._replace(
+        heading="Bisection", closing=_closing(run), tables=said.tables + found, whole=said.whole + found
+    )
+
+
 def _name(culprit: Culprit) -> str:
-    return (culprit["commit"] or "")[:7] or f"{culprit['good'][:7]}..{culprit['suspects'][-1][:7]}"
+    return short(culprit["commit"] or "") or f"{short(culprit['good'])}..{short(culprit['suspects'][-1])}"
 
 
-def table(run: Run) -> Table:
+def _table(run: Run) -> Table:
     lines = []
     for culprit in run.culprits:
         why, metric = culprit["why_several"], culprit["metric"]
@@ -30,7 +40,7 @@ def table(run: Run) -> Table:
     return Table(columns, lines, "Culprits, each against its parent", "commit")
 
 
-def closing(run: Run) -> str:
+def _closing(run: Run) -> str:
     names = list(dict.fromkeys(map(_name, run.culprits)))
     found = f"The change came with {', '.join(names)}." if names else ""
     if run.ending != "complete":

@@ -12,7 +12,8 @@ from abreast.render import excel_charts, numbers
 from abreast.render.charts import charts
 from abreast.render.facts import fact_table
 from abreast.render.flat import flat
-from abreast.render.report import Report, reports
+from abreast.render.kinds import reports
+from abreast.render.report import Report
 from abreast.render.sheets import CHANGE, COLOURS, TALLEST, Book, Sheet
 from abreast.render.tables import RATIO, SHARE, THIN, Cell, Table, printable
 from abreast.results.run import Run

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from abreast.render.tables import printable
-from abreast.results.run import Metric, Row, Run
+from abreast.results.row import Metric, Row
+from abreast.results.run import Run
 
 _LEADING = ("source", "id", "case", "variant")
 _TRAILING = ("verdict", "status", "reason", "outputs", "outputs_reason", "baseline", "group", "weight", "accepted")

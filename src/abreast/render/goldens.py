@@ -2,10 +2,13 @@
 
 from collections import Counter
 
-from abreast.render import cases
+from abreast.render import cases, sentences, suites
 from abreast.render.numbers import count
+from abreast.render.report import Report, grouped, laid_out, urgency
 from abreast.render.tables import Cell, Column, Line, Table, Tone
-from abreast.results.run import GoldenState, Row, Run
+from abreast.results.findings import failures
+from abreast.results.row import GoldenState, Row
+from abreast.results.run import Run
 
 _STATES: dict[GoldenState | None, tuple[str, Tone, str]] = {
     "differs": ("DIFFERS", "bad", "differing"),
@@ -23,21 +26,28 @@ _STATES: dict[GoldenState | None, tuple[str, Tone, str]] = {
 _NAMED = 40
 
 
-def line(name: str, row: Row) -> Line:
+def report(run: Run) -> Report:
+    groups = sorted(grouped(run, lambda name, _, rows: (_line(name, row) for row in rows)), key=urgency)
+    said = laid_out(run, "Goldens", [], groups, lambda group: run.smoke and suites.is_unchanged(run, group))
+    if run.kind == "golden" and (matching := len(said.folded.lines)):
+        said = said._replace(
+            folded_summary=f"{count(matching, 'case matches its golden', 'cases match their goldens')}."
+        )
+    title = sentences.sides(run) if run.kind == "golden diff" else said.title
+    return said._replace(title=title, closing=_closing(run), notes=suites.notes(run))
+
+
+def _line(name: str, row: Row) -> Line:
     if "golden" not in row:
         return cases.amend(Line(name, []), row, [])
     word, tone, _ = _STATES[row["golden"]]
     return Line(name, [], word, tone, list(filter(None, [row["outputs_reason"], *row["notes"]])))
 
 
-def closing(run: Run) -> str:
-    if run.kind == "golden coverage":
-        used = [row["params"] for row in run.rows if any(row["params"].values())]
-        ways = " and ".join(f"{sum(bool(own[way]) for own in used):,} {way}" for way in ("forward", "backward"))
-        return f"The goldens exercise {len(used):,} of {count(len(run.rows), 'operator')}: {ways}."
+def _closing(run: Run) -> str:
     states = Counter(row.get("golden") for row in run.rows)
     parts = [f"{states[state]:,} {word}" for state, (*_, word) in _STATES.items() if states[state]]
-    parts += [f"{len(run.failures):,} failed"] if run.failures else []
+    parts += [f"{len(failed):,} failed"] if (failed := failures(run)) else []
     if not parts:
         return {"golden diff": "No golden has changed.", "golden prune": "There are no orphans."}.get(
             run.kind, "No case has a golden."
@@ -47,8 +57,8 @@ def closing(run: Run) -> str:
     )
 
 
-def coverage(run: Run) -> tuple[Table, Table, list[str]]:
-    """The operators that are exercised, all of them, and a note on the rest of each namespace."""
+def coverage(run: Run) -> Report:
+    """The operators that are exercised, and a note on the rest of each namespace."""
     lines = [
         Line(
             row["id"],
@@ -66,4 +76,11 @@ def coverage(run: Run) -> tuple[Table, Table, list[str]]:
         for space, names in unused.items()
     ]
     notes += ["--format csv and -o list them all."] * any(len(names) > _NAMED for names in unused.values())
-    return whole._replace(lines=[one for one in lines if any(cell.text for cell in one.cells)]), whole, notes
+    used = [row["params"] for row in run.rows if any(row["params"].values())]
+    ways = " and ".join(f"{sum(bool(own[way]) for own in used):,} {way}" for way in ("forward", "backward"))
+    return laid_out(run, "Goldens", [], [])._replace(
+        closing=f"The goldens exercise {len(used):,} of {count(len(run.rows), 'operator')}: {ways}.",
+        tables=[whole._replace(lines=[one for one in lines if any(cell.text for cell in one.cells)])],
+        whole=[whole],
+        notes=notes + run.notes,
+    )

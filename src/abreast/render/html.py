@@ -12,7 +12,8 @@ import abreast
 from abreast.render import samples
 from abreast.render.charts import charts
 from abreast.render.facts import fact_table
-from abreast.render.report import Report, reports
+from abreast.render.kinds import reports
+from abreast.render.report import Report
 from abreast.render.tables import printable
 from abreast.results.run import Run
 

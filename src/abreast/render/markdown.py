@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from abreast.render.report import Report, reports
+from abreast.render.kinds import reports
+from abreast.render.report import Report
 from abreast.render.tables import Line, Table, printable
 from abreast.results.run import Run
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from abreast.render import cases, numbers
+from abreast.render import cases, numbers, sentences
+from abreast.render.report import Report, by_group, grouped, laid_out, with_scores
 from abreast.render.tables import SHARE, Cell, Column, Line, change, statistic
-from abreast.results.run import Row, Run, figure
+from abreast.results.row import Row, figure
+from abreast.results.run import Run
 
-COLUMNS = (
+_COLUMNS = (
     Column("mean"),
     Column("median", rank=9),
     Column("p99", rank=3),
@@ -23,10 +25,24 @@ COLUMNS = (
 )
 
 
-def lines(run: Run, name: str, rows: Sequence[Row]) -> list[Line]:
+def report(run: Run) -> Report:
+    groups, found = grouped(run, _lines), sentences.counts(run)
+    winners = " ".join(filter(None, (_winner(group.rows[0]["case"], group.rows) for group in groups)))
+    said = laid_out(run, "Backends and precisions", _COLUMNS, groups)._replace(
+        title=sentences.named(dict.fromkeys(row.get("group", "") for row in run.rows), "model"),
+        environment=sentences.environment(run, every_version=True),
+        closing=sentences.closing(run, winners, [(found["outputs"], "wrong output"), (found["failed"], "failure")]),
+        tables=by_group(_COLUMNS, groups, "variant", hidden="unsupported"),
+        whole=by_group(_COLUMNS, groups, "variant"),
+        notes=_notes(run),
+    )
+    return with_scores(said, needs_groups=True)
+
+
+def _lines(name: str, source: str, rows: Sequence[Row]) -> list[Line]:
     """The fastest first."""
     ordered = sorted(rows, key=lambda row: (row["status"] != "ok", row["status"] == "unsupported", _mean(row)))
-    return [_line(row, len(rows) > 1)._replace(parent=name) for row in ordered]
+    return [_line(row, len(rows) > 1)._replace(parent=f"{name} ({source})" if source else name) for row in ordered]
 
 
 def _mean(row: Row) -> float:
@@ -74,7 +90,7 @@ def _is_eligible(row: Row) -> bool:
     return row["status"] == "ok" and row["outputs"] == "match" and "time" in row["metrics"] and has_evidence
 
 
-def winner(name: str, rows: Sequence[Row]) -> str:
+def _winner(name: str, rows: Sequence[Row]) -> str:
     """Another is named beside it if their intervals overlap."""
     if not any("time" in row["metrics"] for row in rows):
         return ""
@@ -94,21 +110,14 @@ def winner(name: str, rows: Sequence[Row]) -> str:
     return f"{text}{'; it cannot be told from ' if close else ''}{' or '.join(close)}."
 
 
-def notes(run: Run) -> list[str]:
+def _notes(run: Run) -> list[str]:
     ran = [row for row in run.rows if row["status"] == "ok"]
-    found = []
+    refused = [(row["variant"], row["reason"]) for row in run.rows if row["status"] == "unsupported"]
+    unjudged = [(row["case"], row["outputs_reason"]) for row in run.rows if row["outputs"] == "unchecked"]
+    found = run.notes + sentences.by_reason("Unsupported:", refused, 12) + sentences.by_reason("Unchecked:", unjudged)
     if any(row.get("runtime", {}).get("inputs") == "random" and row["outputs"] != "unchecked" for row in ran):
         advice = ", so no lossy row is recommended. Give real ones with --inputs FILE" * any(
             row.get("lossy") for row in ran
         )
         found.append(f"Accuracy was judged on random inputs{advice}.")
     return found
-
-
-def setting(run: Run) -> str:
-    """What all rows read back alike."""
-    runtimes = [row["runtime"] for row in run.rows if row.get("runtime")]
-    devices = {str(runtime["device"]) for runtime in runtimes if "device" in runtime}
-    threads = {runtime["threads"] for runtime in runtimes if "threads" in runtime}
-    parts = [f"on {' and '.join(sorted(devices))}"] * bool(devices)
-    return " with ".join(parts + [numbers.count(count, "thread") for count in threads if len(threads) == 1])

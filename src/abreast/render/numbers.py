@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from abreast.results.run import Metric, figure
+from abreast.results.row import Metric, figure
 
 _TIMES = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 _SIZES = ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))

@@ -1,11 +1,15 @@
-"""The tables of a load test: one for each input and output length, with the heaviest load first."""
+"""The report of a load test: a table for each input and output length, with the heaviest load first."""
 
 from collections import Counter
 
-from abreast.render import cases
-from abreast.render.tables import Cell, Column, Line, Table, change, statistic
+from abreast.render import cases, sentences
+from abreast.render.numbers import count
+from abreast.render.report import Group, Report, by_group, laid_out, with_scores
+from abreast.render.tables import THIN, Cell, Column, Line, Table, change, statistic
+from abreast.results.extras import Capacity
 from abreast.results.points import configurations, lost_requests
-from abreast.results.run import Row, Run
+from abreast.results.row import Row
+from abreast.results.run import Run
 
 _COLUMNS = (
     ("ttft", "mean", Column("Mean TTFT", "ms")),
@@ -30,6 +34,60 @@ _COLUMNS = (
     ("completed", None, Column("Completed", "", 9)),
     ("failed", None, Column("Failed")),
 )
+
+
+def report(run: Run) -> Report:
+    groups, found = _changes(run), sentences.counts(run)
+    said = laid_out(run, "Load test", cases.PAIR_COLUMNS, groups)
+    served = ", ".join(dict.fromkeys(str(side["model"]) for side in run.sides if "model" in side))
+    subject = " → ".join(side["label"] for side in run.sides) if run.side_by_side else served
+    lead = " ".join(_capacity(run, own) for own in run.capacities) or _busiest(run.rows)
+    closing = sentences.closing(run, lead, [(found["failed"], "failed point")])
+    if found["slo"] and not run.capacities:
+        closing += f" {count(found['slo'], 'point misses', 'points miss')} the SLO."
+    if len(run.sides) > 1 and not run.side_by_side:
+        said.caveats.append("The servers ran one after another, not side by side.")
+    if any("p99" in metric.get("thin", ()) for row in run.rows for metric in row["metrics"].values()):
+        said.notes.append(f"{THIN} marks a p99 of fewer than 100 requests, which is little more than their maximum.")
+    every = _tables(run) + by_group(cases.PAIR_COLUMNS, groups, "metric") or said.tables
+    said = said._replace(title=subject or run.metadata.get("model") or said.title, closing=closing.strip())
+    return with_scores(said._replace(environment=_environment(run) or said.environment, tables=every, whole=every))
+
+
+def _environment(run: Run) -> str:
+    if not run.sides or "url" not in run.sides[0]:
+        return ""
+    about = [sentences.told([str(side.get(fact, "")) for side in run.sides]) for fact in ("software", "endpoint")]
+    about += [run.sides[0]["url"]] * (len(run.sides) == 1)
+    return ", ".join([*filter(None, about), *(f"{name}: {fact}" for name, fact in run.metadata.items())])
+
+
+def _capacity(run: Run, found: Capacity) -> str:
+    rows = [
+        row
+        for row in run.rows
+        if row["variant"] == found["variant"] and row["id"].startswith(f"{found['block'][:-1]},")
+    ]
+    where = lengths(rows[0]) + (f" on {found['variant']}" if len(run.sides) > 1 else "")
+    if not (best := next((row for row in rows if row["id"] == found["id"]), None)):
+        return f"No load meets the SLO with {where}."
+    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
+    bound = "" if found["is_limit"] else "at least "
+    return f"The capacity with {where} is {bound}{load(best)}, which gives {speed} output tokens/s."
+
+
+def _busiest(rows: list[Row]) -> str:
+    failed = sum(row["metrics"]["failed"]["value"] for row in rows if "failed" in row["metrics"])
+    losses = f" {count(round(failed), 'request')} failed." if failed else ""
+    clean = [row for row in rows if "output_throughput" in row["metrics"] and not lost_requests(row)]
+    if not clean:
+        return losses
+    best = max(clean, key=lambda row: row["metrics"]["output_throughput"]["value"])
+    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
+    where = f"{load(best)} with {lengths(best)}"
+    where += f" ({server})" if (server := configurations(rows)[rows.index(best)]) else ""
+    lead = f"The highest output throughput{' without failures' if failed else ''} is" if len(rows) > 1 else "Output:"
+    return f"{lead} {speed} tokens/s, at {where}.{losses}"
 
 
 def lengths(row: Row) -> str:
@@ -69,7 +127,7 @@ def blocks(run: Run) -> dict[str, list[Row]]:
     return found
 
 
-def tables(run: Run) -> list[Table]:
+def _tables(run: Run) -> list[Table]:
     """They have the same columns, so that they line up."""
     grouped = blocks(run)
     repeats = any(count > 1 for rows in grouped.values() for count in Counter(map(level, rows)).values())
@@ -103,8 +161,8 @@ def _line(row: Row, subject: str, repeats: bool, is_capacity: bool) -> Line:
     return cases.amend(line, row, row["notes"])
 
 
-def changes(run: Run) -> list[tuple[str, list[Row], list[Line]]]:
-    """For each point at which servers took turns: its name, its rows, and a line for each judged metric."""
+def _changes(run: Run) -> list[Group]:
+    """One for each point at which servers took turns, with a line for each judged metric."""
     found = []
     for base, *others in run.comparisons() if run.side_by_side else ():
         for row in others:
@@ -119,5 +177,5 @@ def changes(run: Run) -> list[tuple[str, list[Row], list[Line]]]:
                 for key, metric in row["metrics"].items()
                 if metric["verdict"]
             ]
-            found += [(name, [base, row], lines)] if lines else []
+            found += [Group(name, [base, row], lines)] if lines else []
     return found

@@ -2,23 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from abreast.render import cases, culprits, goldens, models, points, sentences, tuning
+from abreast.render import cases, sentences
 from abreast.render.tables import TONES, Cell, Column, Line, Table, Tone, change
-from abreast.results.combination import sections
-from abreast.results.run import Row, Run
+from abreast.results.row import Row
+from abreast.results.run import Run
 from abreast.results.score import Subscore, scores
-
-_HEADINGS = {
-    "ab": "Side-by-side comparison",
-    "compare": "Comparison of saved runs",
-    "load": "Load test",
-    "model": "Backends and precisions",
-    "tune": "Tuning",
-    "bisect": "Bisection",
-}
-_HEADINGS |= dict.fromkeys(("golden", "golden diff", "golden prune", "golden coverage"), "Goldens")
 
 
 class Group(NamedTuple):
@@ -47,70 +38,46 @@ class Report(NamedTuple):
     notes: list[str]
 
 
-def reports(run: Run) -> list[Report]:
-    """One, unless runs of several kinds were combined."""
-    every = [_report(section) for section in sections(run)]
-    told = {note for said in every for note in said.run.notes}
-    every[-1].notes.extend(note for note in run.notes if note not in told)
-    return every
-
-
-def _report(run: Run) -> Report:
-    columns, groups = _groups(run)
-    shown, folded, skipped = [], [], []
+def laid_out(
+    run: Run,
+    heading: str,
+    columns: Sequence[Column],
+    groups: list[Group],
+    is_folded: Callable[[Group], bool] = lambda _: False,
+) -> Report:
+    """What is the same for every kind of run. Each kind replaces what it tells otherwise."""
+    shown: list[Group] = []
+    folded: list[Group] = []
+    skipped: list[Group] = []
     for group in groups:
-        if {row["status"] for row in group.rows} == {"skipped"}:
-            skipped.append(group)
-        elif (run.is_test or run.is_pair or (run.smoke and run.kind != "model")) and all(
-            _is_unchanged(run, group, line) for line in group.lines
-        ):
-            folded.append(group)
-        else:
-            shown.append(group)
-    if run.is_test or run.kind.startswith("golden"):
-        shown.sort(key=_urgency)
+        is_skipped = {row["status"] for row in group.rows} == {"skipped"}
+        (skipped if is_skipped else folded if is_folded(group) else shown).append(group)
 
     def table(some: list[Group]) -> Table:
         whole = Table(columns, [line for group in some for line in group.lines])
         return whole.only([]) if run.smoke else whole.trimmed()
 
-    blocks = points.tables(run) if run.kind == "load" else []
-    brief = blocks = blocks + (_by_group(columns, groups, "", "metric") if blocks else [])
-    if run.kind == "model":
-        blocks, brief = (_by_group(columns, groups, hidden, "variant") for hidden in ("", "unsupported"))
-        skipped = []
-    score_table, left_out = _scores(run)
-    if run.culprits:
-        brief, blocks = ([table(some), culprits.table(run)] for some in (shown, shown + folded + skipped))
-    if run.kind == "tune":
-        brief = blocks = [*tuning.tables(run), table(shown + skipped)._replace(title="Finalists" * bool(run.samples))]
-        score_table, left_out = Table(), []
-    if run.kind == "golden coverage":
-        exercised, every, left_out = goldens.coverage(run)
-        brief, blocks, folded = [exercised], [every], []
     return Report(
         run=run,
-        heading=_HEADINGS.get(run.kind, "Benchmark results"),
+        heading=heading,
         title=sentences.title(run),
         environment=sentences.environment(run),
         machine=sentences.machine(run),
         caveats=sentences.caveats(run),
-        closing=sentences.closing(run, [group.rows for group in groups]),
+        closing="",
         tone="bad" if run.rows and run.exit_status else "plain",
-        tables=brief or [table(shown)],
+        tables=[table(shown)],
         folded=table(folded),
         folded_summary=sentences.unchanged(run, [group.rows for group in folded]),
-        whole=blocks or [table(shown + folded + skipped)],
+        whole=[table(shown + folded + skipped)],
         groups=shown + folded + skipped,
-        scores=score_table,
-        notes=left_out + sentences.notes(run, [group.rows[-1] for group in skipped]),
+        scores=Table(),
+        notes=list(run.notes),
     )
 
 
-def _groups(run: Run) -> tuple[list[Column], list[Group]]:
-    """Where several runs hold a case, its lines stand together."""
-    if run.kind == "load":
-        return list(cases.PAIR_COLUMNS), [Group(*found) for found in points.changes(run)]
+def grouped(run: Run, lines: Callable[[str, str, list[Row]], Iterable[Line]]) -> list[Group]:
+    """`lines` gets a case's name and its rows, and between them their source if several runs hold a case."""
     by_case: dict[str, list[list[Row]]] = {}
     for rows in run.comparisons():
         by_case.setdefault(rows[0]["comparison"], []).append(rows)
@@ -121,55 +88,34 @@ def _groups(run: Run) -> tuple[list[Column], list[Group]]:
         name = key if shared_names[repeats[0][-1]["case"]] > 1 else repeats[0][-1]["case"]
         for rows in repeats:
             source = rows[0].get("source", "") if has_repeats else ""
-            if run.kind.startswith("golden"):
-                lines = [goldens.line(name, row) for row in rows]
-            elif run.kind == "model":
-                lines = models.lines(run, f"{name} ({source})" if source else name, rows)
-            elif run.is_pair:
-                lines = list(cases.pair_lines(run, name, rows[0], rows[-1]))
-            else:
-                stand_in = next((row["variant"] for row in rows[1:] if row["baseline"]), None)
-                lines = [cases.row_line(run, name, row, source, stand_in) for row in rows]
-            groups.append(Group(f"{name} ({source})" if source else name, rows, lines))
-    return list(models.COLUMNS) if run.kind == "model" else list(
-        cases.PAIR_COLUMNS
-    ) if run.is_pair else cases.row_columns(run), groups
+            groups.append(Group(f"{name} ({source})" if source else name, rows, list(lines(name, source, rows))))
+    return groups
 
 
-def _by_group(columns: list[Column], groups: list[Group], hidden: str, subject: str) -> list[Table]:
+def by_group(columns: Sequence[Column], groups: list[Group], subject: str, hidden: str | None = None) -> list[Table]:
     """A table for each, all with the same columns, less the lines whose verdict is `hidden`."""
-    kept = [[line for line in group.lines if not hidden or line.verdict != hidden] for group in groups]
+    kept = [[line for line in group.lines if line.verdict != hidden] for group in groups]
     whole = Table(columns, [line for lines in kept for line in lines], "", subject).trimmed()
     return whole.split({group.name: len(lines) for group, lines in zip(groups, kept, strict=True)})
 
 
-def _is_unchanged(run: Run, group: Group, line: Line) -> bool:
-    """Runs that were measured apart can seldom show `same`, so there it is enough that nothing stands out."""
-    if line.details or (line.tone != "plain" and (run.kind, line.verdict) != ("compare", "inconclusive")):
-        return False
-    ratio = line.cells[-1] if line.cells else Cell()
-    if line.tone == "plain" or not ratio.value:
-        return line.tone == "plain"
-    low, high = ratio.interval or (ratio.value, ratio.value)
-    is_small = abs(ratio.value - 1) <= max(group.rows[-1]["threshold"], 0.05 if low <= 1 <= high else 0)
-    return is_small and high < 2 * low
-
-
-def _urgency(group: Group) -> tuple[int, bool, float]:
+def urgency(group: Group) -> tuple[int, bool, float]:
     """Faults that no ratio tells of come first, then the largest changes."""
     tone = min(TONES.index(line.tone) for line in group.lines)
     sizes = [abs(math.log(ratio)) for line in group.lines if line.cells and (ratio := line.cells[-1].value or 0) > 0]
     return tone, not any(line.verdict.isupper() for line in group.lines), -max(sizes, default=0)
 
 
-def _scores(run: Run) -> tuple[Table, list[str]]:
+def with_scores(said: Report, needs_groups: bool = False) -> Report:
+    run = said.run
+
     def line(name: str, score: Subscore, parent: str = "") -> Line:
         cells = [Cell(f"{score['cases']:,}", score["cases"], digits=0), change(score["ratio"], score["interval"])]
         return Line(name, cells, parent=parent)
 
     lines, notes, metric = [], [], ""
     for score in scores(run):
-        if score["cases"] > 1 and (run.kind != "model" or len(score["groups"]) > 1):
+        if score["cases"] > 1 and (not needs_groups or len(score["groups"]) > 1):
             name, metric = (
                 "all" if run.is_pair else f"{score['variant']} against {score['baseline']}",
                 cases.NAMES.get(score["metric"], "time"),
@@ -180,4 +126,5 @@ def _scores(run: Run) -> tuple[Table, list[str]]:
                 parent = "" if run.is_pair else name
                 lines += [line(f"  {group}", own, parent) for group, own in score["groups"].items()]
             notes += sentences.score_notes(score)
-    return Table([Column("cases"), Column(f"change in {metric}")], lines, "", "suite score"), list(dict.fromkeys(notes))
+    table = Table([Column("cases"), Column(f"change in {metric}")], lines, "", "suite score")
+    return said._replace(scores=table, notes=[*dict.fromkeys(notes), *said.notes])

@@ -8,7 +8,7 @@ import numpy as np
 
 from abreast.render import numbers
 from abreast.render.report import Group, Report
-from abreast.results.run import NO_VARIANT, Samples
+from abreast.results.row import NO_VARIANT, Samples
 
 _POINTS = 120_000  # for a page, however many cases it has
 _BINS = 40

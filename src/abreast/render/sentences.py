@@ -1,16 +1,16 @@
 """The prose of a report."""
 
 import math
+import shlex
+from collections.abc import Collection, Iterable
 
-from abreast.render import culprits, goldens, models, points, tuning
 from abreast.render.numbers import count, percent
-from abreast.render.tables import THIN, statistic
-from abreast.results.facts import HARDWARE, facts
-from abreast.results.points import configurations, lost_requests
-from abreast.results.run import Capacity, Row, Run, main_metric
+from abreast.results import findings
+from abreast.results.facts import HARDWARE, facts, short
+from abreast.results.row import Row
+from abreast.results.run import Run
 from abreast.results.score import Score
 
-_NAMED = 2
 _LISTED = 5
 _ENDINGS = {
     "unfinished": "The run had not finished when this was saved.",
@@ -20,19 +20,16 @@ _ENDINGS = {
 
 
 def title(run: Run) -> str:
-    if run.is_test or run.kind in ("golden diff", "bisect"):
-        return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
-    subject = None
-    if run.kind == "load":
-        served = ", ".join(dict.fromkeys(str(side["model"]) for side in run.sides if "model" in side))
-        subject = (
-            " → ".join(side["label"] for side in run.sides) if run.side_by_side else served or run.metadata.get("model")
-        )
-    if run.kind == "model":
-        names = list(dict.fromkeys(row.get("group", "") for row in run.rows))
-        subject = ", ".join(names) if len(names) <= _NAMED else count(len(names), "model")
     labels = [source.label for source in run.sources]
-    return subject or run.label or (", ".join(labels) if len(labels) <= _NAMED else count(len(labels), "run"))
+    return run.label or named(labels, "run")
+
+
+def sides(run: Run) -> str:
+    return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
+
+
+def named(names: Collection[str], noun: str, most: int = 2) -> str:
+    return ", ".join(names) if len(names) <= most else count(len(names), noun)
 
 
 def caveats(run: Run) -> list[str]:
@@ -40,11 +37,11 @@ def caveats(run: Run) -> list[str]:
     found = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
     if run.kind == "compare":
         found.append("Not measured side by side: the machine may have changed between the runs as well as the code.")
-    elif run.kind == "load" and len(run.sides) > 1 and not run.side_by_side:
-        found.append("The servers ran one after another, not side by side.")
-    elif run.sources and not run.is_test:
+    elif run.sources and not (run.is_test or run.shards):
         found.append("Figures from different runs were not measured side by side.")
     hardware = [name for name in HARDWARE if len({facts(part, {}).get(name) for part in run.sources} - {None}) > 1]
+    found += filter(None, [findings.gap(run)])
+    found += ["This is shard {number} of {of}.".format_map(run.shards[0])] if findings.is_one_shard(run) else []
     return found + ([f"The runs differ in {' and '.join(hardware)}."] if hardware else [])
 
 
@@ -55,18 +52,14 @@ def machine(run: Run) -> str:
     return "" if run.kind == "compare" else ", ".join(map(str, filter(None, parts)))
 
 
-def environment(run: Run) -> str:
-    """What ran: each fact once if the sides agree on it, and side by side if they do not."""
+def told(each: list[str]) -> str:
+    """A fact once if the sides agree on it, and side by side if they do not."""
+    return each[0] if len(set(each)) == 1 else (" → " if len(each) == 2 else " / ").join(each)
 
-    def told(each: list[str]) -> str:
-        return each[0] if len(set(each)) == 1 else (" → " if len(each) == 2 else " / ").join(each)
 
+def environment(run: Run, every_version: bool = False) -> str:
     if not run.sides:
         return ""
-    if "url" in run.sides[0]:
-        about = [told([str(side.get(fact, "")) for side in run.sides]) for fact in ("software", "endpoint")]
-        about += [run.sides[0]["url"]] * (len(run.sides) == 1)
-        return ", ".join([*filter(None, about), *(f"{name}: {fact}" for name, fact in run.metadata.items())])
     why = run.sides[0].get("environment")
     parts = [] if run.tool == "abreast" else [f"Measured by {run.tool}"]
     if all(pythons := [str(side.get("python_version") or "") for side in run.sides]):
@@ -77,18 +70,16 @@ def environment(run: Run) -> str:
         added = any(name in side.get("added_packages", {}) for side in run.sides)
         if (
             name in ("numpy", "torch", "jax")
-            or run.kind == "model"
+            or every_version
             or (len(set(found)) > 1 and (added or "none" not in found))
         ):
             parts.append(f"{name} {told([version for version in found if added or version != 'none'])}")
-    return ", ".join(filter(None, [*parts, models.setting(run)]))
+    return ", ".join(filter(None, [*parts, _setting(run)]))
 
 
 def unchanged(run: Run, groups: list[list[Row]]) -> str:
     if not groups:
         return ""
-    if run.kind == "golden":
-        return f"{count(len(groups), 'case matches its golden', 'cases match their goldens')}."
     if run.smoke:
         return f"{count(len(groups), 'case')} ran without a fault."
     if any(rows[-1]["verdict"] == "inconclusive" for rows in groups):
@@ -105,151 +96,26 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
     return f"{count(len(groups), 'case is', 'cases are')} the same within {within}{covered}."
 
 
-def notes(run: Run, skipped: list[Row]) -> list[str]:
-    found = [f"{change['fact']} differs: {change['base']} → {change['head']}" for change in run.differences]
-    found += run.notes
-    if run.kind == "load":
-        is_thin = any("p99" in metric.get("thin", ()) for row in run.rows for metric in row["metrics"].values())
-        return (
-            found
-            + [f"{THIN} marks a p99 of fewer than 100 requests, which is little more than their maximum."] * is_thin
-        )
-    if run.kind == "model":
-        refused = [(row["variant"], row["reason"]) for row in run.rows if row["status"] == "unsupported"]
-        unjudged = [(row["case"], row["outputs_reason"]) for row in run.rows if row["outputs"] == "unchecked"]
-        return found + _by_reason("Unsupported:", refused, 12) + _by_reason("Unchecked:", unjudged) + models.notes(run)
-    ran = [row for row in run.rows if row["status"] == "ok" and not row["baseline"]]
-    python_cases = [row for row in ran if not row["id"].startswith("command::")]
-    if run.revisions and python_cases and not any(side.get("modules") for side in run.sides):
-        found.append("The benchmarks import none of the project's modules, so both sides may run the same code.")
-    if any(row["status"] == "failed" and "ModuleNotFoundError" in (row["reason"] or "") for row in run.rows):
-        found.append("If the benchmarks need a package that the environment lacks, add it with --with PACKAGE.")
-
-    def excuse(case: str) -> str:
-        return f". Accepted: {run.accepted[case]}" if case in run.accepted else ""
-
-    found += [
-        f"{'Removed by the head' if run.kind == 'ab' else 'Only in the base'}: {case}{excuse(case)}"
-        for case in run.removed
-    ]
-    for change in run.loosened:
-        old, new = (_setting(change["setting"], value) for value in (change["base"], change["head"]))
-        verb = "Loosened" if change["setting"] in ("threshold", "rtol", "atol") else "Changed"
-        what = f"{change['setting']} of {change['case']}"
-        found.append(f"{verb} by the head: {what}, from {old} to {new}{excuse(change['case'])}")
-    paired = {row["comparison"] for row in run.rows if row["baseline"] and row["status"] == "ok"}
-    unchecked = [
-        row
-        for row in ran
-        if row["outputs"] == "unchecked" and row["comparison"] in paired and "value" not in row["metrics"]
-    ]
-    found += _by_reason("Skipped", [(row["case"], row["reason"]) for row in skipped])
-    return found + _by_reason("Outputs unchecked in", [(row["case"], row["outputs_reason"]) for row in unchecked])
-
-
-def _setting(name: str, value: float | str | None) -> str:
-    if value is None or isinstance(value, str):
-        return "the default" if value is None else value
-    return percent(value) if name == "threshold" else f"{value:g}"
-
-
-def _by_reason(lead: str, cases: list[tuple[str, str | None]], most: int = _NAMED) -> list[str]:
+def by_reason(lead: str, cases: Iterable[tuple[str, str | None]], most: int = 2) -> list[str]:
     names: dict[str, dict[str, None]] = {}
     for name, reason in cases:
         if reason:
             names.setdefault(reason, {})[name] = None
-    return [
-        f"{lead} {', '.join(own) if len(own) <= most else count(len(own), 'case')}: {reason}"
-        for reason, own in names.items()
-    ]
+    return [f"{lead} {named(own, 'case', most)}: {reason}" for reason, own in names.items()]
 
 
-def closing(run: Run, groups: list[list[Row]]) -> str:
-    if run.kind.startswith("golden"):
-        return goldens.closing(run)
-    if run.kind == "bisect":
-        return culprits.closing(run)
-    if run.kind == "tune":
-        return tuning.closing(run)
+def counts(run: Run) -> dict[str, int]:
+    """Of each kind of finding, and of failures. A case counts once in each run that has it."""
     each = [part.findings() for part in run.parts()]
-    findings = {kind: sum(len(set(found[kind])) for found in each) for kind in each[0]}
-    failed = {(row.get("source"), row["comparison"] if run.is_test else row["id"]) for row in run.failures}
-    accepted = {
-        row["id"] for row in run.rows if row["accepted"] and (row["verdict"] == "worse" or row["outputs"] == "differ")
-    }
-    counts = [
-        (findings["regression"], "regression"),
-        (findings["outputs"], "wrong output"),
-        (len(failed), "failure"),
-        (len(accepted), "accepted change"),
-        (findings["improvement"] if run.is_test else 0, "improvement"),
-        (findings["inconclusive"], "inconclusive case"),
-        (findings["removed"], "dropped case"),
-        (findings["loosened"], "loosened check"),
-    ]
-    parts = [count(number, noun) for number, noun in counts if number]
-    if not any(row["status"] == "ok" for row in run.rows):
-        lead = "Nothing was measured."
-    elif run.is_test and not run.compared:
-        lead = "No case ran on both sides, so nothing was compared."
-    elif run.kind == "model":
-        lead = " ".join(filter(None, (models.winner(rows[0]["case"], rows) for rows in groups)))
-        parts = [count(number, noun) for number, noun in counts[:3] if number]
-        findings["inconclusive"] = 0
-    elif run.kind == "load":
-        lead = " ".join(_capacity(run, found) for found in run.capacities) or _busiest(run.rows)
-        parts = [count(number, noun) for number, noun in [(len(failed), "failed point")] if number]
-        parts += (
-            [f"{count(findings['slo'], 'point misses', 'points miss')} the SLO"]
-            if findings["slo"] and not run.capacities
-            else []
-        )
-        findings["inconclusive"] = 0
-    elif run.smoke or not run.is_test:
-        lead = _fastest(groups[0]) if len(groups) == 1 and not run.smoke else ""
-    else:
-        sure = not any(number for number, _ in counts[:4])
-        lead = ("No regression was shown." if findings["inconclusive"] else "No regressions.") if sure else ""
-    text = f"{lead} {', '.join(parts)}{'.' if parts else ''}".strip()
-    if findings["inconclusive"] and run.kind == "compare":
-        bare = any(map(_is_bare, run.rows))
-        text += " A single figure has no spread to judge by: give --drift, or folders of repeated runs." if bare else ""
-    elif findings["inconclusive"] and run.ending == "complete" and run.kind != "measure":
-        text += " More --max-pairs or a wider --threshold may decide the rest."
-    return text
+    failed = {(row.get("source"), row["comparison" if run.is_test else "id"]) for row in findings.failures(run)}
+    return {kind: sum(len(set(found[kind])) for found in each) for kind in each[0]} | {"failed": len(failed)}
 
 
-def _is_bare(row: Row) -> bool:
-    main = row["metrics"].get(main_metric(row))
-    return bool(main and main["verdict"] == "inconclusive" and main["ratio"] and not main["interval"])
-
-
-def _capacity(run: Run, found: Capacity) -> str:
-    rows = [
-        row
-        for row in run.rows
-        if row["variant"] == found["variant"] and row["id"].startswith(f"{found['block'][:-1]},")
-    ]
-    where = points.lengths(rows[0]) + (f" on {found['variant']}" if len(run.sides) > 1 else "")
-    if not (best := next((row for row in rows if row["id"] == found["id"]), None)):
-        return f"No load meets the SLO with {where}."
-    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
-    bound = "" if found["is_limit"] else "at least "
-    return f"The capacity with {where} is {bound}{points.load(best)}, which gives {speed} output tokens/s."
-
-
-def _busiest(rows: list[Row]) -> str:
-    failed = sum(row["metrics"]["failed"]["value"] for row in rows if "failed" in row["metrics"])
-    losses = f" {count(round(failed), 'request')} failed." if failed else ""
-    clean = [row for row in rows if "output_throughput" in row["metrics"] and not lost_requests(row)]
-    if not clean:
-        return losses
-    best = max(clean, key=lambda row: row["metrics"]["output_throughput"]["value"])
-    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
-    where = f"{points.load(best)} with {points.lengths(best)}"
-    where += f" ({server})" if (server := configurations(rows)[rows.index(best)]) else ""
-    lead = f"The highest output throughput{' without failures' if failed else ''} is" if len(rows) > 1 else "Output:"
-    return f"{lead} {speed} tokens/s, at {where}.{losses}"
+def closing(run: Run, lead: str, parts: Iterable[tuple[int, str]]) -> str:
+    """`parts` are numbers with their nouns."""
+    lead = lead if any(row["status"] == "ok" for row in run.rows) else "Nothing was measured."
+    listed = ", ".join(count(number, noun) for number, noun in parts if number)
+    return f"{lead} {listed}{'.' if listed else ''}".strip()
 
 
 def score_notes(score: Score) -> list[str]:
@@ -264,17 +130,14 @@ def score_notes(score: Score) -> list[str]:
     return [f"Not in the score: {'; '.join(parts)}."] if parts else []
 
 
-def _fastest(rows: list[Row]) -> str:
-    """Names a winner only if it is right, and surely ahead of the baseline."""
-    right = [row for row in rows if "time" in row["metrics"] and row["outputs"] != "differ"]
-    if len(rows) < 2 or not right:
-        return ""
-    best = min(right, key=lambda row: row["metrics"]["time"]["mean"])
-    verdicts = [row["metrics"]["time"]["verdict"] for row in right if not row["baseline"]]
-    if best["metrics"]["time"]["verdict"] == "better":
-        ratio = best["metrics"]["time"]["ratio"] or 1
-        baseline = next(row for row in rows if row["baseline"])
-        return f"{best['variant']} is {1 / ratio:.3g} times as fast as {baseline['variant']}."
-    if best["baseline"] and all(verdict == "worse" for verdict in verdicts):
-        return f"{best['variant']} is the fastest{'' if len(right) == len(rows) else ' that is right'}."
-    return ""
+def _setting(run: Run) -> str:
+    """What all rows read back alike."""
+    runtimes = [row["runtime"] for row in run.rows if row.get("runtime")]
+    devices = {str(runtime["device"]) for runtime in runtimes if "device" in runtime}
+    threads = {runtime["threads"] for runtime in runtimes if "threads" in runtime}
+    parts = [f"on {' and '.join(sorted(devices))}"] * bool(devices)
+    return " with ".join(parts + [count(number, "thread") for number in threads if len(threads) == 1])
+
+
+def bisection(good: str, bad: str, case: str) -> str:
+    return f"Find the commit: abreast bisect {short(good)} {short(bad)} -k {shlex.quote(case.partition('[')[0])}"

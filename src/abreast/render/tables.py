@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from abreast.render import numbers
-from abreast.results.run import Metric, figure
+from abreast.results.row import Metric, figure
 
 Tone = Literal["plain", "bad", "good", "unsure"]
 TONES: tuple[Tone, ...] = ("bad", "good", "unsure", "plain")

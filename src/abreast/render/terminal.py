@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from abreast.render.report import Report, reports
+from abreast.render.kinds import reports
+from abreast.render.report import Report
 from abreast.render.tables import Column, Line, Table, Tone, printable
 from abreast.results.run import Run
 

@@ -2,10 +2,13 @@
 
 from collections import Counter
 
-from abreast.render import numbers
+from abreast.render import numbers, suites
 from abreast.render.numbers import count
+from abreast.render.report import Report
 from abreast.render.tables import SHARE, Cell, Column, Line, Table
-from abreast.results.run import NO_VARIANT, Run, Searched, figure
+from abreast.results.extras import Searched
+from abreast.results.row import NO_VARIANT, SIGNS, figure
+from abreast.results.run import Run
 from abreast.worker.suites.case import label
 
 _MOST_TOLD = 5
@@ -15,8 +18,13 @@ def knobs(config: dict[str, object]) -> str:
     return ", ".join(f"{name}={label(value)}" for name, value in config.items())
 
 
-def tables(run: Run) -> list[Table]:
-    return [table for search in run.searches for table in (_outcomes(search), _importance(search)) if table.lines]
+def report(run: Run) -> Report:
+    said = suites.report(run)
+    every = [table for search in run.searches for table in (_outcomes(search), _importance(search)) if table.lines]
+    every.append(said.whole[0]._replace(title="Finalists" * bool(run.samples)))
+    return said._replace(
+        heading="Tuning", closing=_closing(run), tables=every, whole=every, scores=Table(), notes=suites.notes(run)
+    )
 
 
 def _outcomes(search: Searched) -> Table:
@@ -36,7 +44,7 @@ def _importance(search: Searched) -> Table:
     return Table([Column("importance")], lines * (len(lines) > 1), f"{search['case']}: which knobs mattered", "knob")
 
 
-def closing(run: Run) -> str:
+def _closing(run: Run) -> str:
     told = [_verdict(run, search) for search in run.searches]
     rest = f" The table has {count(len(told) - _MOST_TOLD, 'more case')}." if len(told) > _MOST_TOLD else ""
     rest += " The trials are saved, and the same command goes on from them." * bool(
@@ -49,10 +57,9 @@ def _verdict(run: Run, search: Searched) -> str:
     case = search["case"]
     rows = [row for row in run.rows if row["case"] == case]
     if case not in run.best or not (row := next((row for row in rows if row.get("knobs") == run.best[case]), None)):
-        sign = 1 if search["better"] == "lower" else -1
         if not (good := [trial for trial in search["trials"] if trial["value"] is not None]):
             return f"No configuration of {case} worked."
-        best = min(good, key=lambda trial: sign * (trial["value"] or 0))
+        best = min(good, key=lambda trial: SIGNS[search["better"]] * (trial["value"] or 0))
         guess = f" Its best trial was {knobs(best['knobs'])}." * (run.ending != "complete")
         return f"No winner of {case} was confirmed.{guess}"
     if row["variant"] == NO_VARIANT:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.results import store
-from abreast.results.run import Row, Run
+from abreast.results.row import Row
+from abreast.results.run import Run
 
 _STATISTICS = {"mean": "mean", "median": "median", "std": "stdev", "p50": "median", "p99.9": "p999"}
 _STATISTICS |= {name: name for name in ("p25", "p75", "p90", "p95", "p99")}

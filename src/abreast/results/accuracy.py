@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abreast.results.outputs import RTOL, Difference, Tolerance, decode, differences
-from abreast.results.run import Metric, new_metric
+from abreast.results.row import Metric, new_metric
 from abreast.worker.protocol import Snapshot, Tensor
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "autocast": 5e-2, "int8": 1e-1}

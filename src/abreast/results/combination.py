@@ -61,6 +61,8 @@ def _joined(parts: Sequence[Run]) -> Run:
         loosened=list({repr(change): change for part in parts for change in part.loosened}.values()),
         accepted={case: reason for part in parts for case, reason in part.accepted.items()},
         differences=list({repr(found): found for part in parts for found in part.differences}.values()),
+        shards=[shard for part in parts for shard in part.shards],
+        is_unstored=any(part.is_unstored for part in parts),
         capacities=[found for part in parts for found in part.capacities],
         sources=[replace(part, rows=[], samples=[]) for part in parts],
         rows=[{**row, "source": part.label} for part in parts for row in part.rows],

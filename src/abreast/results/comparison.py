@@ -7,9 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from abreast.results import drift, statistics
+from abreast.results.extras import Difference
 from abreast.results.facts import HARDWARE, facts
 from abreast.results.points import configurations, lost_share
-from abreast.results.run import NEW, Difference, Row, Run, Samples, main_metric, new_row
+from abreast.results.row import NEW, Row, Samples, main_metric, new_row
+from abreast.results.run import Run
 from abreast.results.statistics import Question
 from abreast.worker.errors import UsageError
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from abreast.results import statistics
 from abreast.results.metrics import MEMORY_FLOOR
-from abreast.results.run import Metric, new_metric
+from abreast.results.row import Metric, new_metric
 from abreast.results.statistics import Question, Verdict
 
 _FLOOR = 0.03  # the standard deviation of the logarithm of a ratio, for runs of several processes each

@@ -1,5 +1,6 @@
 """What is known of where a run was measured and of what it ran, as plain text by name."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,3 +32,8 @@ def facts(run: Run, side: Mapping[str, Any]) -> dict[str, str]:
     found |= side.get("added_packages", {}) | side.get("versions", {})
     found |= {f"{name} (metadata)" if found.get(name) else name: fact for name, fact in run.metadata.items()}
     return {name: str(fact) for name, fact in found.items() if fact not in (None, "")}
+
+
+def short(revision: str) -> str:
+    """A commit as people write it. A package's version stays whole."""
+    return revision[:7] if re.fullmatch(r"[0-9a-f]{40,}", revision) else revision

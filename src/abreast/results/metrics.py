@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from abreast.results import statistics
-from abreast.results.run import Metric, new_metric
+from abreast.results.row import Metric, new_metric
 from abreast.results.statistics import Estimate, Question
 
 ByProcess = Mapping[int, float]

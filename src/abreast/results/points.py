@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from abreast.results.run import Metric, Row, figure, new_metric, new_row
+from abreast.results.row import Metric, Row, figure, new_metric, new_row
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
 _REQUESTS_FOR = {"p90": 10, "p95": 20, "p99": 100, "p999": 1000}  # so that at least one lies beyond it

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypedDict
 
-from abreast.results.run import Metric, Row, Run, benchmark_of, main_metric
+from abreast.results.row import Metric, Row, benchmark_of, main_metric
+from abreast.results.run import Run
 from abreast.worker.errors import UsageError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from abreast.results import metrics, points
-from abreast.results.run import Metric, new_metric
+from abreast.results.row import Metric, new_metric
 
 _EXACT = 50_000  # values, past which percentiles come from the histogram
 _STEP, _LEAST, _BUCKETS = math.log(1.001), 1e-6, 26_000

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from abreast.results.run import Trial
+from abreast.results.extras import Trial
 from abreast.worker.errors import UsageError
 
 _HEAD = b'{"format":"abreast-trials","version":1,"of":'

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from abreast.results.run import Direction, Trial
+from abreast.results.extras import Trial
+from abreast.results.row import SIGNS, Direction
 from abreast.tuning.log import Log
 from abreast.tuning.strategies import Driver, Shuffled, Strategy, built_in
 from abreast.worker.errors import UsageError
@@ -24,7 +25,7 @@ class Search:
     def __init__(
         self, space: Space, evaluate: Callable[[Sequence[Config]], Iterable[Trial]], better: Direction, log: Log | None
     ) -> None:
-        self.space, self._evaluate, self._log, self._sign = space, evaluate, log, 1 if better == "lower" else -1
+        self.space, self._evaluate, self._log, self._sign = space, evaluate, log, SIGNS[better]
         self.trials: list[Trial] = []
         self.known: dict[str, tuple[Config, float]] = {}
         self.most, self.deadline, self.batch = math.inf, math.inf, 1

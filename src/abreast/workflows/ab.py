@@ -8,10 +8,11 @@ import msgspec
 from abreast.engine.contest import Contest, Lane
 from abreast.engine.sides import source
 from abreast.engine.sides.draft import Code, Request
-from abreast.engine.sides.interpreters import Interpreter, named_interpreter, project_interpreter
+from abreast.engine.sides.interpreters import Interpreter
 from abreast.engine.sides.prepare import Preparer
 from abreast.engine.sides.requirements import parse_env
-from abreast.results.run import NEW, Run
+from abreast.results.row import NEW
+from abreast.results.run import Run
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Failure, Listing
 from abreast.worker.redaction import redact
@@ -47,8 +48,8 @@ def ab(
     accepted = _reasons(texts(accept or [], "accept"), texts(reason or [], "reason"))
     for text in envs:
         parse_env(text)
-    root, home, _ = session.place
-    interpreters = [named_interpreter(text) for text in pythons] or [project_interpreter([home, root])]
+    root = session.place.root
+    interpreters = list(map(session.interpreter, pythons or [""]))
     revisions = len(pythons) < 2 and len(envs) < 2
     if not revisions and base:
         raise UsageError("--base compares revisions. Leave it out, or give only one --python and one --env.")
@@ -64,6 +65,8 @@ def ab(
         suite = session.suite_in(tree)
         sides = session.sides(preparer, requests, suite, tree)
         changes = SuiteChanges(session, preparer, requests, suite, tree) if revisions else None
+        if revisions and (git := session.place.git):
+            sides[1].facts["commits_ahead"] = git.distance(*(side.facts["commit"] for side in sides))
         if not revisions and len({(side.python, side.variables["ABREAST_IMPORTS"]) for side in sides}) < len(sides):
             session.recorder.heading.notes.append("Two of the sides come to the same interpreter and packages.")
         crew = session.crew(sides, suite)

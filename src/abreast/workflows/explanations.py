@@ -10,7 +10,8 @@ from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import Failed, OutOfTime
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.visit import Crowded, Visit
-from abreast.results.run import Growth, Row, Run
+from abreast.results.row import Growth, Row
+from abreast.results.run import Run
 from abreast.worker.protocol import Profile
 from abreast.workflows.session import Session
 

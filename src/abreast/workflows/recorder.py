@@ -3,13 +3,12 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from abreast.engine import rows
 from abreast.engine.contest import Contest
 from abreast.engine.crew import Crew, OutOfTime, Progress
 from abreast.engine.engine import Budget, Engine
-from abreast.results import score
+from abreast.results import score, statistics
 from abreast.results.run import Ending, Interrupted, Run
 from abreast.workflows.journal import Journal
 
@@ -27,8 +26,10 @@ class Recorder(Journal):
         self._contests, self._next_save = contests, self.began + _SAVE_SECONDS
         settings = self.settings
         seconds = settings.max_time and max(settings.max_time - (time.monotonic() - self.began), 1e-3)
+        shards = self.heading.shards[0]["of"] if self.heading.shards else 1
+        budget = Budget(settings.smoke, settings.max_pairs, seconds, statistics.FALSE_ALARM_RATE / shards)
         try:
-            Engine(contests, crew, Budget(settings.smoke, settings.max_pairs, seconds), scratch).measure(self._observe)
+            Engine(contests, crew, budget, scratch).measure(self._observe)
         except OutOfTime:
             return self._snapshot("out of time")
         except KeyboardInterrupt:
@@ -54,13 +55,5 @@ class Recorder(Journal):
         for row in made:
             row["accepted"] = None if row["baseline"] else self.heading.accepted.get(row["id"])
         score.weigh(made, self.settings.weights)
-        sides = [dict(side) for side in self.heading.sides]
-        lanes = [lane for contest in self._contests for lane in contest.lanes]
-        for lane in lanes:
-            _merge(sides[lane.slot % len(sides)], lane.facts)
-        return self.save(ending, sides=sides, rows=made, samples=[rows.samples(lane) for lane in lanes if lane.blocks])
-
-
-def _merge(side: dict[str, Any], facts: dict[str, Any]) -> None:
-    for name, fact in facts.items():
-        side[name] = side.get(name, {}) | fact if isinstance(fact, dict) else fact
+        samples = [rows.samples(lane) for contest in self._contests for lane in contest.lanes if lane.blocks]
+        return self.save(ending, sides=rows.sides(self.heading.sides, self._contests), rows=made, samples=samples)

@@ -13,7 +13,8 @@ from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import Failed, OutOfTime
 from abreast.engine.processes import ProcessCrew
 from abreast.results import store
-from abreast.results.run import Bound, Run, new_metric
+from abreast.results.row import Bound, new_metric
+from abreast.results.run import Run
 from abreast.worker import winners
 from abreast.workflows.session import Session
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import abreast
 from abreast.engine.contest import Lane
-from abreast.results.run import NO_VARIANT, Run
+from abreast.results.row import NO_VARIANT
+from abreast.results.run import Run
 from abreast.worker.errors import UsageError
 from abreast.workflows import roofline
 from abreast.workflows.journal import Observer

@@ -11,7 +11,8 @@ import platformdirs
 from abreast.engine.sides.project import read_pyproject
 from abreast.engine.suite import BUILTIN
 from abreast.results import statistics
-from abreast.results.run import DEFAULT_FAIL_ON, DEFAULT_THRESHOLD, Finding
+from abreast.results.findings import DEFAULT_FAIL_ON, Finding
+from abreast.results.row import DEFAULT_THRESHOLD
 from abreast.worker import units
 from abreast.worker.api import amount
 from abreast.worker.errors import UsageError, suggest

@@ -9,7 +9,7 @@ from abreast.engine.sides.prepare import Preparer
 from abreast.engine.sides.project import read_pyproject
 from abreast.engine.sides.source import changed_files
 from abreast.engine.suite import Suite
-from abreast.results.run import Loosened
+from abreast.results.extras import Loosened
 from abreast.worker.errors import UsageError
 from abreast.worker.protocol import CaseInfo, Listing
 from abreast.workflows.session import Session

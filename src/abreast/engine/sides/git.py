@@ -73,7 +73,7 @@ class Git(NamedTuple):
             raise UsageError(f"{name!r} is a range. Give its ends as --base and --head.")
         if self.commit(f"origin/{name}"):
             raise UsageError(f"There is no local branch {name!r}. Use origin/{name}.")
-        remedy = self._shallow_remedy() or "Check its spelling, or fetch it with: git fetch --tags"
+        remedy = self.shallow_remedy() or "Check its spelling, or fetch it with: git fetch --tags"
         raise UsageError(f"Unknown revision {name!r}. {remedy}")
 
     def base(self, name: str | None, head: str) -> Revision:
@@ -82,17 +82,24 @@ class Git(NamedTuple):
             return self.revision(name)
         branches = [self.revision(name.removesuffix("...")).name] if name else self._default_branches()
         if not branches:
-            remedy = self._shallow_remedy() or "Name the base with --base, as in --base HEAD~1."
+            remedy = self.shallow_remedy() or "Name the base with --base, as in --base HEAD~1."
             raise UsageError(f"There is no default branch to compare with. {remedy}")
         # Given several, git finds the latest fork point, so a stale local or remote branch does no harm.
         if commit := self.ask("merge-base", "--end-of-options", head, *branches):
             holder = next(branch for branch in branches if self.is_ancestor(commit, branch))
             return Revision(holder, commit)
-        remedy = self._shallow_remedy() or "Name the base with --base."
+        remedy = self.shallow_remedy() or "Name the base with --base."
         raise UsageError(f"The head has no commit in common with {branches[0]}. {remedy}")
 
     def is_ancestor(self, commit: str, of: str) -> bool:
         return self.ask("merge-base", "--end-of-options", commit, of) == commit
+
+    def distance(self, old: str, new: str) -> int:
+        """The commits that lead from one to the other: none, unless that is a descendant."""
+        return int(self.ask("rev-list", "--count", "--ancestry-path", f"{old}..{new}") or 0)
+
+    def has_edits(self) -> bool:
+        return bool(self.ask("status", "--porcelain", "--untracked-files=no"))
 
     def line(self, old: str, new: str) -> list[str]:
         """The commits from one to a descendant of it, by first parents wherever those lead back to it."""
@@ -118,7 +125,7 @@ class Git(NamedTuple):
                 return [ref.removeprefix("refs/heads/").removeprefix("refs/remotes/") for ref in others]
         return []
 
-    def _shallow_remedy(self) -> str | None:
+    def shallow_remedy(self) -> str | None:
         if self.ask("rev-parse", "--is-shallow-repository") != "true":
             return None
         return (

@@ -35,6 +35,29 @@ def install(supervisor: Supervisor, what: str, python: Path, target: Path, words
     uv(supervisor, what, ["pip", "install", "--no-deps", "--python", python, "--target", target, *words], cwd)
 
 
+def versions(
+    supervisor: Supervisor, python: Path, paths: Sequence[Path], name: str, options: Sequence[str]
+) -> list[str]:
+    """uv cannot list them, so this takes pip, from the environment or from `paths`."""
+    from_uv = {f"PIP_{key.upper().replace('-', '_')}": os.environ.get(name) for key, name in _FROM_PIP.items()}
+    from_uv["PIP_INDEX_URL"] = os.environ.get("UV_DEFAULT_INDEX") or from_uv["PIP_INDEX_URL"]
+    environment = os.environ | {name: value for name, value in from_uv.items() if value}
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PIP_QUIET": "0", "PIP_NO_INPUT": "1"}
+    command: list[str | Path] = [
+        python,
+        "-B",
+        "-m",
+        "pip",
+        "index",
+        "versions",
+        "--disable-pip-version-check",
+        name,
+        *options,
+    ]
+    said = supervisor.build_step(f"Listing the versions of {name}", command, supervisor.scratch, environment)
+    return said.partition("Available versions: ")[2].partition("\n")[0].replace(",", " ").split()
+
+
 def _pip_settings() -> dict[str, str]:
     files = [
         Path("/etc/xdg/pip/pip.conf"),

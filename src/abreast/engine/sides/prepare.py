@@ -8,12 +8,14 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from abreast.engine.sides.builds import Builder
 from abreast.engine.sides.cache import Cache, digest
 from abreast.engine.sides.checkout import check_out
 from abreast.engine.sides.dependencies import Layers, distributions
 from abreast.engine.sides.draft import Code, Draft, Plan, Request
+from abreast.engine.sides.installer import versions
 from abreast.engine.sides.interpreters import Interpreter
 from abreast.engine.sides.requirements import Wanted, parse_requirements
 from abreast.engine.sides.side import Imports, Side, variables
@@ -70,6 +72,12 @@ class Preparer:
         found = variables(interpreter, imports, suite, self.cache.folder, self._bytecode)
         return Side(interpreter.path, here, here, found, {"label": "this machine", **_environment(interpreter, layers)})
 
+    def published(self, interpreter: Interpreter, name: str, options: Sequence[str]) -> list[Version]:
+        """The versions of a package that the index has for an interpreter, oldest first."""
+        layers = Layers(interpreter, self.cache, self._supervisor, self._plan.root)
+        layers.add(Wanted([Requirement("pip>=21.2")]), self._announce)
+        return sorted(map(Version, versions(self._supervisor, interpreter.path, layers.folders, name, options)))
+
     def _side(self, draft: Draft, names: set[str], suite: Suite, suite_tree: Path) -> Side:
         request, layers, (root, git, home, *_) = draft.request, draft.layers, self._plan
         # A name that only another side has must fail here, not fall through to an editable install of that side.
@@ -82,7 +90,7 @@ class Preparer:
         facts = {
             "label": request.label,
             "commit": version.commit if version else git and git.commit("HEAD"),
-            "uncommitted": bool(version.changed) if version else None,
+            "uncommitted": bool(version.edited) if version else git and git.has_edits(),
             "project": draft.how,
             "benchmark_code": [path.as_posix() for path in suite.code_in(suite_tree)],
             **_environment(request.interpreter, layers),

@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from abreast.results.readers.common import imported, newer, samples
-from abreast.results.run import Metric, Row, Run, Samples, new_metric, new_row
+from abreast.results.row import Metric, Row, Samples, new_metric, new_row
+from abreast.results.run import Run
 from abreast.worker import units
 from abreast.worker.suites.asv import METRICS, kind_of
 from abreast.worker.suites.case import case_name, combinations

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Protocol
 import msgspec
 
 from abreast.results import metrics
-from abreast.results.run import NO_VARIANT, Metric, Row, Run, Samples, Use, new_metric
+from abreast.results.row import NO_VARIANT, Metric, Row, Samples, Use, new_metric
+from abreast.results.run import Run
 from abreast.worker.errors import UsageError
 from abreast.worker.suites.case import distinct
 

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from abreast.results.readers.common import Amount, imported, newer, parameter, samples, summary
-from abreast.results.run import Metric, Row, Run, Samples, new_metric, new_row
+from abreast.results.row import Metric, Row, Samples, new_metric, new_row
+from abreast.results.run import Run
 from abreast.worker import units
 
 TOOL = "Google Benchmark"

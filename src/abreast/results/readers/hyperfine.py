@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from abreast.results.readers.common import Amount, has_entries, imported, newer, parameter, samples, summary
-from abreast.results.run import Row, Run, Samples, new_metric, new_row
+from abreast.results.row import Row, Samples, new_metric, new_row
+from abreast.results.run import Run
 from abreast.worker.redaction import redact
 
 TOOL = "hyperfine"

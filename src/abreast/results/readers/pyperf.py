@@ -9,7 +9,8 @@ import msgspec
 
 from abreast.results import metrics, statistics
 from abreast.results.readers.common import Amount, has_entries, imported, newer, samples, summary
-from abreast.results.run import Row, Run, Samples, new_row
+from abreast.results.row import Row, Samples, new_row
+from abreast.results.run import Run
 
 TOOL = "pyperf"
 _UNITS = {"second": ("time", "s"), "byte": ("peak_memory", "B"), "integer": ("value", "unit")}

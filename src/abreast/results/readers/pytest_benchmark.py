@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from abreast.results.readers.common import Amount, imported, samples, summary
-from abreast.results.run import Row, Run, Samples, new_metric, new_row
+from abreast.results.row import Row, Samples, new_metric, new_row
+from abreast.results.run import Run
 
 TOOL = "pytest-benchmark"
 

@@ -11,7 +11,8 @@ import msgspec
 
 from abreast.results import points
 from abreast.results.readers.common import Amount, imported, parameter
-from abreast.results.run import Metric, Row, Run, new_metric
+from abreast.results.row import Metric, Row, new_metric
+from abreast.results.run import Run
 from abreast.worker.redaction import redact
 
 TOOL = "vLLM's and ATOM's serving benchmarks"

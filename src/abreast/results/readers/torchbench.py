@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from abreast.results.readers.common import imported, parameter
-from abreast.results.run import Direction, Row, Run, new_metric, new_row
+from abreast.results.row import Direction, Row, new_metric, new_row
+from abreast.results.run import Run
 from abreast.worker.protocol import Status
 
 TOOL = "TorchBench"

@@ -6,15 +6,20 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from abreast.engine.sides.git import Git
-from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
-from abreast.results.run import Culprit, Ending, Interrupted, Row, Run, figure
-from abreast.worker.errors import AbreastError, UsageError
+from abreast.results import statistics
+from abreast.results.extras import Culprit
+from abreast.results.facts import short
+from abreast.results.row import Row, figure
+from abreast.results.run import Ending, Interrupted, Run
+from abreast.worker.errors import AbreastError
 from abreast.workflows.bisect.hunt import Reading, Step, hunt
+from abreast.workflows.bisect.lines import Commits, Line, Versions
 from abreast.workflows.bisect.probes import Care, Late, Probes
 from abreast.workflows.journal import Observer
 from abreast.workflows.run import Paths
 from abreast.workflows.session import Session
+
+_APART, _MOST_PAIRS = 4, 6  # standard errors, and for a glance
 
 
 def bisect(
@@ -22,45 +27,45 @@ def bisect(
     bad: str,
     path: Paths = None,
     *,
+    package: str | None = None,
     python: str | os.PathLike[str] | None = None,
     progress: Observer | None = None,
     **settings: Any,
 ) -> Run:
     """Find the commits between `good` and `bad` that made the working tree's benchmarks worse.
 
-    If none is worse, it finds those that made them better. `run.culprits` lists them.
+    If none is worse, it finds those that made them better. `run.culprits` lists them. With `package`,
+    the ends and the culprits are published versions of it.
     """
     session = Session("bisect", settings | {"path": path, "fail_on": []}, progress)
-    root, home, git = session.place
-    if git is None:
-        raise UsageError(f"{root} is not in a git repository.")
-    old, new = git.revision(good).commit, git.revision(bad).commit
-    if old == new or not git.is_ancestor(old, new):
-        raise UsageError(f"{good} is not an ancestor of {bad}. Give the older first, or their merge base.")
-    interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
-    probes = Probes(session, git, interpreter, (old, new))
+    interpreter = session.interpreter(python)
+    line: Line = (
+        Versions(session, interpreter, good, bad, package) if package else Commits(session, interpreter, good, bad)
+    )
+    old, new = line.points[0], line.points[-1]
+    probes = Probes(session, line, [interpreter.path, interpreter.packages, package, session.recorder.heading.machine])
     ends: list[Row] = []
     culprits: list[Culprit] = []
 
     def conclude(ending: Ending) -> Run:
-        heading = session.recorder.heading
-        sides = heading.sides or [{"label": commit[:7], "commit": commit} for commit in (old, new)]
-        heading.notes.extend(
-            [f"{probes.resumed} of {probes.count} comparisons are from an earlier run."] * bool(probes.resumed)
-        )
+        if probes.resumed:
+            session.recorder.heading.notes.append(
+                f"{probes.resumed} of {probes.count} comparisons are from an earlier run."
+            )
+        sides = probes.sides or [{"label": short(point)} for point in (old, new)]
         rows = [row | {"is_probe": True} if row["status"] == "timeout" else row for row in ends]
-        return session.recorder.save(ending, sides=sides, rows=rows, culprits=culprits, revisions=True)
+        return session.recorder.save(ending, sides=sides, rows=rows, culprits=culprits, revisions=not package)
 
     try:
-        ends += probes.compare(old, new, None, "outputs" if session.settings.smoke else "full")
+        ends += probes.compare(old, new, None, Care(session.settings.smoke))
         pairs = list(zip(ends[::2], ends[1::2], strict=True))
         if not any(base["status"] == "ok" for base, _ in pairs):
             probes.finish()
             raise AbreastError(f"No benchmark runs at {good}. {ends[0]['reason'] if ends else ''}")
         known: dict[tuple[str, ...], None] = {}
         for sought, whole in list(_changes(pairs, "worse")) or _changes(pairs, "better"):
-            for step in _Case(git, probes, sought).steps(git.line(old, new), whole, list(known)):
-                culprits.append(_culprit(git, sought, step))
+            for step in _Case(line, probes, sought).steps(whole, list(known)):
+                culprits.append(_culprit(line, sought, step))
                 known |= {tuple(step.commits): None} if step.is_located else {}
     except Late:
         return conclude("out of time")
@@ -94,13 +99,13 @@ class _Sought(NamedTuple):
         if not all(self.metric in row["metrics"] for row in rows):
             return None
         metric = head["metrics"][self.metric]
+        size, error, scatter = (figure(metric) or 0) - (figure(base["metrics"][self.metric]) or 0), 0.0, 0.0
         if self.metric == "time":
-            low, high = metric["interval"] or (1e-9, 1e9)
+            (low, high), pairs = metric["interval"] or (1e-9, 1e9), metric["processes"]
             size, error = math.log(metric["ratio"] or 1), math.log(high / low) / 2
-        else:
-            size, error = (figure(metric) or 0) - (figure(base["metrics"][self.metric]) or 0), 0.0
+            scatter = error * math.sqrt(pairs) / statistics.student(max(1, pairs - 1), statistics.INTERVAL_TAIL)
         is_confirmed = metric["verdict"] == self.verdict and self.sign * size > 0
-        return Reading(is_confirmed, self.sign * size, error, metric["ratio"], metric["interval"])
+        return Reading(is_confirmed, self.sign * size, error, metric["ratio"], metric["interval"], scatter)
 
 
 def _changes(pairs: Sequence[tuple[Row, Row]], verdict: str) -> Iterator[tuple[_Sought, Reading]]:
@@ -114,16 +119,20 @@ def _changes(pairs: Sequence[tuple[Row, Row]], verdict: str) -> Iterator[tuple[_
 
 
 class _Case:
-    def __init__(self, git: Git, probes: Probes, sought: _Sought) -> None:
-        self._git, self._probes, self._sought = git, probes, sought
+    def __init__(self, line: Line, probes: Probes, sought: _Sought) -> None:
+        self._line, self._probes, self._sought = line, probes, sought
 
-    def _compare(self, old: str, new: str, is_careful: bool) -> Reading | None:
-        metric = self._sought.metric
-        care: Care = "quick" if metric in ("time", "timeout") and not is_careful else "full"
-        rows = self._probes.compare(old, new, self._sought.id, "outputs" if metric == "outputs" else care)
-        return self._sought.read(rows)
+    def _compare(self, old: str, new: str, whole: Reading | None) -> Reading | None:
+        """A glance takes as many pairs as tell none of the whole change from all of it."""
+        metric, pairs = self._sought.metric, 0
+        if whole and metric in ("time", "timeout"):
+            pairs = min(max(1, math.ceil((_APART * whole.scatter / whole.size) ** 2)), _MOST_PAIRS)
+        reading = self._sought.read(self._probes.compare(old, new, self._sought.id, Care(metric == "outputs", pairs)))
+        if reading and whole and pairs:  # so few cannot show their own scatter
+            return reading._replace(error=2.5 * whole.scatter / math.sqrt(pairs))
+        return reading
 
-    def steps(self, line: list[str], whole: Reading, known: Sequence[Sequence[str]]) -> list[Step]:
+    def steps(self, whole: Reading, known: Sequence[Sequence[str]]) -> list[Step]:
         """One commit often changes many cases, so those that are known are tried first."""
         metric = self._sought.metric
         # Outputs may change again after their first change, so the rest of the line is always looked at.
@@ -131,28 +140,28 @@ class _Case:
             math.log1p(self._sought.threshold) if metric == "time" else -1 if metric == "outputs" else whole.size / 10
         )
         for commits in known[:3] if metric != "outputs" else ():
-            reading = self._compare(commits[0], commits[-1], True)
+            reading = self._compare(commits[0], commits[-1], None)
             if reading and reading.is_confirmed and whole.size - reading.size <= max(least / 2, whole.error):
                 return [Step(commits, reading)]
-        return [inner for step in hunt(line, self._compare, least, whole) for inner in self._within(step, least)]
+        return [
+            inner
+            for step in hunt(self._line.points, self._compare, least, whole)
+            for inner in self._within(step, least)
+        ]
 
     def _within(self, step: Step, least: float) -> list[Step]:
         """A merge is to blame only where the branches that it brings in do not have the change by themselves."""
         if len(step.commits) > 2:
             return [step]
-        old, merge = step.commits
-        inner = []
-        for parent in self._git.run("rev-parse", f"{merge}^@").split():
-            if parent != old and (fork := self._git.ask("merge-base", old, parent)):
-                inner += hunt(self._git.line(fork, parent), self._compare, least)
+        inner = [found for branch in self._line.branches(*step.commits) for found in hunt(branch, self._compare, least)]
         return [own for found in inner for own in self._within(found, least)] or [step]
 
 
-def _culprit(git: Git, sought: _Sought, step: Step) -> Culprit:
+def _culprit(line: Line, sought: _Sought, step: Step) -> Culprit:
     is_one = len(step.commits) == 2
     return Culprit(
         commit=step.commits[-1] if is_one else None,
-        subject=git.run("log", "-1", "--format=%s", step.commits[-1]).strip() if is_one else "",
+        subject=line.subject(step.commits[-1]) if is_one else "",
         case=sought.case,
         metric=sought.metric,
         ratio=step.reading.ratio,

@@ -24,6 +24,7 @@ class Reading(NamedTuple):
     error: float = 0.0  # half its interval
     ratio: float | None = None
     interval: list[float] | None = None
+    scatter: float = 0.0  # of a single pair
 
 
 class Step(NamedTuple):
@@ -32,13 +33,13 @@ class Step(NamedTuple):
     is_located: bool = True  # any in between could not be run
 
 
-Compare = Callable[[str, str, bool], Reading | None]
-"""Of an old commit and a new one, with full care or quickly. None if the new one cannot be run."""
+Compare = Callable[[str, str, Reading | None], Reading | None]
+"""Of an old commit and a new one, with full care or, given the whole change, quickly. None if one cannot run."""
 
 
 def hunt(line: Sequence[str], compare: Compare, least: float, whole: Reading | None = None) -> list[Step]:
     """`least` is the smallest size that matters. Both ends are known to run."""
-    whole = whole or (compare(line[0], line[-1], True) if len(line) > 1 else None)
+    whole = whole or (compare(line[0], line[-1], None) if len(line) > 1 else None)
     if not (whole and whole.is_confirmed):
         return []
     found = _Search(line, compare, whole).run()
@@ -71,13 +72,13 @@ class _Search:
             elif not {old, new} <= self._runs:
                 place = step + (old in self._runs)
             else:
-                reading = self._whole if len(self._weights) == 1 else self._compare(old, new, True)
+                reading = self._whole if len(self._weights) == 1 else self._compare(old, new, None)
                 if reading and reading.is_confirmed:
                     return Step(self._line[self._line.index(old) : self._line.index(new) + 1], reading)
                 self._weights[step] /= _MOST_ODDS**2
                 self._left -= 3
                 continue
-            if self._probe(place):
+            if self._probe(place) and self._probe(place):
                 return self._commits[place]
         return Step(self._line, self._whole, False)
 
@@ -89,8 +90,8 @@ class _Search:
         return min(nearest, len(self._commits) - 2)
 
     def _probe(self, place: int) -> bool:
-        """Whether the commit surely lies between the ends' figures."""
-        reading = self._compare(self._commits[0], self._commits[place], False)
+        """Whether the commit seems to lie between the ends' figures."""
+        reading = self._compare(self._commits[0], self._commits[place], self._whole)
         if reading is None:
             self._weights[place - 1] += self._weights.pop(place)
             del self._commits[place]

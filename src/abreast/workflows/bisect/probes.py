@@ -1,29 +1,40 @@
-"""Compares two commits with the working tree's benchmarks, and keeps each result until the bisection is done."""
+"""Compares two points of a line with the working tree's benchmarks, and keeps each result until the end."""
 
 import contextlib
+import copy
 import dataclasses
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, NamedTuple
 
 import msgspec
 
 from abreast.engine import rows
+from abreast.engine.contest import Contest
 from abreast.engine.crew import OutOfTime
 from abreast.engine.engine import Budget, Engine
-from abreast.engine.sides import source
+from abreast.engine.pace import Pace
 from abreast.engine.sides.cache import digest
-from abreast.engine.sides.draft import Request
-from abreast.engine.sides.git import Git
-from abreast.engine.sides.interpreters import Interpreter
-from abreast.results import statistics, store
-from abreast.results.run import Row
+from abreast.engine.sides.prepare import Preparer
+from abreast.results import store
+from abreast.results.facts import short
+from abreast.results.row import Row
 from abreast.worker.errors import BuildError, UsageError
 from abreast.workflows.ab import pair_contests
+from abreast.workflows.bisect.lines import Line
 from abreast.workflows.session import Session
 
-Care = Literal["full", "quick", "outputs"]
+
+class Care(NamedTuple):
+    """With neither, a comparison is as in `ab`."""
+
+    is_smoke: bool = False
+    glance: int = 0  # pairs, where an estimate is enough
+
+
+_Record = tuple[str, list[Row], list[dict[str, Any]]]
 
 
 class Late(Exception):
@@ -31,20 +42,24 @@ class Late(Exception):
 
 
 class Probes:
-    def __init__(self, session: Session, git: Git, interpreter: Interpreter, ends: Sequence[str]) -> None:
-        self._session, self._git, self._interpreter = session, git, interpreter
+    def __init__(self, session: Session, line: Line, about: object) -> None:
+        """`about` is whatever else the results depend on."""
+        self._session, self._line = session, line
+        self._paces: dict[str, Pace] = {}
+        self._start_seconds = math.inf
+        self.sides: list[dict[str, Any]] = []  # of the ends
         root, home, _ = session.place
         self._suite = session.suite_in(root)
         code = [
             own for path in self._suite.code_in(root) for own in (root / path, *sorted((root / path).rglob("*.py")))
         ]
         texts = [own.read_bytes() for own in code if own.is_file()]
-        key = digest(ends, texts, interpreter.path, session.settings._replace(max_time=None))
+        key = digest(line.points, about, texts, session.settings._replace(max_time=None))
         self._file: Path = store.folder(home, "bisections") / f"{key}.jsonl"
         self._earlier: defaultdict[str, deque[list[Row]]] = defaultdict(deque)
-        for line in self._file.read_bytes().splitlines() if self._file.exists() else ():
+        for text in self._file.read_bytes().splitlines() if self._file.exists() else ():
             with contextlib.suppress(msgspec.DecodeError):
-                question, answer = msgspec.json.decode(line, type=tuple[str, list[Row]])
+                question, answer, self.sides = msgspec.json.decode(text, type=_Record)
                 self._earlier[question].append(answer)
         self.count = self.resumed = 0
 
@@ -57,35 +72,41 @@ class Probes:
         if answers := self._earlier[question := f"{old} {new} {care} {case}"]:
             self.resumed += 1
             return answers.popleft()
+        self._session.recorder.announce(f"Comparison {self.count}: {short(old)} → {short(new)} {case or ''}")
         with self._session.open() as preparer:
-            session, root = self._session, self._session.place.root
-            session.recorder.announce(f"Comparison {self.count}: {old[:7]} → {new[:7]} {case or ''}")
             try:
-                requests = [
-                    Request(commit[:7], preparer.copy(source.at_commit(self._git, commit)), self._interpreter)
-                    for commit in (old, new)
-                ]
-                sides = session.sides(preparer, requests, self._suite, root)
-                files = [file for file in self._suite.files if not case or case.startswith(file.label)]
-                crew = session.crew(sides, dataclasses.replace(self._suite, files=files))
-                listings = crew.discover() if case else session.discover(crew, sides)
-                contests = [
-                    own for own in pair_contests(session, listings, ["base", "head"], True) if case in (None, own.id)
-                ]
-                for contest in contests:
-                    contest.is_checked = care == "quick"
-                    contest.one_at_a_time = crew.one_at_a_time and len(contest.running) > 1
-                pairs = statistics.MIN_PAIRS if care == "quick" else session.settings.max_pairs
-                Engine(contests, crew, Budget(care == "outputs", pairs), session.supervisor.scratch).measure(
-                    lambda _: None
-                )
-                found = [row for own in contests for row in rows.rows(own, care == "outputs", "No time was recorded.")]
+                contests = self._measure(preparer, (old, new), case, care)
             except (BuildError, UsageError):
                 if not case:
                     raise
-                found = []
+                contests = []
             except OutOfTime:
                 raise Late from None
+        found = [row for own in contests for row in rows.rows(own, care.is_smoke, "No time was recorded.")]
+        self.sides = self.sides or rows.sides(self._session.recorder.heading.sides, contests)
         with self._file.open("ab") as file:
-            file.write(b"\n" + msgspec.json.encode([question, found]))
+            file.write(b"\n" + msgspec.json.encode([question, found, self.sides]))
         return found
+
+    def _measure(self, preparer: Preparer, points: Sequence[str], case: str | None, care: Care) -> list[Contest]:
+        """What the first comparison learns of a case's warm-up and slow calls serves all that follow."""
+        session = self._session
+        requests = [self._line.request(preparer, point) for point in points]
+        sides = session.sides(preparer, requests, self._suite, session.place.root)
+        files = [
+            file for file in self._suite.files if not case or case.startswith(file.label) or file.form == "command"
+        ]
+        crew = session.crew(sides, dataclasses.replace(self._suite, files=files))
+        began = crew.now()
+        listings = crew.discover() if case else session.discover(crew, sides)
+        self._start_seconds = min(self._start_seconds, crew.now() - began)
+        contests = [own for own in pair_contests(session, listings, ["base", "head"], True) if case in (None, own.id)]
+        for contest in contests:
+            contest.is_checked = bool(care.glance)
+            contest.one_at_a_time = crew.one_at_a_time and len(contest.running) > 1
+            contest.pace = copy.deepcopy(self._paces.get(contest.id, contest.pace))
+        start = self._start_seconds if case else 0.0
+        budget = Budget(care.is_smoke, session.settings.max_pairs, glance=care.glance, start_seconds=start)
+        Engine(contests, crew, budget, session.supervisor.scratch).measure(lambda _: None)
+        self._paces = {own.id: own.pace for own in contests if own.has_looked and len(own.running) > 1} | self._paces
+        return contests

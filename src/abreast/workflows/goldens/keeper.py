@@ -10,7 +10,7 @@ from abreast.results.goldens import entries
 from abreast.results.goldens.folder import Folder, Refused
 from abreast.results.goldens.manifest import Change, Manifest, Owner, Stored
 from abreast.results.outputs import Tolerance
-from abreast.results.run import GoldenState
+from abreast.results.row import GoldenState
 from abreast.worker.errors import Skip, UsageError
 from abreast.worker.goldens import leaves
 from abreast.worker.protocol import Replay, Replayed, Tensor

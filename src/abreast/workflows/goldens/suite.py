@@ -12,7 +12,8 @@ from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.results.goldens.manifest import Owner
 from abreast.results.outputs import Tolerance
-from abreast.results.run import Interrupted, Row, Run, new_row
+from abreast.results.row import Row, new_row
+from abreast.results.run import Interrupted, Run
 from abreast.worker.errors import Skip, UsageError
 from abreast.worker.protocol import CaseInfo, Listing, Replay, Replayed
 from abreast.workflows.goldens import keeper

@@ -11,7 +11,8 @@ from typing import Any
 from abreast.engine.crew import Failed
 from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.results.goldens.manifest import Manifest, Owner
-from abreast.results.run import Run, new_row
+from abreast.results.row import new_row
+from abreast.results.run import Run
 from abreast.worker.errors import AbreastError, UsageError
 from abreast.worker.protocol import Call
 from abreast.workflows.goldens import keeper, suite
@@ -41,7 +42,7 @@ def golden_coverage(
                 used[subject.id] = verdict.operators or {}
                 return verdict
 
-            if broken := [row["case"] for row in goldens.each(trace).failures]:
+            if broken := [row["case"] for row in failures(goldens.each(trace))]:
                 journal.heading.notes.append(f"These did not run, and are not counted: {', '.join(broken[:10])}.")
             try:
                 goldens.crew.start([0], goldens.files)

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from abreast.engine.crew import OutOfTime, Progress
 from abreast.engine.sides.cache import digest
 from abreast.results import store
-from abreast.results.run import NO_VARIANT, Interrupted, Run
+from abreast.results.row import NO_VARIANT
+from abreast.results.run import Interrupted, Run
 from abreast.serving.discovery import Unreachable
 from abreast.serving.endpoint import Endpoint, endpoint
 from abreast.worker.errors import UsageError

@@ -1,7 +1,7 @@
 """From a tally to a row, with what its reader must know."""
 
 from abreast.results import points
-from abreast.results.run import Row, new_metric
+from abreast.results.row import Row, new_metric
 from abreast.serving import slo
 from abreast.serving.tally import Tally
 from abreast.workflows.load.plan import Load, Plan

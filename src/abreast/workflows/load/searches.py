@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from abreast.results import statistics
 from abreast.results.points import lost_share
-from abreast.results.run import Row, figure
+from abreast.results.row import Row, figure
 from abreast.results.statistics import Question, Verdict
 from abreast.serving.driver import Tick
 from abreast.workflows.load.plan import Load

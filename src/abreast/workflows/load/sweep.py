@@ -8,7 +8,9 @@ from typing import Any
 
 from abreast.engine.crew import OutOfTime, Progress
 from abreast.results import points
-from abreast.results.run import Capacity, Ending, Row, Run, new_row
+from abreast.results.extras import Capacity
+from abreast.results.row import Row, new_row
+from abreast.results.run import Ending, Run
 from abreast.serving import fleet
 from abreast.serving.driver import Tick, Watcher
 from abreast.serving.prompts import Lengths

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from abreast.engine.sides.cache import digest
-from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.engine.suite import Suite
 from abreast.results.run import Run
 from abreast.results.store import check_folder
@@ -61,8 +60,7 @@ def _measure(
     session = Session("model", given, progress, {"max_pairs": MAX_PAIRS})
     if not given.get("select"):  # the project's own is meant for its benchmarks
         session.settings = session.settings._replace(select=())
-    root, home, _ = session.place
-    interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
+    interpreter = session.interpreter(python)
     with session.open() as preparer:
         suite = Suite(variables=dict(QUIET))
         side = preparer.bare_side(interpreter, suite, session.settings.requirements)

@@ -14,7 +14,7 @@ from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import Failed
 from abreast.engine.processes import ProcessCrew
 from abreast.results.accuracy import accuracy
-from abreast.results.run import new_metric
+from abreast.results.row import new_metric
 from abreast.worker.backends import BUILT_IN, ON_TORCH_STREAMS
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.models.spec import Answer, Built, Entry, Survey, Trial, Variant, Wish

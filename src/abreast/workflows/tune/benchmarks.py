@@ -13,7 +13,9 @@ from abreast.engine.engine import Budget, Engine
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.trials import METRICS, Limits, Trials
 from abreast.results import store
-from abreast.results.run import NO_VARIANT, Direction, Interrupted, Row, Run, Trial, figure
+from abreast.results.extras import Trial
+from abreast.results.row import NO_VARIANT, SIGNS, Direction, Row, figure
+from abreast.results.run import Interrupted, Run
 from abreast.tuning.log import Log
 from abreast.tuning.search import Search
 from abreast.tuning.strategies import Strategy
@@ -184,7 +186,7 @@ def _winner(rows: list[Row], name: str, is_complete: bool) -> Row | None:
     has_default = bool(right) and right[0]["variant"] == NO_VARIANT
     if not right or not (has_default or (is_complete and all(row["outputs"] != "differ" for row in rows))):
         return None
-    sign = 1 if right[0]["metrics"][name]["better"] == "lower" else -1
+    sign = SIGNS[right[0]["metrics"][name]["better"]]
     best = min(right, key=lambda row: sign * (figure(row["metrics"][name]) or 0))
     metric = best["metrics"][name]
     ends = metric["interval"] or [(name in MEMORIES and metric["ratio"]) or 1]

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from abreast.engine.crew import Progress
-from abreast.results.run import Direction, Ending, Interrupted, Run, Trial, new_metric, new_row
+from abreast.results.extras import Trial
+from abreast.results.row import Direction, new_metric, new_row
+from abreast.results.run import Ending, Interrupted, Run
 from abreast.tuning.log import Log
 from abreast.tuning.search import Search
 from abreast.worker import winners

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from abreast.results.run import Direction, Searched
+from abreast.results.extras import Searched
+from abreast.results.row import Direction
 from abreast.tuning.search import Search
 from abreast.tuning.strategies import Driver, Strategy
 from abreast.worker.space import Config

@@ -1,0 +1,1 @@
+from abreast.render.suites import report as report

@@ -1,0 +1,91 @@
+"""What can be bisected: a repository's commits, or a package's published versions."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Protocol
+
+from packaging.version import InvalidVersion, Version
+
+from abreast.engine.sides import source
+from abreast.engine.sides.draft import Code, Request
+from abreast.engine.sides.interpreters import Interpreter
+from abreast.engine.sides.prepare import Preparer
+from abreast.engine.sides.requirements import parse_env
+from abreast.results.facts import short
+from abreast.worker.errors import UsageError, suggest
+from abreast.workflows.session import Session
+
+
+class Line(Protocol):
+    points: list[str]  # from the good end to the bad
+
+    def request(self, preparer: Preparer, point: str) -> Request: ...
+
+    def subject(self, point: str) -> str: ...
+
+    def branches(self, old: str, new: str) -> Iterator[list[str]]:
+        """The lines that the step from `old` to `new` merges in."""
+
+
+class Commits:
+    def __init__(self, session: Session, interpreter: Interpreter, good: str, bad: str) -> None:
+        if (git := session.place.git) is None:
+            raise UsageError(
+                f"{session.place.root} is not in a git repository. For published versions, give --package."
+            )
+        self._git, self._interpreter = git, interpreter
+        old, new = git.revision(good).commit, git.revision(bad).commit
+        if old == new or not git.is_ancestor(old, new):
+            remedy = git.shallow_remedy() or "Give the older first, or their merge base."
+            raise UsageError(f"{good} is not an ancestor of {bad}. {remedy}")
+        self.points = git.line(old, new)
+
+    def request(self, preparer: Preparer, point: str) -> Request:
+        return Request(short(point), preparer.copy(source.at_commit(self._git, point)), self._interpreter)
+
+    def subject(self, point: str) -> str:
+        return self._git.run("log", "-1", "--no-show-signature", "--format=%s", point, "--").strip()
+
+    def branches(self, old: str, new: str) -> Iterator[list[str]]:
+        for parent in self._git.run("rev-parse", f"{new}^@").split():
+            if parent != old and (fork := self._git.ask("merge-base", old, parent)):
+                yield self._git.line(fork, parent)
+
+
+class Versions:
+    def __init__(self, session: Session, interpreter: Interpreter, good: str, bad: str, package: str) -> None:
+        """`package` is a name, with any options of the installer after it."""
+        wanted = parse_env(package)
+        if len(wanted.requirements) != 1 or wanted.locations or not package.startswith(wanted.requirements[0].name):
+            raise UsageError("--package takes one name, and then any options such as --index-url URL.")
+        self._need, self._options = wanted.requirements[0], wanted.options
+        self._code, self._interpreter = Code(session.place.root), interpreter
+        try:
+            old, new = Version(good), Version(bad)
+        except InvalidVersion as error:
+            raise UsageError(f"With --package, give two of its versions. {error}") from None
+        if old >= new:
+            raise UsageError(f"{good} is not older than {bad}. Give the older first.")
+        is_early = old.is_prerelease or new.is_prerelease
+        with session.open() as preparer:
+            listed = preparer.published(interpreter, self._need.name, [*self._options, *["--pre"] * is_early])
+        ends = []
+        for end in (old, new):  # 2.1 stands for 2.1.0+cpu too
+            if not (found := [own for own in listed if end in (own, Version(own.public))]):
+                hint = suggest(str(end), map(str, listed))
+                raise UsageError(f"The index has no {self._need.name} {end} for this Python. {hint}")
+            ends.append(found[-1])
+        between = [own for own in listed if ends[0] < own < ends[1] and self._need.specifier.contains(own, True)]
+        # An index may hold each version for several kinds of hardware.
+        self.points = [str(own) for own in (ends[0], *between, ends[1]) if own.local == ends[1].local or own in ends]
+
+    def request(self, preparer: Preparer, point: str) -> Request:
+        extras = f"[{','.join(self._need.extras)}]" if self._need.extras else ""
+        env = shlex.join([f"{self._need.name}{extras}=={point}", *self._options])
+        return Request(f"{self._need.name} {point}", self._code, self._interpreter, env)
+
+    def subject(self, point: str) -> str:
+        return f"{self._need.name} {point}"
+
+    def branches(self, old: str, new: str) -> Iterator[list[str]]:
+        return iter(())
