@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from abreast.workflows.goldens.review import diff_goldens
     from abreast.workflows.goldens.suite import check_goldens, record_goldens
     from abreast.workflows.goldens.upkeep import golden_coverage, prune_goldens
+    from abreast.workflows.history.history import history
     from abreast.workflows.load.load import load
+    from abreast.workflows.machine import machine
     from abreast.workflows.measure import measure
     from abreast.workflows.models.model import model
     from abreast.workflows.run import run
@@ -50,7 +52,9 @@ __all__ = [
     "compare",
     "diff_goldens",
     "golden_coverage",
+    "history",
     "load",
+    "machine",
     "measure",
     "model",
     "open_run",
@@ -74,6 +78,8 @@ _LATE = {
     "diff_goldens": "workflows.goldens.review",
     "golden_coverage": "workflows.goldens.upkeep",
     "prune_goldens": "workflows.goldens.upkeep",
+    "history": "workflows.history.history",
+    "machine": "workflows.machine",
     "load": "workflows.load.load",
     "measure": "workflows.measure",
     "model": "workflows.models.model",

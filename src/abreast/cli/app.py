@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import abreast
-from abreast.cli import ab, bisect, golden, load, model, run, saved, tune
+from abreast.cli import ab, bisect, golden, history, load, machine, model, run, saved, tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command("ab")(ab.command)
@@ -20,6 +20,8 @@ app.command("load")(load.command)
 app.add_typer(golden.app, name="golden")
 app.command("report")(saved.report)
 app.command("compare")(saved.compare)
+app.command("history")(history.command)
+app.add_typer(machine.app, name="machine")
 
 
 def _show_version(asked: bool) -> None:

@@ -6,12 +6,10 @@ import typer
 
 import abreast
 from abreast.cli.options import Paths, Python, option
-from abreast.cli.suite_command import PREPARING, SELECTING, shared_command
-
-_MEASURING = ("command", "smoke", "threshold", "max_pairs", "one_at_a_time", "timer", "l2", "pytest_args", "metadata")
+from abreast.cli.suite_command import METERING, PREPARING, SELECTING, shared_command
 
 
-@shared_command((*SELECTING, *PREPARING, *_MEASURING))
+@shared_command((*SELECTING, *PREPARING, *METERING, "command", "smoke", "one_at_a_time", "pytest_args"))
 def command(
     good: Annotated[str, typer.Argument(help="The older revision, or version.")],
     bad: Annotated[str, typer.Argument(help="The newer one.")],

@@ -73,6 +73,7 @@ def _load(
     ] = None,
     gpus: Annotated[Text, option("--gpus", metavar="N", help="The server's, for tokens/s per GPU.")] = None,
     processes: Annotated[Text, option("--processes", metavar="N", help="The client's. Default: as needed.")] = None,
+    cluster: options.Cluster = None,
     seed: Annotated[Text, option("--seed", metavar="N", help="For lengths and arrivals. Text is always fresh.")] = None,
     resume: Annotated[bool, option("--resume", help="Keep the points of the last run of this very sweep.")] = False,
     threshold: options.Threshold = None,
@@ -80,6 +81,7 @@ def _load(
         int | None, option("--max-pairs", metavar="N", help="Windows for two servers. Default: 24.")
     ] = None,
     max_time: options.MaxTime = None,
+    store: options.Store = None,
     metadata: options.Metadata = None,
     fail_on: options.FailOn = None,
     format: options.Printed = options.Format.table,

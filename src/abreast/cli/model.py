@@ -56,7 +56,8 @@ def command(
     ] = None,
     random_weights: Annotated[bool, option("--random-weights", help="Fetch no weights.")] = False,
     device: Annotated[Text, option("--device", metavar="NAME", help="Default: the first GPU, or else cpu.")] = None,
-    threads: Annotated[int | None, option("--threads", metavar="N", help="Default: the physical cores.")] = None,
+    threads: options.Threads = None,
+    cpus: options.Cpus = None,
     save_artifacts: Annotated[
         Text, option("--save-artifacts", metavar="FOLDER", help="Copy each row's exported or compiled files here.")
     ] = None,
@@ -72,6 +73,7 @@ def command(
     timer: options.Timer = None,
     l2: options.L2 = None,
     cache_dir: options.CacheDir = None,
+    store: options.Store = None,
     metadata: options.Metadata = None,
     fail_on: options.FailOn = None,
     format: options.Printed = options.Format.table,

@@ -42,6 +42,13 @@ MaxPairs = Annotated[
     option("--max-pairs", metavar="N", help="Pairs of processes before a case is inconclusive. Default: 24."),
 ]
 OneAtATime = Annotated[bool, option("--one-at-a-time", help="Never keep two sides in memory together.")]
+Cpus = Annotated[str | None, option("--cpus", metavar="LIST", help="Run on these cores only, such as 2-5.")]
+Threads = Annotated[
+    int | None, option("--threads", metavar="N", help="For torch, BLAS and OpenMP. Default: one for each core.")
+]
+Store = Annotated[str | None, option("--store", metavar="URL", help="Also add the run to a team's folder or bucket.")]
+Shard = Annotated[str | None, option("--shard", metavar="I/N", help="Run the Ith of N parts of the suite.")]
+Cluster = Annotated[str | None, option("--cluster", metavar="ADDRESS", help="Run on the hosts of this Dask scheduler.")]
 Python = Annotated[str | None, option("--python", metavar="PATH", help="The interpreter to run on.")]
 Timer = Annotated[
     str | None, option("--timer", metavar="NAME", help="For work on a GPU: wall (the default), events or graph.")

@@ -18,6 +18,8 @@ _SHARED = {
     "max_time": options.MaxTime,
     "max_pairs": options.MaxPairs,
     "one_at_a_time": options.OneAtATime,
+    "cpus": options.Cpus,
+    "threads": options.Threads,
     "timer": options.Timer,
     "l2": options.L2,
     "set": options.Set,
@@ -28,6 +30,9 @@ _SHARED = {
     "project": options.Project,
     "requirements": options.With,
     "cache_dir": options.CacheDir,
+    "shard": options.Shard,
+    "cluster": options.Cluster,
+    "store": options.Store,
     "metadata": options.Metadata,
     "weights": options.Weight,
     "fail_on": options.FailOn,
@@ -36,6 +41,7 @@ _SHARED = {
 }
 
 SELECTING = ("select", "timeout", "max_time", "set", "device")
+METERING = ("threshold", "max_pairs", "cpus", "threads", "timer", "l2", "metadata")
 PREPARING = ("build", "no_build", "project", "requirements", "cache_dir")
 Workflow = Callable[..., "abreast.Run"]
 

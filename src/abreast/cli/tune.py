@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 import abreast
 from abreast.cli.options import Paths, Python, option
-from abreast.cli.suite_command import PREPARING, SELECTING, shared_command
+from abreast.cli.suite_command import METERING, PREPARING, SELECTING, shared_command
 
 _Text = str | None
 
 
-@shared_command((*SELECTING, *PREPARING, "threshold", "max_pairs", "timer", "l2", "metadata"))
+@shared_command((*SELECTING, *PREPARING, *METERING, "cluster"))
 def command(
     path: Paths = None,
     trials: Annotated[

@@ -26,7 +26,7 @@ class Budget(NamedTuple):
     max_pairs: int = statistics.MAX_PAIRS
     seconds: float | None = None  # for measuring; the crew enforces it
     risk: float = statistics.FALSE_ALARM_RATE
-    glance: int = 0  # so many pairs give an estimate that is enough, without a verdict
+    pairs: int = 0  # to be timed whatever the verdict, where an estimate is all that is wanted
     start_seconds: float = 0.0  # that a pair is known to take to start
 
 
@@ -114,10 +114,9 @@ class Engine:
         metrics = () if self._budget.smoke else {contest.metric, *MEMORIES}
         if self._checks[contest].wanted:
             return True
-        if (
-            judged := self._budget.glance and contest.judge(contest.lanes[-1], contest.metric)
-        ) and judged.pairs >= self._budget.glance:
-            return False
+        if wanted := self._budget.pairs:
+            judged = contest.judge(contest.lanes[-1], contest.metric)
+            return (judged.pairs if judged else 0) < wanted and contest.pairs < wanted + 12 and len(contest.running) > 1
         contest.settle(self._budget.max_pairs)
         return any(contest.needs_more(m, self._budget.max_pairs) for m in metrics)
 
@@ -140,7 +139,12 @@ class Engine:
     def _visit(self, visit: Visit, fresh: bool, share: float) -> tuple[bool, bool]:
         contest, began = visit.contest, self._crew.now()
         timed = not self._budget.smoke and contest.metric == "time"
-        timed = timed and (not fresh or not contest.pairs or contest.needs_more("time", self._budget.max_pairs))
+        timed = timed and (
+            not fresh
+            or not contest.pairs
+            or self._budget.pairs > 0
+            or contest.needs_more("time", self._budget.max_pairs)
+        )
         lanes = contest.visited
         if fresh and self._checks[contest].wanted:
             self._checks[contest].run(visit)

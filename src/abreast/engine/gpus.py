@@ -1,12 +1,13 @@
-"""What NVML says of this machine's NVIDIA GPUs. Nothing here changes a setting."""
+"""What NVML says of this machine's NVIDIA GPUs. Only `lock` changes a setting."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
+T = TypeVar("T")
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
 
@@ -36,13 +37,45 @@ def facts() -> dict[str, Any]:
 
 def clock(uuid: str) -> Clock | None:
     """CUDA and NVML number the cards differently, so they are known by their ids."""
+
+    def read(handle: Any) -> Clock:
+        reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+        throttles = frozenset(name for bit, name in _THROTTLES.items() if reasons & bit)
+        return Clock(pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM), throttles)
+
+    return _ask(uuid, read)
+
+
+def uuids() -> list[str]:
     with contextlib.suppress(pynvml.NVMLError):
-        for handle in _handles():
-            if pynvml.nvmlDeviceGetUUID(handle) == uuid:
-                reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
-                throttles = frozenset(name for bit, name in _THROTTLES.items() if reasons & bit)
-                return Clock(pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM), throttles)
+        return list(map(pynvml.nvmlDeviceGetUUID, _handles()))
+    return []
+
+
+def _ask(uuid: str, question: Callable[[Any], T]) -> T | None:
+    with contextlib.suppress(pynvml.NVMLError, ValueError):
+        return question(_handles()[uuids().index(uuid)])
     return None
+
+
+def top_megahertz(uuid: str) -> int | None:
+    return _ask(uuid, lambda handle: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM))
+
+
+def users(uuid: str) -> int:
+    return len(_ask(uuid, pynvml.nvmlDeviceGetComputeRunningProcesses) or ())
+
+
+def lock(uuid: str, megahertz: int | None) -> None:
+    """None unlocks the clock."""
+    try:
+        handle = _handles()[uuids().index(uuid)]
+        if megahertz:
+            pynvml.nvmlDeviceSetGpuLockedClocks(handle, megahertz, megahertz)
+        else:
+            pynvml.nvmlDeviceResetGpuLockedClocks(handle)
+    except (pynvml.NVMLError, ValueError) as error:
+        raise OSError(0, str(error)) from None
 
 
 def memory_of(pid: int) -> int | None:

@@ -3,22 +3,17 @@
 import contextlib
 import platform
 import re
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-from abreast.engine import gpus
+from abreast.engine import gpus, kernel
 from abreast.worker import system
 
 
 def facts() -> dict[str, Any]:
-    cpu = platform.machine()
-    with contextlib.suppress(OSError):
-        named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-        cpu = named[1] if named else cpu
     return {
-        "cpu": cpu,
+        "cpu": system.cpu_name(),
         "cores": system.cores(),
         "memory": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.release()}",
@@ -28,9 +23,8 @@ def facts() -> dict[str, Any]:
 
 def is_busy() -> bool:
     """Whether any thread but the caller is running or waiting to, as far as can be known."""
-    with contextlib.suppress(OSError):
-        return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) > 1
-    return False
+    running = re.search(r"(\d+)/", kernel.read("proc/loadavg"))
+    return bool(running and int(running[1]) > 1)
 
 
 def busy_seconds() -> float:
@@ -42,8 +36,8 @@ def busy_seconds() -> float:
 def available_memory() -> int:
     """Bytes that can still be taken, within the container's limit if there is one."""
     available = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # the limit is "max" where there is none
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        used = int(Path("/sys/fs/cgroup/memory.stat").read_text().split()[1])  # "anon", the first line
+    with contextlib.suppress(IndexError, ValueError):  # the limit is "max" where there is none
+        limit = int(kernel.read("sys/fs/cgroup/memory.max"))
+        used = int(kernel.read("sys/fs/cgroup/memory.stat").split()[1])  # "anon", the first line
         available = min(available, limit - used)
     return available

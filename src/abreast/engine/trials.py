@@ -20,11 +20,13 @@ from abreast.engine.rows import told
 from abreast.results.extras import Outcome, Trial
 from abreast.results.metrics import RATES
 from abreast.results.outputs import Tolerance, differences
+from abreast.results.row import Direction
 from abreast.worker.errors import UsageError
 from abreast.worker.protocol import Call, Evidence, Failure, Look, Open, Opened, Sharing, Snapshot, Time
 from abreast.worker.space import Config
 
-METRICS = {"time": ("s", "lower")} | dict.fromkeys(MEMORIES, ("B", "lower"))
+METRICS: dict[str, tuple[str, Direction]] = {"time": ("s", "lower")}
+METRICS |= dict.fromkeys(MEMORIES, ("B", "lower"))
 METRICS |= {name: (unit, "higher") for name, unit, _ in RATES.values()}
 _ROUNDS, _LEAST_ROUNDS, _BLOCK_SECONDS, _TRIAL_SECONDS = 9, 3, 0.006, 1.0
 _CLEARLY = 1.5  # times the best

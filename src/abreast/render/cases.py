@@ -8,6 +8,7 @@ from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.points import lost_requests
 from abreast.results.row import NEW, NO_VARIANT, Metric, Row, main_metric
 from abreast.results.run import Run
+from abreast.results.statistics import Verdict
 
 PAIR_COLUMNS = (Column("base"), Column("head"), Column("change"))
 NAMES = {
@@ -42,9 +43,8 @@ def figure_cell(metrics: dict[str, Metric], name: str, in_unit: str = "") -> Cel
     return cell
 
 
-def judgement(name: str, metric: Metric | None, faults: bool) -> tuple[str, Tone]:
+def judgement(name: str, verdict: Verdict | None, faults: bool) -> tuple[str, Tone]:
     """`faults`: whether being worse is a finding, or merely a result."""
-    verdict = metric["verdict"] if metric else None
     worse, better = _WORDS.get(name, ("higher", "lower"))
     if verdict == "worse":
         return worse, "bad" if faults else "plain"
@@ -90,7 +90,7 @@ def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
         new = head["metrics"].get(metric)
         cells = [figure_cell(row["metrics"], metric) for row in (base, head)]
         cells.append(change(new["ratio"], new["interval"]) if new else Cell())
-        return Line(label, cells, *judgement(metric, new, True))
+        return Line(label, cells, *judgement(metric, new["verdict"] if new else None, True))
 
     first = main_metric(head if head["metrics"] else base)
     main = line(name, first)
@@ -141,9 +141,9 @@ def row_line(run: Run, name: str, row: Row, source: str, stand_in: str | None) -
         *(figure_cell(metrics, more, column.unit) for more, column in _MORE.items()),
         change(main["ratio"], main["interval"]) if main else Cell(),
     ]
-    verdict, tone = judgement(main_name, main, run.is_test)
+    verdict, tone = judgement(main_name, main["verdict"] if main else None, run.is_test)
     if memory and memory is not main and memory["verdict"] in ("worse", "better"):
-        word, memory_tone = judgement("peak_memory", memory, run.is_test)
+        word, memory_tone = judgement("peak_memory", memory["verdict"], run.is_test)
         verdict, tone = f"{verdict}, {word}", min(tone, memory_tone, key=TONES.index)
     against = f" against {stand_in}" if stand_in and main and main["ratio"] else ""
     return amend(Line(row_name(run, name, row) + against, cells, verdict, tone), row, _notes(row) + _explanation(row))

@@ -108,16 +108,17 @@ def _fields(tables: Sequence[Table]) -> Iterator[Field]:
     for cell in (cell for line in lines for cell in line.cells if cell.value):
         by_unit.setdefault(cell.unit, []).append(abs(cell.value or 0))
     for place, column in enumerate(tables[0].columns):
-        if column.is_text:
+        cells = [line.cells[place] for line in lines]
+        if column.is_text or (any(cell.text for cell in cells) and all(cell.value is None for cell in cells)):
             yield Field(column.label, place, None)
-        for unit in dict.fromkeys(cell.unit for line in lines if (cell := line.cells[place]).value is not None):
+        for unit in dict.fromkeys(cell.unit for cell in cells if cell.value is not None):
             if unit in ("", SHARE, RATIO):
                 yield Field(column.label, place, unit)
             else:
                 sizes = sorted(by_unit.get(unit, [1.0]))
                 factor, name = numbers.scale(sizes[len(sizes) // 2], unit)
                 yield Field(f"{column.heading} ({name})" if name else column.heading, place, unit, factor)
-            if unit == RATIO and any(line.cells[place].interval for line in lines):
+            if unit == RATIO and any(cell.interval for cell in cells):
                 yield from (Field(f"95% {word}", place, unit, 1, end) for end, word in enumerate(("low", "high")))
 
 

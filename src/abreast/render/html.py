@@ -9,7 +9,7 @@ import msgspec
 from markupsafe import Markup
 
 import abreast
-from abreast.render import samples
+from abreast.render import samples, trends
 from abreast.render.charts import charts
 from abreast.render.facts import fact_table
 from abreast.render.kinds import reports
@@ -31,7 +31,9 @@ def as_html(run: Run) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     sections = [_section(said) for said in reports(run)]
-    drawn = [{"charts": section["charts"], "plots": section["plots"]} for section in sections]
+    drawn = [
+        {"charts": section["charts"], "plots": section["plots"], "trends": section["trends"]} for section in sections
+    ]
     return environment.get_template("page.html").render(
         sections=sections,
         facts=fact_table(run),
@@ -44,14 +46,14 @@ def as_html(run: Run) -> str:
 
 
 def _section(said: Report) -> dict[str, Any]:
-    plotted = list(samples.plots(said))
     findings = []
     for table in said.tables:
         lines = [line for line in table.lines if line.tone == "bad" or (line.tone == "good" and said.run.is_test)]
         findings += [(table._replace(lines=lines[:_MOST_FINDINGS]).trimmed(), len(lines[_MOST_FINDINGS:]))] * bool(
             lines
         )
-    return {"said": said, "findings": findings, "charts": charts(said), "plots": [plots for _, plots in plotted]}
+    drawn = {"charts": charts(said), "plots": [own for _, own in samples.plots(said)], "trends": trends.drawn(said.run)}
+    return {"said": said, "findings": findings, **drawn}
 
 
 def _as_objects(value: Any) -> Any:

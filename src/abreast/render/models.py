@@ -77,7 +77,7 @@ def _line(row: Row, has_others: bool) -> Line:
         Cell(", ".join(map(str, filter(None, where)))),
         change(time["ratio"], time["interval"]) if time else Cell(),
     ]
-    verdict, tone = cases.judgement("time", time, False)
+    verdict, tone = cases.judgement("time", time["verdict"] if time else None, False)
     line = Line(row["variant"], cells, "baseline" if row["baseline"] and time and has_others else verdict, tone)
     line = cases.amend(line, row, row["notes"])
     if row["outputs"] == "differ" and row["status"] == "ok":

@@ -171,7 +171,7 @@ def _changes(run: Run) -> list[Group]:
                 Line(
                     cases.NAMES.get(key, key.upper()),
                     [statistic(base["metrics"][key]), statistic(metric), change(metric["ratio"], metric["interval"])],
-                    *cases.judgement("time" if key == "e2e" else key, metric, False),
+                    *cases.judgement("time" if key == "e2e" else key, metric["verdict"], False),
                     parent=name,
                 )
                 for key, metric in row["metrics"].items()

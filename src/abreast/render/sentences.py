@@ -21,7 +21,7 @@ _ENDINGS = {
 
 def title(run: Run) -> str:
     labels = [source.label for source in run.sources]
-    return run.label or named(labels, "run")
+    return run.label or ("" if run.shards else named(labels, "run"))
 
 
 def sides(run: Run) -> str:
@@ -114,6 +114,7 @@ def counts(run: Run) -> dict[str, int]:
 def closing(run: Run, lead: str, parts: Iterable[tuple[int, str]]) -> str:
     """`parts` are numbers with their nouns."""
     lead = lead if any(row["status"] == "ok" for row in run.rows) else "Nothing was measured."
+    lead = "This shard has no case." if findings.is_one_shard(run) and not run.rows else lead
     listed = ", ".join(count(number, noun) for number, noun in parts if number)
     return f"{lead} {listed}{'.' if listed else ''}".strip()
 

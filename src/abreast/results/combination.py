@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from abreast.results.row import Row
 from abreast.results.run import SEVERAL, Run
 from abreast.worker.suites.case import distinct
 
@@ -28,7 +29,8 @@ def _families(parts: Sequence[Run]) -> list[list[Run]]:
     families: list[tuple[object, set[str], list[Run]]] = []
     for part in parts:
         sides = [(side.get("label"), side.get("commit")) for side in part.sides] if part.is_test else None
-        key, ids = (part.kind, part.tool, part.smoke, sides), {row["id"] for row in part.rows if part.is_test}
+        alone = part.label if part.kind in ("history", "machine", "bisect", "tune") else None
+        key, ids = (part.kind, part.tool, part.smoke, sides, alone), {row["id"] for row in part.rows if part.is_test}
         family = next((family for family in families if family[0] == key and family[1].isdisjoint(ids)), None)
         if family is None:
             families.append(family := (key, set(), []))
@@ -43,6 +45,8 @@ def _joined(parts: Sequence[Run]) -> Run:
         return first
     alike = len(_families(parts)) == 1
     sides = zip(*(part.sides for part in parts), strict=False) if alike else ()
+    rows: list[Row] = [{**row, "source": part.label} for part in parts for row in part.rows]
+    places = {name: place for part in parts for shard in part.shards for name, place in shard["places"].items()}
     return Run(
         kind=first.kind if alike else SEVERAL,
         tool=", ".join(dict.fromkeys(part.tool for part in parts)),
@@ -62,13 +66,19 @@ def _joined(parts: Sequence[Run]) -> Run:
         accepted={case: reason for part in parts for case, reason in part.accepted.items()},
         differences=list({repr(found): found for part in parts for found in part.differences}.values()),
         shards=[shard for part in parts for shard in part.shards],
-        is_unstored=any(part.is_unstored for part in parts),
+        is_merged=True,
         capacities=[found for part in parts for found in part.capacities],
         sources=[replace(part, rows=[], samples=[]) for part in parts],
-        rows=[{**row, "source": part.label} for part in parts for row in part.rows],
+        rows=sorted(rows, key=lambda row: places.get(row["comparison"], 0)),
         samples=[{**samples, "source": part.label} for part in parts for samples in part.samples],
     )
 
 
 def _shared(facts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    return {name: fact for name, fact in facts[0].items() if all(other.get(name) == fact for other in facts)}
+    """A table of facts, such as versions, keeps those entries that no run contradicts."""
+    found = {name: fact for name, fact in facts[0].items() if all(other.get(name) == fact for other in facts)}
+    for name in {name for own in facts for name, fact in own.items() if isinstance(fact, dict)} - found.keys():
+        tables = [table for own in facts if isinstance(table := own.get(name), dict)]
+        every = {key: fact for table in tables for key, fact in table.items()}
+        found[name] = {key: fact for key, fact in every.items() if all(own.get(key, fact) == fact for own in tables)}
+    return found

@@ -83,13 +83,13 @@ class Moment(TypedDict):
 
 
 class Trend(TypedDict):
-    id: str  # of its row
+    id: str  # of its row, whose variant is the machine
     machine: str
     metric: str
     unit: str
     moments: list[int]  # places in the timeline
     values: list[float]
-    levels: list[tuple[int, float]]  # the place in `values` from which each holds
+    steps: list[int]  # places in `values`
 
 
 class Change(TypedDict):
@@ -103,9 +103,11 @@ class Change(TypedDict):
     ratio: float
     interval: list[float]
     verdict: Literal["worse", "better"]
-    good: str | None  # the last commit that was measured before it
-    commit: str | None  # and the first after it
+    commit: str | None  # the likeliest to be the first that was measured after it
     started: str
+    good: str | None  # surely before it
+    bad: str | None  # surely after it
+    differences: list[Difference]  # of versions
 
 
 class Noise(TypedDict):
@@ -118,4 +120,4 @@ class Shard(TypedDict):
     number: int  # from 1
     of: int
     suite: str  # a digest of the ids of all shards' cases
-    cases: int
+    places: dict[str, int]  # of its comparisons, in the whole suite

@@ -32,7 +32,7 @@ def of(run: "Run") -> dict[Finding, list[str]]:
         "loosened": [change["case"] for change in run.loosened if change["case"] not in run.accepted],
     }
     kinds: dict[Verdict | None, Finding] = {"inconclusive": "inconclusive", "better": "improvement"}
-    if run.is_test or run.kind == "history":
+    if run.is_test:
         kinds["worse"] = "regression"
     for row in run.rows:
         if row["accepted"] is None and not _is_past(run, row):
@@ -72,18 +72,19 @@ def failures(run: "Run") -> list[Row]:
 
 
 def is_one_shard(run: "Run") -> bool:
-    return len(run.shards) == 1 and run.shards[0]["of"] > 1
+    return len(run.shards) == 1 and not run.is_merged
 
 
 def gap(run: "Run") -> str | None:
     """Why the shards that were merged do not make up their suite."""
-    if len(run.shards) < 2:
-        return None
-    if len({(shard["of"], shard["suite"]) for shard in run.shards}) > 1:
-        return "These shards were cut from different lists of cases, so some cases may be missing."
-    total = run.shards[0]["of"]
-    missing = sorted({*range(1, total + 1)} - {shard["number"] for shard in run.shards})
-    return f"Of {total} shards, these are missing: {', '.join(map(str, missing))}." if missing else None
+    held: dict[tuple[int, str], set[int]] = {}
+    for shard in run.shards if run.is_merged else ():
+        held.setdefault((shard["of"], shard["suite"]), set()).add(shard["number"])
+    for (total, _), numbers in held.items():
+        if missing := ", ".join(str(number) for number in range(1, total + 1) if number not in numbers):
+            cause = " The others were cut from another list of cases." * (len(held) > 1)
+            return f"This is not the whole suite. Of {total} shards, it lacks {missing}.{cause}"
+    return None
 
 
 def exit_status(run: "Run") -> int:

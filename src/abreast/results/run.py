@@ -61,6 +61,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     changes: list[Change] = []
     noise: list[Noise] = []
     shards: list[Shard] = []  # of a suite, that it holds
+    is_merged: bool = False  # so that it stands for the whole suite of its shards
     is_unstored: bool = False  # it could not be added to the store that was asked for
     plan: str = ""  # the same for runs that can resume each other
     sources: list["Run"] = []  # the runs that were combined into this one, less their rows and samples

@@ -105,14 +105,24 @@ def judge(differences: Sequence[float], question: Question) -> Estimate:
 def _surely_changed(differences: Sequence[float], middle: float, risk: float) -> bool:
     error, freedom = _standard_error(differences)
     agreeing = sum(difference / middle > 1 / 3 for difference in differences)
-    tail = risk / 2
-    spent = tail / 11 / max(1, len(differences) / _FIRST_LOOKS) ** 2
-    return abs(middle) > student(freedom, spent) * error and _by_two_speeds(len(differences), agreeing) < tail / 2
+    is_far = abs(middle) > student(freedom, _spent(len(differences), risk)) * error
+    return is_far and _by_two_speeds(len(differences), agreeing) < risk / 4
+
+
+def _spent(pairs: int, risk: float) -> float:
+    """On each tail, at one look."""
+    return risk / 2 / 11 / max(1, pairs / _FIRST_LOOKS) ** 2
 
 
 def fewest_pairs(risk: float) -> int:
     """That can show a change."""
     return max(MIN_PAIRS, math.ceil(math.log(4 / risk, 4)))
+
+
+def resolution(differences: Sequence[float], risk: float = FALSE_ALARM_RATE) -> float:
+    """The smallest change that so many pairs, as scattered as these, would show nine times in ten."""
+    error, freedom = _standard_error(differences)
+    return (student(freedom, _spent(len(differences), risk)) + student(freedom, 0.1)) * error
 
 
 def needs_more(estimate: Estimate, pairs: int, question: Question, max_pairs: int = MAX_PAIRS) -> bool:

@@ -1,6 +1,7 @@
 """Runs on disk. A file is replaced whole, so a reader never meets half of one."""
 
 import os
+import re
 import secrets
 import tempfile
 from pathlib import Path
@@ -59,7 +60,10 @@ def folder(root: Path, name: str) -> Path:
     return root / FOLDER / name
 
 
+def name(run: Run, mark: str) -> str:
+    """Of its file, in any store."""
+    return f"{re.sub(r'[^0-9T]', '', run.started[:19]) or 'undated'}-{run.kind}-{mark}.json"
+
+
 def new_path(root: Path, run: Run) -> Path:
-    runs = folder(root, "runs")
-    stamp = run.started[:19].replace("-", "").replace(":", "")
-    return runs / f"{stamp}-{run.kind}-{secrets.token_hex(3)}.json"
+    return folder(root, "runs") / name(run, secrets.token_hex(6))

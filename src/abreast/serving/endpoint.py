@@ -6,6 +6,8 @@ import os
 import re
 import ssl
 from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -22,6 +24,21 @@ _CREDENTIAL = re.compile(r"auth|key|token|secret|cookie|pass|pin|sig|cred|code",
 _SETTING = re.compile(r"\d{1,6}|true|false|(application/)?json", re.IGNORECASE)
 
 
+class Trust(NamedTuple):
+    """What makes a TLS context, which itself cannot be sent to another host."""
+
+    authorities: str | None  # in place of the system's
+    insecure: bool
+
+
+@cache
+def _context(trust: Trust) -> ssl.SSLContext:
+    made = ssl.create_default_context(cadata=trust.authorities)
+    if trust.insecure:
+        made.check_hostname, made.verify_mode = False, ssl.CERT_NONE
+    return made
+
+
 class Endpoint(NamedTuple):
     label: str  # free of credentials
     host: str
@@ -29,8 +46,12 @@ class Endpoint(NamedTuple):
     root: str  # the path before /v1
     path: str
     headers: Mapping[str, str]
-    tls: ssl.SSLContext | None
+    trust: Trust | None
     secrets: tuple[str, ...]
+
+    @property
+    def tls(self) -> ssl.SSLContext | None:
+        return _context(self.trust) if self.trust else None
 
     @property
     def is_chat(self) -> bool:
@@ -39,7 +60,7 @@ class Endpoint(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        return _is_loopback(self.host)
+        return is_loopback(self.host)
 
     def hiding(self, words: Iterable[str]) -> "Endpoint":
         secrets = {*self.secrets, *(word for word in words if len(word) > 3)} - {"Bearer", "Basic"}
@@ -52,7 +73,7 @@ class Endpoint(NamedTuple):
         return redact(text)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback or host == "0.0.0.0"
     except ValueError:
@@ -89,7 +110,7 @@ def endpoint(
     if parts.username:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         sent["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    elif key := _key(key_variable, parts.scheme == "https" or _is_loopback(host)):
+    elif key := _key(key_variable, parts.scheme == "https" or is_loopback(host)):
         sent["Authorization"] = f"Bearer {key}"
     sent |= {name.title(): value for name, value in headers.items()}
     for name, value in sent.items():
@@ -101,7 +122,7 @@ def endpoint(
             raise UsageError(f"The header {name.partition(' ')[0]!r} is abreast's own, or is not one line of ASCII.")
     private = [sent.get("Authorization", ""), parts.password or "", *parts.query.split("&")]
     private += [value for name, value in headers.items() if _CREDENTIAL.search(name) or not _SETTING.fullmatch(value)]
-    tls = _tls(ca_file, insecure) if parts.scheme == "https" else None
+    tls = _trust(ca_file, insecure) if parts.scheme == "https" else None
     found = Endpoint(f"{parts.scheme}://{address}{root}", host, port or (443 if tls else 80), root, path, sent, tls, ())
     return found.hiding(word for text in private for word in re.split(r"[ =](?=[^=])", text))
 
@@ -113,14 +134,12 @@ def _key(variable: str | None, is_safe: bool) -> str:
     return os.environ.get(variable or KEY_VARIABLE, "").strip() if variable or is_safe else ""
 
 
-def _tls(ca_file: str | None, insecure: bool) -> ssl.SSLContext:
+def _trust(ca_file: str | None, insecure: bool) -> Trust:
     try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise UsageError(f"Cannot use --ca-file {ca_file}: {error.strerror}.") from None
-    if insecure:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
+        _context(trust := Trust((Path(ca_file).read_text("ascii", "ignore") or " ") if ca_file else None, insecure))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot use --ca-file {ca_file}: {getattr(error, 'strerror', None) or error}.") from None
+    return trust
 
 
 class Dialect(NamedTuple):

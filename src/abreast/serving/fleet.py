@@ -6,9 +6,11 @@ import multiprocessing
 import resource
 import signal
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from abreast.serving.connection import resolve
 from abreast.serving.driver import Driver, Order, Tick, Watcher
 from abreast.serving.tally import Tally
 from abreast.worker.errors import AbreastError
@@ -46,13 +48,19 @@ def _share_out(order: Order, count: int, watch: Watcher) -> Tally:
             children[ours] = context.Process(target=_work, args=(order, share, count, theirs, list(children), ours))
             children[ours].start()
             theirs.close()
-        for pipe in children:
-            pipe.recv()
-        start = time.time() + 0.01
-        for pipe in children:
-            pipe.send(start)
-        return _gather(list(children), watch)
-    except EOFError:
+        pipes = list(children)
+
+        def hear() -> tuple[int, Any]:
+            ready: Any = wait(pipes)[0]
+            pipes.append(pipes.pop(pipes.index(ready)))  # so that none is starved
+            return list(children).index(ready), ready.recv()
+
+        def tell(answer: object) -> None:
+            for pipe in pipes:
+                pipe.send(answer)
+
+        return lead(count, hear, tell, watch, lambda: time.time() + 0.01)
+    except (EOFError, ConnectionError):
         raise AbreastError("One of the client's processes died.") from None
     finally:
         for child in children.values():
@@ -60,23 +68,53 @@ def _share_out(order: Order, count: int, watch: Watcher) -> Tally:
             child.join()
 
 
-def _gather(pipes: list[Any], watch: Watcher) -> Tally:
-    whole, ticks, answer = Tally(), dict.fromkeys(pipes, Tick(0, 0, 0.0, 0.0, 0.0)), None
-    while pipes:
-        ready: list[Any] = wait(pipes)
-        for pipe in ready:
-            if isinstance(message := pipe.recv(), Tally):
-                whole.merge(message, at_once=True)
-                pipes.remove(pipe)
-                continue
-            ticks[pipe] = message
-            if pipe is pipes[0] and not answer:
-                *counts, busy, seconds = zip(*ticks.values(), strict=True)
-                if answer := watch(Tick._make([*map(sum, counts), max(busy), max(seconds)])):
-                    for other in pipes:
-                        with contextlib.suppress(BrokenPipeError):  # it has finished
-                            other.send(answer)
+def lead(
+    count: int,
+    hear: Callable[[], tuple[int, Any]],
+    tell: Callable[[Any], None],
+    watch: Watcher,
+    start: Callable[[], float | None],
+) -> Tally:
+    """Starts so many shares together, and sums them up. Where they have no clock in common, `start` gives None."""
+    for _ in range(count):
+        hear()
+    began = time.time()
+    tell(shared := start())
+    whole, ticks, answer, running = Tally(), [Tick(0, 0, 0.0, 0.0, 0.0)] * count, None, set(range(count))
+    while running:
+        share, message = hear()
+        if isinstance(message, Tally):
+            if shared is None:
+                message.began, message.ended = began, began + message.duration
+            whole.merge(message, at_once=True)
+            running.remove(share)
+            continue
+        ticks[share] = message
+        if share == min(running) and not answer:
+            *counts, busy, seconds = zip(*ticks, strict=True)
+            if answer := watch(Tick._make([*map(sum, counts), max(busy), max(seconds)])):
+                tell(answer)
     return whole
+
+
+def follow(order: Order, share: int, shares: int, pipe: Connection) -> Tally:
+    """The other end of `lead`."""
+
+    def watch(tick: Tick) -> str | None:
+        pipe.send(tick)
+        return pipe.recv() if pipe.poll() else None
+
+    driver = Driver(order, share, shares)
+    driver.connect()
+    pipe.send(None)
+    return driver.run(watch, pipe.recv())
+
+
+def follow_elsewhere(order: Order, share: int, shares: int, pipe: Connection) -> Tally:
+    """On another host, which may reach the server by another address."""
+    most_connections()
+    gc.freeze()
+    return follow(order._replace(address=resolve(order.target)), share, shares, pipe)
 
 
 def _work(order: Order, share: int, shares: int, pipe: Connection, others: list[Connection], ours: Connection) -> None:
@@ -84,15 +122,7 @@ def _work(order: Order, share: int, shares: int, pipe: Connection, others: list[
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for other in (*others, ours):
         other.close()
-
-    def watch(tick: Tick) -> str | None:
-        pipe.send(tick)
-        return pipe.recv() if pipe.poll() else None
-
     with contextlib.suppress(EOFError, ConnectionError):
-        driver = Driver(order, share, shares)
-        driver.connect()
-        pipe.send(None)
-        pipe.send(driver.run(watch, pipe.recv()))
+        pipe.send(follow(order, share, shares, pipe))
         while True:  # leaving with an answer unread would cut the tally short
             pipe.recv()

@@ -140,6 +140,8 @@ def main() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # asks where a hung case is
     system.yield_to_out_of_memory_killer()
+    if cpus := os.environ.get("ABREAST_CPUS"):
+        system.pin(map(int, cpus.split(",")))
     layout.begin(seed)
     sys.meta_path.insert(0, seeds.SeedOnImport())
     with contextlib.suppress(BrokenPipeError):

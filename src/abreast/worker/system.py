@@ -8,7 +8,8 @@ import resource
 import sys
 import threading
 import time
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from abreast.worker import gpu, layout
 
@@ -33,6 +34,53 @@ def yield_to_out_of_memory_killer() -> None:
 def cores() -> int:
     """That this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _texts(folder: str, pattern: str) -> str:
+    from pathlib import Path
+
+    with contextlib.suppress(OSError):
+        return "".join(file.read_text() for file in sorted(Path(folder).glob(pattern)))
+    return ""
+
+
+def _fields(text: str, name: str) -> list[str]:
+    return [line.partition(":")[2].strip() for line in text.splitlines() if line.partition(":")[0].strip() == name]
+
+
+def cpu_name() -> str:
+    """Arm gives a part's number in place of a name."""
+    text, machine = _texts("/proc", "cpuinfo"), os.uname().machine
+    return [*_fields(text, "model name"), *(f"{machine} {part}" for part in _fields(text, "CPU part")), machine][0]
+
+
+def device() -> dict[str, Any]:
+    """What a tuned kernel depends on."""
+    gpus = _fields(_texts("/proc/driver/nvidia", "gpus/*/information"), "Model")
+    return {
+        "cpu": cpu_name(),
+        "cores": cores(),
+        "gpus": sorted({*gpus, *_texts("/sys/class/drm", "card?/device/device").split()}),
+        "visible": os.environ.get("CUDA_VISIBLE_DEVICES") if len(set(gpus)) > 1 else None,
+        "driver": _texts("/sys/module/nvidia", "version").strip(),
+    }
+
+
+def pin(cpus: Iterable[int]) -> None:
+    """This thread, and those that it starts."""
+    os.sched_setaffinity(0, cpus)
+
+
+def grantable(cpus: Iterable[int]) -> set[int] | None:
+    """Those that a process could be pinned to. Isolated cores are among them, though it does not start on those."""
+    if not LINUX:
+        return None
+    before = os.sched_getaffinity(0)
+    try:
+        pin({*cpus, *before})
+        return os.sched_getaffinity(0)
+    finally:
+        pin(before)
 
 
 def settle_on(cpu: int | None) -> int | None:

@@ -52,6 +52,17 @@ def size(given: float | str, name: str) -> int:
     return int(_parse(given, _BYTES, name, "500MB or 20GB"))
 
 
+def cores(given: str, name: str) -> list[int]:
+    """From `0-3,8`, as taskset and the kernel write them."""
+    found: set[int] = set()
+    for part in filter(None, given.split(",")):
+        match = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part)
+        if not match or not (some := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise UsageError(f"{name} cannot be {given!r}. Give the cores' numbers, such as 0-3,8.")
+        found.update(some)
+    return sorted(found)
+
+
 def normalise(value: float, unit: str) -> tuple[float, str]:
     """A time in seconds and a size in bytes, whichever unit it came in. Other units pass unchanged."""
     for factors, standard in ((_SECONDS, "s"), (_BYTES, "B")):

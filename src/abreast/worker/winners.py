@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import platform
-import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.worker import system
+from abreast.worker.digests import digest
 from abreast.worker.errors import UsageError
 from abreast.worker.knobs import Choice
 
@@ -23,28 +23,7 @@ FORMAT, VERSION = "abreast-winner", 1
 _NATIVE = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx", ".mlir"}
 _COMPILERS = {"CC": "cc", "CXX": "c++", "NVCC": "nvcc", "HIPCXX": "hipcc"}
 
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _texts(folder: str, pattern: str) -> str:
-    with contextlib.suppress(OSError):
-        return "".join(file.read_text() for file in sorted(Path(folder).glob(pattern)))
-    return ""
-
-
-@cache
-def device() -> dict[str, Any]:
-    cpus = re.findall(r"^(?:model name|CPU part)\s*: (.+)", _texts("/proc", "cpuinfo"), re.MULTILINE)
-    gpus = re.findall(r"^Model:\s*(.+)", _texts("/proc/driver/nvidia", "gpus/*/information"), re.MULTILINE)
-    return {
-        "cpu": cpus[0] if cpus else f"{platform.system()} {platform.machine()}",
-        "cores": system.cores(),
-        "gpus": sorted({*gpus, *_texts("/sys/class/drm", "card?/device/device").split()}),
-        "visible": os.environ.get("CUDA_VISIBLE_DEVICES") if len(set(gpus)) > 1 else None,
-        "driver": _texts("/sys/module/nvidia", "version").strip(),
-    }
+device = cache(system.device)
 
 
 def _stamp(home: Path, files: list[str], packages: list[str]) -> dict[str, Any]:
@@ -82,9 +61,9 @@ def stamp(folder: str) -> dict[str, Any]:
     return _stamp(home, sorted(str(file).removeprefix(f"{home}/") for file in files), sorted(packages))
 
 
-def prefix(benchmark: str, params: Mapping[str, Any], metric: str) -> str:
+def prefix(benchmark: str, params: Mapping[str, Any], metric: str, on: Mapping[str, Any]) -> str:
     """Starts the name of the file of a case's winner."""
-    return digest([benchmark, params, metric, device()])
+    return digest([benchmark, params, metric, on])
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -112,7 +91,10 @@ def tuned(
     `benchmark` is the function's name, or `FILE::NAME`. `project` defaults to the current folder or one above it.
     """
     file, _, name = getattr(benchmark, "__name__", benchmark).rpartition("::")
-    pattern = prefix(name, {key: Choice([value]).first() for key, value in (params or {}).items()}, metric) + "-*.json"
+    pattern = (
+        prefix(name, {key: Choice([value]).first() for key, value in (params or {}).items()}, metric, device())
+        + "-*.json"
+    )
     start = Path(project or ".").resolve()
     for home in (start, *start.parents):
         found = [

@@ -9,15 +9,15 @@ from abreast.engine.contest import Contest, Lane
 from abreast.engine.sides import source
 from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import Interpreter
-from abreast.engine.sides.prepare import Preparer
 from abreast.engine.sides.requirements import parse_env
+from abreast.engine.sides.source import Source
 from abreast.results.row import NEW
 from abreast.results.run import Run
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Failure, Listing
 from abreast.worker.redaction import redact
 from abreast.worker.suites.case import distinct
-from abreast.workflows import explanations
+from abreast.workflows import explanations, shards
 from abreast.workflows.journal import Observer
 from abreast.workflows.run import Paths
 from abreast.workflows.session import Session, whole_file
@@ -35,6 +35,8 @@ def ab(
     accept: str | Sequence[str] | None = None,
     reason: str | Sequence[str] | None = None,
     explain: bool = False,
+    shard: str | shards.Part | None = None,
+    cluster: str | None = None,
     progress: Observer | None = None,
     **settings: Any,
 ) -> Run:
@@ -49,18 +51,29 @@ def ab(
     for text in envs:
         parse_env(text)
     root = session.place.root
-    interpreters = list(map(session.interpreter, pythons or [""]))
     revisions = len(pythons) < 2 and len(envs) < 2
     if not revisions and base:
         raise UsageError("--base compares revisions. Leave it out, or give only one --python and one --env.")
 
     session.recorder.heading = msgspec.structs.replace(session.recorder.heading, revisions=revisions)
+    part, versions = (
+        shards.part(shard, cluster, session),
+        _revisions(session, base, head) if revisions else _one(session, head),
+    )
+    if cluster is not None:
+        options = {"path": path, "python": python, "env": env, "accept": accept, "reason": reason, "explain": explain}
+        commits = [version for _, version in versions[: None if head else 1]]
+        options |= {"base": commits[0].commit if revisions else None, "head": head and commits[-1].commit}
+        labels = [label for label, _ in versions if revisions]
+        return shards.on_cluster(session, cluster, ab, settings | options, commits, labels)
 
+    interpreters = list(map(session.interpreter, pythons or [""]))
     with session.open() as preparer:
+        codes = [(label, preparer.copy(version)) for label, version in versions]
         if revisions:
-            requests = _revisions(session, preparer, base, head, interpreters[0], envs[0] if envs else None)
+            requests = [Request(label, code, interpreters[0], envs[0] if envs else None) for label, code in codes]
         else:
-            requests = _environments(session, preparer, head, pythons, interpreters, envs)
+            requests = _environments(codes[0][1] if codes else Code(root), pythons, interpreters, envs)
         tree = requests[-1].code.tree if head else root
         suite = session.suite_in(tree)
         sides = session.sides(preparer, requests, suite, tree)
@@ -78,13 +91,11 @@ def ab(
         for contest in contests if changes and changes.is_untouched else ():
             contest.lanes[0].should_run = True
         session.recorder.heading.accepted.update(_accepted(session, accepted, contests))
-        run = session.measure(contests, crew)
-        return explanations.explain(session, run, contests, crew) if explain else run
+        run = session.measure(contests := shards.take(session, contests, part), crew)
+        return session.recorder.publish(explanations.explain(session, run, contests, crew) if explain else run)
 
 
-def _revisions(
-    session: Session, preparer: Preparer, base: str | None, head: str | None, interpreter: Interpreter, env: str | None
-) -> list[Request]:
+def _revisions(session: Session, base: str | None, head: str | None) -> list[tuple[str, Source]]:
     root, _, git = session.place
     if git is None:
         raise UsageError(f"{root} is not in a git repository. Compare environments with --python or --env, twice.")
@@ -99,34 +110,28 @@ def _revisions(
         notes.append("Both sides hold the same files. To test the last commit, give --base HEAD~1.")
     elif base and not git.is_ancestor(fork.commit, tip.commit) and not git.is_ancestor(tip.commit, fork.commit):
         notes.append(f"{base} has commits that the head lacks. To compare with the fork point, give --base {base}...")
-    labels = [_label(*fork), _label(*tip) if head else "working tree"]
-    return [
-        Request(label, preparer.copy(code), interpreter, env) for label, code in zip(labels, (old, new), strict=True)
-    ]
+    return [(_label(*fork), old), (_label(*tip) if head else "working tree", new)]
+
+
+def _one(session: Session, head: str | None) -> list[tuple[str, Source]]:
+    """The commit on which environments are compared, unless that is the checkout."""
+    root, _, git = session.place
+    if head and not git:
+        raise UsageError(f"--head needs a git repository, and {root} is not in one.")
+    return [(head, source.at_commit(git, git.revision(head).commit))] if head and git else []
 
 
 def _label(name: str, commit: str) -> str:
     return commit[:7] if commit.startswith(name) else f"{name} ({commit[:7]})"
 
 
-def _environments(
-    session: Session,
-    preparer: Preparer,
-    head: str | None,
-    pythons: list[str],
-    interpreters: list[Interpreter],
-    envs: list[str],
-) -> list[Request]:
-    root, _, git = session.place
-    if head and not git:
-        raise UsageError(f"--head needs a git repository, and {root} is not in one.")
-    code = preparer.copy(source.at_commit(git, git.revision(head).commit)) if head and git else Code(root)
+def _environments(code: Code, pythons: list[str], interpreters: list[Interpreter], envs: list[str]) -> list[Request]:
     requests = []
     for place, interpreter in enumerate(interpreters):
         for env in envs or [""]:
             parts = [pythons[place]] if len(pythons) > 1 else []
             parts += [redact(env) or "as installed"] if len(envs) > 1 else []
-            requests.append(Request(" ".join(parts), code, interpreter, env, len(pythons) > 1 and not head))
+            requests.append(Request(" ".join(parts), code, interpreter, env, len(pythons) > 1 and not code.source))
     return requests
 
 

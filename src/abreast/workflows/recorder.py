@@ -38,7 +38,7 @@ class Recorder(Journal):
 
     def amend(self, run: Run) -> Run:
         """Save it again, after its rows or the heading have gained something."""
-        return self.save(run.ending, sides=run.sides, rows=run.rows, samples=run.samples)
+        return self.save(run.ending, machine=run.machine, sides=run.sides, rows=run.rows, samples=run.samples)
 
     def _observe(self, progress: Progress) -> None:
         now = time.monotonic()

@@ -16,6 +16,7 @@ from abreast.results import store
 from abreast.results.row import Bound, new_metric
 from abreast.results.run import Run
 from abreast.worker import winners
+from abreast.worker.digests import digest
 from abreast.workflows.session import Session
 
 _QUIET = 0.05  # the most of the cores' time that other processes may take while the peaks are measured
@@ -51,8 +52,9 @@ def _device(lane: Lane) -> str:
 
 def _peaks(session: Session, crew: ProcessCrew, device: str, dtype: str) -> Any:
     threads = {name: value for name, value in os.environ.items() if name.endswith(("_NUM_THREADS", "VISIBLE_DEVICES"))}
+    pinned = [session.settings.cpus, session.settings.threads]
     file = Path(
-        session.settings.cache_dir, "peaks", f"{winners.digest([winners.device(), threads, device, dtype])}.json"
+        session.settings.cache_dir, "peaks", f"{digest([winners.device(), threads, pinned, device, dtype])}.json"
     )
     with contextlib.suppress(OSError, ValueError):
         return json.loads(file.read_bytes())

@@ -29,6 +29,7 @@ def report(
     if not (paths := list(map(Path, texts(files, "files")))):
         raise UsageError("Give at least one result file, or a folder of them.")
     [run] = open_each([paths])
+    run = replace(run, is_merged=True) if run.shards else run
     for own in [run, *run.sources]:
         own.metadata.update({str(name): str(fact) for name, fact in settings.metadata.items()})
     return _weighed(run if fail_on is None else replace(run, fail_on=list(settings.fail_on)), settings.weights)

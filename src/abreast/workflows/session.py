@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from abreast.engine import pinning
 from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import OutOfTime
 from abreast.engine.processes import ProcessCrew
@@ -84,7 +85,14 @@ class Session:
                 raise UsageError(f"The project has no extra {extra!r}. {suggest(extra, known)}")
         inside = project and project.relative_to(root)
         return Plan(
-            root, git, home.relative_to(root), inside, settings.build or False, settings.pythonpath, settings.extras
+            root,
+            git,
+            home.relative_to(root),
+            inside,
+            settings.build or False,
+            settings.pythonpath,
+            settings.extras,
+            pinning.variables(settings.cpus, settings.threads),
         )
 
     def crew(self, sides: Sequence[Side], suite: Suite) -> ProcessCrew:

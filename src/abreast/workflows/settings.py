@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-import platformdirs
-
+from abreast.engine.sides.cache import DEFAULT_SIZE, default_folder
 from abreast.engine.sides.project import read_pyproject
 from abreast.engine.suite import BUILTIN
 from abreast.results import statistics
@@ -16,6 +15,8 @@ from abreast.results.row import DEFAULT_THRESHOLD
 from abreast.worker import units
 from abreast.worker.api import amount
 from abreast.worker.errors import UsageError, suggest
+from abreast.worker.units import cores
+from abreast.workflows.values import count, words
 
 
 class Settings(NamedTuple):
@@ -28,6 +29,8 @@ class Settings(NamedTuple):
     max_time: float | None = None
     max_pairs: int = statistics.MAX_PAIRS
     one_at_a_time: bool = False
+    cpus: Sequence[int] = ()
+    threads: int | None = None
     timer: Literal["wall", "events", "graph"] = "wall"
     l2: Literal["warm", "cold"] = "warm"
     set: Mapping[str, Any] = {}
@@ -44,16 +47,14 @@ class Settings(NamedTuple):
     goldens: str | None = None
     golden_size: int = 2 * 10**6
     goldens_size: int = 50 * 10**6
+    store: str | None = None
     cache_dir: str = ""
-    cache_size: int = 20 * 10**9
+    cache_size: int = DEFAULT_SIZE
 
 
 def resolve(home: Path | None, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Settings:
     """Paths in the file are relative to it, and the caller's to the current folder. None means not given."""
-    values: dict[str, Any] = {
-        "cache_dir": os.environ.get("ABREAST_CACHE_DIR") or platformdirs.user_cache_dir("abreast"),
-        **(defaults or {}),
-    }
+    values: dict[str, Any] = {"cache_dir": default_folder(), **(defaults or {})}
     if home:
         file = home / "pyproject.toml"
         try:
@@ -76,8 +77,9 @@ def _checked(given: Mapping[str, Any], folder: Path, joiner: str) -> dict[str, A
         values["path"] = [
             path if path.startswith(BUILTIN) else str((folder / path).resolve()) for path in values["path"]
         ]
-    for name in values.keys() & {"project", "cache_dir", "goldens"}:
-        values[name] = str((folder / os.path.expanduser(values[name])).resolve())
+    for name in values.keys() & {"project", "cache_dir", "goldens", "store"}:
+        if name != "store" or (values[name] and "://" not in values[name]):
+            values[name] = str((folder / os.path.expanduser(values[name])).resolve())
     return values
 
 
@@ -124,11 +126,11 @@ def _pairs(value: Any, name: str) -> int:
 
 
 def _findings(value: Any, name: str) -> list[str]:
-    words = [word.strip() for text in texts(value, name) for word in text.split(",")]
-    for word in words:
+    kinds = [word.strip() for text in texts(value, name) for word in text.split(",")]
+    for word in kinds:
         if word not in (known := (*get_args(Finding), "none")):
             raise UsageError(f"{name} has no {word!r}. {suggest(word, known)}")
-    return [word for word in words if word != "none"]
+    return [word for word in kinds if word != "none"]
 
 
 _FLAG = _of_type(bool, wanted="true or false")
@@ -142,6 +144,8 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "max_time": units.duration,
     "max_pairs": _pairs,
     "one_at_a_time": _FLAG,
+    "cpus": lambda value, name: cores(",".join(words(value, name)), name),
+    "threads": lambda value, name: count(value, name, most=4096),
     "timer": _one_of("wall", "events", "graph"),
     "l2": _one_of("warm", "cold"),
     "set": _TABLE,
@@ -151,6 +155,6 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "weights": lambda value, name: {str(text): amount(weight, name) for text, weight in _TABLE(value, name).items()},
     "build": _of_type(str, bool, wanted="a command, or false"),
     "project": _text,
-    **dict.fromkeys(("cache_dir", "goldens"), _text),
+    **dict.fromkeys(("cache_dir", "goldens", "store"), _text),
     **dict.fromkeys(("cache_size", "golden_size", "goldens_size"), units.size),
 }

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from abreast.engine.sides.cache import Cache, digest
+from abreast.engine.sides.cache import Cache
 from abreast.engine.sides.dependencies import Layers, distributions
 from abreast.engine.sides.git import without_git_locators
 from abreast.engine.sides.installer import install, uv
@@ -20,6 +20,7 @@ from abreast.engine.sides.side import activated
 from abreast.engine.sides.source import Source
 from abreast.engine.sides.workshop import library_folders, open_workshop
 from abreast.engine.supervisor import Supervisor
+from abreast.worker.digests import digest
 from abreast.worker.errors import BuildError
 from abreast.worker.redaction import redact
 

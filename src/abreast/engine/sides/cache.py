@@ -2,22 +2,23 @@
 
 import contextlib
 import fcntl
-import hashlib
 import itertools
-import json
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import platformdirs
+
 from abreast.worker.errors import UsageError
 
+DEFAULT_SIZE = 20 * 10**9
 _DONE = ".size"
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()[:20]
+def default_folder() -> str:
+    return os.environ.get("ABREAST_CACHE_DIR") or platformdirs.user_cache_dir("abreast")
 
 
 class Cache:

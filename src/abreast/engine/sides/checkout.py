@@ -57,7 +57,7 @@ def _borrow_history(git: Git, commit: str, target: Path) -> None:
     """Make the target a repository on the user's objects and tags, for builds that ask git for their version."""
     own = target / ".git"
     if not (own / "HEAD").exists():
-        Git(target).run("init", "--quiet", "--template=", f"--object-format=sha{256 if len(commit) > 40 else 1}")
+        Git(target).create(commit)
     objects = git.path("objects")
     (own / "objects" / "info").mkdir(parents=True, exist_ok=True)
     (own / "objects" / "info" / "alternates").write_bytes(bytes(objects) + b"\n")

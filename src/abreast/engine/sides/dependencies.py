@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from abreast.engine.sides.cache import Cache, digest
+from abreast.engine.sides.cache import Cache
 from abreast.engine.sides.checkout import check_out
 from abreast.engine.sides.git import Git
 from abreast.engine.sides.installer import install
@@ -21,6 +21,7 @@ from abreast.engine.sides.interpreters import Interpreter, installed
 from abreast.engine.sides.requirements import Wanted, applying, parse_requirements
 from abreast.engine.sides.source import working_tree
 from abreast.engine.supervisor import Supervisor
+from abreast.worker.digests import digest
 from abreast.worker.errors import BuildError
 from abreast.worker.redaction import redact
 

@@ -1,6 +1,6 @@
 """Works out one side: which copy of the project it runs, whether that is built, and what it requires."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     build: str | bool
     pythonpath: Sequence[str]
     extras: Sequence[str]
+    pinning: Mapping[str, str | None]  # variables
     benchmarks: Sequence[Path] = ()
     changed: Sequence[str] = ()  # the files that differ between the sides
 

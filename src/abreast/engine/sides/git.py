@@ -1,4 +1,4 @@
-"""Reads a git repository. Nothing here writes to it."""
+"""Runs git. Nothing is written to a user's repository."""
 
 import os
 import subprocess
@@ -37,16 +37,25 @@ class Git(NamedTuple):
             raise UsageError(str(error)) from None
 
     def run(self, *arguments: str | Path, **variables: str) -> str:
+        return os.fsdecode(self.feed(b"", *arguments, **variables))
+
+    def feed(self, given: bytes, *arguments: str | Path, **variables: str) -> bytes:
         if self.bare:
             variables = {"GIT_DIR": str(self.folder), "GIT_WORK_TREE": str(self.folder)} | variables
         environment = without_git_locators(os.environ) | {"GIT_OPTIONAL_LOCKS": "0"} | variables
         try:
-            done = subprocess.run(["git", *arguments], cwd=self.folder, env=environment, capture_output=True)
+            done = subprocess.run(
+                ["git", *arguments], cwd=self.folder, env=environment, input=given, capture_output=True
+            )
         except FileNotFoundError:
             raise UsageError("The git command was not found. Install git.") from None
         if done.returncode:
             raise BuildError(f"git failed in {self.folder}: {os.fsdecode(done.stderr).strip()}")
-        return os.fsdecode(done.stdout)
+        return done.stdout
+
+    def create(self, commit: str) -> None:
+        """A repository of abreast's own, for objects with such names."""
+        self.run("init", "--quiet", "--template=", f"--object-format=sha{256 if len(commit) > 40 else 1}")
 
     def ask(self, *arguments: str | Path) -> str | None:
         """The answer to a question that may have none."""

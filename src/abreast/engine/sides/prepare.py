@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from abreast.engine.sides.builds import Builder
-from abreast.engine.sides.cache import Cache, digest
+from abreast.engine.sides.cache import Cache
 from abreast.engine.sides.checkout import check_out
 from abreast.engine.sides.dependencies import Layers, distributions
 from abreast.engine.sides.draft import Code, Draft, Plan, Request
@@ -22,6 +22,7 @@ from abreast.engine.sides.side import Imports, Side, variables
 from abreast.engine.sides.source import Source, changed_files
 from abreast.engine.suite import Suite
 from abreast.engine.supervisor import Supervisor
+from abreast.worker.digests import digest
 from abreast.worker.errors import UsageError
 
 
@@ -69,7 +70,7 @@ class Preparer:
         layers = Layers(interpreter, self.cache, self._supervisor, here)
         layers.add(Wanted(parse_requirements(also, "--with")), self._announce)
         imports = Imports(here, layers.folders, {}, [], {}, [])
-        found = variables(interpreter, imports, suite, self.cache.folder, self._bytecode)
+        found = self._variables(interpreter, imports, suite)
         return Side(interpreter.path, here, here, found, {"label": "this machine", **_environment(interpreter, layers)})
 
     def published(self, interpreter: Interpreter, name: str, options: Sequence[str]) -> list[Version]:
@@ -97,8 +98,12 @@ class Preparer:
         }
         here = Path.cwd().resolve()
         cwd = suite_tree / (here.relative_to(root) if here.is_relative_to(root) else home)
-        found = variables(request.interpreter, imports, suite, self.cache.folder, self._bytecode)
+        found = self._variables(request.interpreter, imports, suite)
         return Side(request.interpreter.path, cwd if cwd.is_dir() else suite_tree, draft.tree / home, found, facts)
+
+    def _variables(self, interpreter: Interpreter, imports: Imports, suite: Suite) -> dict[str, str]:
+        found = {**variables(interpreter, imports, suite, self.cache.folder, self._bytecode), **self._plan.pinning}
+        return {name: value for name, value in found.items() if value is not None}
 
     def _forget_bytecode(self, began: int) -> None:
         """Python dates bytecode in whole seconds, so after a run this short an edit could go unnoticed."""

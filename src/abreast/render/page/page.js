@@ -1,5 +1,5 @@
 "use strict";
-// Draws the charts of render/charts.py and render/samples.py, and makes the tables sort and filter.
+// Draws the charts of render/charts.py, samples.py and trends.py, and makes the tables sort and filter.
 
 const CONFIG = {
   responsive: true,
@@ -188,6 +188,30 @@ function drawSamples(article, section) {
   }
 }
 
+function drawTrend(article, { trends }) {
+  if (!trends) return;
+  const { x, y, levels, axis: title } = trends.each[article.querySelector(".trends select").selectedIndex];
+  const runs = {
+    mode: "markers",
+    x,
+    y,
+    marker: { color: seriesColour(0), size: x.length > 200 ? 4 : 7, opacity: 0.7 },
+    hoverinfo: "text",
+    hovertext: x.map((place, n) => `${inert(trends.moments[place].join(", "))}<br>${y[n]}`),
+  };
+  const lines = {
+    mode: "lines",
+    x: levels.flatMap(([start, end]) => [start, end]),
+    y: levels.flatMap(([, , level]) => [level, level]),
+    line: { color: seriesColour(1), width: 2 },
+    hoverinfo: "skip",
+  };
+  const span = x.at(-1) - x[0];
+  const tickvals = [...new Set(Array.from({ length: 7 }, (_, n) => x[0] + Math.round((n * span) / 6)))];
+  const ticktext = tickvals.map((place) => trends.moments[place].map(inert).join("<br>"));
+  draw(article.querySelector(".trend"), [runs, lines], { height: 380, xaxis: axis("", false, { tickvals, ticktext }), yaxis: axis(title, false) });
+}
+
 function sortBy(heading) {
   const body = heading.closest("table").tBodies[0];
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
@@ -223,11 +247,13 @@ function drawAll() {
       (chart.kind === "lines" ? drawLines : drawRows)(element, chart);
     });
     drawSamples(article, sections[place]);
+    drawTrend(article, sections[place]);
   });
 }
 
 articles.forEach((article, place) => {
   article.querySelector(".samples select")?.addEventListener("change", () => drawSamples(article, sections[place]));
+  article.querySelector(".trends select")?.addEventListener("change", () => drawTrend(article, sections[place]));
   const results = article.querySelector(".results");
   results.querySelector("input").addEventListener("input", (event) => filter(results, event.target.value));
   for (const heading of results.querySelectorAll("thead th")) {

@@ -15,6 +15,7 @@ import msgspec
 from abreast.results.combination import combine
 from abreast.results.readers import asv, google_benchmark, hyperfine, pyperf, pytest_benchmark, serving, torchbench
 from abreast.results.readers.common import Reader
+from abreast.results.row import Samples
 from abreast.results.run import FORMAT, VERSION, Run
 from abreast.worker.errors import UsageError
 
@@ -30,6 +31,10 @@ class NotAResult(UsageError):
 class _Heading(msgspec.Struct):
     format: object = None
     version: object = None
+
+
+class _Lean(Run, frozen=True, kw_only=True, rename={"samples": "no samples"}):
+    samples: list[Samples] = msgspec.field(default_factory=list)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -64,7 +69,7 @@ def _open_group(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
         before = len(runs)
         for file in (files := files_in(path)):
             try:
-                runs[Path(os.path.abspath(file))] = _read(file)
+                runs[Path(os.path.abspath(file))] = parse(file, _load(file))
             except NotAResult:
                 if file is path:
                     raise
@@ -97,12 +102,13 @@ def _text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _read(path: Path) -> list[Run]:
-    text = _load(path)
+def parse(path: Path, data: bytes, samples: bool = True) -> list[Run]:
+    """The runs in a file's content. Leaving out their `samples` saves most of the time."""
     try:
+        text = data.decode(json.detect_encoding(data))
         with contextlib.suppress(msgspec.DecodeError):  # others write NaN, or one object after another
             if (heading := msgspec.json.decode(text, type=_Heading)).format == FORMAT:
-                return [_own(path, text, heading)]
+                return [_own(path, text, heading, Run if samples else _Lean)]
         return [_foreign(path, document) for document in _documents(text)]
     except json.JSONDecodeError as error:
         if not text.lstrip().startswith(("{", "[")):
@@ -112,23 +118,27 @@ def _read(path: Path) -> list[Run]:
         else:
             cause = f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
         raise UsageError(f"{path} {cause}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Result files are JSON, saved as UTF-8.") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be a result file.") from None
 
 
-def _load(path: Path) -> str:
+def too_large(path: Path) -> UsageError:
+    return UsageError(f"{path} is larger than the limit for a result file, {MAX_BYTES >> 30} GiB.")
+
+
+def _load(path: Path) -> bytes:
     try:
         data = b""
         if (size := path.stat().st_size) <= MAX_BYTES:
             with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
         if max(size, len(data)) > MAX_BYTES:
-            raise UsageError(f"{path} is larger than the limit for a result file, {MAX_BYTES >> 30} GiB.")
-        return data.decode(json.detect_encoding(data))
+            raise too_large(path)
+        return data
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Result files are JSON, saved as UTF-8.") from None
 
 
 def _documents(text: str) -> Iterator[Any]:
@@ -145,13 +155,13 @@ def _after_space(text: str, place: int) -> int:
     return place
 
 
-def _own(path: Path, text: str, heading: _Heading) -> Run:
+def _own(path: Path, text: str, heading: _Heading, kind: type[Run]) -> Run:
     if heading.version != VERSION:
         raise UsageError(
             f"{path} has format version {heading.version!r}, and this abreast reads {VERSION}. Upgrade abreast."
         )
     try:
-        run = msgspec.json.decode(text, type=Run)
+        run = msgspec.json.decode(text, type=kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"{path} is not a whole abreast run: {error}.") from None
     columns = ("seconds", "calls", "process", "round", "use")

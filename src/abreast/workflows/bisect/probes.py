@@ -16,11 +16,11 @@ from abreast.engine.contest import Contest
 from abreast.engine.crew import OutOfTime
 from abreast.engine.engine import Budget, Engine
 from abreast.engine.pace import Pace
-from abreast.engine.sides.cache import digest
 from abreast.engine.sides.prepare import Preparer
 from abreast.results import store
 from abreast.results.facts import short
 from abreast.results.row import Row
+from abreast.worker.digests import digest
 from abreast.worker.errors import BuildError, UsageError
 from abreast.workflows.ab import pair_contests
 from abreast.workflows.bisect.lines import Line
@@ -106,7 +106,7 @@ class Probes:
             contest.one_at_a_time = crew.one_at_a_time and len(contest.running) > 1
             contest.pace = copy.deepcopy(self._paces.get(contest.id, contest.pace))
         start = self._start_seconds if case else 0.0
-        budget = Budget(care.is_smoke, session.settings.max_pairs, glance=care.glance, start_seconds=start)
+        budget = Budget(care.is_smoke, session.settings.max_pairs, pairs=care.glance, start_seconds=start)
         Engine(contests, crew, budget, session.supervisor.scratch).measure(lambda _: None)
         self._paces = {own.id: own.pace for own in contests if own.has_looked and len(own.running) > 1} | self._paces
         return contests

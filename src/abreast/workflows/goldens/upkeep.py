@@ -10,6 +10,7 @@ from typing import Any
 
 from abreast.engine.crew import Failed
 from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
+from abreast.results.findings import failures
 from abreast.results.goldens.manifest import Manifest, Owner
 from abreast.results.row import new_row
 from abreast.results.run import Run

@@ -4,20 +4,21 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from abreast.engine.crew import OutOfTime, Progress
-from abreast.engine.sides.cache import digest
 from abreast.results import store
 from abreast.results.row import NO_VARIANT
 from abreast.results.run import Interrupted, Run
 from abreast.serving.discovery import Unreachable
 from abreast.serving.endpoint import Endpoint, endpoint
+from abreast.worker.digests import digest
 from abreast.worker.errors import UsageError
 from abreast.worker.redaction import credentials
 from abreast.worker.suites.case import distinct
+from abreast.workflows import hosts
 from abreast.workflows.journal import DEFAULT_TIMEOUT, Journal, Observer
 from abreast.workflows.load import launch as launching
 from abreast.workflows.load.plan import OPTIONS, Plan, plan
@@ -25,6 +26,9 @@ from abreast.workflows.load.server import Server
 from abreast.workflows.load.sweep import Sweep
 from abreast.workflows.place import locate
 from abreast.workflows.settings import resolve, texts
+
+if TYPE_CHECKING:
+    from abreast.engine.cluster.client import Cluster
 
 _WAIT, _LAUNCH_WAIT = 60.0, 1800.0
 _CONNECTION = ("endpoint", "headers", "api_key_env", "ca_file", "insecure")
@@ -35,6 +39,7 @@ def load(
     *,
     launch: Mapping[str, str] | str | Sequence[str] | None = None,
     resume: bool = False,
+    cluster: str | None = None,
     progress: Observer | None = None,
     **options: Any,
 ) -> Run:
@@ -44,10 +49,22 @@ def load(
     command's, such as `input_len`, `output_len`, `concurrency`, `rate`, `requests` and `slo`.
     """
     given = {name: value for name, value in options.items() if value is not None}
+    with contextlib.nullcontext() if cluster is None else hosts.connected(cluster) as generators:
+        return _load(url, launch, resume, generators, progress, given)
+
+
+def _load(
+    url: str | Sequence[str] | None,
+    launch: Mapping[str, str] | str | Sequence[str] | None,
+    resume: bool,
+    cluster: "Cluster | None",
+    progress: Observer | None,
+    given: dict[str, Any],
+) -> Run:
     wanted = plan({name: given.pop(name) for name in OPTIONS if name in given})
     link = {name: given.pop(name, None) for name in _CONNECTION}
     home = locate([], prefer_git=False).home
-    journal = Journal("load", resolve(None, given), home, progress)
+    journal = Journal("load", resolve(None, given, {"store": resolve(home, {}).store}), home, progress)
     urls, commands = texts(url or [], "url"), _commands(launch)
     if len(urls) > 1 and (commands or wanted.until_stable):
         raise UsageError("--launch and --until-stable take one server at a time. Give one address.")
@@ -60,7 +77,7 @@ def load(
             address, link["endpoint"], headers, link["api_key_env"], link["ca_file"], bool(link["insecure"])
         )
         target = target.hiding(word for command in commands.values() for word in credentials(command))
-        return Server(name or target.label, target, wanted, journal.settings.timeout or DEFAULT_TIMEOUT)
+        return Server(name or target.label, target, wanted, journal.settings.timeout or DEFAULT_TIMEOUT, cluster)
 
     servers = [server(None if len(urls) > 1 else NO_VARIANT, address) for address in urls]
     for one, name in zip(servers, distinct(one.name for one in servers), strict=True):
@@ -83,10 +100,10 @@ def load(
                 sweep, journal, started, command, started.target, _LAUNCH_WAIT if wanted.wait is None else wanted.wait
             )
     except OutOfTime:
-        return sweep.save("out of time")
+        return journal.publish(sweep.save("out of time"))
     except KeyboardInterrupt:
         raise Interrupted(sweep.save("interrupted")) from None
-    return sweep.save("complete")
+    return journal.publish(sweep.save("complete"))
 
 
 def _contents(wanted: Plan) -> str | None:

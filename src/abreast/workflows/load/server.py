@@ -5,28 +5,36 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from abreast.engine import machine
 from abreast.serving import connection, discovery, fleet
 from abreast.serving.driver import Order, Tick, Watcher
 from abreast.serving.endpoint import DIALECTS, KEY_VARIABLE, Dialect, Endpoint, Writer
 from abreast.serving.prompts import Prompts
 from abreast.serving.tally import Tally
 from abreast.serving.words import Vocabulary, load_tokenizer
-from abreast.worker.errors import UsageError
+from abreast.worker import system
+from abreast.worker.errors import AbreastError, UsageError
+from abreast.workflows.load import generators
 from abreast.workflows.load.plan import Load, Plan
 from abreast.workflows.load.workload import Workload
 
+if TYPE_CHECKING:
+    from abreast.engine.cluster.client import Cluster
+
 SATURATED = 0.9
 _STREAMS = 512  # for each process, to begin with
+_MOST_LOSSES = 4
 _REFUSALS = {"HTTP 400", "HTTP 422"}
 _BUSY = {"HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504"}
 _PAUSES = (0, 0.25, 0.5, 1)  # seconds before each try at a busy server
 
 
 class Server:
-    def __init__(self, name: str, target: Endpoint, plan: Plan, timeout: float) -> None:
+    def __init__(self, name: str, target: Endpoint, plan: Plan, timeout: float, cluster: "Cluster | None") -> None:
+        if cluster:
+            generators.check(cluster, target)
+        self._cluster = cluster
         self.name, self.target, self._plan, self._timeout = name, target, plan, timeout
         self.facts: dict[str, Any] = {"label": name, "url": target.label, "endpoint": target.path.partition("?")[0]}
         self.notes: list[str] = []
@@ -158,38 +166,55 @@ class Server:
     def _window(
         self, dialect: Dialect, workload: Workload, load: Load, count: int | None, number: int, watch: Watcher
     ) -> Tally:
-        """It starts over with more processes if one cannot keep up and there are cores to spare."""
-        plan = self._plan
         count = len(workload.trace.seconds) if workload.trace else count
         streams = load.concurrency or math.ceil((load.rate or 0) * self._latency)
-        streams = max(1, min(streams, count or streams))
-        most = plan.processes or max(1, machine.facts()["cores"] - self.target.is_local)
-        most = min(most, load.concurrency or most, count or most)
-        self.processes = most if plan.processes else min(most, math.ceil(streams / _STREAMS))
-        if (room := fleet.most_connections()) < (load.concurrency or 0) / self.processes:
+        streams, room = max(1, min(streams, count or streams)), fleet.most_connections()
+
+        def order() -> Order:
+            """With prompts that the server has not seen."""
+            return self._order(dialect, workload.prompts(count, number), load.concurrency, count)._replace(
+                arrivals=workload.arrivals(load, number),
+                duration=self._plan.duration,
+                connections=streams if not load.rate else min(streams, math.ceil(load.rate * self._latency), room),
+                acknowledges_late=self._needs_no_acks and streams >= 64,
+                nap=min(1e-3, self._gap / 8, self._latency / 200),
+            )
+
+        most = min(filter(None, [self._plan.processes, load.concurrency, count, 10**6]))
+        if self._cluster:
+            return self._from_cluster(self._cluster, order, workload, most, watch)
+        most = most if self._plan.processes else min(most, max(1, system.cores() - self.target.is_local))
+        self.processes = most if self._plan.processes else min(most, math.ceil(streams / _STREAMS))
+        if room < (load.concurrency or 0) / self.processes:
             self.processes = most
             if room * most < (load.concurrency or 0):
                 raise UsageError(
                     f"A concurrency of {load.concurrency:,} is past the limit on open files. Raise `ulimit -n`."
                 )
-        while True:
-            order = self._order(dialect, workload.prompts(count, number), load.concurrency, count)
-            order = order._replace(
-                arrivals=workload.arrivals(load, number),
-                duration=plan.duration,
-                connections=streams if not load.rate else min(streams, math.ceil(load.rate * self._latency), room),
-                acknowledges_late=self._needs_no_acks and streams >= 64,
-                nap=min(1e-3, self._gap / 8, self._latency / 200),
-            )
+        while True:  # it starts over with more processes if they cannot keep up and there are cores to spare
             strain = _Strain(watch, self.processes < most)
-            tally = fleet.carry_out(order, self.processes, strain)
-            if workload.use(tally.drawn):
-                self.notes.append(
-                    "The file's unused prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
-                )
+            tally = fleet.carry_out(order(), self.processes, strain)
+            self._use(workload, tally.drawn)
             if not strain.is_too_much:
                 return tally
             self.processes = min(most, 2 * self.processes)
+
+    def _from_cluster(
+        self, cluster: "Cluster", order: Callable[[], Order], workload: Workload, most: int, watch: Watcher
+    ) -> Tally:
+        for _ in range(_MOST_LOSSES):
+            tally, self.processes = generators.carry_out(cluster, made := order(), most, watch)
+            self._use(workload, tally.drawn if tally else made.requests or 10**6)
+            if tally:
+                return tally
+            self.notes.append("A worker of the cluster was lost, so a point was measured again.")
+        raise AbreastError(f"The cluster lost a worker in each of {_MOST_LOSSES} tries at one point.")
+
+    def _use(self, workload: Workload, prompts: int) -> None:
+        if workload.use(prompts):
+            self.notes.append(
+                "The file's unused prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
+            )
 
 
 def _stopped_share(tally: Tally) -> float:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from abreast.engine.sides.cache import digest
 from abreast.engine.suite import Suite
 from abreast.results.run import Run
 from abreast.results.store import check_folder
+from abreast.worker.digests import digest
 from abreast.worker.errors import UsageError
 from abreast.worker.models.spec import QUIET
 from abreast.worker.protocol import SuiteFile, send
@@ -44,6 +44,7 @@ def model(
         save_artifacts = save_artifacts or theirs
         options = settings | {key: value for key, value in options.items() if value is not None}
     else:
+        options["threads"] = own.get("threads")
         matrices = [matrix(own | {"model": os.fspath(model)}, Path.cwd())]
     if save_artifacts:
         check_folder(Path(save_artifacts))
@@ -84,4 +85,4 @@ def _measure(
         with listed.open("wb") as file:
             send(file, [(lane.case, entry) for lane, entry in preparation.entries.items()])
         suite.files.append(SuiteFile("model", FILE, str(listed)))
-        return session.measure(preparation.contests, session.crew([side], suite))
+        return session.recorder.publish(session.measure(preparation.contests, session.crew([side], suite)))

@@ -60,6 +60,7 @@ class Preparation:
                 self._rows.append((lane, Entry(problem, variant), answer, matrix, survey))
 
     def _wish(self, matrix: Matrix) -> Wish:
+        settings = self._session.settings
         scratch = self._session.supervisor.scratch / f"model-{len(self.contests)}"
         scratch.mkdir(exist_ok=True)
         is_file = isinstance(matrix.inputs, Path)
@@ -75,7 +76,7 @@ class Preparation:
             batch_sizes=tuple(matrix.batch_size),
             seq_len=matrix.seq_len,
             device=matrix.device,
-            threads=matrix.threads or _default_threads(),
+            threads=matrix.threads or settings.threads or len(settings.cpus) or _default_threads(),
             scratch=str(scratch),
             cache=str(self._cache(matrix)),
         )

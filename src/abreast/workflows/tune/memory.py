@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from abreast.results import store
 from abreast.worker import winners
+from abreast.worker.digests import digest
 from abreast.worker.errors import AbreastError
 from abreast.worker.protocol import CaseInfo
 from abreast.worker.space import Config
@@ -22,10 +23,6 @@ class Memory:
         self._home, self._metric = home, metric
         stored = filter(None, map(winners.read, sorted((home / winners.FOLDER).glob("*.json"))))
         self._known = {o["id"]: o for o in stored if (o["stamp"]["device"], o["metric"]) == (winners.device(), metric)}
-
-    def holder(self, case: CaseInfo) -> Config | None:
-        """The case's last winner."""
-        return self._known.get(case.id, {}).get("knobs")
 
     def note(self, case: CaseInfo, ranked: list[Config]) -> None:
         self._known[case.id] = {
@@ -41,15 +38,17 @@ class Memory:
 
     def keep(self, case: CaseInfo, knobs: Config, stamp: dict[str, Any]) -> None:
         winner: dict[str, Any] = self._known[case.id] | {"knobs": knobs, "stamp": stamp}
-        name = f"{winners.prefix(winner['benchmark'], case.params, self._metric)}-{winners.digest(case.file)[:8]}.json"
+        name = f"{winners.prefix(winner['benchmark'], case.params, self._metric, stamp['device'])}"
+        name += f"-{digest(case.file)[:8]}.json"
         store.write_atomically(store.folder(self._home, winners.FOLDER.name) / name, json.dumps(winner).encode())
 
-    def starts(self, case: CaseInfo) -> list[Config]:
-        """The best of the nearest cases of the same benchmark, even from before its source changed."""
+    def starts(self, case: CaseInfo, with_neighbours: bool) -> list[Config]:
+        """Its last winner, and the best of the nearest cases of its benchmark, even from before the source changed."""
         same = (case.file, case.name.partition("[")[0])
         others = [own for own in self._known.values() if (own["file"], own["benchmark"]) == same]
         others.sort(key=lambda own: _distance(list(own["params"].values()), list(case.params.values())))
-        return [config for own in others[:_NEIGHBOURS] for config in own["good"]]
+        near = [config for own in others[:_NEIGHBOURS] for config in own["good"] if with_neighbours]
+        return list(filter(None, [self._known.get(case.id, {}).get("knobs"), *near]))
 
 
 def _hashes(files: Iterable[Path]) -> dict[Path, int]:
@@ -61,7 +60,7 @@ class Sources:
         """`digest` also covers the Python files beside a case's own, which some configurations alone may import."""
         self._own = _hashes(home / file for file in files)
         beside = {own for folder in {file.parent for file in self._own} for own in folder.glob("*.py")}
-        self.digest = winners.digest(list(_hashes(beside).values()))
+        self.digest = digest(list(_hashes(beside).values()))
 
     def vouch(self, result: T) -> T:
         """Each trial imports afresh, so an edit would mix two versions' figures."""

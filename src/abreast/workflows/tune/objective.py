@@ -13,7 +13,7 @@ from abreast.results.row import Direction, new_metric, new_row
 from abreast.results.run import Ending, Interrupted, Run
 from abreast.tuning.log import Log
 from abreast.tuning.search import Search
-from abreast.worker import winners
+from abreast.worker.digests import digest
 from abreast.worker.errors import Skip, UsageError, describe, suggest
 from abreast.worker.redaction import redact
 from abreast.worker.space import Config, Space
@@ -50,10 +50,7 @@ def tune_objective(
         return (_trial(objective, config, space.values(config), plan.metric) for config in configs)
 
     search = Search(
-        space,
-        evaluate,
-        better,
-        Log(log, winners.digest([name, _source(objective), plan.metric]), plan.fresh) if log else None,
+        space, evaluate, better, Log(log, digest([name, _source(objective), plan.metric]), plan.fresh) if log else None
     )
     search.most, search.deadline = plan.trials, time.monotonic() + (settings.max_time or math.inf)
     total = int(plan.trials) if plan.trials < math.inf else 0

@@ -39,6 +39,7 @@ def tune(
     fresh: bool = False,
     log: str | os.PathLike[str] | None = None,
     python: str | os.PathLike[str] | None = None,
+    cluster: str | None = None,
     progress: Observer | None = None,
     **settings: Any,
 ) -> Run:
@@ -68,6 +69,8 @@ def tune(
         if not hasattr(target, "__abreast__"):
             space, constraint = space or module.get("space"), constraint or module.get("constraint")
     if callable(target) and not hasattr(target, "__abreast__"):
+        if cluster is not None:
+            raise UsageError("An objective runs in this process, not on a cluster. Make it a benchmark.")
         return tune_objective(target, space, constraint, plan, maximize, Path(log) if log else None, progress, settings)
     if space or constraint or maximize or log:
         raise UsageError("space, constraint, maximize and log are for a plain objective. A benchmark has its own.")
@@ -76,7 +79,7 @@ def tune(
         function, target = target.__name__, inspect.getsourcefile(inspect.unwrap(target)) or ""
         if not os.path.isfile(target):
             raise UsageError(f"Workers cannot import {function}, since it is not in a file. Move it into one.")
-    return Tuner(plan, settings | {"path": target}, progress).tune(python, function)
+    return Tuner(plan, settings | {"path": target}, progress).tune(python, function, cluster)
 
 
 def _named(text: str) -> tuple[dict[str, Any], Any]:

@@ -1,0 +1,10 @@
+import sys
+
+from abreast.cli.action import base, comment, measure
+from abreast.worker.errors import AbreastError
+
+try:
+    {"fetch": base.fetch, "measure": measure.measure, "comment": comment.comment}[sys.argv[1]]()
+except AbreastError as error:
+    print(f"::error::{' '.join(str(error).split())}")
+    sys.exit(error.exit_status)
