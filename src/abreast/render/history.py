@@ -42,13 +42,13 @@ def report(run: Run) -> Report:
         " to ".join(dict.fromkeys(days[:1] + days[-1:])),
     ]
     return laid_out(run, "History", [], [])._replace(
-        title=f"History of {run.label}" if run.label else "History",
+        title=run.label or "Saved runs",
         environment=", ".join(filter(None, [*about, f"on {sentences.named(machines, 'machine', 1)}"])),
         machine="",
         closing=_closing(run),
         tables=brief,
         whole=whole,
-        notes=run.notes + ["-k selects cases, and -o history.html shows them all."] * is_cut,
+        notes=run.notes + ["-k selects cases. A page or a workbook lists them all."] * is_cut,
     )
 
 

@@ -105,8 +105,8 @@ class Change(TypedDict):
     verdict: Literal["worse", "better"]
     commit: str | None  # the likeliest to be the first that was measured after it
     started: str
-    good: str | None  # surely before it
-    bad: str | None  # surely after it
+    good: str | None  # very likely before it
+    bad: str | None  # and after it
     differences: list[Difference]  # of versions
 
 

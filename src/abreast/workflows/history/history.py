@@ -81,7 +81,9 @@ def history(
         for file, own, _ in entries
     ]
     found = {"rows": trends.rows, "trends": trends.trends, "changes": trends.changes, "timeline": timeline}
-    return journal.save("complete", label=archive.label if settings.store else "", side_by_side=False, **found)
+    return journal.save(
+        "complete", label=archive.label if settings.store else "", side_by_side=False, machine={}, **found
+    )
 
 
 def _add(archive: Archive, files: Sequence[str], metadata: dict[str, str]) -> None:

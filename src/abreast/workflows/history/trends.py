@@ -21,7 +21,7 @@ from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.row import SIGNS, Row, new_metric, new_row
 from abreast.worker.errors import UsageError
 
-_LEVEL_RUNS = 9
+_LEVEL_RUNS = 30
 
 
 class Trends:
@@ -65,7 +65,7 @@ class Trends:
         places = [step.place for step in found]
         row = new_row(key.id, {}, case=_case(key), variant=key.machine, threshold=self._threshold)
         row = self._rows.setdefault((key.machine, key.id), row)
-        count = min(_LEVEL_RUNS, max(1, len(values) // 3))
+        count = min(_LEVEL_RUNS, max(1, math.isqrt(len(values))))
         first = float(np.median(values[: min([count, *places])]))
         last = float(np.median(values[max([len(values) - count, *places]) :]))
         metric = row["metrics"][key.metric] = new_metric(key.unit, key.better, value=last, runs=len(values))
