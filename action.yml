@@ -11,7 +11,7 @@ inputs:
     default: ""
   fail-on:
     description: The findings that fail the job. A pull request cannot change this in pyproject.toml.
-    default: regression,outputs
+    default: regression,outputs,loosened
   working-directory:
     description: The project's folder.
     default: .
@@ -50,7 +50,7 @@ runs:
       run: |
         if [ ! -x "$RUNNER_TEMP/abreast/bin/abreast" ]; then
           "$PYTHON" -I -m venv "$RUNNER_TEMP/abreast"
-          "$RUNNER_TEMP/abreast/bin/python" -I -m pip install --quiet "$GITHUB_ACTION_PATH"
+          "$RUNNER_TEMP/abreast/bin/python" -I -m pip install --quiet "${GITHUB_ACTION_PATH}[s3]"
         fi
         echo "folder=$(mktemp -d "$RUNNER_TEMP/results.XXXXXX")" >> "$GITHUB_OUTPUT"
 

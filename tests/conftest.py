@@ -1,9 +1,14 @@
+import contextlib
 import os
+import subprocess
+import sys
+import time
 
 import pytest
 from helpers import Repo
 from hypothesis import HealthCheck, settings
 
+from abreast.engine.cluster.client import Cluster
 from abreast.worker.models.spec import QUIET
 
 os.environ.update(QUIET)
@@ -36,3 +41,31 @@ def repo(tmp_path, monkeypatch):
     made = Repo(tmp_path / "my projéct")
     monkeypatch.chdir(made.path)
     return made
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    """The address of a Dask scheduler with two workers."""
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    file = tmp_path / "scheduler.json"
+    dask = [sys.executable, "-m", "dask"]
+    commands = [[*dask, "scheduler", "--port=0", "--dashboard-address=127.0.0.1:0"]]
+    commands += [[*dask, "worker", "--nthreads=2", "--dashboard-address=127.0.0.1:0"]] * 2
+    common = ["--host=127.0.0.1", "--no-dashboard", f"--scheduler-file={file}"]
+    started = [
+        subprocess.Popen([*own, *common], cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True)
+        for own in commands
+    ]
+    try:
+        while not (file.exists() and file.read_text().endswith("}")):
+            time.sleep(0.05)
+        with contextlib.closing(Cluster(str(file))) as connected:
+            while len(connected.workers()) < 2:
+                time.sleep(0.05)
+        yield connected.address
+    finally:
+        for process in started:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)
+            process.wait()

@@ -135,11 +135,11 @@ def test_a_finding_fails_the_job_and_one_comment_follows_the_pull_request(github
     first = github.push({"lib.py": "COST = 2", "pyproject.toml": "[tool.abreast]\nfail-on = []"})
     assert github.job(first, arguments=f"--metadata 'branch={BRANCH}'") == 1
     assert f"{github.base[:7]} → working tree" in github.summary and "1 regression" in github.summary
-    assert "1 regression" in github.comments[120]["body"]
+    assert "head lacks" not in github.summary and "1 regression" in github.comments[120]["body"]
     assert "1 regression" in (github.folder / "artifacts/abreast/report.html").read_text()
 
     github.comments[0]["body"] = copied = github.comments[120]["body"]
-    assert github.job(github.push({"lib.py": "COST = 1"}), branch=BRANCH) == 0
+    assert github.job(github.push({"lib.py": "COST = 1", "pyproject.toml": None}), branch=BRANCH) == 0
     assert github.fork_point[:7] in github.summary
     assert [len(github.comments), github.comments[0]["body"]] == [121, copied]
     assert "No regressions." in github.comments[120]["body"]
@@ -160,12 +160,18 @@ def test_a_fork_gets_its_summary_and_a_second_workflow_comments(github):
     assert "1 regression" in github.comments[0]["body"]
 
 
+@pytest.mark.parametrize("base", ["origin/main...", "main~1", "HEAD^"])
+def test_a_base_that_is_named(github, base):
+    assert github.job(github.push({"lib.py": "COST = 2"}), branch=BRANCH, base=base, arguments="--smoke") == 0
+    assert github.fork_point[:7] in github.summary
+
+
 def test_shards_of_a_push_are_merged_and_a_missing_one_fails(github):
     github.push({"lib.py": "COST = 1.0"})
     event = {"before": github.base}
     assert github.job(event, "push", arguments="--shard 1/2") == 0
     assert github.job(event, "push", merge="abreast") == 3
-    assert "Of 2 shards, it lacks 2." in github.summary
+    assert "It lacks shard 2 of 2." in github.summary
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")

@@ -1,11 +1,12 @@
 """Bisection, on synthetic readings and on real repositories; and `--explain`."""
 
 import json
+import os
 import random
 from pathlib import Path
 
 import pytest
-from helpers import COST_BENCHMARK, cli, make_wheel, only, write
+from helpers import COST_BENCHMARK, cli, make_wheel, only, pyproject, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -55,6 +56,17 @@ def test_wrong_readings_are_survived_at_little_cost():
         assert all(old < at <= new for old, new in found)
         hits, asked = hits + (found == [(at - 1, at)]), asked + len(own)
     assert hits >= 194 and asked / 200 < 18
+
+
+@given(st.lists(st.integers(1, 128), min_size=3, max_size=3, unique=True))
+def test_a_change_that_was_undone_is_not_named(places):
+    at, *rest = places
+
+    def compare(old, new, whole):
+        before, after = (0.1 * (int(n) >= at) + (min(rest) <= int(n) < max(rest)) for n in (old, new))
+        return Reading(after - before > 0.02, after - before)
+
+    assert named(compare) == [(at - 1, at)]
 
 
 def test_a_gradual_change_names_no_commit():
@@ -128,6 +140,14 @@ def test_published_versions(tmp_path):
         abreast.bisect("1.0", "1.3", package=package)
 
 
+def test_a_change_of_the_same_size_within_a_second_is_not_run_from_old_bytecode(repo):
+    repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK})
+    for cost in (1, 2):
+        repo.write({"lib.py": f"COST = {cost}"})
+        os.utime("lib.py", (4e9 + cost / 10,) * 2)
+        assert abreast.run().rows[0]["metrics"]["time"]["mean"] == pytest.approx(cost)
+
+
 def test_ab_says_how_to_find_the_commit(repo):
     commits = history(repo, ["COST = 1", "COST = 2", "COST = 2"])
     command = " ".join(repr(abreast.ab(base=commits[0])).split()).partition("Find the commit: abreast ")[2]
@@ -176,9 +196,8 @@ def work(): model(x)
     ids=["python", "torch"],
 )
 def test_explain_ranks_the_planted_function_first(repo, library, first):
-    repo.change(
-        COST_BENCHMARK.replace("lambda: abreast.Timed(lib.COST)", "lib.work"), library.format(1), library.format(12)
-    )
+    repo.write({"pyproject.toml": pyproject()} if library is PYTHON else {})
+    repo.change(COST_BENCHMARK.replace("abreast.Timed(lib.COST)", "lib.work()"), library.format(1), library.format(12))
     run = abreast.ab(base="HEAD", explain=True, threshold="30%")
     assert {own["kind"]: own["name"] for own in reversed(only(run)["explanation"])} == first
     for name in ("run.md", "run.html"):

@@ -3,10 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -15,7 +11,6 @@ import servers
 from helpers import Repo, cli, rows
 
 import abreast
-from abreast.engine.cluster.client import Cluster
 
 SUITE = """
     import abreast, lib, os, psutil, time
@@ -51,33 +46,6 @@ KERNEL = """
 """
 
 
-@pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        monkeypatch.delenv(name, raising=False)
-    file = tmp_path / "scheduler.json"
-    dask = [sys.executable, "-m", "dask"]
-    commands = [[*dask, "scheduler", "--port=0", "--dashboard-address=127.0.0.1:0"]]
-    commands += [[*dask, "worker", "--nthreads=2", "--dashboard-address=127.0.0.1:0"]] * 2
-    common = ["--host=127.0.0.1", "--no-dashboard", f"--scheduler-file={file}"]
-    started = [
-        subprocess.Popen([*own, *common], cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True)
-        for own in commands
-    ]
-    try:
-        while not (file.exists() and file.read_text().endswith("}")):
-            time.sleep(0.05)
-        with contextlib.closing(Cluster(str(file))) as connected:
-            while len(connected.workers()) < 2:
-                time.sleep(0.05)
-        yield connected.address
-    finally:
-        for process in started:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, 9)
-            process.wait()
-
-
 def library(cost, tmp_path):
     return LIBRARY.format(cost=cost, log=str(tmp_path / "agents"))
 
@@ -108,7 +76,7 @@ def test_shards_hold_each_case_once_and_merge_in_the_suites_order(repo, tmp_path
     whole = abreast.report("../shards")
     assert list(rows(whole)) == ["cost[n=1]", "cost[n=2]", "cost[n=10]"] and "3 regressions" in repr(whole)
     done = cli("report", "../shards/2.json", "--fail-on=outputs")
-    assert done.returncode == 3 and "Of 2 shards, it lacks 1." in done.stdout
+    assert done.returncode == 3 and "It lacks shard 1 of 2." in done.stdout
     empty = abreast.run(shard="9/9")
     assert (empty.rows, empty.exit_status, "This shard has no case." in repr(empty)) == ([], 0, True)
     with pytest.raises(abreast.UsageError, match="counting from 1"):

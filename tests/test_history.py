@@ -37,13 +37,17 @@ def test_a_step_is_found_where_it_is(count, share, ratio, seed):
 
 
 @pytest.mark.parametrize("count", [6, 12, 60, 400, 3000])
-@pytest.mark.parametrize("kind", [{}, {"noise": 0.05}, {"outliers": 0.03}, {"noise": 0.015, "memory": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "kind", [{}, {"noise": 0.05}, {"outliers": 0.03}, {"outliers": 0.2}, {"noise": 0.015, "memory": 0.5}], ids=str
+)
 def test_noise_alone_seldom_gives_one(count, kind):
     assert sum(bool(steps.find(series(count, seed, **kind), 0.02, 0.01)) for seed in range(100)) <= 3
 
 
 def test_a_creep_is_no_step_and_a_recent_or_undone_one_is():
     assert not steps.find(series(3000, 0) * np.linspace(1, 1.3, 3000), 0.02, 0.01)
+    assert not steps.find(series(100, 0, 0.005) * np.linspace(1, 1.3, 100), 0.02, 0.01)
+    assert not steps.find(series(24, 0) * ([1] * 22 + [3] * 2), 0.02, 0.01)  # too fresh to be placed
     values = series(3000, 1)
     values[1000:1060] *= 1.1
     values[-3:] *= 1.2

@@ -12,8 +12,9 @@ import pytest
 from helpers import cli, contents, only, write
 
 import abreast
-from abreast.engine import gpus, noise, pinning, quieting
+from abreast.engine import gpus, pinning, quieting
 from abreast.results import statistics
+from abreast.worker.system.switches import SETTINGS
 
 CPUS = "root/sys/devices/system/cpu"
 NOISY = {f"{CPUS}/cpufreq/policy{n}/scaling_governor": "powersave" for n in (0, 1)}
@@ -55,7 +56,7 @@ def test_each_source_of_noise_has_its_remedy_and_nothing_is_changed(monkeypatch)
     run = abreast.machine(max_pairs=5)
     remedies = {own["check"]: own["remedy"] for own in run.noise if own["remedy"] and own["check"] != "other load"}
     assert list(remedies) == [
-        *noise.SETTINGS,
+        *SETTINGS,
         "isolated cores",
         "CPU limit",
         "debug variables",
@@ -82,9 +83,7 @@ def test_settings_change_only_on_request_and_while_the_command_runs():
     before = contents("root/sys")
     done = cli("machine", "quiet", "true", stdin=subprocess.DEVNULL)
     assert (done.returncode, contents("root/sys")) == (2, before)
-    assert (
-        "governor: powersave → performance in " in done.stderr and "policy0/scaling_governor and 1 more" in done.stderr
-    )
+    assert "= performance (was powersave)" in done.stderr and "policy0/scaling_governor and 1 more" in done.stderr
     files = "cpufreq/*/scaling_governor intel_pstate/no_turbo cpu0/cpuidle/*/disable smt/control"
     done = cli("machine", "quiet", "--yes", "sh", "-c", f"cd {CPUS}; cat {files}; exit 5")
     assert (done.returncode, done.stdout, contents("root/sys")) == (5, "performanceperformance101off", before)
@@ -101,7 +100,7 @@ def test_they_are_undone_however_it_ends(number):
         held.send_signal(number)
     if number == signal.SIGKILL:
         assert "never undone" in cli("machine", "quiet", "--yes", "true").stderr
-        assert "performance → powersave" in cli("machine", "restore").stderr
+        assert "= powersave (was performance)" in cli("machine", "restore").stderr
     assert contents("root/sys") == before and not quieting.is_pending()
 
 

@@ -69,7 +69,7 @@ def _load(
     wait: Annotated[Text, option("--wait", metavar="TIME", help="For a server to come up. Default: 60s.")] = None,
     warmup: Annotated[Text, option("--warmup", metavar="N", help="Requests before each length. Default: 2.")] = None,
     timeout: Annotated[
-        Text, option("--timeout", metavar="SECONDS", help="The longest wait for a token. Default: 600.")
+        Text, option("--timeout", metavar="TIME", help="The longest that a token may take. Default: 10m.")
     ] = None,
     gpus: Annotated[Text, option("--gpus", metavar="N", help="The server's, for tokens/s per GPU.")] = None,
     processes: Annotated[Text, option("--processes", metavar="N", help="The client's. Default: as needed.")] = None,

@@ -7,7 +7,7 @@ import pwd
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -51,12 +51,13 @@ def quiet(
     yes: Annotated[bool, option("--yes", help="Do not ask first.")] = False,
 ) -> None:
     """Change the settings that add noise while a command runs. It shows the changes, and asks first."""
-    from abreast.engine import noise, quieting
+    from abreast.engine import quieting
+    from abreast.worker.system.switches import SETTINGS
     from abreast.workflows import values
 
-    names = values.words(only, "--only") if only else list(noise.SETTINGS)
-    for name in set(names) - {*noise.SETTINGS, "none"}:
-        raise UsageError(f"--only has no {name!r}. {suggest(name, noise.SETTINGS)}")
+    names = values.words(only, "--only") if only else list(SETTINGS)
+    for name in set(names) - {*SETTINGS, "none"}:
+        raise UsageError(f"--only has no {name!r}. {suggest(name, SETTINGS)}")
     changes = quieting.planned(
         names, None if gpu_clock is None else values.count(gpu_clock, "--gpu-clock", 100, 10_000)
     )
@@ -65,14 +66,12 @@ def quiet(
         raise UsageError("Nothing was changed. Give --yes to change it without being asked.")
     if not (changes or command):
         return
-    for number in _ENDINGS:
-        signal.signal(number, signal.default_int_handler)
+    _handle(lambda _: signal.default_int_handler)
     with quieting.applied(changes) if changes else contextlib.nullcontext():
         try:
             status = _run(command)
         finally:
-            for number in _ENDINGS:  # the settings are being put back
-                signal.signal(number, signal.SIG_IGN)
+            _handle(lambda _: signal.SIG_IGN)  # the settings are being put back
     _tell("The settings are as they were." * bool(changes), [], True)
     raise typer.Exit(status)
 
@@ -86,12 +85,20 @@ def restore() -> None:
     _tell("Restored:" if changes else "There is nothing to restore.", changes, True)
 
 
+def _handle(handler: Callable[[int], Any]) -> None:
+    """What is ignored, as under nohup, stays so."""
+    for number in _ENDINGS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler(number))
+
+
 def _tell(lead: str, changes: Sequence["Change"], back: bool) -> None:
     lines = [lead] * bool(lead)
     for (setting, old, new), alike in itertools.groupby(changes, lambda own: (own.setting, own.old, own.new)):
         first, *more = alike
         values = [old or "unlocked", new if old else f"{new} MHz"][:: -1 if back else 1]
-        lines.append(f"  {setting}: {' → '.join(values)} in {first.target}{f' and {len(more)} more' * bool(more)}")
+        where = first.target + f" and {len(more)} more" * bool(more)
+        lines.append(f"  {setting}: {where} = {values[1]} (was {values[0]})")
     with contextlib.suppress(OSError):  # the terminal has gone
         sys.stderr.writelines(f"{line}\n" for line in lines)
 
@@ -107,9 +114,8 @@ def _run(command: Sequence[str] | None) -> int:
         child = subprocess.Popen(command, **_as_caller())
     except OSError as error:
         raise UsageError(f"Cannot run {command[0]}: {error.strerror}. sudo has a PATH of its own.") from None
-    for number in _ENDINGS:  # a terminal sends its own signals to both
-        is_shared = number in (signal.SIGINT, signal.SIGQUIT) and sys.stdin.isatty()
-        signal.signal(number, signal.SIG_IGN if is_shared else lambda number, _: child.send_signal(number))
+    shared = (signal.SIGINT, signal.SIGQUIT) if sys.stdin.isatty() else ()  # a terminal sends these to both
+    _handle(lambda number: signal.SIG_IGN if number in shared else lambda *_: child.send_signal(number))
     return status if (status := child.wait()) >= 0 else 128 - status
 
 

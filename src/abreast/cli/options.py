@@ -26,7 +26,9 @@ Texts = list[str] | None
 Paths = Annotated[
     Texts,
     typer.Argument(
-        metavar="PATH", help="Benchmark files or folders, or builtin:models. Default: benchmarks/.", show_default=False
+        metavar="PATH",
+        help="Benchmark files or folders, or builtin:models. Default: benchmarks/, or where they are found.",
+        show_default=False,
     ),
 ]
 Select = Annotated[Texts, option("-k", metavar="TEXT", help="Only cases whose id contains TEXT. Repeatable.")]
@@ -35,7 +37,9 @@ Smoke = Annotated[bool, option("--smoke", help="Run each case once and check it,
 Threshold = Annotated[
     str | None, option("--threshold", metavar="PERCENT", help="The smallest change that matters. Default: 2%.")
 ]
-Timeout = Annotated[str | None, option("--timeout", metavar="SECONDS", help="The limit for one case. Default: 600.")]
+Timeout = Annotated[
+    str | None, option("--timeout", metavar="TIME", help="The longest that a set-up or a call may take. Default: 10m.")
+]
 MaxTime = Annotated[str | None, option("--max-time", metavar="TIME", help="The limit for the whole run, such as 20m.")]
 MaxPairs = Annotated[
     int | None,
@@ -68,8 +72,10 @@ NoBuild = Annotated[bool, option("--no-build", help="Import the project from its
 Project = Annotated[
     str | None, option("--project", metavar="FOLDER", help="The package to build, in a larger repository.")
 ]
-CacheDir = Annotated[str | None, option("--cache-dir", metavar="FOLDER", help="Where builds are kept.")]
-Metadata = Annotated[Texts, option("--metadata", metavar="KEY=VALUE", help="Save this with the run. Repeatable.")]
+CacheDir = Annotated[str | None, option("--cache-dir", metavar="FOLDER", help="Where builds and indexes are kept.")]
+Metadata = Annotated[
+    Texts, option("--metadata", metavar="KEY=VALUE", help="Save this with each run that is made or added. Repeatable.")
+]
 Weight = Annotated[
     Texts, option("--weight", metavar="TEXT=N", help="The suite score's weight for each id with TEXT. Repeatable.")
 ]
@@ -78,12 +84,11 @@ FailOn = Annotated[
     option(
         "--fail-on",
         metavar="LIST",
-        help="The findings that give exit status 1: regression, outputs, requests, slo and golden (the default), "
-        "inconclusive, "
-        "improvement, removed, loosened, or none.",
+        help="The findings that give exit status 1: regression, outputs, requests, slo, golden, inconclusive, "
+        "improvement, removed, loosened, or none. A command that measures or compares takes the first five by default.",
     ),
 ]
-Printed = Annotated[Format, option("--format", help="What standard output gets. Default: table.")]
+Printed = Annotated[Format, typer.Option("--format", help="What standard output gets.")]
 Output = Annotated[
     list[Path] | None,
     option("-o", "--output", metavar="FILE", help="Also write a .json, .xlsx, .html, .md or .csv file. Repeatable."),

@@ -34,7 +34,10 @@ def command(
     python: Python = None,
     **settings: Any,
 ) -> "abreast.Run":
-    """Search the benchmarks' knobs, or those of a plain objective given as FILE.py:NAME."""
+    """Search the benchmarks' knobs, or those of a plain objective given as FILE.py:NAME.
+
+    Unless they are given, the timeouts are shortened to suit the default configuration.
+    """
     search = {"trials": trials, "strategy": strategy, "metric": metric, "maximize": maximize, "seed": seed}
     running = {"jobs": jobs, "setup_timeout": setup_timeout, "fresh": fresh, "log": log, "python": python}
     return abreast.tune(path, **search, **running, **settings)  # type: ignore[arg-type]

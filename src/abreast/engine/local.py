@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from abreast.engine.crew import Failed, OutOfTime
-from abreast.worker import gradients, seeds, system
+from abreast.worker import gradients, seeds
 from abreast.worker.api import Work
 from abreast.worker.exercise import Exercise, Job
 from abreast.worker.protocol import Close, Closed, Open, Time
 from abreast.worker.suites.case import failure
+from abreast.worker.system import memory
 
 
 class LocalCrew:
@@ -48,7 +49,7 @@ class LocalCrew:
                 return self._open[slot].time(request._replace(cpu=None))
             # The caller's own seeds would be lost, so only the calls whose results are compared are seeded.
             self._open[slot] = Exercise(Job(self._works[slot]), seeds.seed if request.check else lambda _: None)
-            scale = system.Scale.if_possible() if request.weigh and request.check else None
+            scale = memory.Scale.if_possible() if request.weigh and request.check else None
             return self._open[slot].open(request, scale)
         except Exception as error:
             raise Failed(slot, failure(error)._replace(cause="case")) from error

@@ -1,30 +1,22 @@
 """Facts about this machine."""
 
-import contextlib
 import platform
-import re
 from typing import Any
 
 import psutil
 
-from abreast.engine import gpus, kernel
-from abreast.worker import system
+from abreast.engine import gpus
+from abreast.worker.system import kernel, processor
 
 
 def facts() -> dict[str, Any]:
     return {
-        "cpu": system.cpu_name(),
-        "cores": system.cores(),
+        "cpu": kernel.cpu_name(),
+        "cores": processor.cores(),
         "memory": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.release()}",
         "architecture": platform.machine(),
     } | gpus.facts()
-
-
-def is_busy() -> bool:
-    """Whether any thread but the caller is running or waiting to, as far as can be known."""
-    running = re.search(r"(\d+)/", kernel.read("proc/loadavg"))
-    return bool(running and int(running[1]) > 1)
 
 
 def busy_seconds() -> float:
@@ -35,9 +27,5 @@ def busy_seconds() -> float:
 
 def available_memory() -> int:
     """Bytes that can still be taken, within the container's limit if there is one."""
-    available = int(psutil.virtual_memory().available)
-    with contextlib.suppress(IndexError, ValueError):  # the limit is "max" where there is none
-        limit = int(kernel.read("sys/fs/cgroup/memory.max"))
-        used = int(kernel.read("sys/fs/cgroup/memory.stat").split()[1])  # "anon", the first line
-        available = min(available, limit - used)
-    return available
+    available, left = int(psutil.virtual_memory().available), kernel.memory_left()
+    return available if left is None else min(available, left)

@@ -2,18 +2,16 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import psutil
 
-from abreast.engine import gpus, kernel
-from abreast.engine.kernel import CPUS
+from abreast.engine import gpus
 from abreast.results.extras import Noise
-from abreast.worker import system
+from abreast.worker.system import kernel, processor
+from abreast.worker.system.kernel import CPUS
+from abreast.worker.system.switches import SETTINGS
 
-_SLOW_WAKING = 10  # microseconds
 _BUSY = 0.1  # cores
 _WATCH_SECONDS = 0.5
 _DEBUGGING = (
@@ -30,51 +28,6 @@ _DEBUGGING = (
     *("TRITON_INTERPRET", "JAX_DISABLE_JIT", "JAX_DEBUG_NANS", "PYTHONDEVMODE", "PYTHONMALLOC", "PYTHONTRACEMALLOC"),
     *("COVERAGE_PROCESS_START", "MALLOC_CHECK_", "MALLOC_PERTURB_"),
 )
-
-
-class Switch(NamedTuple):
-    """One of the kernel's files."""
-
-    path: Path
-    now: str
-    quiet: str
-
-
-def _governors() -> list[Switch]:
-    return [Switch(*one, "performance") for one in kernel.each(f"{CPUS}/cpufreq/policy*/scaling_governor").items()]
-
-
-def _turbo() -> list[Switch]:
-    files = {"intel_pstate/no_turbo": "1", "cpufreq/boost": "0"}
-    return [Switch(*one, quiet) for name, quiet in files.items() for one in kernel.each(f"{CPUS}/{name}").items()]
-
-
-def _sleep_states() -> list[Switch]:
-    return [
-        Switch(path, now, "1" if int(kernel.read(path.with_name("latency")) or 0) > _SLOW_WAKING else now)
-        for path, now in kernel.each(f"{CPUS}/cpu[0-9]*/cpuidle/state*/disable").items()
-    ]
-
-
-def _siblings() -> list[Switch]:
-    is_active = kernel.read(f"{CPUS}/smt/active") == "1"
-    return [Switch(path, now, "off" if is_active else now) for path, now in kernel.each(f"{CPUS}/smt/control").items()]
-
-
-class Setting(NamedTuple):
-    switches: Callable[[], list[Switch]]
-    quiet: str
-    noisy: str
-    harm: str
-
-
-SETTINGS = {
-    "governor": Setting(_governors, "performance", "on demand", "The clock follows the load."),
-    "turbo": Setting(_turbo, "off", "on", "The clock follows the temperature."),
-    "c-states": Setting(_sleep_states, "shallow", "deep", "Idle cores are slow to wake."),
-    "smt": Setting(_siblings, "off", "on", "A neighbour can take part of a core."),
-}
-"""In the order in which they are changed: the last takes cores offline, with their files."""
 
 
 def checks(cpus: Sequence[int]) -> list[Noise]:
@@ -119,7 +72,7 @@ def _load() -> _Found:
         if own in others
     ]
     names = ", ".join(dict.fromkeys(name for share, name in sorted(shares, reverse=True)[:3] if share > 100 * _BUSY))
-    remedy = f"Stop {names or 'what else runs here'}, or keep off its cores with --cpus."
+    remedy = f"Stop {names or 'what else runs here'}, or keep it off the cores that you measure on."
     return "other load", f"{cores:.1f} cores", remedy if cores > _BUSY else None
 
 
@@ -127,7 +80,7 @@ def _quota(cpus: Sequence[int]) -> _Found:
     if (quota := kernel.cpu_quota()) is None:
         return "CPU limit", "none", None
     remedy = f"Work with more threads is paused in bursts. Lift the limit, or give --threads {max(1, int(quota))}."
-    return "CPU limit", f"{quota:.3g} cores", remedy if quota < (len(cpus) or system.cores()) else None
+    return "CPU limit", f"{quota:.3g} cores", remedy if quota < (len(cpus) or processor.cores()) else None
 
 
 def _variables() -> _Found:

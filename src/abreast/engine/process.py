@@ -1,7 +1,6 @@
 """One worker process, seen from abreast."""
 
 import contextlib
-import fcntl
 import os
 import pickle
 import re
@@ -15,8 +14,8 @@ from typing import Any
 from abreast.engine.crew import OutOfTime
 from abreast.engine.sides.side import Side
 from abreast.engine.supervisor import Supervisor
-from abreast.worker import layout
 from abreast.worker.protocol import Failure, receive, send
+from abreast.worker.system import channels, layout
 
 _ENTRY = "from abreast.worker.serve import main; main()"
 _POLL_SECONDS = 0.2
@@ -31,8 +30,7 @@ class WorkerProcess:
         self.busy = self._paused = False
         their_requests, requests = os.pipe()
         replies, their_replies = os.pipe()
-        with contextlib.suppress(AttributeError, OSError):  # a wider pipe, for large outputs
-            fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, 1 << 20)
+        channels.widen(replies)
         self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
         self._ready = select.poll()
         self._ready.register(replies, select.POLLIN)
@@ -113,7 +111,7 @@ class WorkerProcess:
 
     def _signal(self, number: int) -> None:
         if self.alive:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, for a group that has ended
                 os.killpg(self.pid, number)
 
     def _cap_log(self) -> None:

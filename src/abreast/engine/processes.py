@@ -24,6 +24,7 @@ from abreast.worker.protocol import (
     SuiteFile,
     Time,
 )
+from abreast.worker.system import kernel
 
 _LEAST_LOAD_TIMEOUT = 60.0
 _LARGE = 64 << 20
@@ -163,7 +164,7 @@ class ProcessCrew:
         for worker in self._workers.values():
             worker.pause()
         end = self.now() + seconds
-        while (busy := machine.is_busy()) and self.now() < end:
+        while (busy := kernel.is_busy()) and self.now() < end:
             time.sleep(0.005)
         return not busy
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from abreast.engine import gpus, kernel
-from abreast.engine.noise import SETTINGS
+from abreast.engine import gpus
 from abreast.results import store
 from abreast.worker.errors import AbreastError, UsageError
+from abreast.worker.system import kernel
+from abreast.worker.system.switches import SETTINGS
 
 GPU = "gpu"
 _PENDING = "An earlier change was never undone. First run: sudo abreast machine restore"
@@ -93,7 +94,10 @@ def restore() -> list[Change]:
 
 def _undo() -> list[Change]:
     """All that can be is undone. The rest stays on record."""
-    changes = msgspec.json.decode(_record().read_bytes(), type=list[Change]) if is_pending() else []
+    try:
+        changes = msgspec.json.decode(_record().read_bytes(), type=list[Change]) if is_pending() else []
+    except msgspec.DecodeError:
+        raise AbreastError(f"{_record()} is damaged. A reboot restores the settings, and removes it.") from None
     faults = {}
     for change in reversed(changes):
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from abreast.engine.contest import MEMORIES, Contest, Lane
 from abreast.results import metrics
-from abreast.results.row import NEW, Metric, Row, Samples
+from abreast.results.row import Metric, Row, Samples
 from abreast.results.statistics import Verdict
 from abreast.worker.protocol import Status
 from abreast.worker.redaction import redact
@@ -79,6 +79,8 @@ def _row(contest: Contest, lane: Lane, smoke: bool, unreached: str) -> Row:
         row["runtime"] = {name: fact for name, fact in lane.runtime.items() if name != "uuid"}
     if lane.case.knobs:
         row["knobs"] = lane.case.knobs
+    if _is_new(contest, lane):
+        row["is_new"] = True
     if lane.lossy:
         row["lossy"] = True
     return row
@@ -89,12 +91,19 @@ def _status(contest: Contest, lane: Lane, measured: bool, unreached: str) -> tup
         if lane.ran and contest.pairs and contest.metric == "peak_memory" and not measured:
             return "unsupported", "Peak memory can be read on Linux only."
         return ("ok", None) if measured else ("skipped", unreached)
+    if _is_new(contest, lane) and lane.failure.cause != "absent":
+        return "skipped", f"It does not run on the base. {lane.failure.reason}"
+    return lane.failure.status, lane.failure.reason
+
+
+def _is_new(contest: Contest, lane: Lane) -> bool:
+    """Whether this is a base that lacks the case, or fails it as older code would."""
+    if not (lane.optional and lane.failure):
+        return False
     status, reason, cause = lane.failure
     lacks_package = lane.should_run and re.search(r"No module named '\w+'(?! in this side)", reason)
     is_fault = cause == "origin" or lacks_package or lane.completed
-    if lane.optional and status != "skipped" and contest.running and not is_fault:
-        return "skipped", f"{NEW}It does not run on the base. {reason}"
-    return status, reason
+    return cause == "absent" or (status != "skipped" and bool(contest.running) and not is_fault)
 
 
 def _metrics(contest: Contest, lane: Lane) -> dict[str, Metric]:

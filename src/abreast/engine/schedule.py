@@ -92,6 +92,19 @@ class Schedule:
         self._settled = self._first_settled(usable)
         self._start = max([self._settled, *(self._reach(lane, calls) for lane, calls in enumerate(self._skip))])
         kept = [self._rounds[place] for place in usable if place >= self._start]
+        planned = self._take_stock(kept, least)
+        if self._enough:
+            return True
+        if self._is_spoilt(planned):  # come back when the neighbour has gone
+            self._enough = not self._looking and len(kept) >= max(2, least - 1) and not any(self._skip)
+            return True
+        if _seconds(self._rounds) > max(4 * planned, self._span.limit):
+            self._pace.unsettled = self._enough = True
+            self._start = min(self._start, count // 2)
+        return self._enough
+
+    def _take_stock(self, kept: Sequence[Round], least: int) -> float:
+        """Whether the rounds so far are enough, and how long the next may be. Returns the seconds planned in all."""
         planned = lacking = 0.0
         self._enough = len(kept) >= max(1, least - 1)
         for lane, cost in enumerate(self._like_costs()):
@@ -102,15 +115,7 @@ class Schedule:
             lacking = max(lacking, short / self._block_samples(cost) / self._batch(cost))
             planned = max(planned, max(in_all, least) * cost, least * _BLOCK_SECONDS[0])
         self._taper = min(1.0, max(0.25, 0.6 * lacking))
-        if self._enough:
-            return True
-        if self._is_spoilt(planned):  # come back when the neighbour has gone
-            self._enough = not self._looking and len(kept) >= max(2, least - 1) and not any(self._skip)
-            return True
-        if _seconds(self._rounds) > max(4 * planned, self._span.limit):
-            self._pace.unsettled = self._enough = True
-            self._start = min(self._start, count // 2)
-        return self._enough
+        return planned
 
     def finish(self, fresh: bool) -> list[Use]:
         """What each round is good for. `fresh` marks a case's first visit in these processes."""

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -93,15 +94,10 @@ def _add(suite: Suite, root: Path, home: Path, path: Path) -> None:
     if config and package and configs == [config]:
         path = package
 
+    fixtures = cache(partial(_fixtures, root=root))
     for file in [path] if path.is_file() else _python_files(path):
-        text = file.read_bytes()
-        form = _form(
-            file,
-            text,
-            in_asv=bool(package and file.is_relative_to(package)),
-            named=file == path,
-            fixtures=_fixtures(file, root),
-        )
+        text, in_asv = file.read_bytes(), bool(package and file.is_relative_to(package))
+        form = _form(file, text, in_asv, named=file == path, fixtures=fixtures(file.parent))
         if form is None:
             continue
         relative = (
@@ -141,11 +137,11 @@ def _takers(text: bytes, fixtures: frozenset[bytes]) -> set[bytes]:
     return found
 
 
-def _fixtures(file: Path, root: Path) -> frozenset[bytes]:
-    """pytest-benchmark's fixtures, and those of the file's conftests that wrap them."""
+def _fixtures(place: Path, root: Path) -> frozenset[bytes]:
+    """pytest-benchmark's fixtures, and those of a folder's conftests that wrap them."""
     fixtures = frozenset([b"benchmark", b"benchmark_weave"])
-    for folder in reversed(file.parents):
-        if (folder.is_relative_to(root) or folder == file.parent) and (conftest := folder / "conftest.py").is_file():
+    for folder in reversed([place, *place.parents]):
+        if (folder.is_relative_to(root) or folder == place) and (conftest := folder / "conftest.py").is_file():
             fixtures |= _takers(text, fixtures) if b"benchmark" in (text := conftest.read_bytes()) else set()
     return fixtures
 

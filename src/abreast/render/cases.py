@@ -6,7 +6,7 @@ from abreast.render import numbers
 from abreast.render.tables import SHARE, TONES, Cell, Column, Line, Tone, change, statistic
 from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.points import lost_requests
-from abreast.results.row import NEW, NO_VARIANT, Metric, Row, main_metric
+from abreast.results.row import NO_VARIANT, Metric, Row, main_metric
 from abreast.results.run import Run
 from abreast.results.statistics import Verdict
 
@@ -98,8 +98,8 @@ def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
         f"Base: {note}" for note in _notes(base) if not any(note[:20] == n[:20] for n in head["notes"])
     ]
     if base["status"] != "ok" and (base["status"], base["reason"]) != (head["status"], head["reason"]):
-        new = (base["reason"] or "").startswith(NEW)
-        details.insert(0, (base["reason"] or "").removeprefix(NEW) if new else f"Base: {base['reason']}")
+        new = base.get("is_new")
+        details.insert(0, f"{'' if new else 'Base: '}{base['reason']}")
         failed = base["status"] in ("failed", "timeout") and run.kind == "ab"
         main = main._replace(
             verdict="new" if new else "BASE FAILED" if failed else "head only", tone="bad" if failed else "unsure"

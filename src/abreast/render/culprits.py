@@ -1,6 +1,6 @@
 """The table and the sentence of `abreast bisect`."""
 
-from abreast.render import cases, suites
+from abreast.render import cases, sentences, suites
 from abreast.render.numbers import count
 from abreast.render.report import Report
 from abreast.render.tables import Cell, Column, Line, Table, change
@@ -45,5 +45,15 @@ def _closing(run: Run) -> str:
     found = f"The change came with {', '.join(names)}." if names else ""
     if run.ending != "complete":
         return f"{found} The bisection is not finished. The same command goes on with it.".strip()
+    for side, variant, way in zip(run.sides, ("base", "head"), ("a later", "an earlier"), strict=False):
+        absent = [
+            row["case"]
+            for row in run.rows
+            if row["variant"] == variant and (row.get("is_new") or row["status"] == "failed")
+        ]
+        if absent:
+            found += (
+                f" Not searched, for not running at {side['label']}: {sentences.named(absent, 'case')}. Give {way} end."
+            )
     unsure = " More --max-pairs may show one." * bool(run.findings()["inconclusive"])
-    return found or f"No change was shown between the ends, so no commit is named.{unsure}"
+    return found.strip() or f"No change was shown between the ends, so no commit is named.{unsure}"

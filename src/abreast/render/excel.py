@@ -56,7 +56,7 @@ def _summary(sheet: Sheet, said: Report) -> None:
     sheet.worksheet.hide_gridlines(2)
     lead: list[tuple[str, dict[str, Any]]] = [
         (f"{said.heading}: {said.title}".removesuffix(": "), {"bold": True, "font_size": 14}),
-        (said.closing, {"bold": True} | ({"font_color": COLOURS["bad"]} if said.tone == "bad" else {})),
+        (said.conclusion, {"bold": True} | ({"font_color": COLOURS["bad"]} if said.tone == "bad" else {})),
         *((caveat, {"italic": True}) for caveat in said.caveats),
         (" · ".join(filter(None, [said.environment, said.machine])), _FAINT),
     ]

@@ -46,6 +46,7 @@ def report(run: Run) -> Report:
         environment=", ".join(filter(None, [*about, f"on {sentences.named(machines, 'machine', 1)}"])),
         machine="",
         closing=_closing(run),
+        advice=_way_to_the_commit(run),
         tables=brief,
         whole=whole,
         notes=run.notes + ["-k selects cases. A page or a workbook lists them all."] * is_cut,
@@ -92,8 +93,11 @@ def _closing(run: Run) -> str:
         return "There are too few runs to look for steps." if is_short else "No case shows a step."
     verdicts = Counter(own["verdict"] for own in run.changes)
     text = " and ".join(f"{count(number, 'step')} for the {verdict}" for verdict, number in verdicts.items())
-    text += ". The runs were not side by side, so the machine may be the cause."
-    for own in run.changes:
+    return f"{text}. The runs were not side by side, so the machine may be the cause."
+
+
+def _way_to_the_commit(run: Run) -> str:
+    for own in run.changes if run.revisions else ():  # in the order of time, the commits may be in any
         if own["verdict"] == "worse" and own["good"] and own["bad"] and own["good"] != own["bad"] and "::" in own["id"]:
-            return f"{text} {sentences.bisection(own['good'], own['bad'], own['case'])}"
-    return text
+            return sentences.bisection(own["good"], own["bad"], own["case"])
+    return ""

@@ -27,7 +27,7 @@ def as_markdown(run: Run) -> str:
 def _section(said: Report, room: int) -> str:
     """Findings get most of the room, and unchanged cases what is left."""
     lead = [f"### abreast{': ' + _text(said.title, 200) if said.title else ''}"]
-    lead += [f"**{_text(said.closing)}**"] if said.closing else []
+    lead += [f"**{_text(said.conclusion)}**"] if said.conclusion else []
     lead += [f"> {_text(caveat)}" for caveat in said.caveats]
     footer = _text("; ".join(filter(None, [said.environment, said.machine])), 300)
     parts = [_fitted(lead, room // 4, "\n\n"), _fitted([footer], room // 8)]

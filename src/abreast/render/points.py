@@ -79,14 +79,19 @@ def _capacity(run: Run, found: Capacity) -> str:
 def _busiest(rows: list[Row]) -> str:
     failed = sum(row["metrics"]["failed"]["value"] for row in rows if "failed" in row["metrics"])
     losses = f" {count(round(failed), 'request')} failed." if failed else ""
-    clean = [row for row in rows if "output_throughput" in row["metrics"] and not lost_requests(row)]
+    clean = [
+        row
+        for row in rows
+        if "output_throughput" in row["metrics"] and not lost_requests(row) and not row.get("slo_misses")
+    ]
     if not clean:
         return losses
     best = max(clean, key=lambda row: row["metrics"]["output_throughput"]["value"])
     speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
     where = f"{load(best)} with {lengths(best)}"
     where += f" ({server})" if (server := configurations(rows)[rows.index(best)]) else ""
-    lead = f"The highest output throughput{' without failures' if failed else ''} is" if len(rows) > 1 else "Output:"
+    which = " within the SLO" if any(row.get("slo_misses") for row in rows) else " without failures" * bool(failed)
+    lead = f"The highest output throughput{which} is" if len(rows) > 1 else "Output:"
     return f"{lead} {speed} tokens/s, at {where}.{losses}"
 
 

@@ -36,6 +36,11 @@ class Report(NamedTuple):
     groups: list[Group]  # in the order of `whole`
     scores: Table
     notes: list[str]
+    advice: str = ""  # ends in a command, which must not be broken over lines
+
+    @property
+    def conclusion(self) -> str:
+        return f"{self.closing} {self.advice}".strip()
 
 
 def laid_out(

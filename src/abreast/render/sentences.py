@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from abreast.render.numbers import count, percent
 from abreast.results import findings
 from abreast.results.facts import HARDWARE, facts, short
-from abreast.results.row import Row
+from abreast.results.row import Row, main_metric
 from abreast.results.run import Run
 from abreast.results.score import Score
 
@@ -47,7 +47,12 @@ def caveats(run: Run) -> list[str]:
 
 def machine(run: Run) -> str:
     cores = run.machine.get("cores")
-    parts = [run.machine.get("cpu"), cores and f"{cores} cores", run.machine.get("gpu"), run.started[:10]]
+    parts = [
+        run.machine.get("cpu"),
+        cores and f"{cores} core{'s' * (cores != 1)}",
+        run.machine.get("gpu"),
+        run.started[:10],
+    ]
     parts = parts[-1:] if any("url" in side for side in run.sides) else parts  # the client's is beside the point
     return "" if run.kind == "compare" else ", ".join(map(str, filter(None, parts)))
 
@@ -83,7 +88,7 @@ def unchanged(run: Run, groups: list[list[Row]]) -> str:
     if run.smoke:
         return f"{count(len(groups), 'case')} ran without a fault."
     if any(rows[-1]["verdict"] == "inconclusive" for rows in groups):
-        judged = [metric for rows in groups for metric in rows[-1]["metrics"].values() if metric["verdict"]]
+        judged = [metric for rows in groups if (metric := rows[-1]["metrics"].get(main_metric(rows[-1])))]
         margins = sorted(math.sqrt(ends[1] / ends[0]) - 1 for metric in judged if (ends := metric["interval"]))
         typical = margins[len(margins) // 2] if len(margins) > len(groups) / 2 else None
         hidden = f" A change of about {typical:.0%} could hide in the noise." if typical else ""

@@ -23,7 +23,11 @@ def report(run: Run) -> Report:
         partial(is_unchanged, run) if run.is_test or run.is_pair or run.smoke else lambda _: False,
     )
     title = sentences.sides(run) if run.is_test or run.is_pair else said.title
-    return with_scores(said._replace(title=title, closing=_closing(run, groups), notes=notes(run)))
+    return with_scores(
+        said._replace(
+            title=title, closing=_closing(run, groups), notes=notes(run), advice=_way_to_the_commit(run, groups)
+        )
+    )
 
 
 def _lines(run: Run, name: str, source: str, rows: list[Row]) -> list[Line]:
@@ -120,18 +124,18 @@ def _closing(run: Run, groups: list[Group]) -> str:
         text += " A single figure has no spread to judge by: give --drift, or folders of repeated runs." if bare else ""
     elif found["inconclusive"] and run.ending == "complete" and run.kind != "measure":
         text += " More --max-pairs or a wider --threshold may decide the rest."
-    return text + _way_to_the_commit(run, groups)
+    return text
 
 
 def _way_to_the_commit(run: Run, groups: list[Group]) -> str:
-    if not run.revisions or run.sides[-1].get("commits_ahead", 0) < 2:
+    if not (run.revisions and run.sides) or run.sides[-1].get("commits_ahead", 0) < 2:
         return ""
     found = run.findings()
     ids = {*found["regression"], *found["outputs"]}
     if not (changed := [group for group in groups if group.rows[-1]["id"] in ids]):
         return ""
     good, bad = (side["commit"] for side in run.sides)
-    return f" {sentences.bisection(good, bad, min(changed, key=urgency).rows[-1]['case'])}"
+    return sentences.bisection(good, bad, min(changed, key=urgency).rows[-1]["case"])
 
 
 def _is_bare(row: Row) -> bool:

@@ -45,7 +45,8 @@ def _blocks(said: Report, width: int) -> Iterator[list[Printed]]:
         yield from (list(_table(table, width)) for table in _narrowed(list(alike), width))
     yield list(_table(said.scores, width))
     prose = [line for text in [said.folded_summary, *said.notes] for line in _paragraph(text, width, 1)]
-    yield prose + _paragraph(said.closing, width, 1, _STYLES[said.tone])
+    advice = [[Segment(f" {printable(said.advice)}")]] * bool(said.advice)
+    yield prose + _paragraph(said.closing, width, 1, _STYLES[said.tone]) + advice
 
 
 def _paragraph(text: str, width: int, indent: int, style: Style | None = None) -> list[Printed]:

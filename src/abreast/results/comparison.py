@@ -10,7 +10,7 @@ from abreast.results import drift, statistics
 from abreast.results.extras import Difference
 from abreast.results.facts import HARDWARE, facts
 from abreast.results.points import configurations, lost_share
-from abreast.results.row import NEW, Row, Samples, main_metric, new_row
+from abreast.results.row import Row, Samples, main_metric, new_row
 from abreast.results.run import Run
 from abreast.results.statistics import Question
 from abreast.worker.errors import UsageError
@@ -120,7 +120,9 @@ def _without(fields: Any, name: str) -> Any:
 def _pair(
     key: str, base: Sequence[Row], head: Sequence[Row], question: Question, known_drift: float | None, unlike: bool
 ) -> list[Row]:
-    absent = new_row(key, {}, params=head[0]["params"], status="skipped", reason=f"{NEW}The base has no such case.")
+    absent = new_row(
+        key, {}, params=head[0]["params"], status="skipped", reason="The base has no such case.", is_new=True
+    )
     old, new = _row(key, base or [absent], "base"), _row(key, head, "head")
     old["threshold"] = new["threshold"]
     if old["status"] != "ok" or new["status"] != "ok":

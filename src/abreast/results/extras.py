@@ -119,5 +119,5 @@ class Noise(TypedDict):
 class Shard(TypedDict):
     number: int  # from 1
     of: int
-    suite: str  # a digest of the ids of all shards' cases
+    suite: str  # a digest of what all its shards have in common
     places: dict[str, int]  # of its comparisons, in the whole suite

@@ -82,8 +82,8 @@ def gap(run: "Run") -> str | None:
         held.setdefault((shard["of"], shard["suite"]), set()).add(shard["number"])
     for (total, _), numbers in held.items():
         if missing := ", ".join(str(number) for number in range(1, total + 1) if number not in numbers):
-            cause = " The others were cut from another list of cases." * (len(held) > 1)
-            return f"This is not the whole suite. Of {total} shards, it lacks {missing}.{cause}"
+            cause = " The others are of other cases, commits or commands." * (len(held) > 1)
+            return f"This is not the whole suite. It lacks shard {missing} of {total}.{cause}"
     return None
 
 

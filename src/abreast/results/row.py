@@ -24,8 +24,6 @@ GoldenState = Literal[
 ]
 DEFAULT_THRESHOLD = 0.02
 NO_VARIANT = "default"
-NEW = "New: "
-"""Starts the reason on the base's row of a case that only the head runs."""
 SIGNS: dict[Direction, int] = {"lower": 1, "higher": -1}
 """Times its sign, a figure is a cost."""
 
@@ -108,6 +106,7 @@ class Row(TypedDict):
     explanation: NotRequired[list[Growth]]
     failures: NotRequired[dict[str, int]]  # a load point's failed requests, by cause
     slo_misses: NotRequired[list[str]]
+    is_new: NotRequired[bool]  # on the base, of a case that only the head runs
     client_bound: NotRequired[bool]
     is_probe: NotRequired[bool]  # of a search for capacity, which is meant to go too far
     estimated_lengths: NotRequired[bool]  # a load point's lengths are means, not what was asked for

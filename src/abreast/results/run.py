@@ -21,7 +21,7 @@ from abreast.results.extras import (
 )
 from abreast.results.findings import Finding
 from abreast.results.row import Row, Samples
-from abreast.worker.errors import UsageError
+from abreast.worker.errors import UsageError, missing
 
 FORMAT = "abreast-run"
 VERSION = 1
@@ -114,7 +114,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
         try:
             import pandas
         except ImportError:
-            raise UsageError("to_pandas needs pandas. Install it with: pip install pandas") from None
+            raise UsageError(f"to_pandas cannot be used. {missing('pandas')}") from None
         flat = [{key: value for key, value in row.items() if key != "metrics"} | row["metrics"] for row in self.rows]
         return pandas.json_normalize(flat)
 

@@ -6,18 +6,15 @@ import select
 import socket
 import ssl
 import struct
-import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from abreast.serving.endpoint import Endpoint
+from abreast.worker.system import channels
 
-HAS_STAMPS = sys.platform == "linux"
 STAMP = struct.Struct("qq")
 """Seconds and nanoseconds on the wall clock."""
 READ, WRITE = select.POLLIN, select.POLLOUT
-_SO_TIMESTAMPNS = 35
 _READ_BYTES = 1 << 16
 Address = tuple[socket.AddressFamily, Any]
 
@@ -29,15 +26,6 @@ def stamp_now() -> bytes:
 def nanoseconds(stamps: bytes | bytearray, offset: int = 0) -> int:
     seconds, rest = STAMP.unpack_from(stamps, offset)
     return seconds * 10**9 + rest  # type: ignore[no-any-return]
-
-
-def make_poller() -> tuple[Any, Callable[[float], list[tuple[int, int]]]]:
-    """Something to register descriptors with, and a function that waits so many seconds for them."""
-    if hasattr(select, "epoll"):
-        fast = select.epoll()
-        return fast, fast.poll
-    portable = select.poll()
-    return portable, lambda seconds: portable.poll(1000 * seconds)
 
 
 def resolve(target: Endpoint) -> Address:
@@ -57,8 +45,7 @@ class Connection:
         self.fd = self.socket.fileno()
         self.socket.setblocking(False)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if HAS_STAMPS:
-            self.socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        channels.ask_for_stamps(self.socket)
         self.socket.connect_ex(address[1])
         self.is_connected = self.is_ready = False
         self.served, self.idle_since, self.watched = 0, time.monotonic(), READ | WRITE
@@ -81,11 +68,6 @@ class Connection:
             self._push(self._outgoing.read())
         else:
             self._push(data)
-
-    def acknowledge(self, at_once: bool) -> None:
-        """Acknowledging every other packet saves a quarter of a read's cost, but a server may be waiting for it."""
-        if HAS_STAMPS:
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, at_once)
 
     def on_writable(self) -> None:
         if self.is_connected:

@@ -10,12 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from abreast.serving.connection import HAS_STAMPS, READ, Address, Connection, make_poller, nanoseconds, stamp_now
+from abreast.serving.connection import READ, Address, Connection, nanoseconds, stamp_now
 from abreast.serving.endpoint import Endpoint, Writer
 from abreast.serving.ledger import Ledger
 from abreast.serving.prompts import Prompt, Prompts
 from abreast.serving.reply import Broken, Reply
 from abreast.serving.tally import Tally
+from abreast.worker.system.channels import HAS_STAMPS, acknowledge, make_poller
 
 TICK = 0.25
 _LAUNCHES = 16  # between two looks at the sockets, so that a wave of requests makes no read late
@@ -213,7 +214,7 @@ class Driver:
         flight.start = due or flight.sent
         try:
             connection.send(request)
-            connection.acknowledge(at_once=True)
+            acknowledge(connection.socket, at_once=True)
             self._watch(connection)
         except OSError as error:
             self._fail(flight, error)
@@ -251,7 +252,7 @@ class Driver:
         if data != b"" and not reply.is_complete:
             if reply.stamps and self._order.acknowledges_late and not flight.is_flowing:
                 flight.is_flowing = True
-                connection.acknowledge(at_once=False)
+                acknowledge(connection.socket, at_once=False)
             return self._watch(connection)
         reply.finish(stamp)
         end = nanoseconds(stamp)

@@ -1,6 +1,7 @@
 """What a benchmark file uses: `benchmark`, `Work` and `Timed`."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -101,7 +102,8 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
         params=_axes(options.get("params"), "params"),
         variants=_axes(options.get("variants"), "variants"),
         knobs={
-            name: list(own) if isinstance(own, Iterator) else own for name, own in (options.get("knobs") or {}).items()
+            name: listed(own, name) if isinstance(own, Iterator) else own
+            for name, own in (options.get("knobs") or {}).items()
         },
         constraint=options.get("constraint"),
         threshold=None if threshold is None else units.fraction(threshold),
@@ -128,13 +130,17 @@ def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
     for name, values in (given or {}).items():
         if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
             raise UsageError(f"{option}[{name!r}] must be a list. Write [{values!r}].")
-        if isinstance(values, range) and len(values) > MAX_CASES:
-            raise UsageError(f"{option}[{name!r}] has {len(values):,} values, and the limit is {MAX_CASES:,}.")
-        # A set's order changes from process to process.
-        axes[name] = sorted(values, key=repr) if isinstance(values, (set, frozenset)) else list(values)
+        axes[name] = listed(values, f"{option}[{name!r}]")
         if not axes[name]:
             raise UsageError(f"{option}[{name!r}] is empty. Give it at least one value.")
     return axes
+
+
+def listed(values: Iterable[Any], name: str) -> list[Any]:
+    """A set's order would change from process to process."""
+    if len(found := list(itertools.islice(values, MAX_CASES + 1))) > MAX_CASES:
+        raise UsageError(f"{name} has more values than the limit, {MAX_CASES:,}.")
+    return sorted(found, key=repr) if isinstance(values, (set, frozenset)) else found
 
 
 def amount(given: float | None, option: str) -> float | None:

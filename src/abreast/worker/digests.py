@@ -5,4 +5,8 @@ import json
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()[:20]
+    return of_bytes(json.dumps(parts, default=str, sort_keys=True).encode())
+
+
+def of_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]

@@ -38,8 +38,18 @@ def require(*packages: str) -> None:
         module = package.replace("scikit-", "sk").replace("-base-", ".").replace("-", "_")
         return not (find_spec(module.partition(".")[0]) and find_spec(module))
 
-    if missing := " ".join(filter(is_missing, packages)):
-        raise Unsupported(f"It needs {missing}. Install with: {shlex.quote(sys.executable)} -m pip install {missing}")
+    if absent := " ".join(filter(is_missing, packages)):
+        raise Unsupported(missing(absent))
+
+
+def missing(packages: str) -> str:
+    """The command that installs them here. An environment that uv has made has no pip."""
+    from importlib.util import find_spec
+
+    python = shlex.quote(sys.executable)
+    uv = f"{python} -m uv" if find_spec("uv") else "uv"
+    installer = f"{python} -m pip install" if find_spec("pip") else f"{uv} pip install --python {python}"
+    return f"It needs {packages}. Install with: {installer} {packages}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -49,18 +59,23 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(choices[:20])}." if choices else "There are none to choose from."
+    return (
+        f"Choose from: {', '.join(choices[:40])}{', …' if len(choices) > 40 else '.'}"
+        if choices
+        else "There are none to choose from."
+    )
 
 
 def describe(error: BaseException) -> str:
     """The exception, and the last place in the user's own code that it passed through."""
     import traceback
 
+    from abreast.worker.origins import is_library
+
     frames = traceback.extract_tb(error.__traceback__)
     ours = os.path.dirname(__file__)
     theirs = [frame for frame in frames if not frame.filename.startswith((ours, "<"))]
-    libraries = os.path.dirname(os.__file__)
-    own = [f for f in theirs if "site-packages" not in f.filename and not f.filename.startswith(libraries)]
+    own = [f for f in theirs if not is_library(f.filename)]
     place = next(reversed(own or theirs), None)
     message = " ".join(str(error).split())[:500]
     if isinstance(error, SystemExit):

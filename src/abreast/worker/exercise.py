@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from abreast.worker import examiner, gpu, gradients, inputs, origins, restoring, system, tensors, timer, trees, waiting
+from abreast.worker import examiner, gpu, gradients, inputs, origins, restoring, tensors, timer, trees, waiting
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import UsageError
 from abreast.worker.examiner import Examiner
 from abreast.worker.protocol import Block, Evidence, Meter, Open, Opened, Snapshot, Time
+from abreast.worker.system import memory, processor
 
 SECOND_OUTPUT = "second call's output"
 _RECHECK_UNDER = 1.0  # seconds
@@ -41,7 +42,7 @@ class Exercise:
         self._flush: Callable[[], object] = lambda: None
         self.output: Any = None
 
-    def open(self, request: Open, scale: system.Scale | None) -> Opened:
+    def open(self, request: Open, scale: memory.Scale | None) -> Opened:
         job = self._job
         work = inputs.share(job.work, request.sharing) if request.sharing else job.work
         waiting.drain(inputs.named(work))
@@ -96,7 +97,7 @@ class Exercise:
         self._renews = request.renew
         if self._timer.prepare(request.batch):
             self._level_heap()  # for the buffers that the calls allocate
-        cpu = system.settle_on(request.cpu)
+        cpu = processor.settle_on(request.cpu)
         return self._timer.time(request.samples, request.batch)._replace(cpu=cpu)
 
     def profile(self, calls: int) -> dict[tuple[str, str], float]:
@@ -133,7 +134,7 @@ class Exercise:
     def _call(self, function: Callable[..., Any]) -> tuple[Any, Block]:
         """One call of a function whose shape is not known yet."""
         arrays = waiting.jax_arrays()  # held, so that no new array takes the id of an old one
-        activity = system.activity()
+        activity = processor.activity()
         cpu, start = time.thread_time(), time.perf_counter()
         result = function(*self._work.args, **self._work.kwargs)
         wall = time.perf_counter() - start
@@ -146,20 +147,20 @@ class Exercise:
             wall = time.perf_counter() - start
         if shape.self_timed:
             wall, result = timer.own_reading(result), result.output
-        reading = timer.block([wall], [time.thread_time() - cpu], 1, system.activity().since(activity), shape)
+        reading = timer.block([wall], [time.thread_time() - cpu], 1, processor.activity().since(activity), shape)
         if function is self._work.fn:
             self._shape = shape
         return result, reading
 
-    def _first_call(self, request: Open, scale: system.Scale | None) -> tuple[Block, int | None]:
+    def _first_call(self, request: Open, scale: memory.Scale | None) -> tuple[Block, int | None]:
         self._seed(request.seed)
-        system.settle_on(None)
+        processor.settle_on(None)
         if scale:
             scale.before_call(copied=request.check)
         self.output, reading = self._call(self._work.fn)
         return reading, scale.after_call() if scale else None
 
-    def _checked_call(self, request: Open, scale: system.Scale | None) -> tuple[Block, int | None, Evidence]:
+    def _checked_call(self, request: Open, scale: memory.Scale | None) -> tuple[Block, int | None, Evidence]:
         job, work = self._job, self._work
         given, restore_gradients = examiner.checksums(work, modules=True), gradients.keep(work)
         watch = Examiner(work, work.fn)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from abreast.worker.api import listed
 from abreast.worker.errors import UsageError
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -104,7 +105,7 @@ class Choice:
     def __init__(self, values: Iterable[Any]) -> None:
         from abreast.worker.suites.case import choices
 
-        real = sorted(values, key=repr) if isinstance(values, (set, frozenset)) else list(values)
+        real = listed(values, "A knob that is no range")
         if _SCALARS.issuperset(map(type, real)):
             self.plains = real
         else:
@@ -140,9 +141,9 @@ class Permutation:
     """Any order of the items, which is passed as a tuple."""
 
     def __init__(self, items: Iterable[Any]) -> None:
-        self.items = Choice(listed := list(items))
-        if not listed or self.items.size != len(listed):
-            raise UsageError(f"A Permutation needs items that differ from each other, not {listed!r}.")
+        self.items = Choice(given := listed(items, "A Permutation"))
+        if not given or self.items.size != len(given):
+            raise UsageError(f"A Permutation needs items that differ from each other, not {given!r}.")
         self.size = math.factorial(self.items.size)
 
     def each(self) -> Iterator[Any]:

@@ -28,6 +28,15 @@ def without_own_folders(name: str) -> str:
     return name
 
 
+def is_library(file: str) -> bool:
+    """The project's own modules are none, though they may be installed from a build."""
+    pins = finder.rules["pins"] if (finder := _finder()) else {}
+    is_installed = file.startswith((os.path.dirname(os.__file__), "<")) or "-packages/" in file
+    return is_installed and not any(
+        file.startswith((f"{folder}/{name}/", f"{folder}/{name}.")) for name in pins for folder in pins[name]
+    )
+
+
 def facts() -> dict[str, Any]:
     """Where the side's own modules came from, and the frameworks' versions. Refuses a module from elsewhere."""
     finder = _finder()

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from abreast.worker import system
+from abreast.worker.system import processor
 
 _SIZES = (1 << 20, 1 << 22, 1 << 24, 1 << 26, 1 << 29)  # of the data, from a core's cache to main memory
 
@@ -37,7 +37,7 @@ def _on_cpu(dtype: str) -> tuple[float, list[float]]:
         left, right = (library.ones((side, side), dtype=getattr(library, dtype)) for _ in range(2))
         return 2 * side**3 / _least(partial(library.matmul, left, right), 0.4)
 
-    cores = system.cores()
+    cores = processor.cores()
     flops, side = product(512), 1024
     while side <= 8192 and 2 * side**3 / flops < 0.15:
         flops, side = max(flops, product(side)), 2 * side

@@ -9,6 +9,8 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
+from abreast.worker import origins
+
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<abreast")
 
 
@@ -23,11 +25,10 @@ def take(calls: Callable[[], object]) -> dict[tuple[str, str], float]:
 @cache
 def _about(code: CodeType, file: str) -> tuple[str, int]:
     """Its name, and its claim to time: 2 for the project's code, 1 for a library's and 0 for abreast's."""
-    is_library = file.startswith((os.path.dirname(os.__file__), "<")) or "-packages" + os.sep in file
     owner = getattr(code, "co_qualname", code.co_name)
     while owner.endswith(("comp>", "<genexpr>")) and ".<locals>." in owner:
         owner = owner.rpartition(".<locals>.")[0]
-    return f"{owner} ({os.path.basename(file)})", 0 if file.startswith(_OURS) else 1 if is_library else 2
+    return f"{owner} ({os.path.basename(file)})", 0 if file.startswith(_OURS) else 1 if origins.is_library(file) else 2
 
 
 def _functions(calls: Callable[[], object]) -> dict[str, float]:

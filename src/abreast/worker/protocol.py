@@ -87,7 +87,7 @@ class CaseInfo(NamedTuple):
 class Failure(NamedTuple):
     status: Status
     reason: str
-    cause: Literal["case", "memory", "usage", "origin"] = "case"
+    cause: Literal["case", "memory", "usage", "origin", "absent"] = "case"
 
 
 class Listing(NamedTuple):

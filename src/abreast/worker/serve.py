@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from abreast.worker import layout, seeds, suites, system
+from abreast.worker import seeds, suites
 from abreast.worker.api import Timed
 from abreast.worker.exercise import Exercise, Job
 from abreast.worker.goldens.replay import replay
@@ -31,6 +31,7 @@ from abreast.worker.protocol import (
     send,
 )
 from abreast.worker.suites.case import Case, failure
+from abreast.worker.system import layout, memory, processor
 
 
 class Server:
@@ -92,7 +93,7 @@ class Server:
 
         heap = layout.Heap(request.layout)
         heap.level()
-        scale = system.Scale.if_possible() if request.weigh else None
+        scale = memory.Scale.if_possible() if request.weigh else None
         folder = os.getcwd()
         try:
             seeds.seed(0)
@@ -139,9 +140,9 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # asks where a hung case is
-    system.yield_to_out_of_memory_killer()
+    memory.yield_to_out_of_memory_killer()
     if cpus := os.environ.get("ABREAST_CPUS"):
-        system.pin(map(int, cpus.split(",")))
+        processor.pin(map(int, cpus.split(",")))
     layout.begin(seed)
     sys.meta_path.insert(0, seeds.SeedOnImport())
     with contextlib.suppress(BrokenPipeError):

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from abreast.worker import system, waiting
+from abreast.worker import waiting
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import UsageError
 from abreast.worker.protocol import Block
+from abreast.worker.system import processor
 
 UNROLL = 10
 """A batch of more than one call is a multiple of this."""
@@ -46,7 +47,7 @@ def own_reading(result: Timed) -> float:
     return seconds
 
 
-def block(walls: list[float], cpus: list[float], batch: int, spent: system.Activity, shape: Shape) -> Block:
+def block(walls: list[float], cpus: list[float], batch: int, spent: processor.Activity, shape: Shape) -> Block:
     """Readings as a Block, less the time that the scheduler gave to others where that can be known."""
     subtract = spent.alone and not shape.self_timed and not shape.waits
     readings = map(min, walls, cpus) if subtract else walls
@@ -100,9 +101,9 @@ class Timer:
         if samples * batch >= _LEAD_IN_FROM:
             # The other side has emptied the caches. In a short call that would show as the 99th percentile.
             self.run(1, batch)
-        start = system.activity()
+        start = processor.activity()
         walls, cpus = self.run(samples, batch)
-        return block(walls, cpus, batch, system.activity().since(start), self._shape)
+        return block(walls, cpus, batch, processor.activity().since(start), self._shape)
 
     def run(self, samples: int, batch: int) -> tuple[list[float], list[float]]:
         walls: list[float] = []

@@ -1,7 +1,6 @@
 """The winners of past searches, each with a stamp of the source, toolchain and device that it holds for."""
 
 import contextlib
-import hashlib
 import json
 import os
 import platform
@@ -13,17 +12,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from abreast.worker import system
-from abreast.worker.digests import digest
+from abreast.worker.digests import digest, of_bytes
 from abreast.worker.errors import UsageError
 from abreast.worker.knobs import Choice
+from abreast.worker.system import kernel
 
 FOLDER = Path(".abreast", "tuned")
 FORMAT, VERSION = "abreast-winner", 1
 _NATIVE = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx", ".mlir"}
 _COMPILERS = {"CC": "cc", "CXX": "c++", "NVCC": "nvcc", "HIPCXX": "hipcc"}
 
-device = cache(system.device)
+device = cache(kernel.device)
 
 
 def _stamp(home: Path, files: list[str], packages: list[str]) -> dict[str, Any]:
@@ -32,7 +31,7 @@ def _stamp(home: Path, files: list[str], packages: list[str]) -> dict[str, Any]:
     found["compilers"] = [f"{Path(path).resolve().name} {os.stat(path).st_size}" for path in filter(None, compilers)]
     for file in files:
         with contextlib.suppress(OSError):
-            found["files"][file] = hashlib.sha256((home / file).read_bytes()).hexdigest()[:16]
+            found["files"][file] = of_bytes((home / file).read_bytes())
     for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found["packages"][package] = metadata.version(package)

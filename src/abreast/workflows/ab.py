@@ -11,7 +11,6 @@ from abreast.engine.sides.draft import Code, Request
 from abreast.engine.sides.interpreters import Interpreter
 from abreast.engine.sides.requirements import parse_env
 from abreast.engine.sides.source import Source
-from abreast.results.row import NEW
 from abreast.results.run import Run
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.protocol import CaseInfo, Failure, Listing
@@ -67,7 +66,7 @@ def ab(
         labels = [label for label, _ in versions if revisions]
         return shards.on_cluster(session, cluster, ab, settings | options, commits, labels)
 
-    interpreters = list(map(session.interpreter, pythons or [""]))
+    interpreters = list(map(session.place.interpreter, pythons or [""]))
     with session.open() as preparer:
         codes = [(label, preparer.copy(version)) for label, version in versions]
         if revisions:
@@ -78,7 +77,8 @@ def ab(
         suite = session.suite_in(tree)
         sides = session.sides(preparer, requests, suite, tree)
         changes = SuiteChanges(session, preparer, requests, suite, tree) if revisions else None
-        if revisions and (git := session.place.git):
+        if changes and (git := session.place.git):
+            sides[0].facts["has_these_benchmarks"] = changes.is_untouched
             sides[1].facts["commits_ahead"] = git.distance(*(side.facts["commit"] for side in sides))
         if not revisions and len({(side.python, side.variables["ABREAST_IMPORTS"]) for side in sides}) < len(sides):
             session.recorder.heading.notes.append("Two of the sides come to the same interpreter and packages.")
@@ -108,7 +108,7 @@ def _revisions(session: Session, base: str | None, head: str | None) -> list[tup
     notes = session.recorder.heading.notes
     if old.files == new.files:
         notes.append("Both sides hold the same files. To test the last commit, give --base HEAD~1.")
-    elif base and not git.is_ancestor(fork.commit, tip.commit) and not git.is_ancestor(tip.commit, fork.commit):
+    elif base and git.ask("merge-base", fork.commit, tip.commit) not in (None, fork.commit, tip.commit):
         notes.append(f"{base} has commits that the head lacks. To compare with the fork point, give --base {base}...")
     return [(_label(*fork), old), (_label(*tip) if head else "working tree", new)]
 
@@ -148,9 +148,7 @@ def pair_contests(session: Session, listings: list[Listing], variants: list[str]
         lanes = []
         for slot, variant in enumerate(variants):
             is_base = slot == 0 and (revisions or (len(variants) == 2 and bool(known[0])))
-            absent = Failure(
-                "skipped", f"{NEW}The base has no such case." if is_base else "This side has no such case."
-            )
+            absent = Failure("skipped", f"{'The base' if is_base else 'This side'} has no such case.", "absent")
             failure = None if case.id in known[slot] else listings[slot].failures.get(case.file, absent)
             lanes.append(Lane(slot, case, case.name, variant, failure, optional=is_base))
         if not (revisions and case.id not in known[1] and case.file not in listings[1].failures):  # else: removed

@@ -1,6 +1,5 @@
 """`abreast ab --explain`: profiles both sides of each regression, once the timing is over."""
 
-import contextlib
 import math
 import random
 import statistics
@@ -11,7 +10,7 @@ from abreast.engine.crew import Failed, OutOfTime
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.visit import Crowded, Visit
 from abreast.results.row import Growth, Row
-from abreast.results.run import Run
+from abreast.results.run import Interrupted, Run
 from abreast.worker.protocol import Profile
 from abreast.workflows.session import Session
 
@@ -23,12 +22,17 @@ Taken = dict[tuple[str, str], float]
 
 
 def explain(session: Session, run: Run, contests: Sequence[Contest], crew: ProcessCrew) -> Run:
-    with contextlib.suppress(OutOfTime):
+    try:
         for contest, rows in zip(contests, run.comparisons(), strict=True):
             for lane, row in zip(contest.lanes, rows, strict=True):
-                if contest.baseline and "time" in row["metrics"] and row["metrics"]["time"]["verdict"] == "worse":
+                is_slower = "time" in row["metrics"] and row["metrics"]["time"]["verdict"] == "worse"
+                if contest.baseline and is_slower and not row["id"].startswith("command::"):
                     session.recorder.announce(f"Profiling {row['case']}")
                     _explain(contest, [contest.baseline, lane], row, crew)
+    except OutOfTime:
+        session.recorder.heading.notes.append("--max-time ran out before every regression was profiled.")
+    except KeyboardInterrupt:
+        raise Interrupted(session.recorder.amend(run)) from None
     return session.recorder.amend(run)
 
 

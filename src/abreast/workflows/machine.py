@@ -35,7 +35,7 @@ def machine(*, progress: Observer | None = None, **settings: Any) -> Run:
         )
     with session.open() as preparer:
         suite, pairs = session.suite_in(session.place.root), session.settings.max_pairs
-        sides = [preparer.bare_side(session.interpreter(sys.executable), suite, ())]
+        sides = [preparer.bare_side(session.place.interpreter(sys.executable), suite, ())]
         crew = session.crew(sides, suite)
         lanes: dict[str, list[Lane]] = {}
         for case in session.discover(crew, sides)[0].cases:

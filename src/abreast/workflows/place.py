@@ -1,10 +1,12 @@
 """Where a command is at work: the checkout, and the project inside it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from abreast.engine.sides.git import Git
+from abreast.engine.sides.interpreters import Interpreter, named_interpreter, project_interpreter
 from abreast.engine.sides.project import MARKERS, Project
 from abreast.engine.suite import is_benchmark_folder
 
@@ -13,6 +15,9 @@ class Place(NamedTuple):
     root: Path  # the git checkout or, outside git, the same as `home`
     home: Path  # holds the settings and `.abreast/`; ids are relative to it
     git: Git | None
+
+    def interpreter(self, python: str | os.PathLike[str] | None = None) -> Interpreter:
+        return named_interpreter(str(python)) if python else project_interpreter([self.home, self.root])
 
 
 def locate(paths: Sequence[str], prefer_git: bool) -> Place:

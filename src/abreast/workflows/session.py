@@ -12,7 +12,6 @@ from abreast.engine.crew import OutOfTime
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.sides.cache import Cache
 from abreast.engine.sides.draft import Code, Plan, Request
-from abreast.engine.sides.interpreters import Interpreter, named_interpreter, project_interpreter
 from abreast.engine.sides.prepare import Preparer
 from abreast.engine.sides.project import Project
 from abreast.engine.sides.side import Side
@@ -54,14 +53,11 @@ class Session:
     def working_tree(self, python: str | os.PathLike[str] | None) -> Iterator[tuple[ProcessCrew, Listing]]:
         """A crew for the code as it stands, and the selected cases."""
         root = self.place.root
-        suite, interpreter = self.suite_in(root), self.interpreter(python)
+        suite, interpreter = self.suite_in(root), self.place.interpreter(python)
         with self.open() as preparer:
             sides = self.sides(preparer, [Request("the working tree", Code(root), interpreter)], suite, root)
             crew = self.crew(sides, suite)
             yield crew, self.discover(crew, sides)[0]
-
-    def interpreter(self, python: str | os.PathLike[str] | None) -> Interpreter:
-        return named_interpreter(str(python)) if python else project_interpreter([self.place.home, self.place.root])
 
     def suite_in(self, tree: Path) -> Suite:
         """The suite as a copy of the checkout has it."""

@@ -16,7 +16,7 @@ from abreast.results.combination import combine
 from abreast.results.extras import Shard
 from abreast.results.run import Ending, Interrupted, Run
 from abreast.worker.digests import digest
-from abreast.worker.errors import UsageError
+from abreast.worker.errors import AbreastError, UsageError
 from abreast.workflows import hosts
 from abreast.workflows.session import Session
 
@@ -50,7 +50,9 @@ def take(session: Session, contests: list[Contest], own: Part | None) -> list[Co
     ids = sorted(contest.id for contest in contests)
     dealt = set(ids[own.number - 1 :: own.of])
     places = {contest.id: place for place, contest in enumerate(contests) if contest.id in dealt}
-    session.recorder.heading.shards.append(Shard(number=own.number, of=own.of, suite=digest(ids), places=places))
+    heading = session.recorder.heading
+    suite = digest(ids, heading.kind, heading.smoke, [side["commit"] for side in heading.sides])
+    heading.shards.append(Shard(number=own.number, of=own.of, suite=suite, places=places))
     return [contest for contest in contests if contest.id in dealt]
 
 
@@ -83,6 +85,11 @@ def on_cluster(
                 _save(session, runs, "unfinished")
     except OutOfTime:
         ending = "out of time"
+    except AbreastError as error:
+        if not runs:
+            raise
+        ending = "unfinished"  # and it lacks a shard, which fails it
+        journal.heading.notes.append(str(error))
     except KeyboardInterrupt:
         raise Interrupted(_save(session, runs, "interrupted")) from None
     return journal.publish(_save(session, runs, ending))
@@ -93,4 +100,5 @@ def _save(session: Session, runs: Mapping[int, Run], ending: Ending) -> Run:
         return session.recorder.save(ending)
     whole = combine([runs[place] for place in sorted(runs)])
     fields = {name: value for name, value in asdict(whole).items() if name not in ("seconds", "started", "ending")}
-    return session.recorder.save(whole.ending if ending == "complete" else ending, **fields | {"is_merged": True})
+    fields |= {"is_merged": True, "notes": list(dict.fromkeys([*whole.notes, *session.recorder.heading.notes]))}
+    return session.recorder.save(whole.ending if ending == "complete" else ending, **fields)

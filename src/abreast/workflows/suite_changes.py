@@ -51,8 +51,10 @@ class SuiteChanges:
             heading.notes.append(f"{locks[0]} differs, but lock files are not applied. To compare them, use --python.")
         defaults = self._record_settings()
         now = {case.id: case for case in listings[1].cases}
+        known = {case.id for case in self._before}
+        moved = {case.name: case for case in now.values() if case.id not in known}  # perhaps, to another file
         for old in {case.id: case for case in [*listings[0].cases, *self._before]}.values():
-            if new := now.get(old.id):
+            if new := now.get(old.id) or (moved.pop(old.name, None) if old.id in known else None):
                 heading.loosened.extend(_loosened(old, new, *defaults))
             elif old.file not in listings[1].failures:
                 heading.removed.append(old.id)

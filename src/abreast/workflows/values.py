@@ -5,6 +5,7 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+from abreast.worker.api import listed
 from abreast.worker.errors import UsageError
 
 
@@ -16,7 +17,7 @@ def one(value: Any, name: str) -> str:
 
 def words(value: Any, name: str) -> list[str]:
     """From a list, from text with commas, or both."""
-    items = value if isinstance(value, (list, tuple, range)) else [value]
+    items = listed(value, name) if isinstance(value, (list, tuple, range)) else [value]
     if not (found := [word.strip() for item in items for word in one(item, name).split(",") if word.strip()]):
         raise UsageError(f"Give at least one {name}.")
     return list(dict.fromkeys(found))

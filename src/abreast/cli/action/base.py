@@ -23,8 +23,11 @@ def fetch() -> None:
 
 
 def _base(git: Git, named: str, event: dict[str, Any]) -> str:
+    if named.endswith("..."):
+        return _fork_point(git, named.removesuffix("..."))
     if named:
-        return _fetched(git, named)
+        start, steps = re.split("(?=[~^])|$", named, maxsplit=1)
+        return git.revision(_fetched(git, start, with_past=bool(steps)) + steps).commit
     if request := event.get("pull_request"):
         # GitHub checks out a merge into the base, whose first parent differs from it by the pull request alone.
         parents = re.findall(
@@ -35,11 +38,11 @@ def _base(git: Git, named: str, event: dict[str, Any]) -> str:
         return _fork_point(git, request["base"]["sha"])
     if group := event.get("merge_group"):
         return _fetched(git, group["base_sha"])
-    if event.get("before", "").strip("0") and not event.get("forced"):
-        return _fetched(git, event["before"])
     if "before" not in event:
         raise UsageError("This event has no base. Name one with the input `base`.")
-    return _fork_point(git, event["repository"]["default_branch"])
+    if event["before"].strip("0"):
+        return _fetched(git, event["before"])
+    return _fork_point(git, event["repository"]["default_branch"])  # a new branch
 
 
 def _fork_point(git: Git, revision: str) -> str:
@@ -47,14 +50,14 @@ def _fork_point(git: Git, revision: str) -> str:
 
 
 def _fetched(git: Git, revision: str, with_past: bool = False) -> str:
-    is_relative = bool(re.match(r"HEAD[~^]", revision))
     is_shallow = bool(git.shallow_remedy())
     if not (is_shallow and with_past) and (commit := git.commit(revision)):
         return commit
-    depth = ["--unshallow" if with_past or is_relative else "--depth=1"] if is_shallow else []
-    names = [*[revision.removeprefix("origin/")] * (not is_relative), git.revision("HEAD").commit]
-    git.run("fetch", "--quiet", "--no-tags", *depth, "--end-of-options", "origin", *names[: 1 + with_past], **_login())
-    return git.revision(revision if is_relative else "FETCH_HEAD").commit
+    depth = ["--unshallow" if with_past else "--depth=1"] if is_shallow else []
+    head = git.revision("HEAD").commit
+    names = [head if revision == "HEAD" else revision.removeprefix("origin/"), *[head] * with_past]
+    git.run("fetch", "--quiet", "--no-tags", *depth, "--end-of-options", "origin", *names, **_login())
+    return git.revision("FETCH_HEAD").commit
 
 
 def _login() -> dict[str, str]:

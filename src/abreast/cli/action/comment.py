@@ -52,7 +52,11 @@ def _pull_request() -> tuple[int, str, str] | None:
     name, event = job.event()
     if name == "workflow_run":  # nothing in the fork's artifact has a say in where the comment goes
         run = event["workflow_run"]
-        if run["event"] != "pull_request" or run["conclusion"] in ("cancelled", "skipped"):
+        if (
+            run["event"] != "pull_request"
+            or run["conclusion"] in ("cancelled", "skipped")
+            or not run["head_repository"]
+        ):
             return None
         head, number = run["head_sha"], run["id"]
         requests = list(_listed("/pulls", head=f"{run['head_repository']['owner']['login']}:{run['head_branch']}"))

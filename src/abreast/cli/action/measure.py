@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from abreast.cli.action import job
-from abreast.engine.sides.interpreters import project_interpreter
 from abreast.worker.errors import UsageError
 from abreast.workflows.place import locate
 
@@ -19,7 +18,7 @@ def measure() -> None:
         arguments = shlex.split(job.given("ARGUMENTS"))
     except ValueError as error:
         raise UsageError(f"The input `arguments` cannot be split: {error}.") from None
-    command = ["report", f"{folder}.shards"] if job.given("MERGE") else ["ab", *_sides(arguments)]
+    command = ["report", f"{folder}.shards"] if job.given("MERGE") else ["ab", "--store=", *_sides(arguments)]
     command += [
         "--fail-on",
         job.given("FAIL_ON") or "none",
@@ -37,7 +36,6 @@ def _sides(arguments: list[str]) -> list[str]:
     """abreast's own environment is the Action's here. A job that has no venv installs into the `python` on its PATH."""
     pythons, envs = (sum(word.partition("=")[0] == flag for word in arguments) for flag in ("--python", "--env"))
     found = ["--base", job.given("BASE")] if max(pythons, envs) < 2 else []
-    root, home, _ = locate([], prefer_git=True)
-    if not pythons and project_interpreter([home, root]).path == Path(sys.executable):
+    if not pythons and locate([], prefer_git=True).interpreter().path == Path(sys.executable):
         found += ["--python", shutil.which("python") or "python3"]
     return found

@@ -1,7 +1,6 @@
 """The process that carries out one task on a host."""
 
 import contextlib
-import hashlib
 import os
 import pickle
 import sys
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from abreast.engine.cluster.parcel import Parcel, unpack
 from abreast.engine.sides.cache import DEFAULT_SIZE, Cache, default_folder
+from abreast.worker.digests import of_bytes
 from abreast.worker.errors import AbreastError, describe
 
 DONE = b"done"
@@ -41,7 +41,7 @@ def _enter(checkout: Checkout, parcel: Parcel | None, held: contextlib.ExitStack
     if not checkout.token.exists():
         if parcel is None:
             raise AbreastError(f"It joined the cluster late, and cannot see {root}.")
-        name = f"parcel-{hashlib.sha256(pickle.dumps(parcel)).hexdigest()[:20]}"
+        name = f"parcel-{of_bytes(pickle.dumps(parcel))}"
         cache = Cache(Path(default_folder()), DEFAULT_SIZE, held)
         root = cache.entry(name, lambda entry: unpack(parcel, entry / checkout.root.name)) / root.name
     (folder := root / checkout.folder.relative_to(checkout.root)).mkdir(parents=True, exist_ok=True)

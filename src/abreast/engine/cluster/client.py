@@ -1,6 +1,7 @@
 """A connection to a Dask scheduler, and the tasks that are sent through it."""
 
 import contextlib
+import logging
 import os
 import pickle
 import secrets
@@ -25,6 +26,7 @@ from abreast.results import store
 from abreast.worker.errors import AbreastError, UsageError, describe
 
 T = TypeVar("T")
+_GONE = (OSError, AttributeError, RuntimeError)  # what Dask raises once the scheduler is lost
 _CONNECT_SECONDS, _WORKER_SECONDS, _POLL_SECONDS = 10, 60, 0.2
 
 
@@ -35,6 +37,7 @@ class Lost(Exception):
 class Cluster:
     def __init__(self, address: str) -> None:
         """`address` is a scheduler's, or its scheduler file."""
+        address = str(getattr(address, "scheduler_address", address))  # one of Dask's own clusters
         where = {"scheduler_file": address} if os.path.isfile(address) else {"address": address}
         try:
             if not address.strip():  # Dask would start a cluster of its own
@@ -42,6 +45,7 @@ class Cluster:
             self._client = distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
             raise UsageError(f"There is no Dask scheduler at {address!r}: {error}") from None
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # a lost scheduler is told once, by abreast
         self.address: str = self._client.scheduler.address
         self._checkout: Checkout | None = None
         self._parcel: Any = None
@@ -56,7 +60,7 @@ class Cluster:
             return sorted(self._client.nthreads()) or self.workers()
         except TimeoutError:
             raise AbreastError(f"The cluster at {self.address} has had no worker for {_WORKER_SECONDS} s.") from None
-        except (OSError, AttributeError, RuntimeError):
+        except _GONE:
             raise AbreastError(f"The scheduler at {self.address} was lost.") from None
 
     def hosts(self) -> list[str]:
@@ -123,8 +127,10 @@ class Cluster:
         ]
         try:
             yield Talk(self, set(tasks), dict(enumerate(futures)), queues)
+        except OSError:
+            raise AbreastError(f"The scheduler at {self.address} was lost.") from None
         finally:
-            with contextlib.suppress(OSError, AttributeError, RuntimeError):  # the scheduler has gone
+            with contextlib.suppress(*_GONE):
                 self._client.cancel(futures)
                 for queue in queues:
                     queue.close()

@@ -77,13 +77,14 @@ class Draft:
         project = Project.read(self.tree / plan.home)
         below = [other for other in self._others if project.folder in other.folder.parents]
         has_code = project.name and project.modules - {path.stem for path in plan.benchmarks}
-        if project.packaged or has_code or not below or isinstance(plan.build, str):
-            return project if len(below) != 1 or project.packaged or has_code else below[0]
+        if project.packaged or has_code or not below:
+            return project
         nearest = [other for other in below if len(other.folder.parts) == len(below[0].folder.parts)]
-        if len(nearest) > 1 and plan.build:
+        candidates = below if isinstance(plan.build, str) else nearest  # a command may build them all
+        if len(candidates) > 1 and plan.build is True:
             names = ", ".join(str(other.folder.relative_to(project.folder)) for other in nearest[:8])
             raise UsageError(f"There are several packages here: {names}. Name the one to measure with --project.")
-        return nearest[0] if len(nearest) == 1 else project
+        return candidates[0] if len(candidates) == 1 else project
 
     def _distribution(self, project: Project, modules: set[str]) -> Distribution | None:
         if project.name or not project.packaged:

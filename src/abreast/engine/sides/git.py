@@ -107,9 +107,6 @@ class Git(NamedTuple):
         """The commits that lead from one to the other: none, unless that is a descendant."""
         return int(self.ask("rev-list", "--count", "--ancestry-path", f"{old}..{new}") or 0)
 
-    def has_edits(self) -> bool:
-        return bool(self.ask("status", "--porcelain", "--untracked-files=no"))
-
     def line(self, old: str, new: str) -> list[str]:
         """The commits from one to a descendant of it, by first parents wherever those lead back to it."""
         listed = self.run("rev-list", "--ancestry-path", "--parents", f"{old}..{new}")

@@ -1,8 +1,8 @@
 """From what the user asked to compare, to sides that are built and know where their imports come from."""
 
-import shutil
+import contextlib
+import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from abreast.engine.sides.installer import versions
 from abreast.engine.sides.interpreters import Interpreter
 from abreast.engine.sides.requirements import Wanted, parse_requirements
 from abreast.engine.sides.side import Imports, Side, variables
-from abreast.engine.sides.source import Source, changed_files
-from abreast.engine.suite import Suite
+from abreast.engine.sides.source import Source, changed_files, working_tree
+from abreast.engine.suite import Suite, is_environment
 from abreast.engine.supervisor import Supervisor
 from abreast.worker.digests import digest
 from abreast.worker.errors import UsageError
@@ -30,15 +30,14 @@ class Preparer:
     def __init__(self, plan: Plan, cache: Cache, supervisor: Supervisor, announce: Callable[[str], None]) -> None:
         self._plan, self.cache, self._supervisor, self._announce = plan, cache, supervisor, announce
         self._bytecode = cache.shared("bytecode")
-        self._trees = [plan.root]
-        supervisor.cleanup.callback(self._forget_bytecode, int(time.time()))
+        self._forget_stale_bytecode(plan.root)
 
     def copy(self, version: Source) -> Code:
         """Check a version out in the cache, where later edits do not reach it."""
         root = self._plan.root
         tree = self.cache.workspace(f"source-{digest(root)}") / root.name
         check_out(version, tree, clean=True)
-        self._trees.append(tree)
+        self._forget_stale_bytecode(tree)
         return Code(tree, version)
 
     def sides(self, requests: Sequence[Request], suite: Suite, suite_tree: Path, also: Sequence[str]) -> list[Side]:
@@ -87,11 +86,11 @@ class Preparer:
         paths = list(dict.fromkeys([*draft.roots, *draft.more_roots, *layers.folders]))
         checkouts = [tree for tree in dict.fromkeys([suite_tree, root]) if tree != draft.tree]
         imports = Imports(draft.tree, paths, pins, checkouts, draft.installed, draft.libraries)
-        version = request.code.source
+        version = request.code.source or (git and working_tree(root, git))
         facts = {
             "label": request.label,
-            "commit": version.commit if version else git and git.commit("HEAD"),
-            "uncommitted": bool(version.edited) if version else git and git.has_edits(),
+            "commit": version.commit if version else None,
+            "uncommitted": version.has_edits if version else None,
             "project": draft.how,
             "benchmark_code": [path.as_posix() for path in suite.code_in(suite_tree)],
             **_environment(request.interpreter, layers),
@@ -105,15 +104,17 @@ class Preparer:
         found = {**variables(interpreter, imports, suite, self.cache.folder, self._bytecode), **self._plan.pinning}
         return {name: value for name, value in found.items() if value is not None}
 
-    def _forget_bytecode(self, began: int) -> None:
-        """Python dates bytecode in whole seconds, so after a run this short an edit could go unnoticed."""
-        for tree in self._trees if int(time.time()) == began else ():
-            stored = self._bytecode / tree.relative_to(tree.anchor)
-            for child in stored.iterdir() if stored.is_dir() else ():
-                if child.is_file():
-                    child.unlink(missing_ok=True)
-                elif not (tree / child.name / "pyvenv.cfg").exists():
-                    shutil.rmtree(child, ignore_errors=True)
+    def _forget_stale_bytecode(self, tree: Path) -> None:
+        """Python dates bytecode in whole seconds, and would miss a change of the same size within one."""
+        stored = self._bytecode / tree.relative_to(tree.anchor)
+        for place, folders, names in os.walk(stored):
+            source = tree / os.path.relpath(place, stored)
+            folders[:] = [name for name in folders if not is_environment(source / name)]
+            for name in names:
+                with contextlib.suppress(OSError):
+                    compiled = Path(place, name)
+                    if (source / f"{name.partition('.')[0]}.py").stat().st_mtime_ns >= compiled.stat().st_mtime_ns:
+                        compiled.unlink()
 
 
 def _environment(interpreter: Interpreter, layers: Layers) -> dict[str, object]:

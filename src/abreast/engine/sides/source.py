@@ -15,6 +15,7 @@ LARGE = 32 << 20
 
 # What earlier builds leave behind. setuptools would put an old `build/lib` into a new wheel.
 _LEFTOVER = re.compile(r"(^|/)(__pycache__|\.abreast|[^/]*\.egg-info|build/(lib|temp|bdist)[^/]*)/")
+_CODE = re.compile(r"\.(py|pyx|so|c|cc|cpp|cu|h|hpp|rs)$")
 _SUBMODULE = "160000"
 
 
@@ -27,6 +28,12 @@ class Source:
     changed: list[str] = field(default_factory=list)  # since the commit; taken from `folder`, or absent there
     edited: list[str] = field(default_factory=list)  # those of `changed` that git tracks
     submodules: dict[str, "Source"] = field(default_factory=dict)
+
+    @property
+    def has_edits(self) -> bool:
+        """Other untracked files than code are more likely results."""
+        own = bool(self.edited) or any(map(_CODE.search, self.changed))
+        return own or any(inner.has_edits for inner in self.submodules.values())
 
     @property
     def absent_submodules(self) -> list[str]:

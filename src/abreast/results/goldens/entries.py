@@ -8,9 +8,9 @@ import numpy as np
 
 from abreast.results import outputs, tensor_store
 from abreast.results.goldens import fingerprint
-from abreast.results.goldens.folder import name_of
 from abreast.results.goldens.manifest import Stored
 from abreast.results.outputs import RTOL, Tolerance, decode
+from abreast.worker.digests import of_bytes
 from abreast.worker.goldens import leaves
 from abreast.worker.gradients import PREFIX
 from abreast.worker.protocol import Leaves, Snapshot, Tensor
@@ -80,7 +80,7 @@ def entries(found: Leaves, tolerances: Mapping[str, Tolerance], files: dict[str,
         if tensor is None or not tensor.data:
             return None
         data = tensor_store.serialise(tensor)
-        files[name := name_of(data)] = data
+        files[name := of_bytes(data)] = data
         return name
 
     def entry(path: str, tensor: Tensor) -> Stored:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import re
 import time
@@ -13,6 +12,7 @@ from abreast.results import tensor_store
 from abreast.results.goldens import manifest
 from abreast.results.goldens.manifest import Manifest
 from abreast.results.store import write_atomically
+from abreast.worker.digests import of_bytes
 from abreast.worker.errors import UsageError
 
 TENSORS = "tensors"
@@ -23,13 +23,9 @@ class Refused(Exception):
     """A golden is not recorded, for this reason."""
 
 
-def name_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:20]
-
-
 def values_in(data: bytes, name: str) -> bytes:
     """A tensor's bytes, from those of its file."""
-    if name_of(data) != name:
+    if of_bytes(data) != name:
         cause = (
             "is a Git LFS pointer. Run `git lfs pull`" if data.startswith(b"version https://git-lfs") else "is damaged"
         )
@@ -47,7 +43,7 @@ class Folder:
         file, _, name = golden.partition("::")
         folder, own = (re.sub(r"[^A-Za-z0-9_=,-]+", "_", part).strip("_")[:80] for part in (file, name))
         is_plain = re.fullmatch(r"[a-z0-9_]{1,70}\.py::[a-z0-9]([a-z0-9_]{0,70}[a-z0-9])?", golden) and golden[0] != "_"
-        return self.path / (folder or "_") / f"{own}{'' if is_plain else '-' + name_of(golden.encode())[:8]}.json"
+        return self.path / (folder or "_") / f"{own}{'' if is_plain else '-' + of_bytes(golden.encode())[:8]}.json"
 
     def read(self, golden: str) -> Manifest | None:
         with contextlib.suppress(FileNotFoundError):

@@ -4,7 +4,6 @@ A file is named after its content, so writers need no lock, and adding a run twi
 """
 
 import contextlib
-import hashlib
 import posixpath
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,14 +13,11 @@ import fsspec
 
 from abreast.results import store
 from abreast.results.run import Run
-from abreast.worker.errors import UsageError, describe
+from abreast.worker.digests import of_bytes
+from abreast.worker.errors import UsageError, describe, missing
 from abreast.worker.redaction import redact
 
 _CHANGE_MARKS = ("size", "mtime", "ETag", "etag")
-
-
-def mark(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:20]
 
 
 class Archive:
@@ -37,6 +33,8 @@ class Archive:
             yield
         except Exception as error:  # each kind of storage has errors of its own
             cause = redact(describe(error).rpartition(" (")[0])
+            if isinstance(error, ImportError) and self.url.startswith("s3"):
+                cause = missing("s3fs")
             raise UsageError(f"The store {self.label} cannot be used: {cause}") from None
 
     def check(self) -> None:
@@ -49,7 +47,7 @@ class Archive:
 
     def add(self, run: Run) -> None:
         data = store.encode(run)
-        path = posixpath.join(self._root, "runs", store.name(run, mark(data)))
+        path = posixpath.join(self._root, "runs", store.name(run, of_bytes(data)))
         with self._reaching():
             if self._is_local:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)

@@ -37,7 +37,8 @@ def figures(run: Run) -> Iterator[tuple[Measured, dict[Key, float]]]:
             continue
         if part.kind == "ab" and part.revisions:
             for side, variant in zip(part.sides, ("base", "head"), strict=False):
-                yield _of_side(part, side, [row for row in part.rows if row["variant"] == variant])
+                if side.get("has_these_benchmarks", True):
+                    yield _of_side(part, side, [row for row in part.rows if row["variant"] == variant])
         elif part.kind in ("run", "model", "load"):
             yield _of_side(part, part.sides[0] if part.sides else {}, part.rows)
 
@@ -55,7 +56,7 @@ def _of_side(run: Run, side: dict[str, Any], rows: list[Row]) -> tuple[Measured,
                 if name in JUDGED and (value := figure(metric)) is not None:
                     found[Key(machine, " ".join([row["id"], *more]), name, metric["unit"], metric["better"])] = value
     versions = {"Python": side.get("python_version"), "driver": run.machine.get("driver")} | side.get("versions", {})
-    commit = run.metadata.get("commit") or side.get("commit")
+    commit = (run.kind != "ab" and run.metadata.get("commit")) or side.get("commit")
     known = {str(name): str(version) for name, version in versions.items() if version}
     return Measured(machine, commit and str(commit), bool(side.get("uncommitted")), run.started, known), found
 
@@ -76,5 +77,5 @@ def _machine(run: Run, side: dict[str, Any]) -> str:
             ),
         ]
         parts += [facts.get("gpu")]
-    parts += [f"by {run.tool}"] * (run.tool != "abreast")
-    return ", ".join(map(str, filter(None, parts))) or "an unknown machine"
+    name = ", ".join(map(str, filter(None, parts))) or "an unknown machine"
+    return name if run.tool == "abreast" else f"{name}, by {run.tool}"

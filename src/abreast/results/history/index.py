@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from abreast.results import readers, store
-from abreast.results.history.archive import Archive, mark
+from abreast.results.history.archive import Archive
 from abreast.results.history.figures import Key, Measured, figures
 from abreast.worker.errors import UsageError
 
@@ -21,7 +21,6 @@ _BATCH_BYTES, _BATCH_FILES = 64 << 20, 256
 
 class _File(msgspec.Struct):
     stamp: str
-    mark: str  # of its content
     sides: list[tuple[Measured, int, int]]  # each with the range of its figures
     fault: str | None = None
 
@@ -56,9 +55,13 @@ class Index:
         return [file.fault for file in self._contents.files.values() if file.fault]
 
     def entries(self) -> Iterator[Entry]:
-        """Copies of a file count once."""
-        for name, file in {file.mark: (name, file) for name, file in self._contents.files.items()}.values():
-            yield from (Entry(name, measured, slice(start, end)) for measured, start, end in file.sides)
+        """A run counts once, whatever files hold it."""
+        seen = set()
+        for name, file in self._contents.files.items():
+            for measured, start, end in file.sides:
+                if (mark := (*measured[:4], hash(self.values[start:end].tobytes()))) not in seen:
+                    seen.add(mark)
+                    yield Entry(name, measured, slice(start, end))
 
     def update(self, archive: Archive, observe: Callable[[int, int], None]) -> None:
         """What has been read is kept even if this is interrupted."""
@@ -73,7 +76,7 @@ class Index:
         try:
             for done, (name, data) in enumerate(_fetched(archive, new)):
                 observe(done, len(new))
-                file = _File(listing[name][1], mark(data or name.encode()), [])
+                file = _File(listing[name][1], [])
                 for measured, found in _figures(name, data, file):
                     series.append(np.array([places.setdefault(key, len(places)) for key in found], np.int32))
                     values.append(np.array(list(found.values()), float))

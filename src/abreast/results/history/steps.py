@@ -36,14 +36,16 @@ def find(values: Series, threshold: float, risk: float) -> list[Step]:
     """`risk` is of a false alarm in this series. Figures of zero or less have no ratios, and get no steps."""
     if len(values) < 2 * SHORTEST or values.min() <= 0 or values.max() <= values.min() * (1 + threshold):
         return []
-    logarithms = _without_outliers(np.log(values))
-    noise = _noise(logarithms)
-    bounds = [0, *_proposals(logarithms, noise), len(values)]
+    around = _running_median(raw := np.log(values))
+    reach = 3 * _scatter(raw)
+    clipped = np.clip(raw, around - reach, around + reach)
+    series = _Judge(clipped, raw, raw - around, _noise(clipped), threshold, risk / 2 / len(values))
+    bounds = [0, *_proposals(clipped, series.noise), len(values)]
     while True:
-        judged = [_judge(logarithms, bounds[n : n + 3], noise, threshold, risk) for n in range(len(bounds) - 2)]
+        judged = [series.step(*bounds[n : n + 3]) for n in range(len(bounds) - 2)]
         weak = [n for n, (strength, _) in enumerate(judged) if strength < 1]
         if not weak:
-            return [step for _, step in judged]
+            return [step for _, step in judged if step]
         # A neighbour may gain by a merge, so only the weakest around goes.
         for n in reversed(weak):
             if judged[n][0] <= min(strength for strength, _ in judged[max(0, n - 1) : n + 2]):
@@ -55,11 +57,9 @@ def _scatter(values: Series) -> float:
     return 1.4826 * float(np.median(np.abs(np.diff(values)))) / math.sqrt(2)
 
 
-def _without_outliers(values: Series) -> Series:
+def _running_median(values: Series) -> Series:
     padded = np.concatenate([values[2:0:-1], values, values[-2:-4:-1]])
-    around = np.sort(np.lib.stride_tricks.sliding_window_view(padded, 5))[:, 2]
-    reach = 3 * _scatter(values)
-    return np.clip(values, around - reach, around + reach)
+    return np.sort(np.lib.stride_tricks.sliding_window_view(padded, 5))[:, 2]
 
 
 def _means(values: Series, size: int) -> Series:
@@ -94,29 +94,66 @@ def _proposals(values: Series, noise: float) -> list[int]:
     return kept
 
 
-def _judge(values: Series, bounds: list[int], noise: float, threshold: float, risk: float) -> tuple[float, Step]:
-    """The step, and its size over the least that would count."""
-    start, place, end = bounds
-    rough = abs(float(values[place:end].mean() - values[start:place].mean()))
-    near = max(_NEAR, len(values) // _MOST_POINTS * 3, math.ceil(2 * (14 * noise / max(rough, threshold)) ** 2))
-    start, end = max(start, place - near), min(end, place + near)
-    old, new = float(np.median(values[start:place])), float(np.median(values[place:end]))
-    window = values[start:end].clip(min(old, new) - noise, max(old, new) + noise)
-    misfit = np.cumsum((window - old) ** 2 - (window - new) ** 2)[SHORTEST - 1 : len(window) - SHORTEST]
-    likely = start + SHORTEST + np.flatnonzero(misfit <= misfit.min() + 8 * noise**2)
-    place = start + SHORTEST + int(misfit.argmin())
+class _Judge(NamedTuple):
+    """Of one series' logarithms."""
 
-    before, after = values[start:place], values[place:end]
-    freedom = len(window) - 2
-    rest = np.concatenate([before - before.mean(), after - after.mean()])
-    variance = float(rest @ rest) / freedom
-    memory = min(max(float(rest[1:] @ rest[:-1]) / (float(rest @ rest) or 1) + 4 / len(rest), _LEAST_MEMORY), 0.7)
-    variance = max(noise**2, variance * (1 + memory) / (1 - memory))
-    variance = (freedom * variance + _ITS_WEIGHT * _USUAL_SCATTER**2) / (freedom + _ITS_WEIGHT)
-    error, size = math.sqrt(variance * (1 / len(before) + 1 / len(after))), float(after.mean() - before.mean())
-    freedom = min(freedom + _ITS_WEIGHT, len(values))
-    least = max(math.log1p(threshold), error * statistics.student(freedom, risk / 2 / len(values)))
-    margin = error * statistics.student(freedom, 0.025)
-    levels = math.exp(before.mean()), math.exp(after.mean())
-    interval = [math.exp(size - margin), math.exp(size + margin)]
-    return abs(size) / least, Step(place, int(likely[0]), int(likely[-1]), *levels, interval)
+    values: Series  # with outliers clipped
+    raw: Series
+    jumps: Series  # of each run from those around it
+    noise: float
+    threshold: float
+    tail: float  # the risk at one place
+
+    def step(self, start: int, place: int, end: int) -> tuple[float, Step | None]:
+        """The step near a place, with its size over the least that would count."""
+        values, noise = self.values, self.noise
+        rough = abs(float(values[place:end].mean() - values[start:place].mean()))
+        near = max(
+            _NEAR, len(values) // _MOST_POINTS * 3, math.ceil(2 * (14 * noise / max(rough, self.threshold)) ** 2)
+        )
+        start, end = max(start, place - near), min(end, place + near)
+        old, new = float(np.median(values[start:place])), float(np.median(values[place:end]))
+        window = values[start:end].clip(min(old, new) - noise, max(old, new) + noise)
+        misfit = np.cumsum((window - old) ** 2 - (window - new) ** 2)[:-1]
+        likely = start + 1 + np.flatnonzero(misfit <= misfit.min() + 8 * noise**2)
+        place = start + 1 + int(misfit.argmin())
+        before, after = values[start:place], values[place:end]
+        if min(len(before), len(after)) < SHORTEST:
+            return 0.0, None
+        size, (error, freedom) = float(after.mean() - before.mean()), self._error(before, after)
+        strength = abs(size) / max(math.log1p(self.threshold), error * statistics.student(freedom, self.tail))
+        if strength >= 1 and (_is_creep(before, after) or self._may_be_outliers(start, place, end, size)):
+            return 0.99, None
+        margin = error * statistics.student(freedom, 0.025)
+        interval = [math.exp(size - margin), math.exp(size + margin)]
+        return strength, Step(
+            place, int(likely[0]), int(likely[-1]), math.exp(before.mean()), math.exp(after.mean()), interval
+        )
+
+    def _error(self, before: Series, after: Series) -> tuple[float, int]:
+        """Of the difference of their means, with its degrees of freedom."""
+        rest = np.concatenate([before - before.mean(), after - after.mean()])
+        freedom, squares = len(rest) - 2, float(rest @ rest)
+        memory = min(max(float(rest[1:] @ rest[:-1]) / (squares or 1) + 4 / len(rest), _LEAST_MEMORY), 0.7)
+        variance = max(self.noise**2, squares / freedom * (1 + memory) / (1 - memory))
+        variance = (freedom * variance + _ITS_WEIGHT * _USUAL_SCATTER**2) / (freedom + _ITS_WEIGHT)
+        return math.sqrt(variance * (1 / len(before) + 1 / len(after))), min(freedom + _ITS_WEIGHT, len(self.values))
+
+    def _may_be_outliers(self, start: int, place: int, end: int, size: float) -> bool:
+        """Whether single runs jump so far so often that the shorter side's could have met by chance."""
+        from scipy.special import bdtrc
+
+        sides = [
+            (self.raw[start:place], -size, self.values[place:end]),
+            (self.raw[place:end], size, self.values[start:place]),
+        ]
+        own, jump, other = min(sides, key=lambda side: len(side[0]))
+        beyond = int(((own - other.mean()) / jump > 0.5).sum())
+        return bool(bdtrc(beyond - 1, len(own), min(1.0, 1.3 * (self.jumps / jump > 0.5).mean())) > self.tail)
+
+
+def _is_creep(before: Series, after: Series) -> bool:
+    """Whether a straight line fits them better than a step."""
+    both = np.concatenate([before, after])
+    line = np.polyval(np.polyfit(places := np.arange(len(both)), both, 1), places)
+    return bool(np.square(both - line).sum() < before.var() * len(before) + after.var() * len(after))

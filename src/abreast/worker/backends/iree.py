@@ -7,13 +7,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from abreast.worker import system
 from abreast.worker.backends import Session
 from abreast.worker.errors import AbreastError
 from abreast.worker.models import onnx_files
 from abreast.worker.models.model import Model
 from abreast.worker.models.spec import Input
 from abreast.worker.protocol import receive, send
+from abreast.worker.system import processor
 
 PACKAGES = ("iree-base-compiler", "iree-base-runtime", "onnx")
 PRECISIONS = ("fp32", "fp16", "bf16")
@@ -75,7 +75,7 @@ def load(model: Model) -> Session:
         return [array.to_host().copy() for array in (result if isinstance(result, (tuple, list)) else [result])]
 
     def read_back(_: Any) -> dict[str, Any]:
-        threads = sum(name.startswith("iree-worker") for name in system.thread_names()) or model.threads
+        threads = sum(name.startswith("iree-worker") for name in processor.thread_names()) or model.threads
         facts = {"device": "cpu", "provider": "IREE local-task", "precision": precision, "threads": threads}
         return facts | {"flags": " ".join(FLAGS)}
 

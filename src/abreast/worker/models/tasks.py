@@ -5,13 +5,14 @@ import os
 import time
 from importlib import metadata
 
-from abreast.worker import backends, gpu, system, waiting
+from abreast.worker import backends, gpu, waiting
 from abreast.worker.backends import Session
 from abreast.worker.errors import AbreastError, Unsupported, require
 from abreast.worker.models import samples
 from abreast.worker.models.model import Model
 from abreast.worker.models.spec import Built, Entry, Trial
 from abreast.worker.models.survey import pack
+from abreast.worker.system import memory
 
 _begun: list[tuple[Entry, Model, Session, object, object, Trial]] = []  # with its call, which holds the buffers
 
@@ -50,7 +51,7 @@ def begin_trial(entry: Entry) -> int:
             session.restore()
         result = call()
     waiting.drain(())
-    trial = Trial([], {}, {}, model.notes, loaded - began, first_call, system.peak_memory(), gpu.peak_reserved())
+    trial = Trial([], {}, {}, model.notes, loaded - began, first_call, memory.peak_memory(), gpu.peak_reserved())
     _begun.append((entry, model, session, call, result, trial))
     return os.getpid()
 

@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from abreast.worker import seeds, units
-from abreast.worker.api import Timed, Work
+from abreast.worker.api import Timed, Work, listed
 from abreast.worker.errors import Skip
 from abreast.worker.exercise import Job
 from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
@@ -97,7 +97,7 @@ def _expand(file: SuiteFile, load: Load, name: str, function: Any, found: Found)
     # asv's limit is on a process that measures for a few seconds, so it only ever lengthens abreast's own.
     timeout = _attribute(sources, "timeout")
     timeout = float(timeout) if isinstance(timeout, (int, float)) and timeout > 60 else None
-    for chosen in combinations(name, dict(zip(names, map(list, params), strict=True))):
+    for chosen in combinations(name, dict(zip(names, (listed(own, name) for own in params), strict=True))):
         full_name = case_name(name, chosen)
         plain = {key: choice.plain for key, choice in chosen.items()}
         info = CaseInfo(f"{file.label}::{full_name}", full_name, file.label, plain, full_name, None, METRICS[kind])

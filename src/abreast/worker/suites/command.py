@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -12,6 +11,7 @@ from abreast.worker.exercise import Job
 from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
 from abreast.worker.redaction import redact
 from abreast.worker.suites.case import Case, Ended, Hold
+from abreast.worker.system.memory import USAGE_UNIT
 
 
 def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
@@ -28,7 +28,7 @@ def _run(command: str, folder: str, hold: Hold) -> None:
         process = subprocess.Popen(command, shell=True, cwd=folder, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = usage.ru_maxrss * USAGE_UNIT
         if process.returncode:
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 500))
             last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]

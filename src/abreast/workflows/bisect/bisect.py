@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from abreast.engine.sides.source import working_tree
 from abreast.results import statistics
 from abreast.results.extras import Culprit
 from abreast.results.facts import short
 from abreast.results.row import Row, figure
 from abreast.results.run import Ending, Interrupted, Run
 from abreast.worker.errors import AbreastError
-from abreast.workflows.bisect.hunt import Reading, Step, hunt
+from abreast.workflows.bisect.hunt import Reading, Step, explains, hunt
 from abreast.workflows.bisect.lines import Commits, Line, Versions
 from abreast.workflows.bisect.probes import Care, Late, Probes
 from abreast.workflows.journal import Observer
@@ -38,12 +39,13 @@ def bisect(
     the ends and the culprits are published versions of it.
     """
     session = Session("bisect", settings | {"path": path, "fail_on": []}, progress)
-    interpreter = session.interpreter(python)
+    interpreter = session.place.interpreter(python)
     line: Line = (
         Versions(session, interpreter, good, bad, package) if package else Commits(session, interpreter, good, bad)
     )
     old, new = line.points[0], line.points[-1]
-    probes = Probes(session, line, [interpreter.path, interpreter.packages, package, session.recorder.heading.machine])
+    measured = package and [package, working_tree(session.place.root, session.place.git).files]
+    probes = Probes(session, line, [interpreter.path, interpreter.packages, measured, session.recorder.heading.machine])
     ends: list[Row] = []
     culprits: list[Culprit] = []
 
@@ -141,7 +143,7 @@ class _Case:
         )
         for commits in known[:3] if metric != "outputs" else ():
             reading = self._compare(commits[0], commits[-1], None)
-            if reading and reading.is_confirmed and whole.size - reading.size <= max(least / 2, whole.error):
+            if reading and reading.is_confirmed and explains(reading, whole, max(least, 2 * whole.error)):
                 return [Step(commits, reading)]
         return [
             inner
@@ -150,11 +152,14 @@ class _Case:
         ]
 
     def _within(self, step: Step, least: float) -> list[Step]:
-        """A merge is to blame only where the branches that it brings in do not have the change by themselves."""
+        """A merge is to blame only for what the branches that it brings in do not have by themselves."""
         if len(step.commits) > 2:
             return [step]
         inner = [found for branch in self._line.branches(*step.commits) for found in hunt(branch, self._compare, least)]
-        return [own for found in inner for own in self._within(found, least)] or [step]
+        remains = not inner or step.reading.size - sum(found.reading.size for found in inner) > max(
+            least, step.reading.error
+        )
+        return [*(own for found in inner for own in self._within(found, least)), *[step] * remains]
 
 
 def _culprit(line: Line, sought: _Sought, step: Step) -> Culprit:

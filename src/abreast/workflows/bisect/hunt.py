@@ -45,12 +45,24 @@ def hunt(line: Sequence[str], compare: Compare, least: float, whole: Reading | N
     found = _Search(line, compare, whole).run()
     if isinstance(found, Step):
         start, end = line.index(found.commits[0]), line.index(found.commits[-1])
-        if not found.is_located or whole.size - found.reading.size <= least / 2:
+        if not found.is_located or explains(found.reading, whole, least):
             return [found]
-        return [*hunt(line[: start + 1], compare, least), found, *hunt(line[end:], compare, least)]
+        earlier = hunt(line[: start + 1], compare, least)
+        if found.reading.size > whole.size and (mended := hunt(line[end:][::-1], compare, least)):
+            # Seen backwards, the commits that undid it are steps. What they hid lies before or after them.
+            remains = found.reading.size - sum(step.reading.size for step in mended) > least
+            first, last = line.index(mended[-1].commits[-1]), line.index(mended[0].commits[0])
+            later = hunt(line[end : first + 1], compare, least) + hunt(line[last:], compare, least)
+            return [*earlier, *[found] * remains, *later]
+        return [*earlier, found, *hunt(line[end:], compare, least)]
     middle = line.index(found)
     steps = hunt(line[: middle + 1], compare, least) + hunt(line[middle:], compare, least)
     return steps or [Step(line, whole, False)]
+
+
+def explains(part: Reading, whole: Reading, least: float) -> bool:
+    """Whether it is neither less than the whole change nor surely more."""
+    return whole.size - part.size <= least / 2 and part.size - whole.size <= least / 2 + part.error + whole.error
 
 
 class _Search:

@@ -9,7 +9,6 @@ from typing import Any
 from abreast.engine.crew import Failed, OutOfTime, Progress
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.sides.draft import Code, Request
-from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.results.goldens.manifest import Owner
 from abreast.results.outputs import Tolerance
 from abreast.results.row import Row, new_row
@@ -83,12 +82,12 @@ def opened(
     path: Paths, python: str | Path | None, progress: Observer | None, settings: Mapping[str, Any]
 ) -> Iterator["Goldens"]:
     session = Session("golden", {**settings, "path": path, "smoke": True}, progress)
-    root, home, _ = session.place
+    root = session.place.root
     suite = session.suite_in(root)
     suite.files = [file for file in suite.files if file.form == "abreast"]
     if not suite.files:
         raise UsageError("Goldens are for functions marked @abreast.benchmark. In tests, use the `golden` fixture.")
-    interpreter = named_interpreter(str(python)) if python else project_interpreter([home, root])
+    interpreter = session.place.interpreter(python)
     with session.open() as preparer:
         sides = session.sides(preparer, [Request("the working tree", Code(root), interpreter)], suite, root)
         crews = [session.crew(sides, suite) for _ in range(2)]
@@ -143,15 +142,8 @@ class Goldens:
                         new_row(case.id, {}, status=failed.failure.status, reason=failed.failure.reason, **about)
                     )
                 except (Skip, UsageError) as error:
-                    rows.append(
-                        new_row(
-                            case.id,
-                            {},
-                            status="skipped" if isinstance(error, Skip) else "failed",
-                            reason=str(error),
-                            **about,
-                        )
-                    )
+                    status = "skipped" if isinstance(error, Skip) else "failed"
+                    rows.append(new_row(case.id, {}, status=status, reason=str(error), **about))
         except OutOfTime:
             return journal.save("out of time", rows=rows)
         except KeyboardInterrupt:

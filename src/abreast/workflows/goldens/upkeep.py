@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from abreast.engine.crew import Failed
-from abreast.engine.sides.interpreters import named_interpreter, project_interpreter
 from abreast.results.findings import failures
 from abreast.results.goldens.manifest import Manifest, Owner
 from abreast.results.row import new_row
@@ -69,7 +68,7 @@ def golden_coverage(
 
 
 def _interpreter(home: Path, python: str | Path | None) -> Path:
-    return (named_interpreter(str(python)) if python else project_interpreter([home])).path
+    return locate([str(home)], prefer_git=False).interpreter(python).path
 
 
 def _torchs_own(home: Path, python: str | Path | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -52,12 +53,11 @@ def history(
     journal = Journal("history", settings._replace(fail_on=(), smoke=False, store=None, metadata={}), None, progress)
     archive = Archive(settings.store or str(home / FOLDER))
     if add:
-        at = {"commit": (git and git.commit(commit)) or commit} if commit else {}
+        metadata = {str(name): str(fact) for name, fact in given.get("metadata", {}).items()}
+        metadata |= {"commit": _commit(git, commit)} if commit else {}
         if not settings.store:
             folder(home, "runs")
-        _add(
-            archive, texts(add, "add"), {str(name): str(fact) for name, fact in given.get("metadata", {}).items()} | at
-        )
+        _add(archive, texts(add, "add"), metadata, journal.heading.notes)
     elif commit or given.get("metadata"):
         raise UsageError("--commit and --metadata describe the files of --add.")
     with contextlib.ExitStack() as held:
@@ -70,9 +70,10 @@ def history(
         notes = journal.heading.notes
         notes += [f"Left out: {fault}" for fault in index.faults[:_TOLD]]
         notes += [f"{len(index.faults) - _TOLD:,} more files cannot be read."] * (len(index.faults) > _TOLD)
-        entries = _in_order(
-            _on_machine(list(index.entries()), machine, archive), None if by_time else git, branch, notes
-        )
+        entries = _on_machine(list(index.entries()), machine, archive)
+        entries.sort(key=lambda entry: (_instant(entry.measured.started), entry.file))
+        along = _along(entries, None if by_time else git, branch, notes)
+        entries = along or entries
         trends = Trends(
             index, entries, settings.select if given.get("select") else (), settings.threshold, own / "steps.json"
         )
@@ -82,21 +83,35 @@ def history(
     ]
     found = {"rows": trends.rows, "trends": trends.trends, "changes": trends.changes, "timeline": timeline}
     return journal.save(
-        "complete", label=archive.label if settings.store else "", side_by_side=False, machine={}, **found
+        "complete",
+        label=archive.label if settings.store else "",
+        revisions=bool(along),
+        side_by_side=False,
+        machine={},
+        **found,
     )
 
 
-def _add(archive: Archive, files: Sequence[str], metadata: dict[str, str]) -> None:
+def _commit(git: Git | None, name: str) -> str:
+    """A whole hash may be of another repository."""
+    return name if not git or re.fullmatch("[0-9a-f]{40}", name) else git.revision(name).commit
+
+
+def _add(archive: Archive, files: Sequence[str], metadata: dict[str, str], notes: list[str]) -> None:
     """All are read before any is added."""
-    parts = open_each([list(map(Path, files))])[0].parts()
-    runs = [replace(_unlabelled(part), metadata=part.metadata | metadata) for part in parts]
-    for run, part in zip(runs, parts, strict=True):
-        if not (sides := [measured for measured, found in figures(run) if found]):
-            raise UsageError(f"{part.label or files[0]} holds no figures of a suite, a model or a load test to add.")
-        if len(sides) > 1 and "commit" in metadata:
-            raise UsageError(f"{part.label or files[0]} compares two commits, so leave out --commit.")
-        if not (run.started or sides[0].commit):
-            raise UsageError(f"{part.label or files[0]} tells neither its commit nor its date. Give --commit.")
+    parts, runs = open_each([list(map(Path, files))])[0].parts(), []
+    for part in parts:
+        run = replace(_unlabelled(part), metadata=part.metadata | metadata)
+        if sides := [measured for measured, found in figures(run) if found]:
+            if run.kind == "ab" and "commit" in metadata:
+                raise UsageError(f"{part.label or files[0]} compares two commits, so leave out --commit.")
+            if not (run.started or sides[0].commit):
+                raise UsageError(f"{part.label or files[0]} tells neither its commit nor its date. Give --commit.")
+            runs.append(run)
+    if not runs:
+        raise UsageError(f"{', '.join(files)} holds no figures of a finished suite, model or load test.")
+    if left := len(parts) - len(runs):
+        notes.append(f"Not added, for having no figures of a finished suite, model or load test: {left:,}.")
     for run in runs:
         archive.add(run)
 
@@ -117,30 +132,29 @@ def _on_machine(entries: list[Entry], text: str | None, archive: Archive) -> lis
     return kept
 
 
-def _in_order(entries: list[Entry], git: Git | None, branch: str | None, notes: list[str]) -> list[Entry]:
-    """Along the branch, as far as it has their commits, and else by time. Runs that name no commit come first."""
-    entries.sort(key=lambda entry: (_instant(entry.measured.started), entry.file))
+def _along(entries: list[Entry], git: Git | None, branch: str | None, notes: list[str]) -> list[Entry]:
+    """Those of a branch in its order, if it has any. A run that names no commit follows the one made before it."""
     if branch and not git:
         raise UsageError("--branch needs a git repository, and does not go with --by-time.")
-    if not git or not (tip := git.revision(branch).commit if branch else git.commit("HEAD")):
-        return entries
+    tip = git and (git.revision(branch).commit if branch else git.commit("HEAD"))
+    if not git or not tip or not (sizes := {len(own.commit) for _, own, _ in entries if own.commit}):
+        return []
     if git.shallow_remedy():
         notes.append("This is a shallow clone, so the runs of all branches are shown, by time.")
-        return entries
+        return []
     line = git.run("rev-list", "--first-parent", "--reverse", tip, "--").split()
-    places = {
-        commit[:size]: place
-        for size in {len(own.commit or "") for _, own, _ in entries}
-        for place, commit in enumerate(line)
-    }
-    places[""] = -1
-    kept = [entry for entry in entries if (entry.measured.commit or "") in places and not entry.measured.uncommitted]
-    if not any(entry.measured.commit for entry in kept) and any(entry.measured.commit for entry in entries):
+    places = {commit[:size]: place for size in sizes for place, commit in enumerate(line)}
+    placed, place = [], -1
+    for entry in entries:
+        if not (commit := entry.measured.commit) or (commit in places and not entry.measured.uncommitted):
+            place = places[commit] if commit else place
+            placed.append((place, entry))
+    if place < 0:
         notes.append("No run is of a commit on this branch without edits, so all are shown, by time.")
-        return entries
-    if left := len(entries) - len(kept):
+        return []
+    if left := len(entries) - len(placed):
         notes.append(f"Left out, as of other branches or with uncommitted edits: {left:,}. --by-time shows them.")
-    return sorted(kept, key=lambda entry: places[entry.measured.commit or ""])
+    return [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
 
 
 def _instant(started: str) -> float:

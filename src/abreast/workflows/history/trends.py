@@ -13,12 +13,12 @@ from abreast.results import statistics, store
 from abreast.results.extras import Change, Difference, Trend
 from abreast.results.facts import short
 from abreast.results.history import steps
-from abreast.results.history.archive import mark
 from abreast.results.history.figures import Key
 from abreast.results.history.index import Entry, Index
 from abreast.results.history.steps import Series, Step
 from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.row import SIGNS, Row, new_metric, new_row
+from abreast.worker.digests import of_bytes
 from abreast.worker.errors import UsageError
 
 _LEVEL_RUNS = 30
@@ -46,7 +46,7 @@ class Trends:
         used = dict(known) if select else {}
         for key, moments, values in every:
             if not select or any(text in key.id for text in select):
-                question = f"{mark(values.tobytes())} {key.metric} {threshold} {self._risk}"
+                question = f"{of_bytes(values.tobytes())} {key.metric} {threshold} {self._risk}"
                 found = used[question] = known[question] if question in known else self._steps(key, values)
                 self._add(key, moments, values, found)
                 changes += [(int(moments[step.place]), self._change(key, moments, step)) for step in found]

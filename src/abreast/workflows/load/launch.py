@@ -59,7 +59,7 @@ def _last_words(log: str) -> str:
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
     """Its children too must have let go of the port and the GPU before the next server starts."""
-    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, PermissionError):
         family = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -13,8 +13,8 @@ from abreast.serving.endpoint import DIALECTS, KEY_VARIABLE, Dialect, Endpoint, 
 from abreast.serving.prompts import Prompts
 from abreast.serving.tally import Tally
 from abreast.serving.words import Vocabulary, load_tokenizer
-from abreast.worker import system
 from abreast.worker.errors import AbreastError, UsageError
+from abreast.worker.system import processor
 from abreast.workflows.load import generators
 from abreast.workflows.load.plan import Load, Plan
 from abreast.workflows.load.workload import Workload
@@ -81,9 +81,10 @@ class Server:
                     continue
                 self.facts["tokenizer"] = name
                 return vocabulary
-        self.notes.append(
-            "No tokenizer was found, so prompts are common words of one token each. Name one with --tokenizer."
+        kind = (
+            "the prompts' lengths are estimates" if self._plan.prompts else "prompts are common words of one token each"
         )
+        self.notes.append(f"No tokenizer was found, so {kind}. Name one with --tokenizer.")
         return Vocabulary()
 
     def _order(self, dialect: Dialect, prompts: Prompts, concurrency: int | None, count: int | None) -> Order:
@@ -183,7 +184,7 @@ class Server:
         most = min(filter(None, [self._plan.processes, load.concurrency, count, 10**6]))
         if self._cluster:
             return self._from_cluster(self._cluster, order, workload, most, watch)
-        most = most if self._plan.processes else min(most, max(1, system.cores() - self.target.is_local))
+        most = most if self._plan.processes else min(most, max(1, processor.cores() - self.target.is_local))
         self.processes = most if self._plan.processes else min(most, math.ceil(streams / _STREAMS))
         if room < (load.concurrency or 0) / self.processes:
             self.processes = most

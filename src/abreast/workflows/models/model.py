@@ -61,7 +61,7 @@ def _measure(
     session = Session("model", given, progress, {"max_pairs": MAX_PAIRS})
     if not given.get("select"):  # the project's own is meant for its benchmarks
         session.settings = session.settings._replace(select=())
-    interpreter = session.interpreter(python)
+    interpreter = session.place.interpreter(python)
     with session.open() as preparer:
         suite = Suite(variables=dict(QUIET))
         side = preparer.bare_side(interpreter, suite, session.settings.requirements)

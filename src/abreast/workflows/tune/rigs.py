@@ -111,7 +111,12 @@ class Elsewhere:
 
     def prepare(self, problem: Problem, jobs: int | None) -> Prepared:
         [first] = self._each([partial(_batch, problem, jobs, problem.default, [])])
-        self._problem, self._prepared, self._default, self.is_checked = problem, first.prepared, first.anchor, False
+        self._problem, self._prepared, self._default, self.is_checked = (
+            problem,
+            first.prepared,
+            first.anchor,
+            first.is_checked,
+        )
         self._anchor = first.anchor if first.anchor and first.anchor["value"] else None
         return first.prepared._replace(jobs=first.prepared.jobs * (1 if jobs == 1 else len(self._cluster.hosts())))
 

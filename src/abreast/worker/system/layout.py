@@ -11,6 +11,8 @@ import mmap
 import random
 from collections.abc import Iterator
 
+from abreast.worker.system import LINUX
+
 _HOLES = (1 << 20, 1 << 16, 1 << 13, 1 << 11)  # free blocks down to this size are filled
 _MAX_PLUGS = 5000
 _PAGE, _GRAIN = 4096, 16
@@ -23,7 +25,7 @@ class _Statistics(ctypes.Structure):
 
 
 _libc = ctypes.CDLL(None)
-_GLIBC = hasattr(_libc, "gnu_get_libc_version")
+_GLIBC = LINUX and hasattr(_libc, "gnu_get_libc_version")
 if _GLIBC:
     _libc.mallinfo.restype = _Statistics
     _libc.malloc.restype = _libc.sbrk.restype = ctypes.c_size_t
