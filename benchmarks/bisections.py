@@ -1,6 +1,8 @@
 """Bisection of 128 commits beside a bursty CPU hog: with one +5% commit, and with none.
 
-python benchmarks/bisections.py [--runs 20] [--asv PATH_TO_ASV] [--asv-runs 5]
+python benchmarks/bisections.py [--runs 20] [--asv PATH_TO_ASV] [--asv-runs 5] [--wheels]
+
+With --wheels, the project is a package, which each tool builds in its default way.
 """
 
 import argparse
@@ -13,14 +15,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import ENVIRONMENT, commit, hogs, timed
+from common import ENVIRONMENT, PACKAGE, commit, hogs, timed
 
 COMMITS = 128
 ASV = {"version": 1, "project": "lib", "repo": ".", "branches": ["HEAD"], "environment_type": "virtualenv"}
 ASV |= {"benchmark_dir": "asv_suite", "env_dir": "../asv/env", "results_dir": "../asv/results"}
-# No wheel is built, for either tool.
 COPY = "import shutil, site; shutil.copy('{build_dir}/lib.py', site.getsitepackages()[0])"
-ASV |= {"build_command": [], "uninstall_command": [], "install_command": [f'python -c "{COPY}"']}
+UNBUILT = {"build_command": [], "uninstall_command": [], "install_command": [f'python -c "{COPY}"']}
 FILES = {
     ".gitignore": "__pycache__\n",
     "asv.conf.json": json.dumps(ASV),
@@ -63,7 +64,12 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--asv")
     parser.add_argument("--asv-runs", type=int, default=5, help="of those with a culprit")
+    parser.add_argument("--wheels", action="store_true")
     given = parser.parse_args()
+    if given.wheels:
+        FILES["pyproject.toml"] = PACKAGE
+    else:
+        FILES["asv.conf.json"] = json.dumps(ASV | UNBUILT)
     found = {}
     with tempfile.TemporaryDirectory() as place:
         ENVIRONMENT["HOME"] = place  # for asv's machine file
@@ -71,7 +77,7 @@ if __name__ == "__main__":
             Path(place, "asv.conf.json").write_text(FILES["asv.conf.json"])
             timed([given.asv, "machine", "--yes"], place)
         for run in range(given.runs):
-            for kind, culprit in (("+5%", random.Random(run).randint(2, COMMITS)), ("flat", None)):
+            for kind, culprit in (("+5%", random.Random(run).randint(2, COMMITS)), ("flat", None))[: 2 - given.wheels]:
                 commits = history(folder := Path(place, f"{kind}{run}"), culprit)
                 tools = {"abreast": ours}
                 if given.asv and culprit and run < given.asv_runs:

@@ -8,9 +8,16 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 # Every tool gets to keep its bytecode.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+PACKAGE = """
+build-system.requires = ["setuptools"]
+project = { name = "lib", version = "1" }
+tool.setuptools.py-modules = ["lib"]
+"""
 
 
 def timed(command, cwd):
@@ -55,3 +62,21 @@ def hogs(count, seed):
         for process in processes:
             process.kill()
             process.join()
+
+
+def build_reference(folder):
+    subprocess.run(
+        ["cc", "-O2", "-o", program := Path(folder, "refserver"), Path(__file__).with_name("refserver.c")], check=True
+    )
+    return program
+
+
+@contextlib.contextmanager
+def reference(program, *flags, under=()):
+    with subprocess.Popen(
+        list(map(str, [*under, program, "--port", 0, *flags])), stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()

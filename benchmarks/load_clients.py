@@ -6,7 +6,6 @@ vllm-rs is the file vllm/vllm-rs in the vllm wheel. The clients take turns.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
@@ -17,20 +16,14 @@ import time
 import urllib.request
 from pathlib import Path
 
-from common import ENVIRONMENT
+from common import ENVIRONMENT, build_reference, reference
 
 SERVER_CORE, CLIENT_CORE = sorted(os.sched_getaffinity(0))[:2]
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 
 
-@contextlib.contextmanager
 def server(ttft, itl):
-    command = ["taskset", "-c", SERVER_CORE, "./refserver", "--port", 0, "--ttft-ms", ttft, "--itl-ms", itl]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline().strip()
-        finally:
-            process.kill()
+    return reference("./refserver", "--ttft-ms", ttft, "--itl-ms", itl, under=["taskset", "-c", SERVER_CORE])
 
 
 def measure(client, tokenizer, streams, requests, itl=10, ttft=50, input_len=128, output_len=128):
@@ -113,10 +106,9 @@ def main():
         for name, path in {"vllm-rs": given.vllm_rs, "vllm bench serve": given.vllm}.items()
         if path
     }
-    source = Path(__file__).resolve().with_name("refserver.c")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        subprocess.run(["cc", "-O2", "-o", "refserver", source], check=True)
+        build_reference(folder)
         for part in given.only.split(","):
             {"cost": cost, "accuracy": accuracy, "start": start}[part](clients, given.tokenizer, given.turns)
 

@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 import psutil
-from common import ENVIRONMENT, commit
+from common import ENVIRONMENT, PACKAGE, commit
 
 import abreast
 from abreast.results.goldens.folder import Folder
@@ -29,11 +29,6 @@ import abreast, lib, numpy
 @abreast.benchmark(params={{"n": range({})}}, knobs={{"tile": [1, 2, 3]}})
 def case(n, tile):
     return abreast.Work(lambda x: abreast.Timed(lib.COST / tile, x * lib.SCALE), args=(numpy.arange(999.0) + n,))
-"""
-PROJECT = """
-build-system.requires = ["setuptools"]
-project = { name = "lib", version = "1" }
-tool.setuptools.py-modules = ["lib"]
 """
 COMMANDS = {
     "run": "run -k n=1] -o run.xlsx -o run.json --store team",
@@ -50,7 +45,7 @@ class Project:
         self.folder, self._mark, self._scale = folder, secrets.token_hex(), 1
         (folder / "benchmarks").mkdir(parents=True)
         (folder / "benchmarks/bench_it.py").write_text(SUITE.format(cases))
-        (folder / "pyproject.toml").write_text(PROJECT * is_built)
+        (folder / "pyproject.toml").write_text(PACKAGE * is_built)
         (folder / ".gitignore").write_text("run.*\nteam\ngoldens\nhistory.html\n")
         for cost in (1, 1.0, 2):
             (folder / "lib.py").write_text(f"COST, SCALE = {cost}, 1")

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from abreast.engine.cluster.client import Cluster
 from abreast.worker.models.spec import QUIET
 
-os.environ.update(QUIET)
+os.environ.update(QUIET, OMP_NUM_THREADS="1")  # tests run side by side, and idle threads would spin
 settings.register_profile(
     "seeded",
     derandomize=True,

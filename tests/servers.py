@@ -1,16 +1,12 @@
 """Servers on loopback: one that a test scripts, and the reference server in C."""
 
-import contextlib
 import json
 import socket
-import subprocess
 import threading
 import time
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
-SOURCE = Path(__file__).parents[1] / "benchmarks" / "refserver.c"
 DONE = b"data: [DONE]\n\n"
 
 
@@ -110,20 +106,6 @@ class Mock(ThreadingHTTPServer):
     @property
     def prompts(self):
         return [body.get("prompt") or body["messages"][-1]["content"] for body in self.seen]
-
-
-def build_reference(folder):
-    subprocess.run(["cc", "-O2", "-o", program := Path(folder, "refserver"), SOURCE], check=True)
-    return program
-
-
-@contextlib.contextmanager
-def reference(program, *flags):
-    with subprocess.Popen([program, "--port", "0", *map(str, flags)], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process.stdout.readline().strip()
-        finally:
-            process.kill()
 
 
 def truth(url):

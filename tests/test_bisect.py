@@ -92,6 +92,19 @@ def test_two_culprits_and_a_broken_stretch(repo):
     assert f"The change came with {commits[3][:7]}, {commits[10][:7]}." in done.stdout
 
 
+def test_cases_that_share_a_culprit_share_its_search(repo):
+    benchmark = COST_BENCHMARK.replace("k\n    def cost()", "k(params={'n': range(9)})\n    def cost(n)")
+    commits = history(
+        repo, ["COST = [1, 1]", "COST = [2, 1]", "COST = [2, 3]"], benchmark.replace("COST", "COST[n % 2]")
+    )
+    stages = []
+    run = abreast.bisect(commits[0], "HEAD", progress=stages.append)
+    assert sorted((own["case"], own["commit"]) for own in run.culprits) == [
+        (f"cost[n={n}]", commits[1 + n % 2]) for n in range(9)
+    ]
+    assert sum(stage.case.startswith("Comparison") for stage in stages) <= 9
+
+
 def test_a_culprit_among_broken_builds_is_a_range(repo):
     commits = history(repo, ["COST = 1", "COST = 1", "(", "(", "COST = 2", "COST = 2"])
     run = abreast.bisect(commits[0], "HEAD", build="python -c 'import lib'")

@@ -102,7 +102,7 @@ def test_removed_cases_and_loosened_thresholds_are_listed(repo):
         (["-o", "lib.py/out.md"], {}, 2, "Cannot write"),
         ([], {"pyproject.toml": "[tool.abreast]\ntimeot = 1"}, 2, "Did you mean 'timeout'?"),
         ([], {"benchmarks/bench_it.py": TWO.replace("threshold", "treshold") % ([1], 0.1)}, 2, "Did you mean"),
-        ([], {"benchmarks/bench_it.py": TWO % ("range(10**9)", None)}, 2, "the limit is 100,000"),
+        ([], {"benchmarks/bench_it.py": TWO % ("range(10**9)", None)}, 2, "the limit, 100,000"),
         (["--build", "echo no compiler; exit 7"], {}, 3, "failed with status 7:\n  no compiler"),
         ([], {"pyproject.toml": pyproject(), "setup.py": "raise SystemExit('no luck')"}, 3, "no luck"),
     ],

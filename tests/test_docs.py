@@ -46,11 +46,13 @@ STAND_INS = {
     "--cpus 2-5": f"--cpus {min(os.sched_getaffinity(0))}",
     r"sudo (.*) --gpu-clock \d+": r"\1",
     "abreast machine$": "abreast machine --max-pairs 5",
-    r"(abreast model .*)": r"\1 --smoke",
+    r"--backend eager,\S+|backend=\[.*?\], ": "",
+    "fp32,bf16,int8": "fp32,bf16",
+    r"(abreast model .*)": r"\1 --smoke --backend onnxruntime",
     r"(abreast load .*)": r"\1 --requests 2x",
     r"(--output-len|input_len=) ?1024": r"\1 4",
     "--find-capacity": "--find-capacity --max-time 2",
-    r"batch_size=\[1, 8\]": r"\g<0>, smoke=True",
+    r"batch_size=\[1, 8\]": r"\g<0>, smoke=True, backend='onnxruntime'",
 }
 
 

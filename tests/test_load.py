@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import common
 import numpy as np
 import openpyxl
 import pytest
@@ -19,7 +20,6 @@ from pytest import approx
 from servers import DONE, delta, event, usage, whole
 
 import abreast
-from abreast.engine import machine
 from abreast.render import points, vllm_json
 from abreast.workflows.load import server as load_server
 
@@ -34,7 +34,7 @@ def serve():
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    return servers.build_reference(tmp_path_factory.mktemp("reference"))
+    return common.build_reference(tmp_path_factory.mktemp("reference"))
 
 
 def load(url, **options):
@@ -51,7 +51,7 @@ def values(row, *names):
 
 
 def test_a_sweep_agrees_with_the_servers_own_account(program):
-    with servers.reference(program, "--ttft-ms", 100, "--itl-ms", 20, "--early-role") as url:
+    with common.reference(program, "--ttft-ms", 100, "--itl-ms", 20, "--early-role") as url:
         sweep = ["--lengths", "32:4,64:6", "--concurrency", "2,300", "--requests", "2x", "--gpus", "2"]
         done = cli("load", url, *sweep, *(f"-orun.{ending}" for ending in ("json", "xlsx", "html", "md")))
         truth = servers.truth(url)
@@ -228,10 +228,10 @@ def test_until_stable(serve):
 
 
 def test_the_client_notices_that_it_is_the_limit_and_spreads(program, monkeypatch):
-    with servers.reference(program, "--ttft-ms", 0, "--itl-ms", 0) as url:
+    with common.reference(program, "--ttft-ms", 0, "--itl-ms", 0) as url:
         monkeypatch.setattr(load_server, "SATURATED", 0.2)  # the server may have no core to itself here
         monkeypatch.setattr("abreast.workflows.load.rows.SATURATED", 0.2)
-        monkeypatch.setattr(machine, "facts", lambda: {"cores": 3})
+        monkeypatch.setattr("abreast.worker.system.processor.cores", lambda: 3)
         row = point(url, concurrency=64, requests=None, duration="2s")
     assert (row["runtime"]["processes"], row["client_bound"], "client was the bottleneck" in row["notes"][0]) == (
         2,
@@ -250,7 +250,7 @@ def test_the_limit_on_open_files_is_raised_or_named(program):
     def limited(hard):
         return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
 
-    with servers.reference(program, "--ttft-ms", 500) as url:
+    with common.reference(program, "--ttft-ms", 500) as url:
         arguments = ["load", url, "--output-len", "1", "--concurrency", "400", "--requests", "1x", "--warmup", "1"]
         assert (cli(*arguments, preexec_fn=limited(1024)).returncode, servers.truth(url)["peak_active"]) == (0, 400)
         assert "ulimit -n" in cli(*arguments, "--processes", "1", preexec_fn=limited(128)).stderr
@@ -291,7 +291,7 @@ def test_capacity_is_found_and_confirmed(serve):
 
 def test_two_servers_take_turns(program):
     flags = ("--itl-ms", 2, "--ttft-ms")
-    with servers.reference(program, *flags, 10) as quick, servers.reference(program, *flags, 40) as slow:
+    with common.reference(program, *flags, 10) as quick, common.reference(program, *flags, 40) as slow:
         run = load([quick, slow], concurrency=2, threshold="25%", max_pairs=5)
     base, head = run.rows
     assert (base["variant"], head["verdict"], head["metrics"]["ttft"]["verdict"]) == (quick, "worse", "worse")
@@ -490,7 +490,7 @@ def test_each_server_is_marked_at_its_own_capacity(serve):
         return lambda body: whole(body, 0.05) if body["active"] <= most else (429, {})
 
     run = load([serve(script(most)).url for most in (1, 2)], slo="e2e<9s", find_capacity=True, requests="1x")
-    marked = [[line.name for line in table.lines if line.verdict == "capacity"] for table in points.tables(run)]
+    marked = [[line.name for line in table.lines if line.verdict == "capacity"] for table in points.report(run).tables]
     assert marked == [["1"], ["2"]]
 
 

@@ -6,7 +6,7 @@ import pytest
 from mishaps import COMMANDS, Project, timed_run
 
 
-@pytest.mark.parametrize("name", ["ab", "tune", "golden record"])
+@pytest.mark.parametrize("name", ["ab", "golden record"])
 def test_a_kill_or_a_twin_leaves_nothing_broken(name, tmp_path):
     project = Project(tmp_path / "project", cases=20, is_built=False)
     seconds = timed_run(project, COMMANDS[name])

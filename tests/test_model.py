@@ -30,7 +30,7 @@ def model(monkeypatch):
 
 
 def test_the_fastest_that_is_right_wins(model):
-    arguments = ["--backend", "right,quick,wrong", "--precision", "fp32,int8", "--batch-size", "4"]
+    arguments = ["--backend", "right,quick,wrong", "--precision", "fp32,int8", "--batch-size", "4", "--max-pairs", "40"]
     done = cli(
         "model", model, *arguments, "-k", "fp32", "-k", "quick", "-o", "run.json", "-o", "run.xlsx", "-o", "run.html"
     )
@@ -86,7 +86,7 @@ def test_a_batch_size_that_the_file_does_not_take(model):
 def test_a_missing_package_comes_with_its_command():
     python = make_venv("bare")
     run = abreast.model(doubler(), backend="onnxruntime", python=python)
-    assert (run.exit_status, f"{python.absolute()} -m pip install numpy" in run.rows[0]["reason"]) == (3, True)
+    assert (run.exit_status, f"uv pip install --python {python.absolute()} numpy" in run.rows[0]["reason"]) == (3, True)
 
 
 def test_a_config_of_several_models(model):

@@ -162,7 +162,7 @@ def test_cases_that_exist_or_run_only_on_the_head(repo):
         }
     )
     run = abreast.ab()
-    new = {name for name, row in rows(run, "base").items() if row["status"] == "skipped" and "New" in row["reason"]}
+    new = {name for name, row in rows(run, "base").items() if row["status"] == "skipped" and row.get("is_new")}
     assert new == {"module", "function", "sized[n=2]"}
     assert ({row["status"] for row in rows(run).values()}, run.exit_status) == ({"ok"}, 0)
     assert len(re.findall(r"  new$", repr(run), re.MULTILINE)) == 3

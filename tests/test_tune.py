@@ -271,3 +271,12 @@ def test_trials_are_not_resumed_past_an_edit_or_a_raised_limit():
     write(".", {"fast.py": "open('bench_it.py', 'a').write(' ')"})
     with pytest.raises(abreast.AbreastError, match="changed during the search"):
         abreast.tune()
+
+
+def test_trials_read_the_time_of_real_calls_of_any_length():
+    body = (
+        "def spin(end):\n    while time.thread_time() < end: pass\nreturn lambda: spin(time.thread_time() + tile / 1e6)"
+    )
+    suite(f"import time\n{body}", "{'tile': [1500, 600, 150, 20]}")
+    trials = abreast.tune(strategy="grid", threshold="30%").searches[0]["trials"]
+    assert [trial["value"] * 1e6 for trial in trials] == pytest.approx([1500, 600, 150, 20], rel=0.5)

@@ -85,7 +85,7 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], Callable[["abreast
     for name in theirs.keys() & _RENAMED:
         if given.setdefault(_RENAMED[name], theirs[name]) is not theirs[name]:
             raise UsageError(f"--{name} and --{_RENAMED[name]} mean the same. Give one.".replace("_", "-"))
-    is_script = "url" not in given and "launch" not in given and bool(theirs)
+    is_script = "url" not in given and bool(theirs.keys() & {"port", "base_url"} if "launch" in given else theirs)
     if is_script:
         given["url"] = [
             theirs.get("base_url") or f"http://{theirs.get('host', '127.0.0.1')}:{theirs.get('port', 8000)}"

@@ -24,11 +24,13 @@ from abreast.results.row import Direction
 from abreast.worker.errors import UsageError
 from abreast.worker.protocol import Call, Evidence, Failure, Look, Open, Opened, Sharing, Snapshot, Time
 from abreast.worker.space import Config
+from abreast.worker.timer import UNROLL
 
 METRICS: dict[str, tuple[str, Direction]] = {"time": ("s", "lower")}
 METRICS |= dict.fromkeys(MEMORIES, ("B", "lower"))
 METRICS |= {name: (unit, "higher") for name, unit, _ in RATES.values()}
 _ROUNDS, _LEAST_ROUNDS, _BLOCK_SECONDS, _TRIAL_SECONDS = 9, 3, 0.006, 1.0
+_MOST_SAMPLES = 200
 _CLEARLY = 1.5  # times the best
 
 
@@ -49,7 +51,9 @@ class _Timing:
         calls = math.ceil(_BLOCK_SECONDS / max(self.wall, 1e-8))
         if self.wall > 0.1:
             return Time(1, 1, cpu)
-        return Time(3, math.ceil(calls / 3), cpu) if self._is_batchable else Time(min(max(calls, 3), 200), 1, cpu)
+        if self._is_batchable and calls > _MOST_SAMPLES:
+            return Time(3, UNROLL * math.ceil(calls / 3 / UNROLL), cpu)
+        return Time(min(max(calls, 3), _MOST_SAMPLES), 1, cpu)
 
 
 class Trials:

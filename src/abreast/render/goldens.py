@@ -4,7 +4,7 @@ from collections import Counter
 
 from abreast.render import cases, sentences, suites
 from abreast.render.numbers import count
-from abreast.render.report import Report, grouped, laid_out, urgency
+from abreast.render.report import Report, grouped, laid_out
 from abreast.render.tables import Cell, Column, Line, Table, Tone
 from abreast.results.findings import failures
 from abreast.results.row import GoldenState, Row
@@ -27,8 +27,8 @@ _NAMED = 40
 
 
 def report(run: Run) -> Report:
-    groups = sorted(grouped(run, lambda name, _, rows: (_line(name, row) for row in rows)), key=urgency)
-    said = laid_out(run, "Goldens", [], groups, lambda group: run.smoke and suites.is_unchanged(run, group))
+    groups = grouped(run, lambda name, _, rows: (_line(name, row) for row in rows))
+    said = laid_out(run, "Goldens", [], groups, lambda group: run.smoke and suites.is_unchanged(run, group), True)
     if run.kind == "golden" and (matching := len(said.folded.lines)):
         said = said._replace(
             folded_summary=f"{count(matching, 'case matches its golden', 'cases match their goldens')}."

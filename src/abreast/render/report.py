@@ -49,6 +49,7 @@ def laid_out(
     columns: Sequence[Column],
     groups: list[Group],
     is_folded: Callable[[Group], bool] = lambda _: False,
+    by_urgency: bool = False,
 ) -> Report:
     """What is the same for every kind of run. Each kind replaces what it tells otherwise."""
     shown: list[Group] = []
@@ -57,6 +58,9 @@ def laid_out(
     for group in groups:
         is_skipped = {row["status"] for row in group.rows} == {"skipped"}
         (skipped if is_skipped else folded if is_folded(group) else shown).append(group)
+
+    if by_urgency:
+        shown.sort(key=urgency)
 
     def table(some: list[Group]) -> Table:
         whole = Table(columns, [line for group in some for line in group.lines])

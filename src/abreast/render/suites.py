@@ -19,8 +19,9 @@ def report(run: Run) -> Report:
         run,
         _HEADINGS.get(run.kind, "Benchmark results"),
         cases.PAIR_COLUMNS if run.is_pair else cases.row_columns(run),
-        sorted(groups, key=urgency) if run.is_test else groups,
+        groups,
         partial(is_unchanged, run) if run.is_test or run.is_pair or run.smoke else lambda _: False,
+        by_urgency=run.is_test,
     )
     title = sentences.sides(run) if run.is_test or run.is_pair else said.title
     return with_scores(

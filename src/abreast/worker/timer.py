@@ -106,6 +106,7 @@ class Timer:
         return block(walls, cpus, batch, processor.activity().since(start), self._shape)
 
     def run(self, samples: int, batch: int) -> tuple[list[float], list[float]]:
+        assert batch == 1 or not batch % UNROLL, batch
         walls: list[float] = []
         cpus: list[float] = []
         running = self._loops[batch > 1](samples, batch // UNROLL, walls, cpus, *self._values.values())

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import re
 import tomllib
 from collections.abc import Iterable
@@ -101,7 +102,7 @@ def packages_below(top: Path, aside: Iterable[Path]) -> list[Project]:
     """The packages in a repository's subfolders, nearest first."""
     skipped, level, found = set(aside), [top] if top.is_dir() else [], []
     for _ in range(_DEPTH):
-        level = [child for folder in level for child in sorted(folder.iterdir()) if _may_hold_package(child)]
+        level = [child for folder in level for child in _subfolders(folder) if _may_hold_package(child)]
         level = [folder for folder in level if folder not in skipped]
         for folder in level:
             if any((folder / name).exists() for name in MARKERS):
@@ -110,8 +111,12 @@ def packages_below(top: Path, aside: Iterable[Path]) -> list[Project]:
     return [project for project in found if project.packaged]
 
 
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False))
+
+
 def _may_hold_package(folder: Path) -> bool:
-    if _ASIDE.fullmatch(folder.name) or folder.is_symlink() or not folder.is_dir() or is_benchmark_folder(folder):
+    if _ASIDE.fullmatch(folder.name) or is_benchmark_folder(folder):
         return False
     return not (is_environment(folder) or (folder / ".git").exists() or (folder / "__init__.py").exists())
 

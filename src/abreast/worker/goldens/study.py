@@ -9,6 +9,7 @@ from typing import Any
 
 from abreast.worker import gradients, inputs, seeds, tensors
 from abreast.worker.api import Work
+from abreast.worker.errors import require
 from abreast.worker.goldens import slopes
 from abreast.worker.goldens.replay import Outcome, call, substituted
 from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
@@ -115,6 +116,7 @@ def _operator_test(torch: Any) -> Callable[[str], bool]:
 
 def all_operators(_: object) -> list[str]:
     """Those that torch and the imported benchmark files have registered."""
+    require("torch")
     import torch
 
     return sorted({name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()})

@@ -59,16 +59,13 @@ def bisect(
         return session.recorder.save(ending, sides=sides, rows=rows, culprits=culprits, revisions=not package)
 
     try:
-        ends += probes.compare(old, new, None, Care(session.settings.smoke))
+        ends += probes.compare(old, new, [], Care(session.settings.smoke))
         pairs = list(zip(ends[::2], ends[1::2], strict=True))
         if not any(base["status"] == "ok" for base, _ in pairs):
             probes.finish()
             raise AbreastError(f"No benchmark runs at {good}. {ends[0]['reason'] if ends else ''}")
-        known: dict[tuple[str, ...], None] = {}
-        for sought, whole in list(_changes(pairs, "worse")) or _changes(pairs, "better"):
-            for step in _Case(line, probes, sought).steps(whole, list(known)):
-                culprits.append(_culprit(line, sought, step))
-                known |= {tuple(step.commits): None} if step.is_located else {}
+        changes = dict(_changes(pairs, "worse")) or dict(_changes(pairs, "better"))
+        culprits.extend(_culprit(line, sought, step) for sought, step in _steps(line, probes, changes))
     except Late:
         return conclude("out of time")
     except KeyboardInterrupt:
@@ -84,6 +81,16 @@ class _Sought(NamedTuple):
     verdict: str
     sign: int  # of the change in its figure
     threshold: float
+
+    def least(self, whole: Reading) -> float:
+        """That matters. Outputs may change again after their first change, so the rest is always looked at."""
+        return {"time": math.log1p(self.threshold), "outputs": -1}.get(self.metric, whole.size / 10)
+
+    def is_all(self, part: Reading, whole: Reading) -> bool:
+        """Of the whole change, as far as two readings can tell."""
+        return part.is_confirmed and explains(
+            part, whole, max(self.least(whole), 2 * math.hypot(part.error, whole.error))
+        )
 
     def read(self, rows: Sequence[Row]) -> Reading | None:
         """A time-out counts as slow."""
@@ -120,6 +127,24 @@ def _changes(pairs: Sequence[tuple[Row, Row]], verdict: str) -> Iterator[tuple[_
                 yield sought, whole
 
 
+def _steps(line: Line, probes: Probes, changes: dict[_Sought, Reading]) -> Iterator[tuple[_Sought, Step]]:
+    """One commit often changes many cases, so each that is found is tried on all that are left, in one comparison."""
+    tried: set[str] = set()
+    while changes:
+        whole = changes.pop(sought := next(iter(changes)))
+        for step in _Case(line, probes, sought).steps(whole):
+            yield sought, step
+            others = [other for other in changes if other.metric != "outputs"]
+            if others and step.is_located and step.commits[-1] not in tried:
+                tried.add(step.commits[-1])
+                rows = probes.compare(step.commits[0], step.commits[-1], sorted({own.id for own in others}), Care())
+                pairs = {pair[1]["id"]: pair for pair in zip(rows[::2], rows[1::2], strict=True)}
+                for other in others:
+                    if (part := other.read(pairs.get(other.id, ()))) and other.is_all(part, changes[other]):
+                        del changes[other]
+                        yield other, Step(step.commits, part)
+
+
 class _Case:
     def __init__(self, line: Line, probes: Probes, sought: _Sought) -> None:
         self._line, self._probes, self._sought = line, probes, sought
@@ -129,22 +154,13 @@ class _Case:
         metric, pairs = self._sought.metric, 0
         if whole and metric in ("time", "timeout"):
             pairs = min(max(1, math.ceil((_APART * whole.scatter / whole.size) ** 2)), _MOST_PAIRS)
-        reading = self._sought.read(self._probes.compare(old, new, self._sought.id, Care(metric == "outputs", pairs)))
+        reading = self._sought.read(self._probes.compare(old, new, [self._sought.id], Care(metric == "outputs", pairs)))
         if reading and whole and pairs:  # so few cannot show their own scatter
             return reading._replace(error=2.5 * whole.scatter / math.sqrt(pairs))
         return reading
 
-    def steps(self, whole: Reading, known: Sequence[Sequence[str]]) -> list[Step]:
-        """One commit often changes many cases, so those that are known are tried first."""
-        metric = self._sought.metric
-        # Outputs may change again after their first change, so the rest of the line is always looked at.
-        least = (
-            math.log1p(self._sought.threshold) if metric == "time" else -1 if metric == "outputs" else whole.size / 10
-        )
-        for commits in known[:3] if metric != "outputs" else ():
-            reading = self._compare(commits[0], commits[-1], None)
-            if reading and reading.is_confirmed and explains(reading, whole, max(least, 2 * whole.error)):
-                return [Step(commits, reading)]
+    def steps(self, whole: Reading) -> list[Step]:
+        least = self._sought.least(whole)
         return [
             inner
             for step in hunt(self._line.points, self._compare, least, whole)

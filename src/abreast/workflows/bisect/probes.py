@@ -66,18 +66,20 @@ class Probes:
     def finish(self) -> None:
         self._file.unlink(missing_ok=True)
 
-    def compare(self, old: str, new: str, case: str | None, care: Care) -> list[Row]:
-        """The rows of one case, which are none if it cannot be built; or those of all that are selected."""
+    def compare(self, old: str, new: str, cases: Sequence[str], care: Care) -> list[Row]:
+        """The rows of some cases, which are none if a side cannot be built; or those of all that are selected."""
         self.count += 1
-        if answers := self._earlier[question := f"{old} {new} {care} {case}"]:
+        if answers := self._earlier[question := f"{old} {new} {care} {digest(cases)}"]:
             self.resumed += 1
             return answers.popleft()
-        self._session.recorder.announce(f"Comparison {self.count}: {short(old)} → {short(new)} {case or ''}")
+        self._session.recorder.announce(
+            f"Comparison {self.count}: {short(old)} → {short(new)} {' '.join(cases[:1])}{' and more' * (len(cases) > 1)}"
+        )
         with self._session.open() as preparer:
             try:
-                contests = self._measure(preparer, (old, new), case, care)
+                contests = self._measure(preparer, (old, new), {*cases}, care)
             except (BuildError, UsageError):
-                if not case:
+                if not cases:
                     raise
                 contests = []
             except OutOfTime:
@@ -88,24 +90,25 @@ class Probes:
             file.write(b"\n" + msgspec.json.encode([question, found, self.sides]))
         return found
 
-    def _measure(self, preparer: Preparer, points: Sequence[str], case: str | None, care: Care) -> list[Contest]:
+    def _measure(self, preparer: Preparer, points: Sequence[str], cases: set[str], care: Care) -> list[Contest]:
         """What the first comparison learns of a case's warm-up and slow calls serves all that follow."""
         session = self._session
         requests = [self._line.request(preparer, point) for point in points]
         sides = session.sides(preparer, requests, self._suite, session.place.root)
-        files = [
-            file for file in self._suite.files if not case or case.startswith(file.label) or file.form == "command"
-        ]
+        labels = {case.partition("::")[0] for case in cases}
+        files = [file for file in self._suite.files if not cases or file.label in labels or file.form == "command"]
         crew = session.crew(sides, dataclasses.replace(self._suite, files=files))
         began = crew.now()
-        listings = crew.discover() if case else session.discover(crew, sides)
+        listings = crew.discover() if cases else session.discover(crew, sides)
         self._start_seconds = min(self._start_seconds, crew.now() - began)
-        contests = [own for own in pair_contests(session, listings, ["base", "head"], True) if case in (None, own.id)]
+        contests = [
+            own for own in pair_contests(session, listings, ["base", "head"], True) if not cases or own.id in cases
+        ]
         for contest in contests:
             contest.is_checked = bool(care.glance)
             contest.one_at_a_time = crew.one_at_a_time and len(contest.running) > 1
             contest.pace = copy.deepcopy(self._paces.get(contest.id, contest.pace))
-        start = self._start_seconds if case else 0.0
+        start = self._start_seconds if cases else 0.0
         budget = Budget(care.is_smoke, session.settings.max_pairs, pairs=care.glance, start_seconds=start)
         Engine(contests, crew, budget, session.supervisor.scratch).measure(lambda _: None)
         self._paces = {own.id: own.pace for own in contests if own.has_looked and len(own.running) > 1} | self._paces
