@@ -279,4 +279,4 @@ def test_trials_read_the_time_of_real_calls_of_any_length():
     )
     suite(f"import time\n{body}", "{'tile': [1500, 600, 150, 20]}")
     trials = abreast.tune(strategy="grid", threshold="30%").searches[0]["trials"]
-    assert [trial["value"] * 1e6 for trial in trials] == pytest.approx([1500, 600, 150, 20], rel=0.5)
+    assert [trial["value"] * 1e6 for trial in trials[1:]] == pytest.approx([1500, 600, 150, 20], rel=0.5)

@@ -1,20 +1,19 @@
 """Did this change make it slower or wrong, and which way of running it is the fastest that is still right?
 
 Benchmark files import this module inside the measured environment, so it needs the standard library alone.
-The names that need more are imported when first used.
+Each name is imported when first used.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from abreast.worker.api import Timed, Work, benchmark
-from abreast.worker.errors import AbreastError, BuildError, Skip, Unsupported, UsageError
-from abreast.worker.knobs import Float, Integer, Permutation
-
+TYPE_CHECKING = False  # importing typing would take longer than all the rest
 if TYPE_CHECKING:
     from abreast.results.readers import open_run
     from abreast.results.run import Interrupted, Run
+    from abreast.worker.api import Timed, Work, benchmark
     from abreast.worker.backends import Session
+    from abreast.worker.errors import AbreastError, BuildError, Skip, Unsupported, UsageError
+    from abreast.worker.knobs import Float, Integer, Permutation
     from abreast.worker.winners import tuned
     from abreast.workflows.ab import ab
     from abreast.workflows.bisect.bisect import bisect
@@ -67,6 +66,9 @@ __all__ = [
 ]
 
 _LATE = {
+    **dict.fromkeys(("Timed", "Work", "benchmark"), "worker.api"),
+    **dict.fromkeys(("AbreastError", "BuildError", "Skip", "Unsupported", "UsageError"), "worker.errors"),
+    **dict.fromkeys(("Float", "Integer", "Permutation"), "worker.knobs"),
     "Interrupted": "results.run",
     "Run": "results.run",
     "open_run": "results.readers",
@@ -91,10 +93,11 @@ _LATE = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _LATE:
         raise AttributeError(f"module 'abreast' has no attribute {name!r}")
-    return getattr(import_module(f"abreast.{_LATE[name]}"), name)
+    globals()[name] = getattr(import_module(f"abreast.{_LATE[name]}"), name)  # `Timed` is looked up in timed calls
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -5,9 +5,10 @@ import csv
 import itertools
 import math
 import re
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,13 @@ _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "
 Record = Mapping[str, Any]
 
 
-@cache
 def _plain(name: str | None) -> str:
     return re.sub(r"[\W_]", "", name or "").lower()
+
+
+@lru_cache
+def _plain_keys(keys: tuple[str | None, ...]) -> list[str]:
+    return list(map(_plain, keys))
 
 
 def _records(path: Path, wanted: Sequence[str], example: str) -> Iterator[tuple[str, Record]]:
@@ -40,7 +45,7 @@ def _records(path: Path, wanted: Sequence[str], example: str) -> Iterator[tuple[
 
     A table's header must have one of the `wanted` keys.
     """
-    place = "the start"
+    place, name = "the start", str(path)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path} is larger than the limit, {MAX_BYTES >> 30} GiB.")
@@ -74,7 +79,7 @@ def _records(path: Path, wanted: Sequence[str], example: str) -> Iterator[tuple[
                         f"{path}, {place}: it is not one record. Does a value with a comma lack its quotes?"
                     )
                 found += 1
-                yield f"{path}, {place}", {_plain(key): value for key, value in record.items()}
+                yield f"{name}, {place}", dict(zip(_plain_keys(tuple(record)), record.values(), strict=True))
             if not found:
                 raise UsageError(f"{path} holds no requests.")
     except OSError as error:
@@ -92,34 +97,43 @@ def _field(record: Record, names: Sequence[str]) -> Any:
     return None
 
 
+def _told(value: Any) -> str:
+    return "empty" if value is None else reprlib.repr(value)
+
+
 def _tokens(value: Any, what: str, where: str) -> int:
     """`1.024` could be a thousand or one, and is refused."""
+    if type(value) is int and 0 < value <= MAX_TOKENS:
+        return value
     text = str(value).strip().removesuffix(".0")
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= MAX_TOKENS):
-        raise UsageError(f"{where}: the {what} length is {value!r}. Give a whole number, up to {MAX_TOKENS:,}.")
+        raise UsageError(f"{where}: the {what} length is {_told(value)}. Give a whole number, up to {MAX_TOKENS:,}.")
     return max(1, int(text))
 
 
 def _seconds(value: Any, where: str) -> float:
     """A number is milliseconds, as in Mooncake's traces."""
-    with contextlib.suppress(ValueError, TypeError):
+    try:  # suppress() would take a second for a million
         if isinstance(value, str) and ":" in value:
             moment = datetime.fromisoformat(value.strip())
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         if math.isfinite(number := float(value)):
             return number / 1e3
-    raise UsageError(f"{where}: the timestamp is {value!r}. Give milliseconds, or an ISO date and time.")
+    except (ValueError, TypeError):
+        pass
+    raise UsageError(f"{where}: the timestamp is {_told(value)}. Give milliseconds, or an ISO date and time.")
 
 
 def trace(path: Path) -> Trace:
     seconds, inputs, outputs, blocks = [], [], [], []
     columns = "timestamp, input_length and output_length"
     for where, record in _records(path, _TIME, columns):
-        if not all(record.keys() & names for names in (_TIME, _INPUT, _OUTPUT)):
+        moment, given, made = _field(record, _TIME), _field(record, _INPUT), _field(record, _OUTPUT)
+        if None in (moment, given, made) and not all(record.keys() & names for names in (_TIME, _INPUT, _OUTPUT)):
             raise UsageError(f"{where} needs {columns}, but has {', '.join(record)}.")
-        seconds.append(_seconds(_field(record, _TIME), where))
-        inputs.append(_tokens(_field(record, _INPUT), "input", where))
-        outputs.append(_tokens(_field(record, _OUTPUT), "output", where))
+        seconds.append(_seconds(moment, where))
+        inputs.append(_tokens(given, "input", where))
+        outputs.append(_tokens(made, "output", where))
         hashes = record.get("hashids") or ()
         if hashes and not (isinstance(hashes, list) and set(map(type, hashes)) == {int}):
             raise UsageError(f"{where}: hash_ids must be a list of whole numbers.")

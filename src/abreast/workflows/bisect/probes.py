@@ -72,9 +72,8 @@ class Probes:
         if answers := self._earlier[question := f"{old} {new} {care} {digest(cases)}"]:
             self.resumed += 1
             return answers.popleft()
-        self._session.recorder.announce(
-            f"Comparison {self.count}: {short(old)} → {short(new)} {' '.join(cases[:1])}{' and more' * (len(cases) > 1)}"
-        )
+        which = cases[0] if len(cases) == 1 else ""
+        self._session.recorder.announce(f"Comparison {self.count}: {short(old)} → {short(new)} {which}")
         with self._session.open() as preparer:
             try:
                 contests = self._measure(preparer, (old, new), {*cases}, care)

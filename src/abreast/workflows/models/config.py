@@ -15,6 +15,7 @@ from abreast.workflows.values import one
 ENDINGS = (".yaml", ".yml", ".toml")
 SETTINGS = ("smoke", "threshold", "timeout", "max_time", "max_pairs", "one_at_a_time", "metadata", "timer", "l2")
 _MAX_BYTES = 1 << 20
+_MAX_VALUES = 200_000
 _THEIR_KEYS = {
     "input": ("num_inputs", "batch_size"),
     "model": ("filename", "name"),
@@ -25,6 +26,18 @@ _THEIR_KEYS = {
 
 class _Strict(yaml.SafeLoader):
     """YAML would keep the last of two equal keys without a word."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases can make a few lines stand for billions of values."""
+        waiting, count = [node], 0
+        while waiting:
+            if (count := count + 1) + len(waiting) > _MAX_VALUES:
+                raise yaml.YAMLError(
+                    f"With its aliases written out, it has more values than the limit, {_MAX_VALUES:,}."
+                )
+            if not isinstance(own := waiting.pop(), yaml.ScalarNode):
+                waiting += [part for item in own.value for part in (item if isinstance(item, tuple) else [item])]
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
