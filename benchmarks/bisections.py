@@ -20,7 +20,8 @@ from common import ENVIRONMENT, PACKAGE, commit, hogs, timed
 COMMITS = 128
 ASV = {"version": 1, "project": "lib", "repo": ".", "branches": ["HEAD"], "environment_type": "virtualenv"}
 ASV |= {"benchmark_dir": "asv_suite", "env_dir": "../asv/env", "results_dir": "../asv/results"}
-COPY = "import shutil, site; shutil.copy('{build_dir}/lib.py', site.getsitepackages()[0])"
+COPY = "import shutil, site; to = site.getsitepackages()[0]; shutil.copy('{build_dir}/lib.py', to); "
+COPY += "shutil.rmtree(to + '/__pycache__', True)"  # or a copy within the same second would go unnoticed
 UNBUILT = {"build_command": [], "uninstall_command": [], "install_command": [f'python -c "{COPY}"']}
 FILES = {
     ".gitignore": "__pycache__\n",
