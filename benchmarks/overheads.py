@@ -119,7 +119,7 @@ def cost(command, folder):
         text=True,
     )
     seconds, own = time.perf_counter() - began, 0.0
-    if "Traceback" in done.stderr or "abreast: " in done.stderr:
+    if "Traceback" in done.stderr or "\nabreast: " in f"\n{done.stderr}":
         sys.exit(done.stderr[-2000:])
     for file in set(folder.glob(".abreast/runs/*")) - before:
         run = abreast.open_run(file)

@@ -105,6 +105,19 @@ def test_cases_that_share_a_culprit_share_its_search(repo):
     assert sum(stage.case.startswith("Comparison") for stage in stages) <= 9
 
 
+def test_outputs_that_share_a_culprit_share_its_search_and_a_second_change_is_still_found(repo):
+    benchmark = COST_BENCHMARK.replace("k\n    def cost()", "k(params={'n': range(9)})\n    def cost(n)")
+    texts = ["OUT = [0, 0]"] * 2 + ["OUT = [1, 1]"] * 2 + ["OUT = [1, 2]"]
+    commits = history(repo, texts, benchmark.replace("lib.COST", "1, lib.OUT[n == 8]"))
+    stages = []
+    run = abreast.bisect(commits[0], "HEAD", smoke=True, progress=stages.append)
+    assert sorted((own["case"], commits.index(own["commit"])) for own in run.culprits) == [
+        *((f"cost[n={n}]", 2) for n in range(9)),
+        ("cost[n=8]", 4),
+    ]
+    assert sum(stage.case.startswith("Comparison") for stage in stages) <= 22
+
+
 def test_a_culprit_among_broken_builds_is_a_range(repo):
     commits = history(repo, ["COST = 1", "COST = 1", "(", "(", "COST = 2", "COST = 2"])
     run = abreast.bisect(commits[0], "HEAD", build="python -c 'import lib'")

@@ -134,15 +134,30 @@ def _steps(line: Line, probes: Probes, changes: dict[_Sought, Reading]) -> Itera
         whole = changes.pop(sought := next(iter(changes)))
         for step in _Case(line, probes, sought).steps(whole):
             yield sought, step
-            others = [other for other in changes if other.metric != "outputs"]
-            if others and step.is_located and step.commits[-1] not in tried:
+            if step.is_located and step.commits[-1] not in tried:
                 tried.add(step.commits[-1])
-                rows = probes.compare(step.commits[0], step.commits[-1], sorted({own.id for own in others}), Care())
-                pairs = {pair[1]["id"]: pair for pair in zip(rows[::2], rows[1::2], strict=True)}
-                for other in others:
-                    if (part := other.read(pairs.get(other.id, ()))) and other.is_all(part, changes[other]):
-                        del changes[other]
-                        yield other, Step(step.commits, part)
+                for other, part in _explained(line, probes, step, changes).items():
+                    del changes[other]
+                    yield other, Step(step.commits, part)
+
+
+def _explained(line: Line, probes: Probes, step: Step, changes: dict[_Sought, Reading]) -> dict[_Sought, Reading]:
+    """The changes that the step accounts for whole. For outputs, nothing may change before or after it."""
+
+    def read(old: str, new: str, every: Sequence[_Sought], care: Care) -> dict[_Sought, Reading]:
+        rows = probes.compare(old, new, sorted({own.id for own in every}), care) if every else []
+        pairs = {pair[1]["id"]: pair for pair in zip(rows[::2], rows[1::2], strict=True)}
+        return {own: part for own in every if (part := own.read(pairs.get(own.id, ())))}
+
+    before, after = step.commits[0], step.commits[-1]
+    timed = read(before, after, [own for own in changes if own.metric != "outputs"], Care())
+    outputs = read(before, after, [own for own in changes if own.metric == "outputs"], Care(is_smoke=True))
+    outputs = {own: part for own, part in outputs.items() if part.is_confirmed}
+    for old, new in ((line.points[0], before), (after, line.points[-1])):
+        if old != new:
+            rest = read(old, new, [*outputs], Care(is_smoke=True))
+            outputs = {own: outputs[own] for own, part in rest.items() if not part.is_confirmed}
+    return {own: part for own, part in timed.items() if own.is_all(part, changes[own])} | outputs
 
 
 class _Case:
