@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 
 
 def digest(*parts: object) -> str:
@@ -9,4 +10,11 @@ def digest(*parts: object) -> str:
 
 
 def of_bytes(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:20]
+    return of_blocks([data])
+
+
+def of_blocks(blocks: Iterable[bytes]) -> str:
+    whole = hashlib.sha256()
+    for block in blocks:
+        whole.update(block)
+    return whole.hexdigest()[:20]

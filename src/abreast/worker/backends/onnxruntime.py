@@ -40,6 +40,10 @@ def _provider(model: Model) -> str:
     return str(available[wanted])
 
 
+def _index(model: Model) -> int:
+    return int(model.device.partition(":")[2] or 0)
+
+
 def _open(model: Model, provider: str, profile: Path | None = None) -> Any:
     import onnxruntime
 
@@ -47,7 +51,7 @@ def _open(model: Model, provider: str, profile: Path | None = None) -> Any:
     options.intra_op_num_threads = model.threads
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    index = {"device_id": int(model.device.partition(":")[2] or 0)}
+    index = {"device_id": _index(model)}
     cuda = (_CUDA, index | {"use_tf32": int(model.precision == "tf32")})
     engines = {"trt_engine_cache_enable": True, "trt_engine_cache_path": f"{model.problem.cache}/ort-{model.precision}"}
     engines |= {f"trt_{model.precision}_enable": True} if model.precision != "tf32" else {}
@@ -64,7 +68,7 @@ def load(model: Model) -> Session:
     import onnxruntime
 
     session = _open(model, provider := _provider(model))
-    on_gpu, index = provider in (_CUDA, _TENSORRT), int(model.device.partition(":")[2] or 0)
+    on_gpu, index = provider in (_CUDA, _TENSORRT), _index(model)
     expected = tuple(Input(one.name, _DTYPES.get(one.type[7:-1], one.type[7:-1]), ()) for one in session.get_inputs())
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:

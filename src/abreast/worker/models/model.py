@@ -2,7 +2,6 @@
 
 import fcntl
 import glob
-import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from abreast.worker.digests import of_blocks, of_bytes
 from abreast.worker.errors import Unsupported, UsageError
 from abreast.worker.models import onnx_files, samples, sources
 from abreast.worker.models.spec import TORCH_KINDS, Entry
@@ -69,15 +69,11 @@ class Model:
         return (samples.read(stem, number) for number in range(len(glob.glob(f"{glob.escape(stem)}.*.npz"))))
 
     def calibration_key(self) -> str:
-        digest = hashlib.sha256()
-        for batch in self.calibration():
-            for array in batch:
-                digest.update(array.tobytes())
-        return digest.hexdigest()
+        return of_blocks(array.tobytes() for batch in self.calibration() for array in batch)
 
     def artifact(self, name: str, fill: Callable[[Path], object], *key: object) -> Path:
         """A folder that `fill` fills once. `key` is what it depends on besides the model and the packages."""
-        folder = Path(self.problem.cache, f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
+        folder = Path(self.problem.cache, f"{name}-{of_bytes(repr(key).encode())}")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with open(f"{folder}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,12 +1,11 @@
 """The first look at a model: its inputs, its right answers in fp32, and a name for all that its builds depend on."""
 
-import hashlib
 import importlib.util
 import os
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from abreast.worker import backends, tensors
+from abreast.worker.digests import of_blocks
 from abreast.worker.errors import Unsupported, UsageError, require
 from abreast.worker.models import onnx_files, samples, sources
 from abreast.worker.models.samples import Batch, Samples
@@ -130,12 +130,13 @@ def _weights(source: Source, loaded: Loaded) -> str:
 
 
 def _digest(*parts: object, files: Sequence[Path]) -> str:
-    digest = hashlib.sha256(repr(parts).encode())
-    for path in files:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-    return digest.hexdigest()[:20]
+    def blocks() -> Iterator[bytes]:
+        yield repr(parts).encode()
+        for path in files:
+            with path.open("rb") as file:
+                yield from iter(partial(file.read, 1 << 20), b"")
+
+    return of_blocks(blocks())
 
 
 def _own_code() -> list[Path]:
