@@ -292,3 +292,33 @@ def test_training_steps(repo):
     )
     repo.change(benchmark, library.format(1), library.format(3))
     assert list(outputs(abreast.ab(smoke=True)).values()) == ["match", "differ", "differ", "differ"]
+
+
+@pytest.mark.parametrize("smoke", [False, True])
+def test_large_outputs_are_judged_like_small_ones(repo, smoke):
+    benchmark = """
+        import abreast, lib, numpy as np
+
+        @abreast.benchmark(params={"name": ["same", "rounded", "wrong", "wrong_at_first", "drawn", "given"]})
+        def large(name):
+            x = np.random.default_rng(None if name == "given" else 0).random(5 << 20)
+            return abreast.Work(lambda x: abreast.Timed(1.0, getattr(lib, name)(x)), args=(x,))
+    """
+    library = """
+        import numpy as np
+        ERROR, calls = {}, []
+        def same(x): return x.reshape(5, -1).T
+        def rounded(x): return x * (1 + 1e-12 * ERROR)
+        def wrong(x): return np.where(np.arange(x.size) == 7, x + ERROR, x)
+        def wrong_at_first(x): return calls.append(0) or x + ERROR * (len(calls) == 1)
+        def drawn(x): return x * np.random.rand()
+        given = same
+    """
+    repo.change(benchmark, library.format(0), library.format(1))
+    found = {row["params"]["name"]: row for row in rows(abreast.ab(smoke=smoke)).values()}
+    assert {name: row["outputs"] for name, row in found.items()} == {
+        **dict.fromkeys(["same", "rounded", "given"], "match"),
+        **dict.fromkeys(["wrong", "wrong_at_first"], "differ"),
+        "drawn": "match" if smoke else "unchecked",
+    }
+    assert "max error 1 at [7]" in found["wrong"]["outputs_reason"]

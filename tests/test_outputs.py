@@ -148,4 +148,4 @@ def test_narrow_floats_are_decoded_as_torch_does(dtype):
 def test_what_cannot_be_looked_into_is_named_and_is_no_evidence():
     loop = []
     loop.append(loop)
-    assert trees.snapshot({"output": [None, object(), loop]})[1:] == (False, ("list", "object"))
+    assert trees.snapshot({"output": [None, object(), loop]})[1:3] == (False, ("list", "object"))

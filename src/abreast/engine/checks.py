@@ -2,6 +2,7 @@
 
 Results are compared in the first pair of processes. Unless all are alike, the second pair repeats the calls under
 another seed, which shows what is random. A difference is looked at in further pairs before it is believed.
+Large tensors stay in their workers for as long as their checksums agree.
 """
 
 import itertools
@@ -32,6 +33,8 @@ class Check:
         self._against_reference: defaultdict[Lane, dict[str, Difference]] = defaultdict(dict)
         self._compared: dict[Lane, Snapshot] = {}  # without its parts
         self._has_reference: set[Lane] = set()
+        self._may_abridge = contest.revisions or len(contest.lanes) == 1  # variants seldom agree to the last bit
+        self._abridged: Snapshot | None = None  # what every call has given so far
 
     @property
     def wanted(self) -> bool:
@@ -42,12 +45,18 @@ class Check:
         has_values = any(snapshot.has_values for snapshot in self._compared.values())
         return self._pairs < (_PAIRS if has_values and not (self._once or self._is_plain) else 1)
 
-    def run(self, visit: Visit) -> None:
-        """Open every lane and judge what it gives. The lanes stay open for timing."""
+    def run(self, visit: Visit) -> bool:
+        """Open every lane and judge what it gives. The lanes stay open, and are fit for timing if this is true."""
         contest = self._contest
-        found = {lane: self._examine(visit, lane) for lane in contest.running}
+        found = {lane: self._examine(visit, lane, abridge=self._may_abridge) for lane in contest.running}
+        if self._checksums_differ([seen.result for seen in found.values()]):
+            # Start over in the next pair. These processes have had their first call, which may be the wrong one.
+            self._may_abridge, self._abridged, self._pairs, self._results = False, None, 0, 0
+            return False
         if (baseline := contest.baseline) and not self._pairs and not contest.sharing and contest.may_share:
             found = self._equalise_inputs(visit, baseline, found)
+        first = next(iter(found.values())).result
+        self._may_abridge, self._abridged = first.is_abridged, first if first.is_abridged else None
         for lane, evidence in found.items():
             self._compare(lane, evidence, found[baseline] if baseline else None)
         differs = any([*self._against_baseline.values(), *self._against_reference.values()])
@@ -68,6 +77,11 @@ class Check:
                 baseline.outputs_reason = other.outputs_reason if other.outputs == "unchecked" else None
         for lane in found if not self.wanted else ():
             self._file(lane).unlink(missing_ok=True)
+        return True
+
+    def _checksums_differ(self, results: list[Snapshot]) -> bool:
+        abridged = self._abridged or next((result for result in results if result.is_abridged), None)
+        return abridged is not None and any(result != abridged for result in results)
 
     def _examine(self, visit: Visit, lane: Lane, **options: Any) -> Evidence:
         opened = visit.open(

@@ -147,7 +147,7 @@ class Engine:
         )
         lanes = contest.visited
         if fresh and self._checks[contest].wanted:
-            self._checks[contest].run(visit)
+            timed &= self._checks[contest].run(visit)
             if contest.one_at_a_time and not timed:
                 lanes = []
             elif contest.one_at_a_time:

@@ -24,7 +24,9 @@ class Examiner:
     def is_restored(self, work: Work) -> bool:
         return checksums(work) == self._before
 
-    def snapshot(self, output: Any, overwritten: list[str], intact: Callable[[], Work]) -> Snapshot:
+    def snapshot(
+        self, output: Any, overwritten: list[str], intact: Callable[[], Work], abridge: bool = False
+    ) -> Snapshot:
         """`intact` gives the work with its JAX arguments as they were."""
         tapped = self.tap.close()
         parts = results(self._work, output, overwritten)
@@ -37,7 +39,7 @@ class Examiner:
         except gradients.NoGradients as absent:
             self.notes.append(absent.reason)
             parts |= dict.fromkeys(absent.names)
-        return trees.snapshot(parts)
+        return trees.snapshot(parts, abridge)
 
 
 def checksums(work: Work, modules: bool = False) -> dict[str, int]:

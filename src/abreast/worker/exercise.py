@@ -106,10 +106,10 @@ class Exercise:
         self._timer.prepare(1)
         return profiles.take(lambda: self._timer.run(calls, 1))
 
-    def look(self) -> Snapshot:
+    def look(self, abridge: bool = False) -> Snapshot:
         again = self._prepare()
         output = examiner.results(again, self._call(again.fn)[0], self._overwritten)["output"]
-        found = trees.snapshot({"output": output})
+        found = trees.snapshot({"output": output}, abridge)
         self._after()
         return found
 
@@ -171,7 +171,8 @@ class Exercise:
             raise
         peak = None if watch.tap.caught else peak  # the copies of its gradients are not the work's memory
         overwritten = self._overwritten = watch.overwritten()
-        result = watch.snapshot(None if job.value else self.output, overwritten, self._keeper.work)
+        abridge = request.abridge and not work.reference
+        result = watch.snapshot(None if job.value else self.output, overwritten, self._keeper.work, abridge)
         self._notes += watch.notes
         self._refuse_lazy_work()
 
@@ -193,7 +194,7 @@ class Exercise:
         repeats = False
         # A cache that is filled wrongly, or a wrong update of state, shows only from the second call on.
         if request.recheck and job.repeatable and result.has_values and first.wall < _RECHECK_UNDER:
-            second = self.look().parts["output"]
+            second = self.look(result.is_abridged).parts["output"]
             repeats = second == result.parts["output"]
             result.parts[SECOND_OUTPUT] = result.parts["output"] if repeats else second
         return first, peak, Evidence(given, tuple(overwritten), result, reference, origins.facts(), repeats)

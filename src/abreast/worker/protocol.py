@@ -46,6 +46,7 @@ class Snapshot(NamedTuple):
     parts: dict[str, Tree]
     has_values: bool
     opaque: tuple[str, ...]
+    is_abridged: bool = False  # its large tensors hold checksums, so it can only be found identical to another
 
 
 class SuiteFile(NamedTuple):
@@ -127,6 +128,7 @@ class Open(NamedTuple):
     weigh: bool = False  # read peak memory
     check: bool = False  # return Evidence
     recheck: bool = False  # and look at a second call's output too
+    abridge: bool = False  # unless there is a reference to compare with
     probe: bool = False  # find out whether renewal is needless
     overwritten: tuple[str, ...] = ()  # arguments to restore before each call
     sharing: Sharing | None = None

@@ -37,10 +37,10 @@ def weights(module: Any) -> dict[str, Any]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def pack(value: Any) -> Tensor | list[Any] | Any:
-    """A tensor's raw bytes in row-major order, or its items where they are not numbers."""
+def pack(value: Any, take: Callable[[memoryview], bytes] = bytes) -> Tensor | list[Any] | Any:
+    """What `take` makes of a tensor's raw bytes in row-major order, or its items where they are not numbers."""
     if is_torch(value):
-        return _pack_torch(value)
+        return _pack_torch(value, take)
     if is_jax(value) and str(value.dtype).startswith("key<"):
         value = sys.modules["jax"].random.key_data(value)
     numpy = sys.modules["numpy"]
@@ -53,10 +53,10 @@ def pack(value: Any) -> Tensor | list[Any] | Any:
         array = array.astype(array.dtype.newbyteorder())
     if array.dtype.name in ("float128", "complex256"):  # their padding bytes are arbitrary
         array = array.astype(float if array.dtype.kind == "f" else complex)
-    return Tensor(array.dtype.name, tuple(array.shape), array.tobytes())
+    return Tensor(array.dtype.name, tuple(array.shape), take(array.ravel().view("uint8").data))
 
 
-def _pack_torch(tensor: Any) -> Tensor | list[Any]:
+def _pack_torch(tensor: Any, take: Callable[[memoryview], bytes]) -> Tensor | list[Any]:
     if tensor.is_nested:
         return list(tensor.unbind())
     if tensor.is_meta:
@@ -70,7 +70,7 @@ def _pack_torch(tensor: Any) -> Tensor | list[Any]:
     size = tensor.numel() * tensor.element_size()
     if size and not tensor.data_ptr():
         raise TypeError("a tensor subclass without storage")
-    data = bytes((ctypes.c_char * size).from_address(tensor.data_ptr())) if size else b""
+    data = take(memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b""))
     return Tensor(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 

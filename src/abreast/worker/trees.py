@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import enum
+import math
 import pickle
 import re
 import zlib
@@ -17,6 +18,7 @@ from abreast.worker.protocol import Opaque, Snapshot, Tensor, Tree
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _VALUE_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"}
 MAX_DEPTH = 100
+_LARGE = 32 << 20  # bytes
 _MAX_REPEATS = 10_000  # of containers that are reached by several paths, whose copies can grow exponentially
 
 
@@ -54,10 +56,11 @@ def key(value: Any) -> Any:
 class Copier:
     """Copies values into trees, and remembers what it met."""
 
-    def __init__(self, checksums: bool = False, modules: bool = False) -> None:
-        self.has_values = False
+    def __init__(self, abridge_from: float = math.inf, modules: bool = False) -> None:
+        """A tensor of `abridge_from` bytes or more gets a checksum in place of its data."""
+        self.has_values = self.is_abridged = False
         self.opaque: set[str] = set()
-        self._checksums, self._modules = checksums, modules
+        self._abridge_from, self._modules = abridge_from, modules
         self._inside: set[int] = set()
         self._parents: list[Any] = []
         self._branches: dict[int, Any] = {}  # containers of containers, held so that their ids stay theirs
@@ -98,13 +101,19 @@ class Copier:
         if tensors.is_a(value, "concurrent.futures", "Future") and value.done():
             return self.copy(value.result())
         if tensors.is_tensor(value):
-            packed = tensors.pack(value)
+            packed = tensors.pack(value, self._take)
             if not isinstance(packed, Tensor):
                 return self.copy(packed)
             self.has_values = True
-            return packed._replace(data=b"%d" % zlib.crc32(packed.data)) if self._checksums else packed
+            return packed
         simpler = self._simplify(value)
         return self._give_up(value) if simpler is None else self.copy(simpler)
+
+    def _take(self, data: memoryview) -> bytes:
+        if data.nbytes < self._abridge_from:
+            return bytes(data)
+        self.is_abridged = True
+        return b"%d" % zlib.crc32(data)
 
     def _simplify(self, value: Any) -> Any:
         library = type(value).__module__.partition(".")[0]
@@ -138,10 +147,10 @@ class Copier:
         return Opaque(type(value).__name__)
 
 
-def snapshot(parts: dict[str, Any]) -> Snapshot:
-    copier = Copier()
+def snapshot(parts: dict[str, Any], abridge: bool = False) -> Snapshot:
+    copier = Copier(_LARGE if abridge else math.inf)
     trees = {name: copier.copy(value) for name, value in parts.items()}
-    return Snapshot(trees, copier.has_values, tuple(sorted(copier.opaque)))
+    return Snapshot(trees, copier.has_values, tuple(sorted(copier.opaque)), copier.is_abridged)
 
 
 def checksum(value: Any, modules: bool = False) -> int:
@@ -153,5 +162,5 @@ def checksum(value: Any, modules: bool = False) -> int:
 
     pickler = pickle.Pickler(SimpleNamespace(write=write), protocol=4)
     pickler.fast = True  # no memo, so equal values give equal bytes whichever of them are one object
-    pickler.dump(Copier(checksums=True, modules=modules).copy(value))
+    pickler.dump(Copier(abridge_from=0, modules=modules).copy(value))
     return total
