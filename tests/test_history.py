@@ -164,5 +164,7 @@ def test_a_store_that_fails_loses_nothing(repo):
     repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK, "lib.py": "COST = 1", "team/runs": ""})
     with pytest.raises(abreast.UsageError, match=r"nowhere://.*Protocol not known"):
         abreast.run(store="nowhere://me:password@host/runs")
+    with pytest.raises(abreast.UsageError, match="would be gone"):
+        abreast.run(store="memory://runs")
     run = abreast.run(store="team")
     assert run.exit_status == 3 and Path(run.notes[-1].partition("--add ")[2]).exists()

@@ -289,6 +289,19 @@ def test_capacity_is_found_and_confirmed(serve):
     assert load(mock, slo="e2e.max<1ms", find_capacity=True).exit_status == 1
 
 
+def test_a_search_that_is_cut_short_says_what_it_knows(serve):
+    mock = serve(lambda body: whole(body, 0.1 if body["active"] <= 2 else 2))
+
+    def interrupt(step):
+        if "concurrency 3" in getattr(step, "case", ""):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        load(mock, slo="e2e.max<1.9s", find_capacity=True, requests="1x", progress=interrupt)
+    said = " ".join(repr(stopped.value.run).split())
+    assert "is not known yet. The SLO was met at concurrency 2 and missed at concurrency 4." in said
+
+
 def test_two_servers_take_turns(program):
     flags = ("--itl-ms", 2, "--ttft-ms")
     with common.reference(program, *flags, 10) as quick, common.reference(program, *flags, 40) as slow:

@@ -86,7 +86,8 @@ def test_a_batch_size_that_the_file_does_not_take(model):
 def test_a_missing_package_comes_with_its_command():
     python = make_venv("bare")
     run = abreast.model(doubler(), backend="onnxruntime", python=python)
-    assert (run.exit_status, f"uv pip install --python {python.absolute()} numpy" in run.rows[0]["reason"]) == (3, True)
+    assert (run.exit_status, run.rows[0]["status"]) == (3, "unsupported")
+    assert run.rows[0]["reason"] == f"It needs numpy. Install with: uv pip install --python {python.absolute()} numpy"
 
 
 def test_a_config_of_several_models(model):

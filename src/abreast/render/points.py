@@ -1,6 +1,7 @@
 """The report of a load test: a table for each input and output length, with the heaviest load first."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from abreast.render import cases, sentences
 from abreast.render.numbers import count
@@ -41,9 +42,10 @@ def report(run: Run) -> Report:
     said = laid_out(run, "Load test", cases.PAIR_COLUMNS, groups)
     served = ", ".join(dict.fromkeys(str(side["model"]) for side in run.sides if "model" in side))
     subject = " → ".join(side["label"] for side in run.sides) if run.side_by_side else served
-    lead = " ".join(_capacity(run, own) for own in run.capacities) or _busiest(run.rows)
+    capacities = [*(_capacity(run, own) for own in run.capacities), *_brackets(run)]
+    lead = " ".join(capacities) or _busiest(run.rows)
     closing = sentences.closing(run, lead, [(found["failed"], "failed point")])
-    if found["slo"] and not run.capacities:
+    if found["slo"] and not capacities:
         closing += f" {count(found['slo'], 'point misses', 'points miss')} the SLO."
     if len(run.sides) > 1 and not run.side_by_side:
         said.caveats.append("The servers ran one after another, not side by side.")
@@ -62,13 +64,28 @@ def _environment(run: Run) -> str:
     return ", ".join([*filter(None, about), *(f"{name}: {fact}" for name, fact in run.metadata.items())])
 
 
+def _is_of(row: Row, found: Capacity) -> bool:
+    return row["variant"] == found["variant"] and row["id"].startswith(f"{found['block'][:-1]},")
+
+
+def _where(run: Run, row: Row) -> str:
+    return lengths(row) + (f" on {row['variant']}" if len(run.sides) > 1 else "")
+
+
+def _brackets(run: Run) -> Iterator[str]:
+    """What is known from the searches that were cut short."""
+    for rows in blocks(run).values():
+        if rows[0].get("is_probe") and not any(_is_of(rows[0], found) for found in run.capacities):
+            met = [row for row in rows if row["status"] == "ok" and not row["slo_misses"]]
+            missed = [row for row in rows if row not in met and not row.get("client_bound")]
+            known = [f"met at {load(row)}" for row in met[:1]] + [f"missed at {load(row)}" for row in missed[-1:]]
+            so_far = f" The SLO was {' and '.join(known)}." if known else ""
+            yield f"The capacity with {_where(run, rows[0])} is not known yet.{so_far}"
+
+
 def _capacity(run: Run, found: Capacity) -> str:
-    rows = [
-        row
-        for row in run.rows
-        if row["variant"] == found["variant"] and row["id"].startswith(f"{found['block'][:-1]},")
-    ]
-    where = lengths(rows[0]) + (f" on {found['variant']}" if len(run.sides) > 1 else "")
+    rows = [row for row in run.rows if _is_of(row, found)]
+    where = _where(run, rows[0])
     if not (best := next((row for row in rows if row["id"] == found["id"]), None)):
         return f"No load meets the SLO with {where}."
     speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text

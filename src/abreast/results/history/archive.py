@@ -25,6 +25,8 @@ class Archive:
         self.url, self.label = url, redact(url)
         with self._reaching():
             self._files, self._root = fsspec.url_to_fs(url, skip_instance_cache=True)
+        if self._files.protocol == "memory":
+            raise UsageError(f"The store {self.label} would be gone when abreast ends. Give a folder or another URL.")
         self._is_local = "file" in self._files.protocol
 
     @contextlib.contextmanager

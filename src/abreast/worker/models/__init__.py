@@ -2,7 +2,3 @@
 
 Only `spec` is imported outside the measured environment. The rest needs numpy, and a framework when asked for one.
 """
-
-from abreast.worker.errors import require
-
-require("numpy")

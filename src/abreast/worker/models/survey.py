@@ -86,7 +86,7 @@ def survey(wish: Wish) -> Survey:
             weights,
             cache,
             ports,
-            own.overwrote,
+            own.overwrote or wish.source.kind == "aoti",  # which has not been run yet, and may
         )
         answers.append(Answer(problem, expected))
     assert oracle

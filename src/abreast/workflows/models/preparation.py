@@ -41,6 +41,7 @@ class Preparation:
         """Look at the model, and list its rows."""
         self._session.recorder.announce(f"Loading {name}")
         try:
+            self._crew.call("abreast.worker.errors:require", "numpy")
             survey: Survey = self._call("survey:survey", self._wish(matrix))
         except Failed as failed:
             if failed.failure.cause == "usage":

@@ -31,7 +31,7 @@ from abreast.workflows.tune.memory import Memory, Sources
 from abreast.workflows.tune.plan import Plan
 from abreast.workflows.tune.rigs import Elsewhere, Here, Prepared, Problem, Rig
 
-_SEARCH_SHARE = 0.7  # of --max-time, at most
+_FINAL_SHARES = (0.3, 0.65)  # of --max-time, at least and at most
 _FINAL_SETUPS = 30
 _DISAGREE = "Its trials disagree, and none is known to be right. Give it a reference, or a default that runs."
 
@@ -116,7 +116,8 @@ class Tuner:
             return [Lane(0, case, name, NO_VARIANT, Failure("failed", prepared.fault))]
         search = self._new_search(space, rig, problem, prepared, name)
         if seconds < math.inf:
-            reserved = max((1 - _SEARCH_SHARE) * seconds, _FINAL_SETUPS * prepared.setup_seconds)
+            least, most = (share * seconds for share in _FINAL_SHARES)
+            reserved = min(max(least, _FINAL_SETUPS * prepared.setup_seconds), most)
             search.deadline, self._reserved = began + seconds - reserved, self._reserved + reserved
         resumed = search.resume(problem.default)
         try:
