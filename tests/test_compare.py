@@ -165,3 +165,37 @@ def test_what_has_begun_to_fail_is_worse_however_fast():
 def test_a_figure_of_unknown_direction_gets_only_a_ratio():
     run = compare(*({"environ": {}, "metrics": {"speedup": value}} for value in (1, 2)), drift="5%")
     assert (only(run)["metrics"]["figure"]["ratio"], run.exit_status) == (2, 0)
+
+
+def bare(**metrics):
+    return {"environ": {}, "metrics": {f"model=net, metric={name}": figure for name, figure in metrics.items()}}
+
+
+def test_a_large_change_of_the_only_figure_is_never_folded():
+    assert only(compare(bare(throughputs=1000), bare(throughputs=300), drift="7%"))["verdict"] == "worse"
+    said = repr(compare(bare(odd=1), bare(odd=10), drift="7%"))
+    assert ("told apart" in said, "10.0×" in said) == (False, True), said
+
+
+@pytest.mark.parametrize(("name", "before", "after"), [("latencies", 10, "OOM"), ("accuracy", "pass", "fail_to_run")])
+def test_a_case_that_begins_to_fail_is_not_saved_by_its_other_figures(name, before, after):
+    assert compare(bare(cpu_peak_mem=1, **{name: before}), bare(cpu_peak_mem=1, **{name: after})).exit_status == 3
+
+
+def test_servers_that_did_unequal_work_are_not_judged_by_it():
+    asked = {"random_input_len": 1000, "random_output_len": 100}
+    run = compare(foreign.atom(**asked), foreign.atom(output_len=10, burstiness=2, **asked), drift="5%")
+    assert (only(run)["verdict"], only(run)["notes"]) == (
+        "inconclusive",
+        ["Its replies were 0.10 times the base's length."],
+    )
+    assert "burstiness" in [found["fact"] for found in run.differences]
+
+
+def test_a_point_joins_the_nearest_sweep_and_only_its_own_servers():
+    points = [(64, 1000.3), (64, 1100.3), (1, 1090.3), (1, 3584.3), (2, 4096.3)]
+    run = abreast.report([save(f"{place}.json", foreign.atom(*point)) for place, point in enumerate(points)])
+    assert [row["params"]["input_len"] for row in run.rows] == [1000, 1100, 1100, 3584, 4096]
+    for label in ("fp8", "bf16"):
+        save(f"labelled/{label}.json", foreign.atom(label=label))
+    assert len(rows(abreast.compare("labelled", "labelled"))) == 2

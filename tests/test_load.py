@@ -75,7 +75,9 @@ def test_only_generated_content_starts_or_stops_a_clock(serve):
     assert (0.3 <= ttft < 0.55, e2e < 0.9, tpot) == (True, True, approx(e2e - ttft))
 
 
-@pytest.mark.parametrize("first", [{"reasoning_content": "hm"}, {"reasoning": "hm"}, {"tool_calls": [{"index": 0}]}])
+@pytest.mark.parametrize(
+    "first", [{"reasoning_content": "hm"}, {"reasoning": "hm"}, {"tool_calls": [{"function": {"arguments": "{"}}]}]
+)
 def test_reasoning_and_tool_calls_are_tokens(serve, first):
     steps = [*[delta(**first)] * 3, 0.3, delta(content="a"), delta("length"), DONE]
     ttft, answer, tokens = values(
@@ -559,3 +561,46 @@ def test_vllms_lists_of_headers_and_its_other_flags(serve):
         --frequency-penalty 0.5 --save-detailed --use-chat-template"""
     status, sent = cli("load", *flags.split()).returncode, mock.seen[-1]
     assert (status, sent["headers"]["X-Auth"], sent["frequency_penalty"], "messages" in sent) == (0, "b", 0.5, True)
+
+
+def test_an_empty_tool_call_is_no_token(serve):
+    empty = delta(tool_calls=[{"index": 0, "id": "1", "function": {"name": "", "arguments": ""}}])
+    steps = [b"\xef\xbb\xbf" + empty, 0.3, delta(content="a"), delta("length"), usage(4.0), DONE]
+    ttft, tokens = values(point(serve(lambda _: steps), requests=1, warmup=1), "ttft", "output_tokens")
+    assert (ttft > 0.29, tokens) == (True, 4)
+
+
+def test_a_response_that_stays_open_holds_no_user_up(serve):
+    row = point(serve(lambda body: [*whole(body), 5]), requests=40, warmup=1)
+    assert (values(row, "completed"), values(row, "duration")[0] < 5) == ([40], True)
+
+
+def test_a_key_that_is_echoed_outside_http_is_masked_whole(serve, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-" + "abcdefghij" * 8)
+    run = load(serve(lambda body: [b"raw " + body["headers"]["Authorization"].encode(), "cut"]))
+    assert ("not HTTP" in run.rows[0]["reason"], "abcdefghij" in json.dumps(run.to_dict())) == (True, False)
+
+
+def test_too_few_requests_do_not_pass_for_a_concurrency(serve):
+    mock = serve(lambda body: whole(body, 0.05) if body["active"] <= 7 else (429, {}))
+    run = load(mock, concurrency=[2, 256])
+    assert ("never saw this concurrency" in repr(run), "at concurrency 2 with" in repr(run)) == (True, True)
+    assert load(mock, slo="e2e.max<5s", find_capacity=True, concurrency=4).capacities[0]["concurrency"] in (6, 7)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_point_that_is_cut_short_is_kept(serve, processes):
+    mock = serve(lambda body: whole(body, 0.05))
+    options = {"requests": 10**5, "concurrency": 2, "processes": processes}
+    late = load(mock, max_time=3, **options)
+    sent = len(mock.seen) - 2
+    assert (late.ending, values(late.rows[0], "completed"), "cut short" in repr(late)) == ("out of time", [sent], True)
+
+    def interrupt(step):
+        if "concurrency 2" in step.case and "TTFT" in step.case:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(abreast.Interrupted) as stopped:
+        load(mock, progress=interrupt, **options)
+    assert values(stopped.value.run.rows[0], "completed") == [len(mock.seen) - sent - 4]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -148,6 +148,23 @@ def test_equal_servers_seldom_get_a_verdict():
     assert alarms <= 6
 
 
+def test_a_servers_rare_stalls_count_in_full():
+    def window(ttft):
+        figures = {"ttft": ttft, "output_throughput": 1 / ttft, "duration": 3 * ttft, "completed": 3}
+        row = new_row("", {name: new_metric("s", value=value) for name, value in figures.items()})
+        row["metrics"]["ttft"]["calls"] = 3
+        return row
+
+    duel, times = searches.Duel(2, 0.02, 1, 24), []
+    while not duel.rounds or duel.needs_more:
+        times.append(1.0 if duel.rounds % 8 == 7 else 0.005)
+        duel.add(rows := [window(0.1), window(times[-1])])
+    duel.judge(rows)
+    ttft, throughput = (rows[1]["metrics"][name] for name in ("ttft", "output_throughput"))
+    assert (ttft["ratio"], throughput["ratio"]) == approx((np.mean(times) / 0.1, 0.1 / np.mean(times)))
+    assert (len(times) > 8, rows[1]["verdict"]) == (True, "inconclusive")
+
+
 def test_the_usual_key_does_not_cross_a_network_in_the_clear(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
 

@@ -23,10 +23,11 @@ _RENAMED = {
     "dataset_path": "prompts",
     "ready_check_timeout_sec": "wait",
 }
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
-_OTHERS = ("base_url", "host", "port", "backend", "dataset_name", "served_model_name", "label")
+_WHOLE = ("top_k", "logprobs", "best_of")
+_SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+_OTHERS = ("base_url", "host", "port", "backend", "endpoint_type", "dataset_name", "served_model_name", "label")
 _RESULTS = ("result_dir", "result_filename")
-_NEEDLESS = ("percentile_metrics", "metric_percentiles", "tokenizer_mode")
+_NEEDLESS = ("percentile_metrics", "metric_percentiles", "tokenizer_mode", "request_id_prefix")
 _FLAGS: tuple[str, ...] = (
     "save_result",
     "append_result",
@@ -37,6 +38,7 @@ _FLAGS: tuple[str, ...] = (
 )
 _FLAGS += ("use_chat_template", "skip_chat_template", "no_oversample", "profile")
 _UNSUPPORTED = {
+    "lora_modules": "Name one adapter with --model.",
     "profile": "Start and stop the server's profiler yourself.",
     "no_oversample": "Give --num-prompts no larger than the file; a repeat gets fresh words in front.",
 }
@@ -47,14 +49,12 @@ def _hidden(name: str, kind: Any) -> Any:
     return Annotated[kind, typer.Option(f"--{name.replace('_', '-')}", hidden=True)]
 
 
-HIDDEN = {name: _hidden(name, str | None) for name in (*_RENAMED, *_OTHERS, *_RESULTS, *_NEEDLESS)}
+HIDDEN = {name: _hidden(name, str | None) for name in (*_RENAMED, *_OTHERS, *_RESULTS, *_NEEDLESS, "lora_modules")}
 HIDDEN |= {name: _hidden(name, float | None) for name in (*_SAMPLING, "random_range_ratio")} | {
     name: _hidden(name, bool) for name in _FLAGS
 }
-HIDDEN |= {
-    "goodput": _hidden("goodput", list[str] | None),
-    "random_prefix_len": _hidden("random_prefix_len", int | None),
-}
+HIDDEN |= {name: _hidden(name, int | None) for name in (*_WHOLE, "random_prefix_len")}
+HIDDEN |= {"goodput": _hidden("goodput", list[str] | None)}
 
 
 def split_header(text: str) -> tuple[str, str]:
@@ -80,6 +80,8 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], Callable[["abreast
     theirs = {name: given.pop(name) for name in HIDDEN.keys() - {"goodput"} if name in given}
     for name in sorted(theirs.keys() & _UNSUPPORTED):
         raise UsageError(f"--{name.replace('_', '-')} is not supported. {_UNSUPPORTED[name]}")
+    if "endpoint_type" in theirs:  # the older name
+        theirs.setdefault("backend", theirs["endpoint_type"])
     for text in given.pop("url", []):
         given.setdefault(_owner(text, given), []).append(text)
     for name in theirs.keys() & _RENAMED:
@@ -120,9 +122,7 @@ def _translate_prompts(theirs: dict[str, Any], given: dict[str, Any]) -> None:
     # ATOM's default of 1, which vLLM refuses, means no range.
     if (spread := theirs.get("random_range_ratio", 0)) not in (0, 1):
         given["length_range"] = f"{1 - spread:g}:{1 + spread:g}"
-    if sampling := {
-        name: int(theirs[name]) if name == "top_k" else theirs[name] for name in _SAMPLING if name in theirs
-    }:
+    if sampling := {name: theirs[name] for name in (*_SAMPLING, *_WHOLE) if name in theirs}:
         rest = given.get("extra_body", "{}").strip().removeprefix("{").lstrip()
         given["extra_body"] = json.dumps(sampling)[:-1] + ("" if rest.startswith("}") else ",") + rest
 

@@ -8,7 +8,7 @@ from abreast.render.numbers import count
 from abreast.render.report import Group, Report, by_group, laid_out, with_scores
 from abreast.render.tables import THIN, Cell, Column, Line, Table, change, statistic
 from abreast.results.extras import Capacity
-from abreast.results.points import configurations, lost_requests
+from abreast.results.points import configurations, lacks_users, lost_requests
 from abreast.results.row import Row
 from abreast.results.run import Run
 
@@ -103,9 +103,9 @@ def _busiest(rows: list[Row]) -> str:
     ]
     if not clean:
         return losses
-    best = max(clean, key=lambda row: row["metrics"]["output_throughput"]["value"])
+    best = max(clean, key=lambda row: (not lacks_users(row), row["metrics"]["output_throughput"]["value"]))
     speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
-    where = f"{load(best)} with {lengths(best)}"
+    where = f"{'less than ' * lacks_users(best)}{load(best)} with {lengths(best)}"
     where += f" ({server})" if (server := configurations(rows)[rows.index(best)]) else ""
     which = " within the SLO" if any(row.get("slo_misses") for row in rows) else " without failures" * bool(failed)
     lead = f"The highest output throughput{which} is" if len(rows) > 1 else "Output:"

@@ -30,6 +30,7 @@ def document(run: Run, row: Row) -> dict[str, Any]:
         "tokenizer_id": side.get("tokenizer"),
         "num_prompts": value("completed") + value("failed"),
         "request_rate": params.get("rate", "inf"),
+        "burstiness": row.get("runtime", {}).get("burstiness", 1.0),
         "max_concurrency": params.get("concurrency"),
         "random_input_len": params["input_len"],
         "random_output_len": params["output_len"],

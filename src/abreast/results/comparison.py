@@ -9,13 +9,15 @@ from typing import Any
 from abreast.results import drift, statistics
 from abreast.results.extras import Difference
 from abreast.results.facts import HARDWARE, facts
-from abreast.results.points import configurations, lost_share
+from abreast.results.points import configurations, length_ratio, lost_share
 from abreast.results.row import Row, Samples, main_metric, new_row
 from abreast.results.run import Run
 from abreast.results.statistics import Question
 from abreast.worker.errors import UsageError
 
 JUDGED = ("value", "time", "peak_memory", "device_memory", "output_throughput", "ttft", "tpot")
+_NONE = "not given"
+_LIKE_LENGTHS = 0.05  # drawn lengths differ a little by chance
 _UNTOLD = ("Started", "Commit")  # these differ as a matter of course
 _UNLIKE = (*HARDWARE, "Measured by", "model", "tensor_parallel_size", "data_parallel_size")
 _CODE = ("Commit", *_UNLIKE, "backend", "benchmark_backend")
@@ -30,6 +32,7 @@ class Side:
         self.label, self.notes = label, [*run.notes] if run.tool != "abreast" or run.sources else []
         if run.ending != "complete":
             self.notes.insert(0, f"{label} is not a whole run: it was {run.ending}.")
+        self.metadata = {name for part in run.parts() for name in part.metadata}
         self.cases: dict[str, list[Row]] = {}
         self.samples: dict[str, Samples] = {}
         each: list[dict[str, str]] = []
@@ -71,9 +74,10 @@ def _latest(run: Run, servers: Iterator[str]) -> dict[str, Row]:
 
 def compare(base: Side, head: Side, known_drift: float | None) -> Run:
     differences = [
-        Difference(fact=name, base=was, head=head.facts[name])
-        for name, was in base.facts.items()
-        if name not in _UNTOLD and head.facts.get(name, was) != was
+        Difference(fact=name, base=base.facts.get(name, _NONE), head=head.facts.get(name, _NONE))
+        for name in base.facts | head.facts
+        if name not in _UNTOLD and base.facts.get(name) != head.facts.get(name)
+        if (name in base.facts and name in head.facts) or name in base.metadata | head.metadata
     ]
     unlike = [found["fact"] for found in differences if _is_decisive(found, base, head)]
     notes = list(dict.fromkeys([*base.notes, *head.notes]))
@@ -82,7 +86,7 @@ def compare(base: Side, head: Side, known_drift: float | None) -> Run:
     if (most := max(map(len, [*base.cases.values(), *head.cases.values()]), default=0)) > 1:
         notes.append(f"Up to {most} repeated runs of a case are pooled.")
     shared = [head.cases[key][0] for key in head.cases.keys() & base.cases.keys()]
-    risk = statistics.FALSE_ALARM_RATE / max(1, sum(name in JUDGED for row in shared for name in row["metrics"]))
+    risk = statistics.FALSE_ALARM_RATE / max(1, sum(len(_judged(row)) for row in shared))
     rows = []
     for key, repeats in head.cases.items():
         question = Question.about_ratios(repeats[0]["threshold"], risk)
@@ -108,9 +112,24 @@ def compare(base: Side, head: Side, known_drift: float | None) -> Run:
 
 def _is_decisive(difference: Difference, base: Side, head: Side) -> bool:
     """Where a file names no CPU, another host with another clock speed is taken for another machine."""
+    if _NONE in (difference["base"], difference["head"]):
+        return False
     if difference["fact"] == "Mhz per cpu":
         return base.facts.get("Host") != head.facts.get("Host")
     return difference["fact"] in _UNLIKE
+
+
+def _judged(row: Row) -> set[str]:
+    """A rate says no more than the time, where there is one."""
+    return row["metrics"].keys() & {*JUDGED, *["items_per_s"] * ("time" not in row["metrics"])}
+
+
+def _swayed_by_lengths(old: Row, new: Row) -> Iterator[str]:
+    """The metrics that load points' unlike lengths could explain. It notes those lengths."""
+    for name, noun, swayed in (("input_tokens", "prompts", "ttft"), ("output_tokens", "replies", "e2e")):
+        if abs((ratio := length_ratio(old, new, name)) - 1) > _LIKE_LENGTHS:
+            new["notes"].append(f"Its {noun} were {ratio:.2f} times the base's length.")
+            yield from (swayed, "output_throughput")
 
 
 def _without(fields: Any, name: str) -> Any:
@@ -134,14 +153,15 @@ def _pair(
             )
     if recoded := old.get("code", new.get("code")) != new.get("code", old.get("code")):
         new["notes"].append("The benchmark's own code differs between the runs.")
+    judged, swayed = _judged(new), set(_swayed_by_lengths(old, new))
     for name in old["metrics"].keys() & new["metrics"].keys():
         before, after = ([row["metrics"][name] for row in side if name in row["metrics"]] for side in (base, head))
         if statistic := drift.common_statistic([*before, *after]):
             old["metrics"][name] = drift.pooled(before, statistic)
             metric = new["metrics"][name] = drift.compare(name, before, after, statistic, question, known_drift)
-            if name not in JUDGED:
-                metric["verdict"] = None
-            elif unlike or recoded:
+            if name not in judged:
+                metric["verdict"] = "inconclusive" if name == main_metric(new) else None
+            elif unlike or recoded or name in swayed:
                 metric["verdict"] = "inconclusive"
     if "failed" in new["metrics"] and fmean(map(lost_share, head)) > fmean(map(lost_share, base)):
         for metric in new["metrics"].values():  # what is refused takes no time

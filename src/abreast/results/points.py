@@ -7,7 +7,7 @@ from abreast.results.row import Metric, Row, figure, new_metric, new_row
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
 _REQUESTS_FOR = {"p90": 10, "p95": 20, "p99": 100, "p999": 1000}  # so that at least one lies beyond it
-SERVER_SETTINGS = ("backend", "benchmark_backend", "tensor_parallel_size", "data_parallel_size")
+SERVER_SETTINGS = ("backend", "benchmark_backend", "tensor_parallel_size", "data_parallel_size", "label")
 
 
 def point_name(params: Mapping[str, Any]) -> str:
@@ -23,12 +23,27 @@ def configurations(rows: Sequence[Row]) -> list[str]:
 
 def lost_share(row: Row) -> float:
     """Of a point's requests, or of a command's runs."""
-    done = row["metrics"]["completed"]["value"] if "completed" in row["metrics"] else 0
-    return lost / (lost + done) if (lost := lost_requests(row)) else 0.0
+    return lost / sent_requests(row) if (lost := lost_requests(row)) else 0.0
+
+
+def sent_requests(row: Row) -> float:
+    return lost_requests(row) + (row["metrics"]["completed"]["value"] if "completed" in row["metrics"] else 0)
 
 
 def lost_requests(row: Row) -> float:
     return row["metrics"]["failed"]["value"] if "failed" in row["metrics"] else 0
+
+
+def lacks_users(row: Row) -> bool:
+    """Whether a point had too few requests to reach its concurrency."""
+    params = row["params"]
+    return params.keys().isdisjoint(("rate", "trace")) and sent_requests(row) < params.get("concurrency", 0)
+
+
+def length_ratio(base: Row, row: Row, name: str) -> float:
+    """Of two points' `input_tokens` or `output_tokens`, or 1 if either is unknown."""
+    first, own = (one["metrics"][name]["value"] if name in one["metrics"] else 0 for one in (base, row))
+    return own / first if first and own else 1.0
 
 
 def point(

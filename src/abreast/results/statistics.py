@@ -36,6 +36,7 @@ class Question(NamedTuple):
     low: float
     high: float
     risk: float  # this comparison's share of the false alarm rate
+    trims: bool = True  # false where an outlying difference is the work's own doing
 
     @classmethod
     def about_ratios(cls, threshold: float, risk: float) -> "Question":
@@ -43,19 +44,19 @@ class Question(NamedTuple):
         return cls(math.log1p(-threshold) if threshold < 1 else -math.log1p(threshold), math.log1p(threshold), risk)
 
 
-def _trimmed(count: int) -> int:
+def _trimmed(count: int, trims: bool) -> int:
     """How many values to set aside at each end: none before the tenth, and a sixth in the end."""
-    return max(0, (count - 4) // 6)
+    return max(0, (count - 4) // 6) if trims else 0
 
 
-def center(values: Sequence[float]) -> float:
-    cut = _trimmed(len(values))
+def center(values: Sequence[float], trims: bool = True) -> float:
+    cut = _trimmed(len(values), trims)
     return math.fsum(sorted(values)[cut : len(values) - cut]) / (len(values) - 2 * cut)
 
 
-def _standard_error(values: Sequence[float]) -> tuple[float, int]:
+def _standard_error(values: Sequence[float], trims: bool = True) -> tuple[float, int]:
     """Of the trimmed mean, by Yuen's formula, with its degrees of freedom."""
-    cut, ordered = _trimmed(len(values)), sorted(values)
+    cut, ordered = _trimmed(len(values), trims), sorted(values)
     middle = ordered[cut : len(values) - cut]
     clipped = [middle[0]] * cut + middle + [middle[-1]] * cut
     mean = math.fsum(clipped) / len(clipped)
@@ -80,30 +81,30 @@ def _by_two_speeds(pairs: int, agreeing: int) -> float:
     return math.fsum(math.comb(pairs, k) * 0.25**k * 0.75 ** (pairs - k) for k in range(agreeing, pairs + 1))
 
 
-def interval(values: Sequence[float]) -> tuple[float, float, float]:
+def interval(values: Sequence[float], trims: bool = True) -> tuple[float, float, float]:
     """The trimmed mean and its 95% interval, which is unbounded for a single value."""
-    middle = center(values)
+    middle = center(values, trims)
     if len(values) < 2:
         return middle, -math.inf, math.inf
-    error, freedom = _standard_error(values)
+    error, freedom = _standard_error(values, trims)
     margin = student(freedom, INTERVAL_TAIL) * error
     return middle, middle - margin, middle + margin
 
 
 def judge(differences: Sequence[float], question: Question) -> Estimate:
     """Compare a side with its baseline, where a positive difference is for the worse."""
-    middle, low, high = interval(differences)
+    middle, low, high = interval(differences, question.trims)
     verdict: Verdict = "inconclusive"
     if len(differences) >= MIN_PAIRS:
         if question.low <= low and high <= question.high:
             verdict = "same"
-        elif not question.low <= middle <= question.high and _surely_changed(differences, middle, question.risk):
+        elif not question.low <= middle <= question.high and _surely_changed(differences, middle, question):
             verdict = "worse" if middle > 0 else "better"
     return Estimate(middle, low, high, verdict)
 
 
-def _surely_changed(differences: Sequence[float], middle: float, risk: float) -> bool:
-    error, freedom = _standard_error(differences)
+def _surely_changed(differences: Sequence[float], middle: float, question: Question) -> bool:
+    (error, freedom), risk = _standard_error(differences, question.trims), question.risk
     agreeing = sum(difference / middle > 1 / 3 for difference in differences)
     is_far = abs(middle) > student(freedom, _spent(len(differences), risk)) * error
     return is_far and _by_two_speeds(len(differences), agreeing) < risk / 4

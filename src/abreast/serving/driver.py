@@ -22,6 +22,7 @@ TICK = 0.25
 _LAUNCHES = 16  # between two looks at the sockets, so that a wave of requests makes no read late
 _CONNECTS = 64  # under way at once, before the clock starts
 _STALE = 1.0  # seconds idle, after which a server may be closing a connection just as it is used
+_LINGER = 1e8  # nanoseconds, which is more than a delayed acknowledgement explains
 _LATE = 0.01  # seconds, past which a request has waited for a place
 
 
@@ -40,6 +41,7 @@ class Order(NamedTuple):
     connections: int = 1  # to open beforehand
     reuses: bool | None = None
     acknowledges_late: bool = False  # once tokens flow
+    lingers: bool = False  # the server leaves a response open after [DONE], so its end is not waited for
     nap: float = 0.0  # between looks, which saves waking for each token
 
 
@@ -249,7 +251,7 @@ class Driver:
 
     def _after_read(self, flight: Flight, data: bytes | None, stamp: bytes) -> None:
         connection, reply = flight.connection, flight.reply
-        if data != b"" and not reply.is_complete:
+        if data != b"" and not reply.is_complete and not (reply.is_done and self._order.lingers):
             if reply.stamps and self._order.acknowledges_late and not flight.is_flowing:
                 flight.is_flowing = True
                 acknowledge(connection.socket, at_once=False)
@@ -258,6 +260,7 @@ class Driver:
         end = nanoseconds(stamp)
         self._ledger.succeed(flight.prompt, reply, flight.start, flight.sent, end)
         self._ledger.tally.times["read_delay"].add(max(0, time.time_ns() - end) / 1e9)
+        self._ledger.tally.counts["lingered"] += reply.is_done and end - nanoseconds(reply.done_at) > _LINGER
         self._follow_ups.extend(filter(None, [flight.prompt.follow]))
         return self._release(flight)
 
@@ -305,6 +308,7 @@ class Driver:
                 if reply.chunks > 4 * flight.prompt.output_len + 10_000:
                     self._fail(flight, Broken("endless reply", f"{reply.chunks:,} chunks"))
             elif reply.is_done and now - flight.quiet_since > TICK:  # it has said all, but leaves the response open
+                tally.counts["lingered"] += 1
                 self._after_read(flight, b"", bytes(reply.stamps[-16:]) or stamp_now())
             elif now - flight.quiet_since > self._order.timeout:
                 self._fail(flight, Broken("timeout", f"no token for {self._order.timeout:g} s"))

@@ -90,10 +90,10 @@ def lead(
             running.remove(share)
             continue
         ticks[share] = message
-        if share == min(running) and not answer:
+        if share == min(running):
             *counts, busy, seconds = zip(*ticks, strict=True)
-            if answer := watch(Tick._make([*map(sum, counts), max(busy), max(seconds)])):
-                tell(answer)
+            if (heard := watch(Tick._make([*map(sum, counts), max(busy), max(seconds)]))) and not answer:
+                tell(answer := heard)
     return whole
 
 

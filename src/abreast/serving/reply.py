@@ -4,6 +4,7 @@ Most events of a stream differ only in their text. Once one has been decoded, th
 envelope, and later events that fit it are counted without being decoded.
 """
 
+import codecs
 import contextlib
 from typing import Any
 
@@ -57,7 +58,12 @@ class _Event(msgspec.Struct, gc=False):
     message: Any = None
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode = msgspec.json.Decoder(_Event, strict=False).decode
+
+
+def _call_texts(calls: list[dict[str, Any]]) -> list[str]:
+    tools = [own for call in calls for own in call.values() if isinstance(own, dict)]
+    return [str(own.get(key) or "") for own in tools for key in ("name", "arguments", "input")]
 
 
 class Reply:
@@ -65,6 +71,7 @@ class Reply:
         self.stamps = bytearray()  # one for each read with content
         self.shared = 0  # chunks of content that came in the same read as another
         self.first_answer: bytes | None = None  # the stamp of the first content that is not reasoning or a tool call
+        self.done_at = b""
         self.has_preamble = False
         self.text: list[str] | None = [] if keeps_text else None
         self.usage: Usage | None = None
@@ -103,7 +110,7 @@ class Reply:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            raise Broken("not HTTP", data[:60]) from None
+            raise Broken("not HTTP", data) from None
         self.received += len(data)
         if not self.status and self.received > _MOST_HEAD:
             raise Broken("endless headers")
@@ -118,7 +125,7 @@ class Reply:
         return False
 
     def _take(self, body: bytes, stamp: bytes) -> None:
-        if self.is_stream is None and body.strip():
+        if self.is_stream is None and (body := body.removeprefix(codecs.BOM_UTF8)).strip():
             self.is_stream = self.status == 200 and not body.lstrip().startswith(b"{")
         lines, newline, rest = body.rpartition(b"\n") if self.is_stream else (b"", b"", body)
         if newline:
@@ -155,7 +162,7 @@ class Reply:
         field, _, value = line.partition(b":")
         value = value.strip()
         if field == b"data" and value == b"[DONE]":
-            self.is_done = True
+            self.is_done, self.done_at = True, stamp
         elif field == b"error" or (field == b"data" and self._names_error):
             raise Broken("error event", value)
         elif field == b"data" and value:
@@ -187,7 +194,8 @@ class Reply:
             raise Broken("error event", f"finish_reason is {self.finish_reason}")
         delta = choice.delta or choice.message or _Delta(choice.text)
         preamble = delta.reasoning_content or delta.reasoning
-        if not (delta.content or preamble or delta.tool_calls):
+        calls = "".join(_call_texts(delta.tool_calls)) if delta.tool_calls else ""
+        if not (delta.content or preamble or calls):
             return None
         self.shared += 1
         if delta.content:
@@ -195,9 +203,7 @@ class Reply:
         else:
             self.has_preamble |= self.first_answer is None
         if self.text is not None:
-            functions = [own for call in delta.tool_calls or () if isinstance(own := call.get("function"), dict)]
-            calls = [str(own.get(key) or "") for own in functions for key in ("name", "arguments")]
-            self.text += [preamble or "", delta.content or "", *calls]
+            self.text += [preamble or "", delta.content or "", calls]
         is_plain = not (event.usage or choice.finish_reason or delta.tool_calls or (delta.content and preamble))
         return (delta.content or preamble) if is_plain else None
 

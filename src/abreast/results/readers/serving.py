@@ -131,8 +131,8 @@ def align(runs: Sequence[Run]) -> None:
     rows = [row for run in runs for row in run.rows if row.get("estimated_lengths") and row["status"] == "ok"]
     blocks: list[list[Row]] = []
     for row in sorted(rows, key=_slack):
-        block = next((block for block in blocks if _are_alike(block[0], row)), None)
-        if block is None:
+        block = min(blocks, key=lambda block: _distance(block[0], row), default=[])
+        if not block or _distance(block[0], row) > min(math.hypot(_slack(block[0]), _slack(row)), 0.15):
             blocks.append(block := [])
         block.append(row)
     if len(blocks) == 1:  # a point with no success has no lengths, but then there is only one sweep to join
@@ -154,6 +154,5 @@ def _slack(row: Row) -> float:
     return 0.002 + (0.25 / math.sqrt(row["metrics"]["completed"]["value"]) if drawn else 0.0)
 
 
-def _are_alike(one: Row, other: Row) -> bool:
-    slack = min(_slack(one) + _slack(other), 0.15)
-    return all(math.isclose(a, b, rel_tol=slack) for a, b in zip(_means(one), _means(other), strict=True))
+def _distance(one: Row, other: Row) -> float:
+    return max(abs(a - b) / (max(a, b) or 1) for a, b in zip(_means(one), _means(other), strict=True))

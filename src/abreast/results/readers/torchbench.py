@@ -21,6 +21,7 @@ _METRICS: dict[str, tuple[str, str, float, Direction]] = {
     "ttfb": ("load_time", "s", 1e-3, "lower"),
     "pt2_compilation_time": ("build_time", "s", 1.0, "lower"),
 }
+_VITAL = ("latency", "latencies", "throughput", "throughputs", "accuracy")  # whose failure is the case's
 _KEY = re.compile(r"(.+), metric=(.+)|(.+)_(latency|throughput|cmem|gmem)", re.DOTALL)
 _STATUSES: dict[str, Status] = {"not_implemented": "unsupported", "skip": "skipped", "skip_by_dryrun": "skipped"}
 
@@ -73,9 +74,10 @@ def _row(name: str, results: dict[str, Any]) -> Row:
             row["outputs"], row["outputs_reason"] = "differ", "TorchBench reports fail_accuracy."
         elif (metric, str(result)) != ("memleak", "False"):
             words[metric] = "no figure" if result is None else str(result)
-    if row["metrics"]:
+    faults = [metric for metric, word in words.items() if metric in _VITAL and word not in (*_STATUSES, "no figure")]
+    if row["metrics"] and not faults:
         row["notes"] = [f"{metric}: {word}" for metric, word in words.items()]
     elif words:
-        metric, word = next(iter(words.items()))
+        word = words[metric := next(iter(faults or words))]
         row["status"], row["reason"] = _STATUSES.get(word, "failed"), f"{metric}: {word}".removeprefix("figure: ")
     return row

@@ -69,7 +69,8 @@ def _load(
     if len(urls) > 1 and (commands or wanted.until_stable):
         raise UsageError("--launch and --until-stable take one server at a time. Give one address.")
     if not urls and not (commands and all(launching.PORT in command for command in commands.values())):
-        raise UsageError("Give the server's address, such as http://127.0.0.1:8000.")
+        other = f", or put {launching.PORT} in every command of --launch" if commands else ""
+        raise UsageError(f"Give the server's address, such as http://127.0.0.1:8000{other}.")
     headers = {str(key): str(value) for key, value in dict(link["headers"] or {}).items()}
 
     def server(name: str | None, address: str) -> Server:

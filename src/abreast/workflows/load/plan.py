@@ -58,12 +58,16 @@ class Plan(NamedTuple):
 
     def number(self, load: Load, usual: int) -> int | None:
         """Of requests at a load; None where time decides. `usual` is the default for each user."""
-        if self.requests or self.requests_each:
-            return self.requests or math.ceil((self.requests_each or 0) * (load.concurrency or load.rate or 1))
-        if self.duration or self.until_stable or self.trace:
+        if self.requests_each:
+            return math.ceil(self.requests_each * (load.concurrency or load.rate or 1))
+        if self.requests and not self.find_capacity:  # a search must go past any fixed number
+            return self.requests
+        if not self.requests and (self.duration or self.until_stable or self.trace):
             return None
         least = max((objective.requests for objective in self.slo if self.find_capacity), default=usual)
-        return max(least, math.ceil(usual * (3 * load.rate if load.rate else load.concurrency or 1)))
+        return max(
+            least, self.requests or 0, math.ceil(usual * (3 * load.rate if load.rate else load.concurrency or 1))
+        )
 
 
 OPTIONS = (

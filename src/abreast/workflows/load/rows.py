@@ -1,5 +1,7 @@
 """From a tally to a row, with what its reader must know."""
 
+import math
+
 from abreast.results import points
 from abreast.results.row import Row, new_metric
 from abreast.serving import slo
@@ -15,6 +17,8 @@ def row_of(plan: Plan, server: Server, workload: Workload, load: Load, tally: Ta
     counts, latencies = tally.counts, tally.latencies()
     row = points.point(workload.params | load.params, latencies, tally.totals(plan.limits), plan.gpus)
     row["variant"], row["runtime"] = server.name, {"processes": server.processes}
+    if load.rate:
+        row["runtime"]["burstiness"] = plan.burstiness if plan.burstiness < math.inf else "inf"
     if workload.is_from_file:
         row["estimated_lengths"] = True
     row["failures"] = dict(tally.failures.most_common())
@@ -73,6 +77,9 @@ def _notes(plan: Plan, server: Server, workload: Workload, row: Row, tally: Tall
         f"{counts['long']:,} replies were longer than asked: the mean is {value('output_tokens'):,.0f} tokens.": counts[
             "long"
         ],
+        f"With only {points.sent_requests(row):,.0f} requests, the server never saw this concurrency.": (
+            points.lacks_users(row)
+        ),
         f"{counts['empty']:,} replies were empty. They have no TTFT, and meet no limit.": counts["empty"],
         f"The server counts {given:,.0f} tokens in a prompt of {asked:,.0f}.": abs(given - asked) > 48 + 0.02 * asked,
         f"{value('cached_tokens') / given:.0%} of the prompts' tokens came from the server's cache.": (

@@ -3,9 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from statistics import fmean
 
+from abreast.engine.schedule import LOOK_CALLS
 from abreast.results import statistics
-from abreast.results.points import lost_share
+from abreast.results.points import length_ratio, lost_share, sent_requests
 from abreast.results.row import Row, figure
 from abreast.results.statistics import Question, Verdict
 from abreast.serving.driver import Tick
@@ -76,24 +78,34 @@ class Duel:
 
     def __init__(self, servers: int, threshold: float, comparisons: int, max_pairs: int) -> None:
         risk = statistics.FALSE_ALARM_RATE / (comparisons * len(JUDGED) * (servers - 1))
-        self._question, self._max_pairs = Question.about_ratios(threshold, risk), max_pairs
-        self._differences: dict[tuple[int, str], list[float]] = {}
-        self._threshold, self.rounds = threshold, 0
+        self._question, self._max_pairs = Question.about_ratios(threshold, risk)._replace(trims=False), max_pairs
+        self._windows: dict[tuple[int, str], list[tuple[Row, Row]]] = {}
+        self._threshold, self.rounds, self._requests = threshold, 0, 0.0
 
     def add(self, rows: Sequence[Row]) -> None:
         self.rounds += 1
+        self._requests += sent_requests(rows[0])
         for place, row in enumerate(rows[1:], 1):
             is_streamed = "ttft" in row["metrics"] and "ttft" in rows[0]["metrics"]
             for name in JUDGED if is_streamed else (JUDGED[0], "e2e"):
-                if (difference := _difference(rows[0], row, name)) is not None:
-                    self._differences.setdefault((place, name), []).append(difference)
+                if _figure(rows[0], name) and _figure(row, name):
+                    self._windows.setdefault((place, name), []).append((rows[0], row))
+
+    @property
+    def _differences(self) -> dict[tuple[int, str], list[float]]:
+        """One for each pair of windows. Their mean is the logarithm of the pooled figures' ratio."""
+        found = {}
+        for (place, name), pairs in self._windows.items():
+            base, own = (_influences(side, name) for side in zip(*pairs, strict=True))
+            found[place, name] = [new - old for old, new in zip(base, own, strict=True)]
+        return found
 
     @property
     def needs_more(self) -> bool:
         judged = [(statistics.judge(own, self._question), len(own)) for own in self._differences.values()]
         if self.rounds >= 3 * self._max_pairs:
             return False
-        return any(
+        return (bool(judged) and self._requests < LOOK_CALLS) or any(
             statistics.needs_more(estimate, pairs, self._question, self._max_pairs) for estimate, pairs in judged
         )
 
@@ -112,18 +124,29 @@ class Duel:
 
     def _withhold(self, base: Row, row: Row) -> None:
         """The verdicts that unequal work could explain: what is refused or left unsaid takes no time."""
-        lost, longer = lost_share(row) - lost_share(base), _difference(base, row, "output_tokens") or 0.0
+        lost, longer = lost_share(row) - lost_share(base), length_ratio(base, row, "output_tokens")
         doubtful = {"better": lost > 0, "worse": lost < 0, "same": abs(lost) > self._threshold}
-        if is_unequal := abs(longer) > self._threshold / 2:
+        if is_unequal := abs(math.log(longer)) > self._threshold / 2:
             row["notes"].append(
-                f"Its replies were {math.exp(longer):.2f} times the baseline's length: only TTFT and TPOT are judged."
+                f"Its replies were {longer:.2f} times the baseline's length: only TTFT and TPOT are judged."
             )
         for name, metric in row["metrics"].items():
             if metric["verdict"] and (doubtful.get(metric["verdict"]) or (is_unequal and name not in ("ttft", "tpot"))):
                 metric["verdict"] = "inconclusive"
 
 
-def _difference(base: Row, row: Row, name: str) -> float | None:
-    """The logarithm of the ratio."""
-    first, own = (figure(one["metrics"][name]) if name in one["metrics"] else None for one in (base, row))
-    return math.log(own / first) if first and own else None
+def _figure(row: Row, name: str) -> float:
+    return (figure(row["metrics"][name]) if name in row["metrics"] else None) or 0.0
+
+
+def _influences(windows: Sequence[Row], name: str) -> list[float]:
+    """The logarithm of the pooled figure, shifted by each window's pull on it: the delta method.
+
+    A mean of the windows' own logarithms would all but ignore a window with a long stall.
+    """
+    weights = [row["metrics"][name].get("calls") or _figure(row, "duration") or 1 for row in windows]
+    figures = [_figure(row, name) for row in windows]
+    pooled, usual = fmean(figures, weights), fmean(weights)
+    return [
+        math.log(pooled) + weight / usual * (own / pooled - 1) for own, weight in zip(figures, weights, strict=True)
+    ]

@@ -45,7 +45,7 @@ class Server:
         self._has_usage = False
         self._reuses: bool | None = None
         self._gap = self._latency = 0.0
-        self._needs_no_acks = False
+        self._needs_no_acks = self._lingers = False
 
     def discover(self, wait: float, meanwhile: Callable[[], object]) -> None:
         """Raises `Unreachable`."""
@@ -107,6 +107,7 @@ class Server:
             plan.limits,
             counter,
             reuses=self._reuses,
+            lingers=self._lingers,
         )
 
     def warm_up(self, workload: Workload, watch: Watcher) -> None:
@@ -150,6 +151,7 @@ class Server:
         self._has_usage = not tally.counts["without_usage"]
         # A server that waits for acknowledgements has just shown it, by sending chunks together.
         self._needs_no_acks = tally.counts["chunks"] >= 16 and not tally.counts["shared_reads"]
+        self._lingers |= tally.counts["lingered"] >= tally.counts["completed"]
         self._gap, self._latency = latencies["itl"]["p25"] if "itl" in latencies else 0.0, latencies["e2e"]["min"]
 
     def window(self, workload: Workload, load: Load, count: int | None, number: int, watch: Watcher) -> Tally:

@@ -22,11 +22,12 @@ from abreast.workflows.load import searches
 from abreast.workflows.load.plan import Load, Plan
 from abreast.workflows.load.rows import row_of
 from abreast.workflows.load.server import Server
+from abreast.workflows.load.winding import WindDown
 from abreast.workflows.load.workload import Workload
 
 _REQUESTS, _WINDOW_REQUESTS = 10, 3  # for each user, by default
 _UNSTABLE = 600.0  # seconds
-_CUT_SHORT = "The comparison was cut short."
+_CUT_SHORT = "It was cut short."
 
 
 class Sweep:
@@ -106,7 +107,17 @@ class Sweep:
         elif len(servers) > 1:
             self._duel(servers, workloads, load)
         else:
-            self._record([self._point(servers[0], workloads[0], load, self._plan.number(load, _REQUESTS))])
+            self._single(servers[0], workloads[0], load)
+
+    def _single(self, server: Server, workload: Workload, load: Load) -> None:
+        count = self._plan.number(load, _REQUESTS)
+        with (end := WindDown(self._deadline)).listening():
+            row = self._point(server, workload, load, count, end)
+            is_cut = bool(end.cause) and points.sent_requests(row) != count
+            row["notes"] += [_CUT_SHORT] * is_cut
+            self._record([row])
+        if end.cause and (is_cut or isinstance(end.cause, KeyboardInterrupt)):
+            raise end.cause
 
     def _record(self, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -125,12 +136,17 @@ class Sweep:
 
         return watch
 
-    def _point(self, server: Server, workload: Workload, load: Load, count: int | None) -> Row:
+    def _point(
+        self, server: Server, workload: Workload, load: Load, count: int | None, end: WindDown | None = None
+    ) -> Row:
         plan, show = self._plan, self._watcher(_doing(workload, load), count)
         stable: list[bool] = []
         ticks: list[Tick] = []
 
         def watch(tick: Tick) -> str | None:
+            if end and end.is_due(tick):
+                self._watcher("finishing the open requests; Ctrl-C drops this point")(tick)
+                return "stop"
             show(tick)
             if not plan.until_stable:
                 return None
