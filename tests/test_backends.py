@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from helpers import cli, write
 from models import NETS, by_variant, doubler, outcomes, python
@@ -229,6 +230,9 @@ ODD = """
         def forward(self, x):
             return self.head(self.body(x)[0][:, -1])
 
+    def time_first(batch_size):
+        return nn.RNN(8, 4), torch.ones(50, batch_size, 8)
+
     def plain():
         return Recurrent(nn.RNN)
 
@@ -316,3 +320,17 @@ def test_an_unused_input_and_a_bad_row_stop_nothing(odd):
     assert set(outcomes(run).values()) == {"match"}, run
     run = smoke("odd.py:steps", backend="compile:nothing,eager")
     assert list(outcomes(run).values()) == ["failed", "match"]
+
+
+def test_a_factorys_batch_need_not_be_the_first_dimension(odd):
+    run = smoke("odd.py:time_first", backend="eager", batch_size=[1, 4])
+    assert [(row["params"]["batch_size"], row["outputs"]) for row in run.rows] == [(1, "match"), (4, "match")]
+
+
+def test_weights_in_constants_are_among_a_files_own():
+    model = onnx.load(doubler())
+    weights = onnx.numpy_helper.from_array(np.ones(9), "unused")
+    model.graph.node.append(onnx.helper.make_node("Constant", [], ["unused"], value=weights))
+    model.graph.ClearField("initializer")
+    onnx.save(model, "a.onnx", save_as_external_data=True, location="a.data", size_threshold=0, convert_attribute=True)
+    assert [file.name for file in onnx_files.files("a.onnx")] == ["a.onnx", "a.data"]

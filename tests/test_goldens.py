@@ -351,3 +351,97 @@ def test_an_output_that_cannot_be_compared_is_refused():
 
 def test_a_gradient_without_storage():
     assert record(torch.sgn, random(3).requires_grad_()).state == "recorded"
+
+
+def with_backward(forward, backward):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.x = x.detach()
+            return forward(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            return backward(context.x, gradient)
+
+    return Function.apply
+
+
+MASK = torch.tensor([-torch.inf] + [0.0] * 15)
+
+
+@pytest.mark.parametrize(
+    ("work", "dtype", "state"),
+    [
+        (torch.fft.fft, torch.float32, "recorded"),
+        (with_backward(torch.fft.fft, lambda x, g: torch.fft.fft(g.real).real), torch.float32, "refused"),
+        (torch.square, torch.complex64, "recorded"),
+        (with_backward(torch.square, lambda x, g: 2 * x * g), torch.complex64, "refused"),
+        (lambda x: 2 * x + MASK, torch.float32, "recorded"),
+        (with_backward(lambda x: 2 * x + MASK, lambda x, g: -7 * g), torch.float32, "refused"),
+        (lambda x: x.relu().sqrt(), torch.float32, "recorded"),
+        (lambda x: torch.where(x > 0, x.sqrt(), 0), torch.float32, "refused"),
+        (with_backward(torch.square, lambda x, g: None), torch.float32, "refused"),
+    ],
+)
+def test_finite_differences_reach_complex_masked_and_missing_gradients(work, dtype, state):
+    torch.manual_seed(0)
+    verdict = record(work, torch.randn(16, dtype=dtype, requires_grad=True))
+    assert (verdict.state, "finite differences" in verdict.text) == (state, state == "refused")
+
+
+def test_jax_has_its_own_conjugate():
+    x = jax.numpy.asarray(np.arange(1, 9) * (1 + 0.5j), "complex64")
+    assert record(Work(lambda x: jax.numpy.fft.fft(x * x), (x,), grad=True)).state == "recorded"
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_a_training_step_must_update_the_weights(momentum):
+    def work(rate):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 3)
+        optimizer = torch.optim.SGD(model.parameters(), rate, momentum)
+
+        def step(model, x):
+            (loss := model(x).square().mean()).backward()
+            optimizer.step(), optimizer.zero_grad()
+            return loss.detach()
+
+        return Work(step, (model, torch.randn(4, 3)))
+
+    assert record(work(0.1)).state == "recorded"
+    states = [check(work(rate)).state for rate in (0.1, 0, 0.11)]
+    assert states == ["matches", "differs", "matches" if momentum else "differs"]
+
+
+def test_a_sloppy_result_does_not_set_its_own_tolerance():
+    torch.manual_seed(0)
+    rows = torch.rand(4000, 8).half()
+    assert "its reference" in record(Work(sum, (rows,), reference=lambda x: x.float().sum(0).half())).text
+
+    def attention(q, k, v):
+        return (q @ k.mT / 32**0.5).softmax(-1) @ v
+
+    given = tuple(torch.randn(3, 2, 16, 32).bfloat16())
+    assert (
+        record(Work(attention, given, reference=lambda *x: attention(*(own.float() for own in x)))).state == "recorded"
+    )
+    assert check(lambda *x: 1.1 * attention(*x), *given).state == "differs"
+
+
+def test_a_whole_total_of_whole_numbers_is_exact():
+    record(lambda cents: float(cents.sum()), np.full(1000, 1000))
+    assert check(lambda cents: cents.sum() + 1.0, np.full(1000, 1000)).state == "differs"
+
+
+def test_a_buffer_that_the_code_computes_is_not_replayed():
+    class Masked(torch.nn.Module):
+        def __init__(self, diagonal):
+            super().__init__()
+            self.register_buffer("mask", torch.ones(4, 4).tril(diagonal), persistent=False)
+
+        def forward(self, x):
+            return x * self.mask
+
+    record(Masked(0), torch.randn(4, 4))
+    assert [check(Masked(diagonal), torch.randn(4, 4)).state for diagonal in (0, 1)] == ["matches", "differs"]

@@ -236,3 +236,8 @@ def test_a_config_says_where_artifacts_go():
     write(".", {"sub/a.yml": f"model: ../{doubler()}\nbackend: onnxruntime\nsave_artifacts: out\nsmoke: true"})
     abreast.run("sub/a.yml")
     assert list(Path("sub/out").glob("*/*/double.onnx"))
+
+
+def test_the_samples_past_the_last_whole_batch_are_checked_too():
+    batches = samples.Samples([np.arange(5)], None, 3, [True]).batches()
+    assert [batch[0].tolist() for batch in batches] == [[0, 1, 2], [3, 4, 0]]

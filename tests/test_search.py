@@ -4,6 +4,8 @@ import logging
 import math
 import random
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -146,3 +148,17 @@ def test_a_log_is_of_one_metric():
     search("x")
     with pytest.raises(UsageError, match="another objective or metric"):
         search("y")
+
+
+def test_a_log_is_of_one_closure():
+    def objective(goal):
+        return lambda a: abs(a - goal)
+
+    abreast.tune(objective(3), {"a": range(5)}, log="log.jsonl")
+    with pytest.raises(UsageError):
+        abreast.tune(objective(4), {"a": range(5)}, log="log.jsonl")
+
+
+def test_the_first_search_draws_no_number_of_the_callers():
+    code = "import abreast, random; was = random.getstate(); abreast.tune(lambda a: a, {'a': range(50)}, trials=12)"
+    subprocess.run([sys.executable, "-c", f"{code}; assert random.getstate() == was"], check=True)

@@ -280,3 +280,15 @@ def test_trials_read_the_time_of_real_calls_of_any_length():
     suite(f"import time\n{body}", "{'tile': [1500, 600, 150, 20]}")
     trials = abreast.tune(strategy="grid", threshold="30%").searches[0]["trials"]
     assert [trial["value"] * 1e6 for trial in trials[1:]] == pytest.approx([1500, 600, 150, 20], rel=0.5)
+
+
+def test_a_trials_rare_slow_calls_count():
+    body = "calls = itertools.count(1)\nreturn lambda: Timed({1: 8, 5: 2}.get(tile) or (1 if next(calls) % 5 else 100))"
+    suite(body, "{'tile': range(1, 6)}")
+    assert abreast.tune(strategy="grid").best == {"it": {"tile": 5}}
+
+
+def test_a_result_that_cannot_be_compared_does_not_win():
+    suite("return lambda: Timed(1 / tile, map(abs, [1]) if tile == 3 else [1])", "{'tile': [1, 2, 3]}")
+    run = abreast.tune(strategy="grid")
+    assert (outcomes(run)[3], run.best) == ("wrong output", {"it": {"tile": 2}})

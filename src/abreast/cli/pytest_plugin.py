@@ -93,6 +93,8 @@ class Golden:
         from abreast.workflows.goldens import keeper
 
         item, option = self._item, self._item.config.getoption
+        if isinstance(given, Work) and (args or kwargs):
+            raise TypeError("A Work has its own arguments. Give it no others.")
         work = given if isinstance(given, Work) else Work(given, args, kwargs)
         file, test = _place(item.path), _name(item)
         own = name or test

@@ -175,6 +175,8 @@ class Trials:
         result, expected = opened.evidence.result, opened.evidence.reference or self._expected
         if not expected:
             return None
+        if expected.has_values and (strange := {*result.opaque} - {*expected.opaque}):
+            return f"It returns an object of type {min(strange)}, which cannot be compared."
         self.is_checked |= expected.has_values and not self._noise
         found = {own.path: own for own in itertools.islice(differences(expected, result, self._tolerance), 1000)}
         return next(map(str, beyond(self._noise, found)), None)
@@ -206,7 +208,7 @@ class Trials:
     def _block(self, timing: _Timing, cpu: int | None) -> tuple[float, int | None]:
         block = self._crew.ask(timing.slot, timing.request(cpu), self._timeout)
         timing.wall = block.wall
-        return max(statistics.median(block.seconds), 1e-12), block.cpu
+        return max(statistics.fmean(block.seconds), 1e-12), block.cpu
 
     def _round(self, own: _Timing) -> float:
         seconds, cpu = self._block(own, None)

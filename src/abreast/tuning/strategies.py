@@ -6,6 +6,7 @@ from random import Random
 from typing import Any, Protocol, runtime_checkable
 
 from abreast.worker.errors import Unsupported, UsageError, require, suggest
+from abreast.worker.seeds import RandomState
 from abreast.worker.space import Config, Space
 
 _BUILT_IN = {
@@ -35,7 +36,8 @@ def built_in(name: str) -> Callable[[Space, int, Any], Strategy]:
         raise UsageError(f"There is no strategy {name!r}. {suggest(name, _BUILT_IN)}")
     place, packages = _BUILT_IN[name]
     need(*packages)
-    return pkgutil.resolve_name(f"abreast.tuning.{place}")  # type: ignore[no-any-return]
+    with RandomState():  # some imports draw numbers
+        return pkgutil.resolve_name(f"abreast.tuning.{place}")  # type: ignore[no-any-return]
 
 
 def need(*packages: str) -> None:

@@ -1,5 +1,6 @@
 """The gradients of a work's output with respect to its arguments, for torch and JAX."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -84,6 +85,12 @@ def scramble(index: Any, salt: int) -> Any:
     return (mixed * mixed % 2147483647 * 69621 % 2147483647 - 1073741823) / 1073741823
 
 
+def weights(end: Any, salt: int, arange: Callable[[int], Any]) -> Any:
+    """The upstream gradient of one of the `ends`, flat."""
+    index = arange(math.prod(end.shape))
+    return scramble(index, salt) + (1j * scramble(index + 104729, salt) if "complex" in str(end.dtype) else 0)
+
+
 def torch_leaves(work: Work) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for path, part in inputs.parts(work):
@@ -114,8 +121,7 @@ def _torch(output: Any, parts: list[Any], upstream: Upstream) -> list[Any]:
     if not own:
         return [None] * len(parts)
     made = [
-        scramble(torch.arange(end.numel()), salt).reshape(end.shape).to(end.device, end.dtype)
-        for salt, end in enumerate(own)
+        weights(end, salt, torch.arange).reshape(end.shape).to(end.device, end.dtype) for salt, end in enumerate(own)
     ]
     return list(torch.autograd.grad(own, parts, _stored(made, upstream), allow_unused=True))
 
@@ -137,7 +143,7 @@ def _jax(work: Work, function: Callable[..., Any], parts: list[Any], upstream: U
 
     own, pull_back = jax.vjp(call, *parts)
     made = [
-        jax.numpy.asarray(scramble(numpy.arange(end.size), salt).reshape(end.shape), end.dtype)
+        jax.numpy.asarray(weights(end, salt, numpy.arange).reshape(end.shape), end.dtype)
         for salt, end in enumerate(own)
     ]
     return list(pull_back(_stored(made, upstream))) if own else [None] * len(parts)

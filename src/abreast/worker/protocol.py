@@ -212,6 +212,7 @@ class Replayed(NamedTuple):
     repeats: Sequence[Leaves] = ()
     wide: Leaves | None = None  # in float64
     reference: Leaves | None = None
+    wide_reference: Leaves | None = None
     contradiction: str | None = None  # by finite differences
 
 

@@ -37,6 +37,16 @@ def weights(module: Any) -> dict[str, Any]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
+def state(module: Any) -> dict[str, Any]:
+    """Its weights, less the buffers that its code computes and that no checkpoint holds."""
+    computed = {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, part in module.named_modules()
+        for name in getattr(part, "_non_persistent_buffers_set", ())
+    }
+    return {name: weight for name, weight in weights(module).items() if name not in computed}
+
+
 def pack(value: Any, take: Callable[[memoryview], bytes] = bytes) -> Tensor | list[Any] | Any:
     """What `take` makes of a tensor's raw bytes in row-major order, or its items where they are not numbers."""
     if is_torch(value):

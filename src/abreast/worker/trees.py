@@ -128,7 +128,7 @@ class Copier:
         if isinstance(value, str):
             return "".join(value)
         if tensors.is_module(value):
-            return tensors.weights(value) if self._modules else None
+            return tensors.state(value) if self._modules else None
         if library in _VALUE_MODULES:
             return str(value)
         if tensors.is_a(value, "pandas", "DataFrame"):

@@ -11,22 +11,28 @@ from abreast.results.goldens import fingerprint
 from abreast.results.goldens.manifest import Stored
 from abreast.results.outputs import RTOL, Tolerance, decode
 from abreast.worker.digests import of_bytes
-from abreast.worker.goldens import leaves
+from abreast.worker.goldens import leaves, steps
 from abreast.worker.gradients import PREFIX
 from abreast.worker.protocol import Leaves, Snapshot, Tensor
 
 WHOLE = 1 << 17
 """Bytes, past which a result is kept as a fingerprint."""
 FLOORS = RTOL | dict.fromkeys(("float32", "complex64"), 2e-5) | dict.fromkeys(("float64", "complex128"), 1e-10)
-_MARGIN = 16  # times a result's own error against float64
+_MARGIN, _COARSE_MARGIN = 16, 4  # times a result's own error against float64; the second is for 16 bits or fewer
+_STEP_RTOL = 0.02
 
 Entries = Mapping[str, Stored | str]
 Values = Callable[[str], bytes]
 """A tensor's bytes, by its file's name."""
 
 
-def calibrate(inputs: Leaves, results: Leaves, wide: Leaves | None, given: Tolerance) -> dict[str, Tolerance]:
-    """For each tensor among the results. What the user has given stands."""
+def calibrate(
+    inputs: Leaves, results: Leaves, wide: Leaves | None, given: Tolerance, is_trusted: bool = True
+) -> dict[str, Tolerance]:
+    """For each tensor among the results. What the user has given stands.
+
+    Where results are not trusted, only cancellation widens the tolerance past that of `abreast run`.
+    """
     floats = [leaf for leaf in inputs.values() if isinstance(leaf, Tensor) and leaf.dtype in RTOL]
     is_narrow = any(FLOORS[leaf.dtype] > FLOORS["float64"] for leaf in floats)
     largest = max((outputs.scale(decode(one)) for one in floats), default=0.0)
@@ -37,10 +43,15 @@ def calibrate(inputs: Leaves, results: Leaves, wide: Leaves | None, given: Toler
         if leaf.dtype not in RTOL:
             found[path] = Tolerance(0.0, 0.0)
             continue
+        if path == steps.PATH:
+            found[path] = Tolerance(max(_STEP_RTOL, given.rtol or 0, *(3 * FLOORS[own.dtype] for own in floats)), 0.0)
+            continue
         values = decode(leaf)
-        rtol = max(FLOORS[leaf.dtype], FLOORS["float32"] if is_narrow or (not floats and _was_narrow(values)) else 0)
+        is_item = not floats and _was_narrow(values) and not np.array_equal(values, values.round(), equal_nan=True)
+        rtol = max(FLOORS[leaf.dtype], FLOORS["float32"] if is_narrow or is_item else 0)
+        margin = _MARGIN if rtol <= FLOORS["float32"] else _COARSE_MARGIN
         rtol, scale = rtol if given.rtol is None else given.rtol, outputs.scale(values)
-        error, truth = _error(leaf, (wide or {}).get(path), rtol)
+        error, truth = _error(leaf, (wide or {}).get(path), rtol / margin)
         feeding = 1.0 if path.startswith(PREFIX) else largest
         rounding = 0.05 * rtol * min(feeding, 1.0)
         if truth <= 1e-4 * scale or not scale or (scale < 1e-13 * feeding and _was_narrow(values)):
@@ -48,9 +59,11 @@ def calibrate(inputs: Leaves, results: Leaves, wide: Leaves | None, given: Toler
             atol = max(4 * _MARGIN * error, rounding, 4 * scale)
         elif 1e-3 * scale < error < 0.05 * rtol * feeding:  # most of it has cancelled
             atol = max(rtol * scale, 4 * error, min(rounding, truth / 2))
+        elif not is_trusted:
+            atol = max(rtol, RTOL[leaf.dtype] * (given.rtol is None)) * scale
         else:
             # A float64 run that is far off has computed something else, such as the other sign of a vector.
-            atol = max(rtol * scale, _MARGIN * error if error < 0.02 * scale else 0.0)
+            atol = max(rtol * scale, margin * error if error < 0.02 * scale else 0.0)
         found[path] = Tolerance(rtol, float(f"{atol:.2g}") if given.atol is None else given.atol)
     return found
 
@@ -61,15 +74,15 @@ def _was_narrow(values: Any) -> bool:
         return bool(values.dtype == float and np.array_equal(values.astype("float32"), values, equal_nan=True))
 
 
-def _error(leaf: Tensor, wide: Tensor | str | None, rtol: float) -> tuple[float, float]:
-    """The largest error that `rtol` leaves no margin for, and the scale of the float64 result."""
+def _error(leaf: Tensor, wide: Tensor | str | None, share: float) -> tuple[float, float]:
+    """The largest error beyond this share of each element, and the scale of the float64 result."""
     if not isinstance(wide, Tensor) or wide.shape != leaf.shape or wide.dtype not in RTOL:
         return 0.0, math.inf
     own, truth = decode(leaf), decode(wide)
     both = np.isfinite(own) & np.isfinite(truth)
     with np.errstate(over="ignore"):
         errors = np.abs(own[both] - truth[both].astype(np.result_type(truth, float)))
-    beyond = errors - rtol / _MARGIN * np.abs(truth[both])
+    beyond = errors - share * np.abs(truth[both])
     return float(beyond.max(initial=0)), outputs.scale(truth)
 
 
@@ -117,6 +130,8 @@ def tensors(stored: Entries, values: Values) -> Leaves:
 def faults(stored: Entries, values: Values, actual: Leaves) -> list[str]:
     """Structure, shape and dtype come first."""
     expected = tensors(stored, values)
+    if stored.get(steps.PATH) == steps.STATEFUL and steps.PATH in actual:
+        actual = actual | {steps.PATH: steps.STATEFUL}
     if found := leaves.mismatches(expected, actual):
         return found
     for path, entry in stored.items():

@@ -2,13 +2,15 @@
 
 import itertools
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from abreast.worker import gradients, tensors
 from abreast.worker.api import Timed, Work
-from abreast.worker.goldens.replay import kept, substituted
+from abreast.worker.goldens.replay import call, kept, substituted
 from abreast.worker.protocol import Leaves, Tensor
 
 _STEPS = {True: (1e-6, 1e-5, 1e-3, 1e-2), False: (3e-3, 1e-2, 3e-2)}
@@ -17,64 +19,104 @@ _NEGLIGIBLE = 1e-9
 
 
 def _values(tensor: Any) -> Any:
+    """Flat, in a float64 or complex128 array of their own."""
     if isinstance(tensor, Tensor):
-        return np.frombuffer(tensor.data, tensor.dtype).reshape(tensor.shape).real.astype(float)
-    return (
-        tensor.detach().real.double().cpu().numpy().copy()
-        if tensors.is_torch(tensor)
-        else np.asarray(tensor).real.astype(float)
-    )
+        tensor = np.frombuffer(tensor.data, tensor.dtype)
+    elif tensors.is_torch(tensor):
+        tensor = tensor.detach().cpu()
+        tensor = (tensor.cdouble().resolve_conj() if tensor.is_complex() else tensor.double()).resolve_neg().numpy()
+    return np.array(tensor, complex if np.iscomplexobj(tensor) else float).ravel()
 
 
 def contradiction(work: Work, results: Leaves, upstream: dict[str, Tensor], is_wide: bool) -> str | None:
-    """Only two step sizes that agree, at a point without a kink, can contradict a gradient."""
     if not upstream:  # it runs its own backward pass, or has none
         return None
-    for path, leaf in gradients.leaves(work).items():
-        if not isinstance(stored := results.get(gradients.PREFIX + path), Tensor) or not stored.data:
+    leaves = gradients.leaves(work)
+    is_jax = any(map(tensors.is_jax, leaves.values()))
+    ends = _ends(work, next(iter(leaves.values())), 0.0)
+    counted = [np.isfinite(_values(end)) for end in ends]
+    weights = [gradients.weights(end, salt, np.arange) * counted[salt] for salt, end in enumerate(ends)]
+    if not all(own.all() for own in counted):  # masked logits, say, which differences can tell nothing of
+        given = {str(salt): _packed(weights[salt], end) for salt, end in enumerate(ends)}
+        results = call(work, work.fn, given).results
+    # torch and JAX differ in which of a complex pair is the conjugate.
+    turned = np.asarray if is_jax else np.conj
+    mask, factors = np.concatenate(counted), turned(np.concatenate(weights))
+
+    def weighed(leaf: Any, change: Any) -> Any:
+        outputs = np.concatenate([_values(end) for end in _ends(work, leaf, change.reshape(leaf.shape))])
+        return (outputs[mask] * factors[mask]).real
+
+    for path, leaf in leaves.items():
+        stored, values = results.get(gradients.PREFIX + path), _values(leaf)
+        if not (isinstance(stored, Tensor) or stored == "None") or not values.size or not np.isfinite(values).all():
             continue
-        gradient, values = _values(stored), _values(leaf)
-        if not (np.isfinite(gradient).all() and np.isfinite(values).all()):
-            continue
+        gradient = turned(_values(stored)) if isinstance(stored, Tensor) else 0 * values
+        direction = gradients.weights(leaf, 1, np.arange)
+        reach, known = np.abs(values) + 0.1 * (np.abs(values).mean() or 1), np.isfinite(gradient)
+        gradient = np.where(known, gradient, 0)
+        if mask.all() and not known.all() and _is_smooth(partial(weighed, leaf), direction * reach * ~known, is_wide):
+            return f"The gradient of {path} is NaN or infinite where finite differences find a slope."
         # Leaning towards the gradient, so that a wrong scale cannot cancel out; in proportion to each value.
-        direction = gradients.scramble(np.arange(gradient.size), 1).reshape(gradient.shape) + np.sign(gradient) / 2
-        direction *= np.abs(values) + 0.1 * (np.abs(values).mean() or 1)
-        claimed, size = float((gradient * direction).sum()), float(np.linalg.norm(gradient * direction))
-        middle, smooth = _weighed(work, leaf, 0 * direction), []
-        for step in _STEPS[is_wide]:
-            ahead, behind = (_weighed(work, leaf, sign * step * direction) for sign in (1, -1))
-            up, down = (float(np.sum(after - before)) / step for after, before in ((ahead, middle), (middle, behind)))
-            is_flat = not (up or down)
-            noise = (1e-13 if is_wide else 1e-6) * float(np.linalg.norm(middle)) / step
-            if not abs((up + down) / 2 - claimed) > _TOLERANCE[is_wide] * max(size, abs(claimed)) + noise:
-                break
-            if abs(up - down) <= 0.05 * abs(up + down - 2 * claimed):
-                smooth.append((up + down) / 2)
-        else:
-            # Work that rounds inside is flat for the smallest steps alone.
-            smooth = [slope for slope in smooth if slope or (is_flat and abs(claimed) > _NEGLIGIBLE)]
-            for one, other in itertools.combinations(smooth, 2):
-                if abs(one - other) <= 0.1 * abs(one - claimed):
-                    return f"The gradient of {path} gives a slope of {claimed:.6g}, and finite differences {one:.6g}."
+        direction = (direction + np.conj(gradient) / (2 * np.abs(gradient) + (gradient == 0))) * reach * known
+        terms = (gradient * direction).real
+        if (slope := _other_slope(partial(weighed, leaf), direction, terms, is_wide)) is not None:
+            said = f"gives a slope of {terms.sum():.6g}" if isinstance(stored, Tensor) else "is missing"
+            return f"The gradient of {path} {said}, and finite differences give {slope:.6g}."
     return None
 
 
-def _weighed(work: Work, leaf: Any, change: Any) -> Any:
-    """The outputs times their upstream gradients, with the leaf changed by so much."""
+def _slopes(weighed: Callable[[Any], Any], middle: Any, direction: Any, step: float) -> tuple[float, float]:
+    """Ahead and behind."""
+    ahead, behind = (weighed(sign * step * direction) for sign in (1, -1))
+    return float(np.sum(ahead - middle)) / step, float(np.sum(middle - behind)) / step
+
+
+def _is_smooth(weighed: Callable[[Any], Any], direction: Any, is_wide: bool) -> bool:
+    middle = weighed(0 * direction)
+    found = [slope for step in _STEPS[is_wide][:2] for slope in _slopes(weighed, middle, direction, step)]
+    return bool(np.isfinite(found).all() and np.ptp(found) <= 0.05 * np.abs(found).max())
+
+
+def _other_slope(weighed: Callable[[Any], Any], direction: Any, terms: Any, is_wide: bool) -> float | None:
+    """Only two step sizes that agree, at a point without a kink, can contradict the slope that the terms add up to."""
+    claimed, size = float(terms.sum()), float(np.linalg.norm(terms))
+    middle, smooth = weighed(0 * direction), []
+    for step in _STEPS[is_wide]:
+        up, down = _slopes(weighed, middle, direction, step)
+        noise = (1e-13 if is_wide else 1e-6) * float(np.linalg.norm(middle)) / step
+        if not abs((up + down) / 2 - claimed) > _TOLERANCE[is_wide] * max(size, abs(claimed)) + noise:
+            return None
+        if abs(up - down) <= 0.05 * abs(up + down - 2 * claimed):
+            smooth.append((up + down) / 2)
+    # Work that rounds inside is flat for the smallest steps alone.
+    smooth = [slope for slope in smooth if slope or (not (up or down) and abs(claimed) > _NEGLIGIBLE)]
+    pairs = itertools.combinations(smooth, 2)
+    return next((one for one, other in pairs if abs(one - other) <= 0.1 * abs(one - claimed)), None)
+
+
+def _like(array: Any, tensor: Any) -> Any:
+    if tensors.is_torch(tensor):
+        return sys.modules["torch"].as_tensor(array).to(tensor.device, tensor.dtype)
+    return np.asarray(array, tensor.dtype)
+
+
+def _packed(flat: Any, end: Any) -> Any:
+    return tensors.pack(_like(flat.reshape(end.shape), end))
+
+
+def _ends(work: Work, leaf: Any, change: Any) -> list[Any]:
+    """The outputs that have gradients, with the leaf changed by so much."""
     with kept(work) as keeper:
-        if tensors.is_torch(leaf):
+        if is_torch := tensors.is_torch(leaf):
             own, data = keeper.work(), leaf.data
-            leaf.data = data + sys.modules["torch"].as_tensor(change).to(data.device, data.dtype)
+            leaf.data = data + _like(change, data)
         else:
-            own = substituted(work, [leaf], [leaf + np.asarray(change, leaf.dtype)])
+            own = substituted(work, [leaf], [leaf + _like(change, leaf)])
         try:
             output = work.fn(*own.args, **own.kwargs)
-            ends = map(
-                _values, gradients.ends(output.output if isinstance(output, Timed) else output, tensors.is_jax(leaf))
-            )
-            return np.concatenate(
-                [end.ravel() * gradients.scramble(np.arange(end.size), salt) for salt, end in enumerate(ends)]
-            )
+            ends = gradients.ends(output.output if isinstance(output, Timed) else output, not is_torch)
+            return [end.detach().clone() for end in ends] if is_torch else ends  # they may be views of the arguments
         finally:
-            if tensors.is_torch(leaf):
+            if is_torch:
                 leaf.data = data

@@ -31,16 +31,18 @@ def study(work: Work, request: Replay, found: Replayed) -> Replayed:
         repeats = [_repeated(work, seed, upstream) for seed in range(1, _REPEATS + 1)]
         seeds.seed(0)
         reference = call(work, work.reference, dict(upstream)).results if work.reference else None
-        wide = contradiction = None
+        wide = wide_reference = contradiction = None
         with contextlib.suppress(Exception), _widened(work) as wider:  # not all work runs in float64
             outcome = call(wider, work.fn, dict(upstream))
             if not outcome.trouble:
                 wide = outcome.results
                 contradiction = slopes.contradiction(wider, wide, upstream, True) if request.checks_slopes else None
+                wide_reference = call(wider, work.reference, dict(upstream)).results if work.reference else None
         if wide is None and request.checks_slopes:
             with contextlib.suppress(Exception):
                 contradiction = slopes.contradiction(work, first.results, upstream, False)
-    return found._replace(repeats=repeats, wide=wide, reference=reference, contradiction=contradiction)
+    found = found._replace(reference=reference, wide_reference=wide_reference)
+    return found._replace(repeats=repeats, wide=wide, contradiction=contradiction)
 
 
 def _repeated(work: Work, seed: int, upstream: dict[str, Tensor]) -> Leaves:

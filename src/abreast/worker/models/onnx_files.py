@@ -52,17 +52,18 @@ def inputs(path: str | Path) -> tuple[Input, ...]:
 
 def ports(path: str | Path) -> Ports:
     graph = _graph(path).graph
+    for value in (*_fed(graph), *graph.output):
+        if value.type.WhichOneof("value") not in ("tensor_type", None):
+            raise Unsupported(f"The file's {value.name!r} is a sequence, a map or the like, and not a tensor.")
     return Ports(*(tuple(value.name for value in values) for values in (_fed(graph), graph.output)))
 
 
 def files(path: str | Path) -> list[Path]:
     """The file, and those that hold its weights."""
-    named = {
-        entry.value
-        for tensor in _graph(path).graph.initializer
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
+    model = _graph(path)
+    from onnx.external_data_helper import _get_all_tensors  # in constants, subgraphs and functions too
+
+    named = {entry.value for own in _get_all_tensors(model) for entry in own.external_data if entry.key == "location"}
     found = [Path(path), *(Path(path).parent / name for name in sorted(named))]
     for file in found:
         if not file.is_file():

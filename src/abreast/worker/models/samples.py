@@ -29,10 +29,10 @@ class Samples(NamedTuple):
     batched: Sequence[bool]  # the other inputs are given whole
 
     def batches(self) -> Iterator[Batch]:
-        """Whole ones. Too few samples are repeated."""
+        """Whole ones. The first samples fill the last."""
         pairs = list(zip(self.arrays, self.batched, strict=True))
         count = next((len(array) for array, is_batched in pairs if is_batched), 0)
-        for start in range(0, max(1, min(count, _MOST_SAMPLES) - self.batch_size + 1), self.batch_size):
+        for start in range(0, max(1, min(count, _MOST_SAMPLES)), self.batch_size):
             rows = np.arange(start, start + self.batch_size) % (count or 1)
             yield [array[rows] if is_batched else array for array, is_batched in pairs]
 
@@ -54,6 +54,8 @@ def choose(wish: Wish, loaded: Loaded, batch_size: int | None) -> Samples:
         arrays = torch_models.to_arrays([leaf for _, leaf in sources.example_leaves(loaded) if tensors.is_torch(leaf)])
         if not arrays:
             raise UsageError("The model's example inputs hold no tensor.")
+        if loaded.takes_batch_size and loaded.fixed_batch:  # which need not be its first dimension
+            return Samples(arrays, None, loaded.fixed_batch, [False] * len(arrays))
         return _given(arrays, None, None if loaded.takes_batch_size or not arrays[0].ndim else batch_size)
     inputs = _merged(wish.shapes, loaded.inputs) if wish.shapes else loaded.inputs
     if not inputs:

@@ -31,7 +31,7 @@ def load(source: Source, batch_size: int | None = None, seq_len: int | None = No
         require("torch")
     seeds.seed(0)
     if source.kind == "hf":
-        return _hugging_face(source, seq_len or SEQ_LEN, online)
+        return _hugging_face(source, seq_len, online)
     if source.kind == "factory":
         return _factory(source, batch_size)
     loaders: dict[str, Callable[[Source], Loaded]] = {
@@ -45,7 +45,7 @@ def load(source: Source, batch_size: int | None = None, seq_len: int | None = No
     return loaders[source.kind](source) if source.kind in loaders else Loaded()
 
 
-def _hugging_face(source: Source, seq_len: int, online: bool) -> Loaded:
+def _hugging_face(source: Source, seq_len: int | None, online: bool) -> Loaded:
     require("transformers")
     import torch
     import transformers
@@ -61,6 +61,7 @@ def _hugging_face(source: Source, seq_len: int, online: bool) -> Loaded:
             module = kind.from_pretrained(source.name, config=config, dtype=torch.float32, **options)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load hf:{source.name}. {describe(error)}") from None
+    seq_len = seq_len or min(SEQ_LEN, max(0, getattr(config, "max_position_embeddings", None) or 0) or SEQ_LEN)
     return Loaded(module, _hugging_face_inputs(module, seq_len), None, type(module).__name__.endswith("Classification"))
 
 
@@ -131,11 +132,13 @@ def _factory(source: Source, batch_size: int | None) -> Loaded:
         names = [key for key, value in vars(home).items() if callable(value) and not key.startswith("_")]
         raise UsageError(f"{os.path.basename(path)} has no {name!r}. {suggest(name, names)}")
     seeds.seed(0)
-    made, takes_batch_size = getattr(home, name), False
+    made, takes_batch_size, size = getattr(home, name), False, None
     if callable(made) and not tensors.is_module(made):
         takes_batch_size = "batch_size" in (parameters := inspect.signature(made).parameters)
-        needs_one = takes_batch_size and parameters["batch_size"].default is inspect.Parameter.empty
-        made = made(batch_size=batch_size or 1) if takes_batch_size and (batch_size or needs_one) else made()
+        if takes_batch_size:
+            default = parameters["batch_size"].default
+            size = batch_size or (1 if default is inspect.Parameter.empty else default)
+        made = made(batch_size=size) if takes_batch_size else made()
     module, *rest = made if isinstance(made, (tuple, list)) and made else [made]
     if not tensors.is_module(module) or len(rest) > 1:
         raise UsageError(f"{name} must return a torch module, or (module, example inputs), not {type(made).__name__}.")
@@ -146,7 +149,7 @@ def _factory(source: Source, batch_size: int | None) -> Loaded:
     kwargs = dict(given) if isinstance(given, Mapping) else {}
     # In the order of the signature, which is that of numbered inputs and of other tools' exports.
     kwargs = {key: kwargs[key] for key in parameter_names(Loaded(module)) if key in kwargs} | kwargs
-    return Loaded(module, (), (args, kwargs), None, takes_batch_size)
+    return Loaded(module, (), (args, kwargs), None, takes_batch_size, size)
 
 
 def _exported(source: Source) -> Loaded:

@@ -99,7 +99,7 @@ def checksum(module: Any) -> str:
     plain = [
         {k: v for k, v in vars(part).items() if type(v) in trees.SCALARS and k[0] != "_"} for part in module.modules()
     ]
-    return f"{trees.checksum(module, modules=True):x}-{zlib.crc32(repr(plain).encode()):x}"
+    return f"{trees.checksum(tensors.weights(module)):x}-{zlib.crc32(repr(plain).encode()):x}"
 
 
 class Network:

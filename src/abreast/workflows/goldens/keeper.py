@@ -12,8 +12,8 @@ from abreast.results.goldens.manifest import Change, Manifest, Owner, Stored
 from abreast.results.outputs import Tolerance
 from abreast.results.row import GoldenState
 from abreast.worker.errors import Skip, UsageError
-from abreast.worker.goldens import leaves
-from abreast.worker.protocol import Replay, Replayed, Tensor
+from abreast.worker.goldens import leaves, steps
+from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
 from abreast.workflows.settings import Settings
 
 Player = Callable[[Replay], Replayed]
@@ -135,11 +135,14 @@ def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tupl
         if (elsewhere := subject.play_elsewhere(Replay(subject.id, played.inputs, played.upstream))).mismatches:
             raise Refused(f"Its arguments differ from process to process: {_told(elsewhere.mismatches)}.")
         repeats.append(elsewhere.results)
+    steady = _stepless(results)
     for repeat in repeats:
-        if faults := leaves.mismatches(results, repeat) or entries.unlike(results, repeat, tolerances):
+        if faults := leaves.mismatches(steady, _stepless(repeat)) or entries.unlike(steady, repeat, tolerances):
             raise Refused(
                 f"It is nondeterministic: on the same inputs, {faults[0]}. Pass random values in as arguments."
             )
+        if entries.unlike(results, repeat, tolerances):
+            results = results | {steps.PATH: steps.STATEFUL}
     if played.reference is not None and (faults := _against_reference(played, tolerances, subject.tolerance)):
         raise Refused(f"It contradicts its reference: {_told(faults)}.")
     if played.contradiction:
@@ -160,6 +163,10 @@ def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tupl
     return made, files
 
 
+def _stepless(results: Leaves) -> Leaves:
+    return {path: leaf for path, leaf in results.items() if path != steps.PATH}
+
+
 def _against_reference(played: Replayed, tolerances: dict[str, Tolerance], given: Tolerance) -> list[str]:
     """It may be of another dtype, and need not have gradients or the same side effects."""
     assert played.reference is not None
@@ -168,10 +175,14 @@ def _against_reference(played: Replayed, tolerances: dict[str, Tolerance], given
     )
     if wanted != got:
         return [f"{min(wanted ^ got)} is in only one of them"]
-    lenient = {}
+    lenient, of_reference = {}, {}
+    if played.wide_reference:  # then a sloppy result need not be judged by its own errors
+        tolerances = entries.calibrate(played.inputs, played.results, played.wide, given, is_trusted=False)
+        of_reference = entries.calibrate(played.inputs, played.reference, played.wide_reference, given)
     for path, own in tolerances.items():
         theirs = played.reference.get(path)
         floor = entries.FLOORS.get(theirs.dtype, 0.0) if isinstance(theirs, Tensor) and given.rtol is None else 0.0
         more = max(1.0, floor / own.rtol) if own.rtol else 1.0
-        lenient[path] = Tolerance((own.rtol or 0) * more, (own.atol or 0) * more, False)
-    return entries.unlike(played.reference, played.results, lenient)
+        atol = max((own.atol or 0) * more, of_reference.get(path, Tolerance()).atol or 0)
+        lenient[path] = Tolerance((own.rtol or 0) * more, atol, False)
+    return entries.unlike(_stepless(played.reference), played.results, lenient)

@@ -19,6 +19,7 @@ from abreast.worker.backends import BUILT_IN, ON_TORCH_STREAMS
 from abreast.worker.errors import UsageError, suggest
 from abreast.worker.models.spec import Answer, Built, Entry, Survey, Trial, Variant, Wish
 from abreast.worker.protocol import Call, CaseInfo, Failure
+from abreast.worker.suites.case import distinct
 from abreast.workflows.models.matrix import Matrix
 from abreast.workflows.models.tensor_files import copy_for_workers
 from abreast.workflows.session import Session
@@ -160,15 +161,21 @@ class Preparation:
         return self._crew.call(f"{_TASKS}.{task}", argument)
 
     def save_artifacts(self, folder: Path) -> None:
+        groups = list(dict.fromkeys(lane.case.group or "" for lane in self.entries))
+        names = dict(zip(groups, distinct(map(_file_name, groups)), strict=True))
         for lane, entry in self.entries.items():
             if entry.files and not lane.failure and (lane.outputs != "differ" or lane.lossy):
-                parts = [lane.case.group or "", f"{lane.variant}-batch{entry.problem.batch_size}"]
-                target = folder.joinpath(*(re.sub(r"[^\w.-]+|^\.", "-", part) for part in parts))
+                row = _file_name(f"{lane.variant}-batch{entry.problem.batch_size}")
+                target = folder / names[lane.case.group or ""] / row
                 for file in map(Path, entry.files):
                     copy = target / file.relative_to(Path(entry.files[0]).parent)
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     if not (copy.exists() and copy.samefile(file)):
                         shutil.copyfile(file, copy)
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+|^\.", "-", text)
 
 
 def _default_threads() -> int:

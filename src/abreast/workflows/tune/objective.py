@@ -18,6 +18,7 @@ from abreast.worker.errors import Skip, UsageError, describe, suggest
 from abreast.worker.redaction import redact
 from abreast.worker.space import Config, Space
 from abreast.worker.suites.case import label
+from abreast.worker.trees import SCALARS
 from abreast.workflows.journal import Journal, Observer
 from abreast.workflows.settings import resolve
 from abreast.workflows.tune.plan import Plan, variant
@@ -74,9 +75,11 @@ def tune_objective(
 
 
 def _source(objective: Callable[..., Any]) -> str:
+    """With the plain values that it closes over."""
     try:
-        return inspect.getsource(objective)
-    except (OSError, TypeError):
+        closed = inspect.getclosurevars(objective).nonlocals if inspect.isfunction(objective) else {}
+        return inspect.getsource(objective) + repr([own for own in closed.values() if type(own) in SCALARS])
+    except (OSError, TypeError, ValueError):
         return ""
 
 
