@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import random
@@ -189,6 +190,8 @@ def test_servers_that_did_unequal_work_are_not_judged_by_it():
         "inconclusive",
         ["Its replies were 0.10 times the base's length."],
     )
+    slow = foreign.atom(output_len=94, output_throughput=20, **asked)
+    assert only(compare(foreign.atom(**asked), slow, drift="5%"))["verdict"] == "worse"
     assert "burstiness" in [found["fact"] for found in run.differences]
 
 
@@ -199,3 +202,6 @@ def test_a_point_joins_the_nearest_sweep_and_only_its_own_servers():
     for label in ("fp8", "bf16"):
         save(f"labelled/{label}.json", foreign.atom(label=label))
     assert len(rows(abreast.compare("labelled", "labelled"))) == 2
+    for side, users in itertools.product(("before", "after"), (1, 4)):
+        save(f"{side}/{users}.json", foreign.atom(users, label=f"{side}-{users}"))
+    assert [row["status"] for row in abreast.compare("before", "after").rows] == ["ok"] * 4

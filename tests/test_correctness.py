@@ -322,3 +322,67 @@ def test_large_outputs_are_judged_like_small_ones(repo, smoke):
         "drawn": "match" if smoke else "unchecked",
     }
     assert "max error 1 at [7]" in found["wrong"]["outputs_reason"]
+
+
+def test_a_models_masks_and_steps_are_the_code_under_test(repo):
+    benchmark = """
+        import abreast, lib, torch
+
+        @abreast.benchmark
+        def mask():
+            model = torch.nn.Linear(4, 4)
+            model.register_buffer("mask", torch.ones(4, 4).tril(lib.CHANGE))
+            return abreast.Work(lambda model, x: model(x) * model.mask, args=(model, torch.randn(4, 4)))
+
+        @abreast.benchmark
+        def drawn_otherwise():
+            torch.randn(lib.CHANGE)
+            model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+            model(x := torch.randn(4, 4))
+            return abreast.Work(model.eval(), args=(x,))
+
+        @abreast.benchmark
+        def ascent():
+            def step(model, x):
+                model(x).square().sum().backward()
+                torch.optim.SGD(model.parameters(), 0.01, maximize=bool(lib.CHANGE)).step()
+            return abreast.Work(step, args=(torch.nn.Linear(4, 4), torch.randn(2, 4)))
+    """
+    repo.change(benchmark, "CHANGE = 0", "CHANGE = 1")
+    assert outputs(abreast.ab(smoke=True)) == {"mask": "differ", "drawn_otherwise": "match", "ascent": "differ"}
+
+
+def test_a_smoke_test_knows_randomness(repo):
+    repo.change("import abreast, lib, os\n@abreast.benchmark\ndef it(): return lambda: os.urandom(8)", "", "# Hm")
+    assert (outputs(run := abreast.ab(smoke=True)), run.exit_status) == ({"it": "unchecked"}, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [
+        ("bench_it.py", "@abreast.benchmark\ndef old(): return f\n@abreast.benchmark\ndef new(): return lambda: g(h)"),
+        ("test_it.py", "def test_old(benchmark): benchmark(f)\ndef test_new(benchmark): benchmark(g, h)"),
+    ],
+)
+def test_a_new_import_does_not_hide_a_files_older_cases(repo, name, cases):
+    repo.commit({"lib.py": "def f(): return 1"})
+    files = {"lib.py": "def f(): return 2\ndef g(x): return x", "more.py": "h = 3"}
+    repo.write(files | {f"benchmarks/{name}": f"import abreast\nfrom lib import f, g\nfrom more import h\n{cases}"})
+    run = abreast.ab(smoke=True)
+    assert [(row["status"], row["outputs"]) for row in run.rows[1:3]] == [("ok", "differ"), ("skipped", "unchecked")]
+    assert "cannot import name 'g' from 'lib'" in run.rows[2]["reason"]
+
+
+def test_memory_that_cases_share_is_charged_to_each(repo):
+    benchmark = """
+        import abreast, functools, lib
+        table = functools.cache(lambda: b"x" * (lib.MIB << 20))
+
+        @abreast.benchmark(params={"n": [0, 1]})
+        def cached(n):
+            table()
+            return lambda: abreast.Timed(1.0)
+    """
+    repo.change(benchmark, "MIB = 10", "MIB = 100")
+    memories = [row["metrics"]["peak_memory"] for row in rows(abreast.ab()).values()]
+    assert [(own["verdict"], round(own["value"] / 2**20)) for own in memories].count(("worse", 100)) >= 1

@@ -379,6 +379,7 @@ MASK = torch.tensor([-torch.inf] + [0.0] * 15)
         (with_backward(torch.square, lambda x, g: 2 * x * g), torch.complex64, "refused"),
         (lambda x: 2 * x + MASK, torch.float32, "recorded"),
         (with_backward(lambda x: 2 * x + MASK, lambda x, g: -7 * g), torch.float32, "refused"),
+        (with_backward(lambda x: 2 * x + MASK.nan_to_num(), lambda x, g: -7 * g), torch.float32, "refused"),
         (lambda x: x.relu().sqrt(), torch.float32, "recorded"),
         (lambda x: torch.where(x > 0, x.sqrt(), 0), torch.float32, "refused"),
         (with_backward(torch.square, lambda x, g: None), torch.float32, "refused"),
@@ -410,7 +411,7 @@ def test_a_training_step_must_update_the_weights(momentum):
         return Work(step, (model, torch.randn(4, 3)))
 
     assert record(work(0.1)).state == "recorded"
-    states = [check(work(rate)).state for rate in (0.1, 0, 0.11)]
+    states = [check(work(rate)).state for rate in (0.1, 0, 0.12)]
     assert states == ["matches", "differs", "matches" if momentum else "differs"]
 
 
@@ -445,3 +446,16 @@ def test_a_buffer_that_the_code_computes_is_not_replayed():
 
     record(Masked(0), torch.randn(4, 4))
     assert [check(Masked(diagonal), torch.randn(4, 4)).state for diagonal in (0, 1)] == ["matches", "differs"]
+
+
+def test_right_work_is_not_refused():
+    torch.manual_seed(0)
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    given = tuple((2 * torch.randn(3, 2, 4, 64, 32)).half())
+    works = [Work(attend, given, reference=lambda *x: attend(*(own.float() for own in x)))]
+
+    def distil(student, teacher, x):
+        return (student(x) - torch.no_grad()(teacher)(x)).square().mean()
+
+    works.append(Work(distil, (torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.randn(2, 4))))
+    assert [record(work, name=str(place)).text for place, work in enumerate(works)] == ["", ""]

@@ -146,6 +146,8 @@ class Check:
             found = self._differences(lane, baseline.result, seen.result, contest.revisions)
             if contest.revisions and (kept := set(baseline.overwritten) - set(seen.overwritten)):
                 lane.notes[f"It no longer writes to {min(kept)}, as the baseline does."] = None
+            if contest.revisions and (new := set(seen.overwritten) - set(baseline.overwritten)):
+                lane.notes[f"It now writes to {min(new)}, which the baseline leaves alone."] = None
             self._against_baseline[lane] = {d.path: d for d in found} | self._against_baseline[lane]
         elif len(contest.running) > 1 and baseline:
             self._compared[lane] = seen.result._replace(parts={})
@@ -155,14 +157,17 @@ class Check:
             self._compared[lane] = Snapshot({}, has_values, tuple(sorted(opaque)))
 
     def _watch_for_randomness(self, lane: Lane, result: Snapshot) -> None:
+        """A part may come late: a smoke test's first pair makes no second call."""
+        earlier = result._replace(parts={})
         if self._pairs and self._file(lane).exists():
             with self._file(lane).open("rb") as file:
-                for difference in self._differences(lane, pickle.load(file), result, True):
-                    known = self._random[lane].get(difference.path, False)
-                    self._random[lane][difference.path] = known or difference.structural
-        else:
+                earlier = pickle.load(file)
+        for difference in self._differences(lane, earlier, result, True):
+            known = self._random[lane].get(difference.path, False)
+            self._random[lane][difference.path] = known or difference.structural
+        if result.parts.keys() - earlier.parts.keys():
             with self._file(lane).open("wb") as file:
-                pickle.dump(result, file, protocol=5)
+                pickle.dump(result._replace(parts=result.parts | earlier.parts), file, protocol=5)
 
     def _conclude(self, lane: Lane) -> None:
         baseline = self._contest.baseline

@@ -12,6 +12,7 @@ from abreast.results.statistics import Estimate, Question
 from abreast.worker.protocol import Block, CaseInfo, Failure, Meter, Sharing
 
 MEMORIES = ("peak_memory", "device_memory")
+_DOUBTING_PAIRS = 8
 _MEMORY_SHARE = 0.1  # of the false alarm rate
 _ALONE_PAIRS = range(3, 8)  # processes for a case with nothing to compare it with
 
@@ -80,6 +81,7 @@ class Contest:
     is_checked: bool = False  # and weighed, by its workflow, so that only its timing is left
     one_at_a_time: bool = False
     settled: set[Lane] = field(default_factory=set)  # need no more visits, though other lanes do
+    is_weighed_apart: bool = False
     must_renew: bool = False
     sharing: Sharing | None = None
     may_share: bool = True
@@ -103,6 +105,16 @@ class Contest:
             self.settled = {
                 lane for lane in self.running if not any(self._lane_needs_more(lane, m, max_pairs) for m in metrics)
             }
+
+    def weigh_apart_if_in_doubt(self, max_pairs: int) -> None:
+        """Memory that cases share, such as a cache's, falls on whichever comes first in a process. So start over."""
+        is_due = (
+            not self.one_at_a_time and self.pairs >= _DOUBTING_PAIRS and not self.needs_more(self.metric, max_pairs)
+        )
+        if is_due and self.needs_more("peak_memory", max_pairs):
+            self.one_at_a_time = self.is_weighed_apart = True
+            for lane in self.lanes:
+                lane.figures.pop("peak_memory", None)
 
     @property
     def baseline(self) -> Lane | None:
@@ -177,7 +189,8 @@ class Contest:
         if lane is self.baseline:
             return False
         if (judged := self.judge(lane, metric)) is None:
-            return metric == "time" or (metric == self.metric and not self.pairs)
+            is_wanted = self.is_weighed_apart and metric == "peak_memory"
+            return metric == "time" or is_wanted or (metric == self.metric and not self.pairs)
         estimate, question, pairs = judged
         if metric != self.metric and question.low <= estimate.center <= question.high:
             return False  # memory holds a case up only where it seems to have changed

@@ -117,6 +117,8 @@ class Engine:
         if wanted := self._budget.pairs:
             judged = contest.judge(contest.lanes[-1], contest.metric)
             return (judged.pairs if judged else 0) < wanted and contest.pairs < wanted + 12 and len(contest.running) > 1
+        if metrics:
+            contest.weigh_apart_if_in_doubt(self._budget.max_pairs)
         contest.settle(self._budget.max_pairs)
         return any(contest.needs_more(m, self._budget.max_pairs) for m in metrics)
 

@@ -1,6 +1,7 @@
 """A crew of worker processes."""
 
 import random
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from abreast.worker.protocol import (
 from abreast.worker.system import kernel
 
 _LEAST_LOAD_TIMEOUT = 60.0
+_LACK = re.compile("cannot import name|No module named")
 _LARGE = 64 << 20
 
 
@@ -41,6 +43,7 @@ class ProcessCrew:
         self._workers: dict[int, WorkerProcess] = {}
         self._listings: dict[int, Listing | Failure] = {}
         self._unloadable: set[tuple[int, str]] = set()  # files whose import kills a side's worker
+        self._forgiven: set[tuple[int, str]] = set()
         self._files: set[str] = set()
         self._alike = len({side.python for side in sides}) == 1
         self._draw = random.Random()
@@ -53,8 +56,20 @@ class ProcessCrew:
     def now(self) -> float:
         return time.monotonic()
 
-    def discover(self) -> list[Listing]:
-        """What each side finds in the files. The workers stay, to serve as the first pair."""
+    def discover(self, older: Iterable[int] = ()) -> list[Listing]:
+        """What each side finds in the files. The workers stay, to serve as the first pair.
+
+        The `older` sides may lack some of what a file imports, and still run its other cases.
+        """
+        listings = self._discover()
+        failures = [(place, *failed) for place in older for failed in listings[place].failures.items()]
+        self._forgiven = {(place, label) for place, label, failure in failures if _LACK.search(failure.reason)}
+        if not self._forgiven:
+            return listings
+        self.stop()
+        return self._discover()
+
+    def _discover(self) -> list[Listing]:
         slots, labels = range(len(self._sides)), [file.label for file in self._load.files]
         found: list[Listing | Failure] = []
         if not self.one_at_a_time:
@@ -100,7 +115,11 @@ class ProcessCrew:
             side = self._sides[place]
             scratch = self._supervisor.scratch / f"side-{id(side)}"
             scratch.mkdir(exist_ok=True)
-            chosen = tuple(file for file in self._load.files if self._is_wanted(place, file))
+            chosen = tuple(
+                file._replace(is_forgiven=(place, file.label) in self._forgiven)
+                for file in self._load.files
+                if self._is_wanted(place, file)
+            )
             self._workers[slot] = WorkerProcess(side, self._seed, self._alike, self._supervisor)
             self._workers[slot].send(self._load._replace(files=chosen, scratch=str(scratch), tree=str(side.folder)))
         for slot in new:

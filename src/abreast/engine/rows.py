@@ -138,6 +138,8 @@ def _notes(contest: Contest, time: Metric | None) -> list[str]:
         "It has two modes: its speed flips from process to process.": time and time["modes"],
         "Its timings had not settled when warm-up ran out of time.": time and pace.unsettled,
         "Other processes, perhaps its own, kept it waiting for a core throughout.": time and pace.never_quiet,
-        "The sides ran one at a time, each in a process of its own.": contest.one_at_a_time,
+        "The sides ran one at a time, each in a process of its own.": (
+            contest.one_at_a_time and not contest.is_weighed_apart
+        ),
     }
     return [note for note, holds in notes.items() if holds]

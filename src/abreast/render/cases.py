@@ -112,6 +112,9 @@ def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
     yield main._replace(verdict="failed in both", tone="unsure") if failed_before else main
     for other, metric in head["metrics"].items():
         is_told = other in ("ttft", "tpot") or (other == "failed" and lost_requests(base) + lost_requests(head))
+        if other in ("peak_memory", "device_memory") and metric["verdict"] == "inconclusive" and metric["interval"]:
+            growth = metric["value"] - base["metrics"][other]["value"]
+            is_told = metric["interval"][0] > 1 + head["threshold"] and growth > MEMORY_FLOOR
         if other != first and (metric["verdict"] in ("worse", "better") or is_told):
             extra = line(f"  {NAMES.get(other, other)}", other)._replace(parent=name)
             yield extra._replace(tone="unsure") if head["accepted"] and extra.tone == "bad" else extra

@@ -84,6 +84,8 @@ def notes(run: Run) -> list[str]:
         if row["outputs"] == "unchecked" and row["comparison"] in paired and "value" not in row["metrics"]
     ]
     found += sentences.by_reason("Skipped", [(row["case"], row["reason"]) for row in skipped])
+    partly = [(row["case"], row["outputs_reason"]) for row in ran if row["outputs"] == "match"]
+    found += sentences.by_reason("Outputs checked only in part in", partly)
     return found + sentences.by_reason(
         "Outputs unchecked in", [(row["case"], row["outputs_reason"]) for row in unchecked]
     )

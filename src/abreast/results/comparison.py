@@ -1,7 +1,8 @@
 """Two saved runs as the base and the head of one."""
 
 import itertools
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
@@ -124,12 +125,15 @@ def _judged(row: Row) -> set[str]:
     return row["metrics"].keys() & {*JUDGED, *["items_per_s"] * ("time" not in row["metrics"])}
 
 
-def _swayed_by_lengths(old: Row, new: Row) -> Iterator[str]:
-    """The metrics that load points' unlike lengths could explain. It notes those lengths."""
+def _slack_for_lengths(old: Row, new: Row) -> dict[str, float]:
+    """By metric. A cost may go with the square of a length. Unlike lengths get a note."""
+    slack: defaultdict[str, float] = defaultdict(float)
     for name, noun, swayed in (("input_tokens", "prompts", "ttft"), ("output_tokens", "replies", "e2e")):
         if abs((ratio := length_ratio(old, new, name)) - 1) > _LIKE_LENGTHS:
             new["notes"].append(f"Its {noun} were {ratio:.2f} times the base's length.")
-            yield from (swayed, "output_throughput")
+            for metric in (swayed, "output_throughput"):
+                slack[metric] += 2 * abs(math.log(ratio))
+    return slack
 
 
 def _without(fields: Any, name: str) -> Any:
@@ -153,15 +157,17 @@ def _pair(
             )
     if recoded := old.get("code", new.get("code")) != new.get("code", old.get("code")):
         new["notes"].append("The benchmark's own code differs between the runs.")
-    judged, swayed = _judged(new), set(_swayed_by_lengths(old, new))
+    judged, slack = _judged(new), _slack_for_lengths(old, new)
     for name in old["metrics"].keys() & new["metrics"].keys():
         before, after = ([row["metrics"][name] for row in side if name in row["metrics"]] for side in (base, head))
         if statistic := drift.common_statistic([*before, *after]):
             old["metrics"][name] = drift.pooled(before, statistic)
-            metric = new["metrics"][name] = drift.compare(name, before, after, statistic, question, known_drift)
+            metric = new["metrics"][name] = drift.compare(
+                name, before, after, statistic, question, known_drift, slack[name]
+            )
             if name not in judged:
                 metric["verdict"] = "inconclusive" if name == main_metric(new) else None
-            elif unlike or recoded or name in swayed:
+            elif unlike or recoded:
                 metric["verdict"] = "inconclusive"
     if "failed" in new["metrics"] and fmean(map(lost_share, head)) > fmean(map(lost_share, base)):
         for metric in new["metrics"].values():  # what is refused takes no time

@@ -46,16 +46,25 @@ def common_statistic(metrics: Sequence[Metric]) -> str | None:
 
 
 def compare(
-    name: str, base: Sequence[Metric], head: Sequence[Metric], statistic: str, question: Question, drift: float | None
+    name: str,
+    base: Sequence[Metric],
+    head: Sequence[Metric],
+    statistic: str,
+    question: Question,
+    drift: float | None,
+    slack: float = 0.0,
 ) -> Metric:
-    """The head's metric with its ratio. `drift`, where the user knows it, bounds what runs of the same code do."""
+    """The head's metric with its ratio. `drift`, where the user knows it, bounds what runs of the same code do.
+
+    `slack` is the logarithm of the most that other known differences can do.
+    """
     metric = pooled(head, statistic)
     old, new = (_level(side, statistic, name == "time") for side in (base, head))
     metric["verdict"] = "inconclusive"
     if not (old.figure > 0 and 1e-30 < new.figure / old.figure < 1e30):
         return metric
     metric["ratio"] = new.figure / old.figure
-    bound = 0.0 if drift is None else math.log1p(drift)
+    bound = slack + math.log1p(drift or 0)
     if is_size := metric["unit"] == "B":  # which does not depend on how busy the machine was
         bound += math.log1p(MEMORY_FLOOR / min(old.figure, new.figure)) if name == "peak_memory" else 0.0
     deviation = math.hypot(old.error or 0, new.error or 0)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from abreast.worker.gradients import PREFIX as GRADIENT
+from abreast.worker.gradients import STEP
 from abreast.worker.protocol import Opaque, Snapshot, Tensor, Tree
 
 RTOL = {
@@ -41,6 +42,10 @@ class Tolerance(NamedTuple):
     same_dtype: bool = True
 
 
+STEP_TOLERANCE = Tolerance(0.05, 0.0)
+"""For an optimizer's step, which is rounded to the weights' own precision."""
+
+
 class Difference(NamedTuple):
     path: str
     text: str
@@ -61,7 +66,9 @@ def differences(expected: Snapshot, actual: Snapshot, tolerance: Tolerance) -> I
             tensors = [t for n, t in expected.parts.items() if n.startswith(GRADIENT) and isinstance(t, Tensor)]
             floor = 0.02 * max((scale(decode(tensor)) for tensor in tensors), default=0.0)
         least_scale = floor if floor and name.startswith(GRADIENT) else 0.0
-        yield from _Walk(tolerance, least_scale).compare(part, actual.parts[name], name)
+        yield from _Walk(STEP_TOLERANCE if name == STEP else tolerance, least_scale).compare(
+            part, actual.parts[name], name
+        )
 
 
 def _identical(expected: Tree, actual: Tree) -> bool:

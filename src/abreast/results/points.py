@@ -18,6 +18,11 @@ def configurations(rows: Sequence[Row]) -> list[str]:
     """For each row, what tells its server from the other rows': nothing, if they all had the same."""
     known = [{"": row["variant"], **row.get("runtime", {})} for row in rows]
     names = [name for name in ("", *SERVER_SETTINGS) if len({str(own.get(name)) for own in known}) > 1]
+    if "label" in names:  # which some give each point of a sweep, so it counts only where nothing else tells two apart
+        rest = [
+            repr([row["id"], *(own.get(name) for name in names[:-1])]) for row, own in zip(rows, known, strict=True)
+        ]
+        names = names[:-1] if len(set(rest)) == len(rest) else names
     return [", ".join(f"{name}={own[name]}".lstrip("=") for name in names if name in own) for own in known]
 
 

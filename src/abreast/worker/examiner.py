@@ -30,6 +30,8 @@ class Examiner:
         """`intact` gives the work with its JAX arguments as they were."""
         tapped = self.tap.close()
         parts = results(self._work, output, overwritten)
+        if tapped and self._function is self._work.fn:  # a reference need not have an optimizer
+            parts[gradients.STEP] = self.tap.step()
         now = _buffers(self._work)
         parts |= {
             name: now[name] for name, was in self._buffers.items() if name in now and trees.checksum(now[name]) != was

@@ -11,7 +11,7 @@ from abreast.worker.api import Timed, Work
 from abreast.worker.errors import describe
 from abreast.worker.protocol import Tensor
 
-PREFIX = "gradient of "
+PREFIX, STEP = "gradient of ", "step of the weights"
 Upstream = dict[str, Tensor] | None
 """A golden's upstream gradients, by the number of their output. Those that it lacks are added."""
 
@@ -26,18 +26,37 @@ class Tap:
 
     def __init__(self, work: Work) -> None:
         self.caught: dict[str, Any] = {}
+        self._before: dict[str, Any] = {}
         self._leaves = {} if work.grad is False else torch_leaves(work)
         self._hooks = [leaf.register_hook(partial(self._catch, path)) for path, leaf in self._leaves.items()]
 
     def _catch(self, path: str, gradient: Any) -> None:
         if gradient is not None:
-            copy = gradient.detach().to("cpu", copy=True)
+            if path not in self._before and self._leaves[path].is_leaf:
+                self._before[path] = _on_cpu(self._leaves[path])
+            copy = _on_cpu(gradient)
             self.caught[path] = self.caught[path] + copy if path in self.caught else copy
 
     def close(self) -> dict[str, Any]:
         for hook in self._hooks:
             hook.remove()
         return {PREFIX + path: self.caught.get(path) for path in self._leaves if self.caught}
+
+    def step(self) -> float:
+        """How far the call moved the leaves along their gradients.
+
+        The new weights would raise false alarms: Adam makes a full step of a gradient that is rounding error.
+        """
+        total = 0.0
+        for path, was in self._before.items():
+            change = _on_cpu(self._leaves[path]).to_dense() - was.to_dense()
+            wide = sys.modules["torch"].promote_types(change.dtype, sys.modules["torch"].float32)
+            total += float((change.to(wide) * self.caught[path].to_dense().to(wide).conj()).real.nan_to_num().sum())
+        return total
+
+
+def _on_cpu(tensor: Any) -> Any:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def leaves(work: Work) -> dict[str, Any]:

@@ -64,9 +64,15 @@ def share(work: Work, sharing: Sharing) -> Work:
         return work
     with open(sharing.path, "rb") as file:
         theirs = receive(file)
-    return replaced(
-        work, {name: adopt(own[name], theirs[name], name in sharing.random) for name in own.keys() & theirs}
-    )
+    steady = [value for name, value in own.items() if name not in sharing.random]
+    modules = [part for _, part in walk(steady) if tensors.is_module(part)]
+    before = [(trees.checksum([*one.parameters()]), [*map(tensors.keep, one.buffers())]) for one in modules]
+    shared = {name: adopt(own[name], theirs[name], name in sharing.random) for name in own.keys() & theirs}
+    # Where the parameters were alike, other buffers are the doing of the code under test: a mask or a table.
+    for module, (checksum, restorers) in zip(modules, before, strict=True):
+        for restore in filter(None, restorers) if checksum == trees.checksum([*module.parameters()]) else ():
+            restore()
+    return replaced(work, shared)
 
 
 def _is_address(value: object) -> bool:

@@ -54,6 +54,7 @@ class SuiteFile(NamedTuple):
     label: str  # starts the ids of its cases
     path: str  # the shell command, for that form
     package: str = ""  # the benchmark folder of an asv suite
+    is_forgiven: bool = False  # for importing what this side lacks
 
 
 class Load(NamedTuple):

@@ -71,13 +71,14 @@ class Server:
 
     def _visit(self, case: Case, request: Open) -> Closed | Failure:
         """Set the case up and serve requests from inside it, since a pytest test cannot be left and re-entered."""
-        visited = False
+        unvisited: str | None = "The test never calls its benchmark fixture."
 
         def hold(job: Job) -> Timed:
-            nonlocal visited
+            nonlocal unvisited
+            unvisited = "Its work raises an exception, which the test expects."
             exercise = Exercise(job, seeds.seed, heap.level)
             self._reply(opened := exercise.open(request, scale))
-            visited, block = True, opened.first
+            unvisited, block = None, opened.first
             for step in self._incoming():
                 if isinstance(step, Close):
                     break
@@ -103,7 +104,7 @@ class Server:
         finally:
             os.chdir(folder)
             heap.release()
-        return Closed() if visited else Failure("skipped", "The test never calls its benchmark fixture.")
+        return Failure("skipped", unvisited) if unvisited else Closed()
 
 
 def _replay(case: Case, request: Replay) -> Replayed | Failure:

@@ -132,7 +132,9 @@ class Copier:
         if library in _VALUE_MODULES:
             return str(value)
         if tensors.is_a(value, "pandas", "DataFrame"):
-            return {"index": value.index, "columns": [list(column) for column in value.items()]}
+            return {"index": value.index, "columns": [[name, own.__array__()] for name, own in value.items()]}
+        if tensors.is_a(value, "pandas", "Series") and not tensors.is_a(value.index, "pandas", "RangeIndex"):
+            return {"index": value.index, "values": value.__array__()}
         if is_sparse(value):
             matrix = value.tocsr().tocoo(copy=True)
             matrix.sum_duplicates()

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,11 +99,11 @@ class Session:
         )
         return ProcessCrew(sides, load, self.supervisor, settings.timeout or DEFAULT_TIMEOUT, settings.one_at_a_time)
 
-    def discover(self, crew: ProcessCrew, sides: Sequence[Side]) -> list[Listing]:
+    def discover(self, crew: ProcessCrew, sides: Sequence[Side], older: Iterable[int] = ()) -> list[Listing]:
         """Each side's selected cases. The last side's benchmarks must be usable."""
         self.recorder.heading.sides.extend(side.facts for side in sides)
         self.recorder.announce("Importing the benchmarks")
-        listings = crew.discover()
+        listings = crew.discover(older)
         cases, failures = listings[-1]
         self.listed = cases  # selected or not
         for file, failure in failures.items():

@@ -11,15 +11,16 @@ from abreast.results.goldens import fingerprint
 from abreast.results.goldens.manifest import Stored
 from abreast.results.outputs import RTOL, Tolerance, decode
 from abreast.worker.digests import of_bytes
-from abreast.worker.goldens import leaves, steps
-from abreast.worker.gradients import PREFIX
+from abreast.worker.goldens import leaves
+from abreast.worker.gradients import PREFIX, STEP
 from abreast.worker.protocol import Leaves, Snapshot, Tensor
 
 WHOLE = 1 << 17
 """Bytes, past which a result is kept as a fingerprint."""
 FLOORS = RTOL | dict.fromkeys(("float32", "complex64"), 2e-5) | dict.fromkeys(("float64", "complex128"), 1e-10)
 _MARGIN, _COARSE_MARGIN = 16, 4  # times a result's own error against float64; the second is for 16 bits or fewer
-_STEP_RTOL = 0.02
+STATEFUL = "depends on earlier calls"
+"""Stands for the step of the weights where an optimizer has momentum, say."""
 
 Entries = Mapping[str, Stored | str]
 Values = Callable[[str], bytes]
@@ -31,7 +32,7 @@ def calibrate(
 ) -> dict[str, Tolerance]:
     """For each tensor among the results. What the user has given stands.
 
-    Where results are not trusted, only cancellation widens the tolerance past that of `abreast run`.
+    Unless `is_trusted`, a result that is inaccurate on the whole gets no room for its own error.
     """
     floats = [leaf for leaf in inputs.values() if isinstance(leaf, Tensor) and leaf.dtype in RTOL]
     is_narrow = any(FLOORS[leaf.dtype] > FLOORS["float64"] for leaf in floats)
@@ -43,15 +44,15 @@ def calibrate(
         if leaf.dtype not in RTOL:
             found[path] = Tolerance(0.0, 0.0)
             continue
-        if path == steps.PATH:
-            found[path] = Tolerance(max(_STEP_RTOL, given.rtol or 0, *(3 * FLOORS[own.dtype] for own in floats)), 0.0)
+        if path == STEP:
+            found[path] = outputs.STEP_TOLERANCE
             continue
         values = decode(leaf)
         is_item = not floats and _was_narrow(values) and not np.array_equal(values, values.round(), equal_nan=True)
         rtol = max(FLOORS[leaf.dtype], FLOORS["float32"] if is_narrow or is_item else 0)
         margin = _MARGIN if rtol <= FLOORS["float32"] else _COARSE_MARGIN
         rtol, scale = rtol if given.rtol is None else given.rtol, outputs.scale(values)
-        error, truth = _error(leaf, (wide or {}).get(path), rtol / margin)
+        error, typical, truth = _error(leaf, (wide or {}).get(path), rtol / margin)
         feeding = 1.0 if path.startswith(PREFIX) else largest
         rounding = 0.05 * rtol * min(feeding, 1.0)
         if truth <= 1e-4 * scale or not scale or (scale < 1e-13 * feeding and _was_narrow(values)):
@@ -59,8 +60,8 @@ def calibrate(
             atol = max(4 * _MARGIN * error, rounding, 4 * scale)
         elif 1e-3 * scale < error < 0.05 * rtol * feeding:  # most of it has cancelled
             atol = max(rtol * scale, 4 * error, min(rounding, truth / 2))
-        elif not is_trusted:
-            atol = max(rtol, RTOL[leaf.dtype] * (given.rtol is None)) * scale
+        elif not is_trusted and typical > max(rtol, RTOL[leaf.dtype]) * scale:
+            atol = rtol * scale
         else:
             # A float64 run that is far off has computed something else, such as the other sign of a vector.
             atol = max(rtol * scale, margin * error if error < 0.02 * scale else 0.0)
@@ -74,16 +75,16 @@ def _was_narrow(values: Any) -> bool:
         return bool(values.dtype == float and np.array_equal(values.astype("float32"), values, equal_nan=True))
 
 
-def _error(leaf: Tensor, wide: Tensor | str | None, share: float) -> tuple[float, float]:
-    """The largest error beyond this share of each element, and the scale of the float64 result."""
+def _error(leaf: Tensor, wide: Tensor | str | None, share: float) -> tuple[float, float, float]:
+    """The largest error beyond this share of each element, the errors' scale, and the scale of the float64 result."""
     if not isinstance(wide, Tensor) or wide.shape != leaf.shape or wide.dtype not in RTOL:
-        return 0.0, math.inf
+        return 0.0, 0.0, math.inf
     own, truth = decode(leaf), decode(wide)
     both = np.isfinite(own) & np.isfinite(truth)
     with np.errstate(over="ignore"):
         errors = np.abs(own[both] - truth[both].astype(np.result_type(truth, float)))
     beyond = errors - share * np.abs(truth[both])
-    return float(beyond.max(initial=0)), outputs.scale(truth)
+    return float(beyond.max(initial=0)), outputs.scale(errors), outputs.scale(truth)
 
 
 def entries(found: Leaves, tolerances: Mapping[str, Tolerance], files: dict[str, bytes]) -> dict[str, Stored | str]:
@@ -130,8 +131,8 @@ def tensors(stored: Entries, values: Values) -> Leaves:
 def faults(stored: Entries, values: Values, actual: Leaves) -> list[str]:
     """Structure, shape and dtype come first."""
     expected = tensors(stored, values)
-    if stored.get(steps.PATH) == steps.STATEFUL and steps.PATH in actual:
-        actual = actual | {steps.PATH: steps.STATEFUL}
+    if stored.get(STEP) == STATEFUL and isinstance(step := actual.get(STEP), Tensor):
+        actual = actual | {STEP: STATEFUL if decode(step).any() else "zero"}
     if found := leaves.mismatches(expected, actual):
         return found
     for path, entry in stored.items():

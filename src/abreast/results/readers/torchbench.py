@@ -74,7 +74,11 @@ def _row(name: str, results: dict[str, Any]) -> Row:
             row["outputs"], row["outputs_reason"] = "differ", "TorchBench reports fail_accuracy."
         elif (metric, str(result)) != ("memleak", "False"):
             words[metric] = "no figure" if result is None else str(result)
-    faults = [metric for metric, word in words.items() if metric in _VITAL and word not in (*_STATUSES, "no figure")]
+    faults = [
+        metric
+        for metric, word in words.items()
+        if metric in _VITAL and word not in (*_STATUSES, "no figure", "pass_due_to_skip")
+    ]
     if row["metrics"] and not faults:
         row["notes"] = [f"{metric}: {word}" for metric, word in words.items()]
     elif words:

@@ -13,7 +13,7 @@ from abreast.worker import gradients, inputs, restoring, tensors, trees, waiting
 from abreast.worker.api import Timed, Work
 from abreast.worker.errors import Skip
 from abreast.worker.examiner import Examiner
-from abreast.worker.goldens import leaves, steps
+from abreast.worker.goldens import leaves
 from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
 
 
@@ -72,7 +72,7 @@ def call(work: Work, function: Callable[..., Any], upstream: dict[str, Tensor], 
     """Upstream gradients that are not given are made, and added. `through` is a context round the function alone."""
     with kept(work) as keeper:
         own = keeper.work()
-        step, watch = steps.Step(own), Examiner(own, function, upstream)
+        watch = Examiner(own, function, upstream)
         try:
             with through or contextlib.nullcontext():
                 output = function(*own.args, **own.kwargs)
@@ -82,8 +82,7 @@ def call(work: Work, function: Callable[..., Any], upstream: dict[str, Tensor], 
             raise
         output = output.output if isinstance(output, Timed) else output
         snapshot = watch.snapshot(output, watch.overwritten(), keeper.work)
-        parts = snapshot.parts | step.parts(watch.tap.caught)
-        return Outcome(leaves.flatten(parts, True), output, next(iter(watch.notes), None))
+        return Outcome(leaves.flatten(snapshot.parts, True), output, next(iter(watch.notes), None))
 
 
 def _tree(work: Work) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from abreast.worker.protocol import Leaves, Tensor
 
 _STEPS = {True: (1e-6, 1e-5, 1e-3, 1e-2), False: (3e-3, 1e-2, 3e-2)}
 _TOLERANCE = {True: 1e-3, False: 5e-2}
-_NEGLIGIBLE = 1e-9
+_NEGLIGIBLE, _FILL = 1e-9, 1e8
 
 
 def _values(tensor: Any) -> Any:
@@ -31,12 +31,16 @@ def _values(tensor: Any) -> Any:
 def contradiction(work: Work, results: Leaves, upstream: dict[str, Tensor], is_wide: bool) -> str | None:
     if not upstream:  # it runs its own backward pass, or has none
         return None
-    leaves = gradients.leaves(work)
+    leaves = {
+        path: own for path, own in gradients.leaves(work).items() if "sparse" not in str(getattr(own, "layout", ""))
+    }
+    if not leaves:
+        return None
     is_jax = any(map(tensors.is_jax, leaves.values()))
     ends = _ends(work, next(iter(leaves.values())), 0.0)
-    counted = [np.isfinite(_values(end)) for end in ends]
+    counted = [_counted(_values(end)) for end in ends]
     weights = [gradients.weights(end, salt, np.arange) * counted[salt] for salt, end in enumerate(ends)]
-    if not all(own.all() for own in counted):  # masked logits, say, which differences can tell nothing of
+    if not all(own.all() for own in counted):
         given = {str(salt): _packed(weights[salt], end) for salt, end in enumerate(ends)}
         results = call(work, work.fn, given).results
     # torch and JAX differ in which of a complex pair is the conjugate.
@@ -49,7 +53,9 @@ def contradiction(work: Work, results: Leaves, upstream: dict[str, Tensor], is_w
 
     for path, leaf in leaves.items():
         stored, values = results.get(gradients.PREFIX + path), _values(leaf)
-        if not (isinstance(stored, Tensor) or stored == "None") or not values.size or not np.isfinite(values).all():
+        # A parameter asks for a gradient by default, and may well be used without one, as a teacher's is.
+        is_missing = stored == "None" and not tensors.is_a(leaf, "torch.nn", "Parameter")
+        if not (isinstance(stored, Tensor) or is_missing) or not values.size or not np.isfinite(values).all():
             continue
         gradient = turned(_values(stored)) if isinstance(stored, Tensor) else 0 * values
         direction = gradients.weights(leaf, 1, np.arange)
@@ -64,6 +70,12 @@ def contradiction(work: Work, results: Leaves, upstream: dict[str, Tensor], is_w
             said = f"gives a slope of {terms.sum():.6g}" if isinstance(stored, Tensor) else "is missing"
             return f"The gradient of {path} {said}, and finite differences give {slope:.6g}."
     return None
+
+
+def _counted(outputs: Any) -> Any:
+    """Differences can tell nothing of a mask's fill values."""
+    ordinary = np.abs(outputs) < _FILL
+    return ordinary if ordinary.any() else np.isfinite(outputs)
 
 
 def _slopes(weighed: Callable[[Any], Any], middle: Any, direction: Any, step: float) -> tuple[float, float]:

@@ -1,17 +1,30 @@
 """The forms in which benchmarks are written. Each module turns files of its form into `Case`s."""
 
+import contextlib
 from collections.abc import Callable
 from importlib import import_module
 
 from abreast.worker import seeds
 from abreast.worker.protocol import Failure, Load
 from abreast.worker.suites.case import Case, failure
+from abreast.worker.suites.forgiveness import forgiving
 
 _READERS = {"abreast": "native", "asv": "asv", "command": "command", "model": "model"}
 
 
 def host(load: Load, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
     """Import the files, then call `serve` with their cases. pytest's tests exist only for as long as it runs."""
+    with contextlib.ExitStack() as importing:
+        importing.enter_context(forgiving(file.path for file in load.files if file.is_forgiven))
+
+        def imported(cases: list[Case], failures: dict[str, Failure]) -> None:
+            importing.close()
+            serve(cases, failures)
+
+        _host(load, imported)
+
+
+def _host(load: Load, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
     cases: list[Case] = []
     failures: dict[str, Failure] = {}
     for file in load.files:

@@ -98,7 +98,7 @@ class Probes:
         files = [file for file in self._suite.files if not cases or file.label in labels or file.form == "command"]
         crew = session.crew(sides, dataclasses.replace(self._suite, files=files))
         began = crew.now()
-        listings = crew.discover() if cases else session.discover(crew, sides)
+        listings = crew.discover(older=(0, 1)) if cases else session.discover(crew, sides, older=(0, 1))
         self._start_seconds = min(self._start_seconds, crew.now() - began)
         contests = [
             own for own in pair_contests(session, listings, ["base", "head"], True) if not cases or own.id in cases

@@ -12,8 +12,9 @@ from abreast.results.goldens.manifest import Change, Manifest, Owner, Stored
 from abreast.results.outputs import Tolerance
 from abreast.results.row import GoldenState
 from abreast.worker.errors import Skip, UsageError
-from abreast.worker.goldens import leaves, steps
-from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
+from abreast.worker.goldens import leaves
+from abreast.worker.gradients import STEP
+from abreast.worker.protocol import Replay, Replayed, Tensor
 from abreast.workflows.settings import Settings
 
 Player = Callable[[Replay], Replayed]
@@ -135,14 +136,13 @@ def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tupl
         if (elsewhere := subject.play_elsewhere(Replay(subject.id, played.inputs, played.upstream))).mismatches:
             raise Refused(f"Its arguments differ from process to process: {_told(elsewhere.mismatches)}.")
         repeats.append(elsewhere.results)
-    steady = _stepless(results)
+    if any(entries.unlike({STEP: results[STEP]}, repeat, tolerances) for repeat in repeats if STEP in results):
+        results, *repeats = (own | {STEP: entries.STATEFUL} for own in (results, *repeats))
     for repeat in repeats:
-        if faults := leaves.mismatches(steady, _stepless(repeat)) or entries.unlike(steady, repeat, tolerances):
+        if faults := leaves.mismatches(results, repeat) or entries.unlike(results, repeat, tolerances):
             raise Refused(
                 f"It is nondeterministic: on the same inputs, {faults[0]}. Pass random values in as arguments."
             )
-        if entries.unlike(results, repeat, tolerances):
-            results = results | {steps.PATH: steps.STATEFUL}
     if played.reference is not None and (faults := _against_reference(played, tolerances, subject.tolerance)):
         raise Refused(f"It contradicts its reference: {_told(faults)}.")
     if played.contradiction:
@@ -163,10 +163,6 @@ def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tupl
     return made, files
 
 
-def _stepless(results: Leaves) -> Leaves:
-    return {path: leaf for path, leaf in results.items() if path != steps.PATH}
-
-
 def _against_reference(played: Replayed, tolerances: dict[str, Tolerance], given: Tolerance) -> list[str]:
     """It may be of another dtype, and need not have gradients or the same side effects."""
     assert played.reference is not None
@@ -185,4 +181,4 @@ def _against_reference(played: Replayed, tolerances: dict[str, Tolerance], given
         more = max(1.0, floor / own.rtol) if own.rtol else 1.0
         atol = max((own.atol or 0) * more, of_reference.get(path, Tolerance()).atol or 0)
         lenient[path] = Tolerance((own.rtol or 0) * more, atol, False)
-    return entries.unlike(_stepless(played.reference), played.results, lenient)
+    return entries.unlike(played.reference, played.results, lenient)

@@ -9,7 +9,7 @@ from abreast.engine.schedule import LOOK_CALLS
 from abreast.results import statistics
 from abreast.results.points import length_ratio, lost_share, sent_requests
 from abreast.results.row import Row, figure
-from abreast.results.statistics import Question, Verdict
+from abreast.results.statistics import Estimate, Question, Verdict
 from abreast.serving.driver import Tick
 from abreast.workflows.load.plan import Load
 
@@ -77,8 +77,8 @@ class Duel:
     """Windows of the same load on each server, judged as `ab` judges pairs of processes."""
 
     def __init__(self, servers: int, threshold: float, comparisons: int, max_pairs: int) -> None:
-        risk = statistics.FALSE_ALARM_RATE / (comparisons * len(JUDGED) * (servers - 1))
-        self._question, self._max_pairs = Question.about_ratios(threshold, risk)._replace(trims=False), max_pairs
+        risk = statistics.FALSE_ALARM_RATE / (2 * comparisons * len(JUDGED) * (servers - 1))  # for two tests each
+        self._question, self._max_pairs = Question.about_ratios(threshold, risk), max_pairs
         self._windows: dict[tuple[int, str], list[tuple[Row, Row]]] = {}
         self._threshold, self.rounds, self._requests = threshold, 0, 0.0
 
@@ -91,18 +91,18 @@ class Duel:
                 if _figure(rows[0], name) and _figure(row, name):
                     self._windows.setdefault((place, name), []).append((rows[0], row))
 
-    @property
-    def _differences(self) -> dict[tuple[int, str], list[float]]:
-        """One for each pair of windows. Their mean is the logarithm of the pooled figures' ratio."""
-        found = {}
-        for (place, name), pairs in self._windows.items():
-            base, own = (_influences(side, name) for side in zip(*pairs, strict=True))
-            found[place, name] = [new - old for old, new in zip(base, own, strict=True)]
-        return found
+    def _estimate(self, pairs: Sequence[tuple[Row, Row]], name: str) -> Estimate:
+        """Of the pooled figures' ratio. Heavy tails leave it vague, so typical windows may vouch for its sign."""
+        base, own = (_influences(side, name) for side in zip(*pairs, strict=True))
+        differences = [new - old for old, new in zip(base, own, strict=True)]
+        pooled = statistics.judge(differences, self._question._replace(trims=False))
+        typical = statistics.judge([math.log(_figure(b, name) / _figure(a, name)) for a, b in pairs], self._question)
+        agrees = {"worse": pooled.center > self._question.high, "better": pooled.center < self._question.low}
+        return pooled._replace(verdict=typical.verdict) if agrees.get(typical.verdict) else pooled
 
     @property
     def needs_more(self) -> bool:
-        judged = [(statistics.judge(own, self._question), len(own)) for own in self._differences.values()]
+        judged = [(self._estimate(pairs, name), len(pairs)) for (_, name), pairs in self._windows.items()]
         if self.rounds >= 3 * self._max_pairs:
             return False
         return (bool(judged) and self._requests < LOOK_CALLS) or any(
@@ -111,10 +111,10 @@ class Duel:
 
     def judge(self, rows: Sequence[Row]) -> None:
         """Put the ratios and verdicts into the rows of the pooled windows."""
-        for (place, name), differences in self._differences.items():
-            metric, estimate = rows[place]["metrics"][name], statistics.judge(differences, self._question)
+        for (place, name), pairs in self._windows.items():
+            metric, estimate = rows[place]["metrics"][name], self._estimate(pairs, name)
             metric["ratio"] = math.exp(estimate.center)
-            metric["interval"] = [math.exp(estimate.low), math.exp(estimate.high)] if len(differences) > 2 else None
+            metric["interval"] = [math.exp(estimate.low), math.exp(estimate.high)] if len(pairs) > 2 else None
             turned = {"worse": "better", "better": "worse"} if metric["better"] == "higher" else {}
             metric["verdict"] = turned.get(estimate.verdict, estimate.verdict)  # type: ignore[typeddict-item]
         for row in rows[1:]:

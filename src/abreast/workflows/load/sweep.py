@@ -27,6 +27,7 @@ from abreast.workflows.load.workload import Workload
 
 _REQUESTS, _WINDOW_REQUESTS = 10, 3  # for each user, by default
 _UNSTABLE = 600.0  # seconds
+_FINISHING = "finishing the open requests; Ctrl-C drops this point"
 _CUT_SHORT = "It was cut short."
 
 
@@ -111,9 +112,12 @@ class Sweep:
 
     def _single(self, server: Server, workload: Workload, load: Load) -> None:
         count = self._plan.number(load, _REQUESTS)
-        with (end := WindDown(self._deadline)).listening():
+        grace = max(1.0, (self._journal.settings.max_time or 0) / 10)
+        with (end := WindDown(self._deadline, grace)).listening():
             row = self._point(server, workload, load, count, end)
-            is_cut = bool(end.cause) and points.sent_requests(row) != count
+            wanted = len(workload.trace.seconds) if workload.trace else count
+            is_whole = points.sent_requests(row) == wanted or end.sent_for >= (self._plan.duration or math.inf)
+            is_cut = bool(end.cause) and not is_whole
             row["notes"] += [_CUT_SHORT] * is_cut
             self._record([row])
         if end.cause and (is_cut or isinstance(end.cause, KeyboardInterrupt)):
@@ -145,7 +149,7 @@ class Sweep:
 
         def watch(tick: Tick) -> str | None:
             if end and end.is_due(tick):
-                self._watcher("finishing the open requests; Ctrl-C drops this point")(tick)
+                self._journal.observe(Progress(_FINISHING, self._done, self._total, None, "points"))
                 return "stop"
             show(tick)
             if not plan.until_stable:

@@ -9,27 +9,33 @@ from collections.abc import Iterator
 from abreast.engine.crew import OutOfTime
 from abreast.serving.driver import TICK, Tick
 
+_PATIENCE, _LATENCIES = 10.0, 4  # after Ctrl-C: so many seconds, or mean latencies if that is more
+
 
 class WindDown:
-    """Stops the sending at Ctrl-C, or in time for the open requests to finish before the deadline."""
+    """Stops the sending at Ctrl-C, or once a new request would not finish before the deadline."""
 
-    def __init__(self, deadline: float) -> None:
-        self._deadline, self._seconds = deadline, 0.0  # that the open requests are allowed
+    def __init__(self, deadline: float, grace: float) -> None:
+        """The open requests may take `grace` seconds past the deadline."""
+        self._deadline, self._limit = deadline, deadline + grace
+        self._latency = 0.0
+        self.sent_for = 0.0  # seconds
         self.cause: BaseException | None = None  # to be raised once the point is saved
 
     def is_due(self, tick: Tick) -> bool:
-        now = time.monotonic()
-        if isinstance(self.cause, KeyboardInterrupt) and now > self._deadline:
+        now, self._latency = time.monotonic(), tick.e2e / (tick.completed or 1)
+        if self.cause and now > self._limit:
             raise self.cause
-        self._seconds = 2 * tick.e2e / tick.completed + 3 * TICK if tick.completed else 0.0
-        if self._seconds and now + self._seconds > self._deadline:
-            self.cause = self.cause or OutOfTime()
+        if not self.cause:
+            self.sent_for = tick.seconds
+            self.cause = OutOfTime() if self._latency and now + self._latency + TICK > self._deadline else None
         return self.cause is not None
 
     def _interrupt(self, *_: object) -> None:
-        if isinstance(self.cause, KeyboardInterrupt) or not self._seconds:
+        if isinstance(self.cause, KeyboardInterrupt) or not self._latency:
             raise KeyboardInterrupt
-        self.cause, self._deadline = KeyboardInterrupt(), min(self._deadline, time.monotonic() + self._seconds)
+        self.cause = KeyboardInterrupt()
+        self._limit = min(self._limit, time.monotonic() + max(_PATIENCE, _LATENCIES * self._latency))
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
