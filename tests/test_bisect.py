@@ -230,3 +230,41 @@ def test_explain_ranks_the_planted_function_first(repo, library, first):
         run.save(name)
         assert "Functions that grew: " in Path(name).read_text()
     assert "Functions that grew: " in repr(run)
+
+
+@pytest.mark.parametrize("by_git", [True, False])
+def test_a_reverted_commit_does_not_hide_the_culprit(repo, by_git):
+    files = {"lib.py": "import a, b\nCOST = a.X * b.X", "a.py": "X = 1", "b.py": "X = 1"}
+    good = repo.commit(files | {"benchmarks/bench_it.py": COST_BENCHMARK})
+    undone = repo.commit({"a.py": "X = 2"})
+    for number in range(6):
+        repo.commit({"notes": str(number)})
+    repo.git("revert", "--no-edit", undone) if by_git else repo.commit({"a.py": "X = 1.0"})
+    culprit = repo.commit({"b.py": "X = 2"})
+    assert [own["commit"] for own in abreast.bisect(good, "HEAD").culprits] == [culprit]
+
+
+@pytest.mark.parametrize("is_slow_first", [True, False])
+def test_a_merge_is_not_blamed_for_a_branch_whose_tip_is_broken(repo, is_slow_first):
+    [good] = history(repo, ["COST = 1"])
+    repo.git("checkout", "-qb", "topic")
+    branch = history(repo, [f"COST = {1 + is_slow_first}", "import other\nCOST = 2"])
+    repo.git("checkout", "-q", "main")
+    repo.commit({"other.py": ""})
+    repo.git("merge", "-q", "--no-edit", "topic")
+    suspects = branch[:1] if is_slow_first else [branch[1], repo.git("rev-parse", "HEAD")]
+    assert [own["suspects"] for own in abreast.bisect(good, "HEAD").culprits] == [suspects]
+
+
+def test_explain_sees_rare_calls_and_past_a_rename(repo):
+    library = """
+        import itertools, time
+        calls = itertools.count()
+        def {}(): time.sleep(0.01)
+        def flush(): time.sleep({})
+        def work(): {}(), next(calls) % 5 or flush()
+    """
+    benchmark = "import abreast, lib\n@abreast.benchmark\ndef it(): return lib.work"
+    repo.change(benchmark, library.format("old", 0, "old"), library.format("new", 0.04, "new"))
+    run = abreast.ab(explain=True, threshold="20%")
+    assert [own["name"] for own in only(run)["explanation"]][:1] == ["flush (lib.py)"]

@@ -136,3 +136,12 @@ def test_load_comes_from_every_worker_and_a_point_is_measured_again_without_a_lo
     found = [(row["runtime"]["processes"], row["metrics"]["completed"]["value"]) for row in run.rows]
     assert found == [(2, 36), (1, 36)] and len(prompts) == len(set(prompts)) and "was lost" in run.notes[-1]
     assert 3 < run.rows[0]["metrics"]["achieved_concurrency"]["value"] <= 4
+
+
+def test_what_every_shard_reports_is_counted_once(repo):
+    benchmark = "import abreast, lib\n@abreast.benchmark(params={{'n': range({})}})\ndef it(n): return lambda: n"
+    repo.commit({"benchmarks/bench_it.py": benchmark.format(3), "lib.py": ""})
+    repo.write({"benchmarks/bench_it.py": benchmark.format(2)})
+    for number in (1, 2):
+        abreast.ab(smoke=True, shard=f"{number}/2").save(f"../{number}.json")
+    assert "1 dropped case." in repr(abreast.report(["../1.json", "../2.json"]))

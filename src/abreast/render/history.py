@@ -83,6 +83,7 @@ def _spark(values: list[float]) -> str:
     """Its height stands for a tenth of the level at least, so that noise looks small."""
     size = -(-len(values) // _SPARK)
     parts = [statistics.median(values[start : start + size : 1 + size // 15]) for start in range(0, len(values), size)]
+    parts[-1] = statistics.median(values[-min(size, SHORTEST) :])  # the present level
     span = max(max(parts) - min(parts), abs(min(parts)) / 10) or 1
     return "".join(_BARS[round((part - min(parts)) / span * (len(_BARS) - 1))] for part in parts)
 

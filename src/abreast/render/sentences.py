@@ -111,7 +111,7 @@ def by_reason(lead: str, cases: Iterable[tuple[str, str | None]], most: int = 2)
 
 def counts(run: Run) -> dict[str, int]:
     """Of each kind of finding, and of failures. A case counts once in each run that has it."""
-    each = [part.findings() for part in run.parts()]
+    each = [part.findings() for part in ([run] if run.shards else run.parts())]
     failed = {(row.get("source"), row["comparison" if run.is_test else "id"]) for row in findings.failures(run)}
     return {kind: sum(len(set(found[kind])) for found in each) for kind in each[0]} | {"failed": len(failed)}
 

@@ -17,7 +17,9 @@ DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs", "requests", "sl
 def of(run: "Run") -> dict[Finding, list[str]]:
     if run.sources:
         each = list(map(of, run.parts()))
-        return {kind: [case for found in each for case in found[kind]] for kind in each[0]}
+        every = {kind: [case for found in each for case in found[kind]] for kind in each[0]}
+        # Each shard lists all that the head did to the suite.
+        return {kind: list(dict.fromkeys(cases)) if run.shards else cases for kind, cases in every.items()}
     judged = [row for row in run.rows if run.kind == "load" and not row.get("is_probe")]
     found: dict[Finding, list[str]] = {
         "regression": [],

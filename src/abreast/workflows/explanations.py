@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from abreast.engine.contest import Contest, Lane
 from abreast.engine.crew import Failed, OutOfTime
+from abreast.engine.pace import Tally
 from abreast.engine.processes import ProcessCrew
 from abreast.engine.visit import Crowded, Visit
 from abreast.results.row import Growth, Row
@@ -38,7 +39,8 @@ def explain(session: Session, run: Run, contests: Sequence[Contest], crew: Proce
 
 def _explain(contest: Contest, lanes: list[Lane], row: Row, crew: ProcessCrew) -> None:
     time = row["metrics"]["time"]
-    calls = min(_MOST_CALLS, math.ceil(_SECONDS / time["mean"]))
+    period = contest.pace.tallies.get(lanes[1].slot, Tally()).period(contest.threshold, _MOST_CALLS)  # of slow calls
+    calls = min(_MOST_CALLS, math.ceil(max(_SECONDS / time["mean"], 2 * period)))
     taken: dict[Lane, list[Taken]] = {lane: [] for lane in lanes}
     try:
         crew.start([] if contest.one_at_a_time else [lane.slot for lane in lanes], [lanes[1].case.file])
@@ -54,9 +56,13 @@ def _explain(contest: Contest, lanes: list[Lane], row: Row, crew: ProcessCrew) -
     finally:
         crew.stop()
     least = _LEAST_SHARE * time["mean"] * (1 - 1 / (time["ratio"] or 1))
+    before, after = (
+        {key: [one.get(key, 0) / calls for one in taken[lane]] for key in set().union(*taken[lane])} for lane in lanes
+    )
+    _follow_renames(before, after)
     grown = []
-    for kind, name in {key for one in taken[lanes[1]] for key in one}:
-        base, head = ([one.get((kind, name), 0) / calls for one in taken[lane]] for lane in lanes)
+    for (kind, name), head in after.items():
+        base = before.get((kind, name), [0.0] * len(head))
         more = [new - old for old, new in zip(base, head, strict=True)]
         if statistics.median(more) > least and sum(own <= 0 for own in more) <= len(more) // 5:
             grown.append(Growth(kind=kind, name=name, base=statistics.median(base), more=statistics.median(more)))
@@ -64,3 +70,13 @@ def _explain(contest: Contest, lanes: list[Lane], row: Row, crew: ProcessCrew) -
     row["explanation"] = [
         own for kind in ("function", "operator") for own in [own for own in grown if own["kind"] == kind][:_MOST_TOLD]
     ]
+
+
+def _follow_renames(before: dict[tuple[str, str], list[float]], after: dict[tuple[str, str], list[float]]) -> None:
+    """A new function that takes about as long as one that has gone is taken to be that one."""
+    gone = {key: statistics.median(before[key]) for key in before.keys() - after.keys() if key[0] == "function"}
+    for new in [key for key in after.keys() - before.keys() if key[0] == "function"]:
+        seconds = statistics.median(after[new])
+        if old := next((key for key, was in gone.items() if math.isclose(was, seconds, rel_tol=0.2)), None):
+            before[new] = before.pop(old)
+            del gone[old]

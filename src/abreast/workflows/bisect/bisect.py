@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from abreast.engine.contest import MEMORIES
 from abreast.engine.sides.source import working_tree
 from abreast.results import statistics
 from abreast.results.extras import Culprit
 from abreast.results.facts import short
+from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.row import Row, figure
 from abreast.results.run import Ending, Interrupted, Run
 from abreast.worker.errors import AbreastError
@@ -84,7 +86,10 @@ class _Sought(NamedTuple):
 
     def least(self, whole: Reading) -> float:
         """That matters. Outputs may change again after their first change, so the rest is always looked at."""
-        return {"time": math.log1p(self.threshold), "outputs": -1}.get(self.metric, whole.size / 10)
+        least = whole.size / 10
+        if self.metric in MEMORIES and whole.ratio and whole.ratio != 1:
+            least = min(least, max(MEMORY_FLOOR, self.threshold * whole.size / abs(whole.ratio - 1)))
+        return {"time": math.log1p(self.threshold), "outputs": -1}.get(self.metric, least)
 
     def is_all(self, part: Reading, whole: Reading) -> bool:
         """Of the whole change, as far as two readings can tell."""
@@ -178,7 +183,7 @@ class _Case:
         least = self._sought.least(whole)
         return [
             inner
-            for step in hunt(self._line.points, self._compare, least, whole)
+            for step in hunt(self._line.points, self._compare, least, whole, self._line.undoing)
             for inner in self._within(step, least)
         ]
 
@@ -186,11 +191,26 @@ class _Case:
         """A merge is to blame only for what the branches that it brings in do not have by themselves."""
         if len(step.commits) > 2:
             return [step]
-        inner = [found for branch in self._line.branches(*step.commits) for found in hunt(branch, self._compare, least)]
+        inner: list[Step] = []
+        unseen: list[str] = []
+        for branch in self._line.branches(*step.commits):
+            runs, whole = self._running_part(branch)
+            inner += hunt(runs, self._compare, least, whole, self._line.undoing)
+            unseen += branch[len(runs) :]
+        step = step._replace(commits=[step.commits[0], *unseen, step.commits[1]])
         remains = not inner or step.reading.size - sum(found.reading.size for found in inner) > max(
             least, step.reading.error
         )
         return [*(own for found in inner for own in self._within(found, least)), *[step] * remains]
+
+    def _running_part(self, branch: list[str]) -> tuple[list[str], Reading | None]:
+        """Its last commits may need what it was merged into."""
+        dropped = 0
+        while len(part := branch[: max(1, len(branch) - dropped)]) > 1:
+            if whole := self._compare(part[0], part[-1], None):
+                return part, whole
+            dropped = 2 * dropped or 1
+        return part, None
 
 
 def _culprit(line: Line, sought: _Sought, step: Step) -> Culprit:

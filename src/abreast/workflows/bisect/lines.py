@@ -1,7 +1,7 @@
 """What can be bisected: a repository's commits, or a package's published versions."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from packaging.version import InvalidVersion, Version
@@ -15,6 +15,9 @@ from abreast.results.facts import short
 from abreast.worker.errors import UsageError, suggest
 from abreast.workflows.session import Session
 
+_MOST_PATHS = 200  # on a command line
+_PATCH = ("-U0", "--no-color", "--no-ext-diff", "--output-indicator-new=>", "--output-indicator-old=<")
+
 
 class Line(Protocol):
     points: list[str]  # from the good end to the bad
@@ -25,6 +28,9 @@ class Line(Protocol):
 
     def branches(self, old: str, new: str) -> Iterator[list[str]]:
         """The lines that the step from `old` to `new` merges in."""
+
+    def undoing(self, step: Sequence[str], later: Sequence[str]) -> str | None:
+        """The first of the later points that seems to revert the step."""
 
 
 class Commits:
@@ -50,6 +56,29 @@ class Commits:
         for parent in self._git.run("rev-parse", f"{new}^@").split():
             if parent != old and (fork := self._git.ask("merge-base", old, parent)):
                 yield self._git.line(fork, parent)
+
+    def undoing(self, step: Sequence[str], later: Sequence[str]) -> str | None:
+        """It says so, as `git revert` does, or takes the last of the step's lines out again."""
+        if not later:
+            return None
+        git, span = self._git, f"{step[-1]}..{later[-1]}"
+        changed = git.records("diff", "--name-only", "--no-renames", step[0], step[-1], "--")
+        paths = ["--", *(f":(literal){path}" for path in changed[:_MOST_PATHS])]
+        own = git.run("diff", *_PATCH, step[0], step[-1], *paths)
+        sign = ">" if _lines(own, ">") else "<"  # it may only have deleted
+        left = _lines(own, sign)
+        log = git.run("log", "--first-parent", "--no-show-signature", "--format=%x00%H", *_PATCH, span, *paths)
+        patches = dict(text.partition("\n")[::2] for text in log.split("\0"))
+        says = git.run("rev-list", f"--grep=reverts commit {short(step[-1])}", span, "--").split()
+        for point in later:
+            taken = left & _lines(patches.get(point, ""), "<" if sign == ">" else ">")
+            if point in says or (taken and not (left := left - taken)):
+                return point
+        return None
+
+
+def _lines(patch: str, sign: str) -> set[str]:
+    return {line[1:].strip() for line in patch.splitlines() if line.startswith(sign)} - {""}
 
 
 class Versions:
@@ -89,3 +118,6 @@ class Versions:
 
     def branches(self, old: str, new: str) -> Iterator[list[str]]:
         return iter(())
+
+    def undoing(self, step: Sequence[str], later: Sequence[str]) -> str | None:
+        return None

@@ -73,7 +73,7 @@ def history(
         entries = _on_machine(list(index.entries()), machine, archive)
         entries.sort(key=lambda entry: (_instant(entry.measured.started), entry.file))
         along = _along(entries, None if by_time else git, branch, notes)
-        entries = along or entries
+        entries = along or _dated(entries, notes)
         trends = Trends(
             index, entries, settings.select if given.get("select") else (), settings.threshold, own / "steps.json"
         )
@@ -155,6 +155,16 @@ def _along(entries: list[Entry], git: Git | None, branch: str | None, notes: lis
     if left := len(entries) - len(placed):
         notes.append(f"Left out, as of other branches or with uncommitted edits: {left:,}. --by-time shows them.")
     return [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _dated(entries: list[Entry], notes: list[str]) -> list[Entry]:
+    if not (dated := [entry for entry in entries if _instant(entry.measured.started)]):
+        raise UsageError(
+            "The runs have no dates, so only their commits can order them. Use a full clone that has those."
+        )
+    if left := len(entries) - len(dated):
+        notes.append(f"Left out, for having no date to order them by: {left:,}.")
+    return dated
 
 
 def _instant(started: str) -> float:
