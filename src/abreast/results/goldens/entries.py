@@ -19,6 +19,7 @@ WHOLE = 1 << 17
 """Bytes, past which a result is kept as a fingerprint."""
 FLOORS = RTOL | dict.fromkeys(("float32", "complex64"), 2e-5) | dict.fromkeys(("float64", "complex128"), 1e-10)
 _MARGIN, _COARSE_MARGIN = 16, 4  # times a result's own error against float64; the second is for 16 bits or fewer
+_FAR = 0.02  # of a result's scale
 STATEFUL = "depends on earlier calls"
 """Stands for the step of the weights where an optimizer has momentum, say."""
 
@@ -64,9 +65,20 @@ def calibrate(
             atol = rtol * scale
         else:
             # A float64 run that is far off has computed something else, such as the other sign of a vector.
-            atol = max(rtol * scale, margin * error if error < 0.02 * scale else 0.0)
+            room = min(margin * error, max(2 * error, margin * _FAR * scale))
+            atol = max(rtol * scale, room if error < max(_FAR, 8 * rtol) * scale else 0.0)
         found[path] = Tolerance(rtol, float(f"{atol:.2g}") if given.atol is None else given.atol)
     return found
+
+
+def settle_step(calls: list[Leaves], tolerances: Mapping[str, Tolerance]) -> list[Leaves]:
+    """Repeated calls' results, without a step that varies. Where gradients accumulate, only some calls make one."""
+    steps = [own[STEP] for own in calls if STEP in own]
+    if not any(unlike({STEP: steps[0]}, {STEP: step}, tolerances) for step in steps):
+        return calls
+    if all(isinstance(step, Tensor) and decode(step).any() for step in steps):
+        return [own | {STEP: STATEFUL} for own in calls]
+    return [{path: leaf for path, leaf in own.items() if path != STEP} for own in calls]
 
 
 def _was_narrow(values: Any) -> bool:
@@ -131,7 +143,9 @@ def tensors(stored: Entries, values: Values) -> Leaves:
 def faults(stored: Entries, values: Values, actual: Leaves) -> list[str]:
     """Structure, shape and dtype come first."""
     expected = tensors(stored, values)
-    if stored.get(STEP) == STATEFUL and isinstance(step := actual.get(STEP), Tensor):
+    if STEP not in stored:
+        actual = {path: leaf for path, leaf in actual.items() if path != STEP}
+    elif stored[STEP] == STATEFUL and isinstance(step := actual.get(STEP), Tensor):
         actual = actual | {STEP: STATEFUL if decode(step).any() else "zero"}
     if found := leaves.mismatches(expected, actual):
         return found

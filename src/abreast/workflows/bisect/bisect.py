@@ -181,11 +181,26 @@ class _Case:
 
     def steps(self, whole: Reading) -> list[Step]:
         least = self._sought.least(whole)
-        return [
-            inner
-            for step in hunt(self._line.points, self._compare, least, whole, self._line.undoing)
-            for inner in self._within(step, least)
-        ]
+        return [inner for step in self._hunt(self._line.points, least, whole) for inner in self._within(step, least)]
+
+    def _hunt(self, line: Sequence[str], least: float, whole: Reading | None = None) -> list[Step]:
+        """A step that was reverted gives way to whatever it hid."""
+        found: dict[int, Step] = {}
+        for step in hunt(line, self._compare, least, whole):
+            end = line.index(step.commits[-1])
+            revert = self._line.undoing(step.commits, line[end + 1 :]) if step.is_located else None
+            if revert and self._is_undone(step, line[(place := line.index(revert)) - 1], revert, least):
+                hidden = [*self._hunt(line[end:place], least), *self._hunt(line[place:], least)]
+                found |= {line.index(own.commits[-1]): own for own in hidden}
+            else:
+                found[end] = step
+        return [found[end] for end in sorted(found)]
+
+    def _is_undone(self, step: Step, before: str, revert: str, least: float) -> bool:
+        if self._sought.metric == "outputs":
+            return (rest := self._compare(step.commits[0], revert, None)) is not None and not rest.is_confirmed
+        back = self._compare(revert, before, None)
+        return back is not None and back.is_confirmed and step.reading.size - back.size <= least + back.error
 
     def _within(self, step: Step, least: float) -> list[Step]:
         """A merge is to blame only for what the branches that it brings in do not have by themselves."""
@@ -195,7 +210,7 @@ class _Case:
         unseen: list[str] = []
         for branch in self._line.branches(*step.commits):
             runs, whole = self._running_part(branch)
-            inner += hunt(runs, self._compare, least, whole, self._line.undoing)
+            inner += self._hunt(runs, least, whole)
             unseen += branch[len(runs) :]
         step = step._replace(commits=[step.commits[0], *unseen, step.commits[1]])
         remains = not inner or step.reading.size - sum(found.reading.size for found in inner) > max(

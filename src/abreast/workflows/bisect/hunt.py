@@ -35,48 +35,28 @@ class Step(NamedTuple):
 
 Compare = Callable[[str, str, Reading | None], Reading | None]
 """Of an old commit and a new one, with full care or, given the whole change, quickly. None if one cannot run."""
-Undoing = Callable[[Sequence[str], Sequence[str]], str | None]
-"""Of a step's commits and those after it: the first that seems to revert it."""
 
 
-def hunt(
-    line: Sequence[str],
-    compare: Compare,
-    least: float,
-    whole: Reading | None = None,
-    undoing: Undoing = lambda *_: None,
-) -> list[Step]:
+def hunt(line: Sequence[str], compare: Compare, least: float, whole: Reading | None = None) -> list[Step]:
     """`least` is the smallest size that matters. Both ends are known to run."""
-
-    def within(part: Sequence[str]) -> list[Step]:
-        return hunt(part, compare, least, undoing=undoing)
-
     whole = whole or (compare(line[0], line[-1], None) if len(line) > 1 else None)
     if not (whole and whole.is_confirmed):
         return []
     found = _Search(line, compare, whole).run()
     if isinstance(found, Step):
         start, end = line.index(found.commits[0]), line.index(found.commits[-1])
-        if not found.is_located:
+        if not found.is_located or explains(found.reading, whole, least):
             return [found]
-        is_all = explains(found.reading, whole, least)
-        earlier = [] if is_all else within(line[: start + 1])
-        if revert := undoing(found.commits, line[end + 1 :]):
-            place = line.index(revert)
-            if (back := compare(revert, line[place - 1], None)) and back.is_confirmed:
-                remains = found.reading.size - back.size > max(least, 0) + back.error
-                return [*earlier, *[found] * remains, *within(line[end:place]), *within(line[place:])]
-        if is_all:
-            return [found]
+        earlier = hunt(line[: start + 1], compare, least)
         if found.reading.size > whole.size and (mended := hunt(line[end:][::-1], compare, least)):
             # Seen backwards, the commits that undid it are steps. What they hid lies before or after them.
             remains = found.reading.size - sum(step.reading.size for step in mended) > least
             first, last = line.index(mended[-1].commits[-1]), line.index(mended[0].commits[0])
-            later = within(line[end : first + 1]) + within(line[last:])
+            later = hunt(line[end : first + 1], compare, least) + hunt(line[last:], compare, least)
             return [*earlier, *[found] * remains, *later]
-        return [*earlier, found, *within(line[end:])]
+        return [*earlier, found, *hunt(line[end:], compare, least)]
     middle = line.index(found)
-    steps = within(line[: middle + 1]) + within(line[middle:])
+    steps = hunt(line[: middle + 1], compare, least) + hunt(line[middle:], compare, least)
     return steps or [Step(line, whole, False)]
 
 

@@ -13,7 +13,6 @@ from abreast.results.outputs import Tolerance
 from abreast.results.row import GoldenState
 from abreast.worker.errors import Skip, UsageError
 from abreast.worker.goldens import leaves
-from abreast.worker.gradients import STEP
 from abreast.worker.protocol import Replay, Replayed, Tensor
 from abreast.workflows.settings import Settings
 
@@ -136,8 +135,7 @@ def _manifest(subject: Subject, played: Replayed, history: list[Change]) -> tupl
         if (elsewhere := subject.play_elsewhere(Replay(subject.id, played.inputs, played.upstream))).mismatches:
             raise Refused(f"Its arguments differ from process to process: {_told(elsewhere.mismatches)}.")
         repeats.append(elsewhere.results)
-    if any(entries.unlike({STEP: results[STEP]}, repeat, tolerances) for repeat in repeats if STEP in results):
-        results, *repeats = (own | {STEP: entries.STATEFUL} for own in (results, *repeats))
+    results, *repeats = entries.settle_step([results, *repeats], tolerances)
     for repeat in repeats:
         if faults := leaves.mismatches(results, repeat) or entries.unlike(results, repeat, tolerances):
             raise Refused(
