@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from abreast.engine.cluster.client import Cluster
 from abreast.worker.models.spec import QUIET
 
 os.environ.update(QUIET, OMP_NUM_THREADS="1")  # tests run side by side, and idle threads would spin
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 settings.register_profile(
     "seeded",
     derandomize=True,

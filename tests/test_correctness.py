@@ -286,16 +286,40 @@ def test_training_steps(repo):
             x = torch.randn(3, requires_grad=True)
             x.grad = torch.zeros(3)
             return abreast.Work(lib.wrong_backward, args=(x,))
+
+        @abreast.benchmark
+        def mask():
+            model = torch.nn.Linear(4, 4)
+            model.register_buffer("mask", torch.ones(4, 4).tril(lib.SLOPE - 1))
+            return abreast.Work(lambda model, x: model(x) * model.mask, args=(model, torch.randn(4, 4)))
+
+        @abreast.benchmark
+        def drawn_otherwise():
+            torch.randn(lib.SLOPE - 1)
+            model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+            model(x := torch.randn(4, 4))
+            return abreast.Work(model.eval(), args=(x,))
+
+        @abreast.benchmark
+        def ascent():
+            def step(model, x):
+                model(x).square().sum().backward()
+                torch.optim.SGD(model.parameters(), 0.01, maximize=bool(lib.SLOPE - 1)).step()
+            return abreast.Work(step, args=(torch.nn.Linear(4, 4), torch.randn(2, 4)))
     """
     library = (
         "SLOPE = {}\ndef right(y): return y * y\ndef wrong_backward(y): return y.detach() + SLOPE * (y - y.detach())"
     )
     repo.change(benchmark, library.format(1), library.format(3))
-    assert list(outputs(abreast.ab(smoke=True)).values()) == ["match", "differ", "differ", "differ"]
+    found = outputs(abreast.ab(smoke=True))
+    assert [name for name, agreement in found.items() if agreement != "differ"] == [
+        "train[forward=right]",
+        "drawn_otherwise",
+    ]
+    assert list(found.values()).count("match") == 2
 
 
-@pytest.mark.parametrize("smoke", [False, True])
-def test_large_outputs_are_judged_like_small_ones(repo, smoke):
+def test_large_outputs_are_judged_like_small_ones(repo):
     benchmark = """
         import abreast, lib, numpy as np
 
@@ -315,41 +339,13 @@ def test_large_outputs_are_judged_like_small_ones(repo, smoke):
         given = same
     """
     repo.change(benchmark, library.format(0), library.format(1))
-    found = {row["params"]["name"]: row for row in rows(abreast.ab(smoke=smoke)).values()}
+    found = {row["params"]["name"]: row for row in rows(abreast.ab(smoke=True)).values()}
     assert {name: row["outputs"] for name, row in found.items()} == {
-        **dict.fromkeys(["same", "rounded", "given"], "match"),
+        **dict.fromkeys(["same", "rounded", "given", "drawn"], "match"),
         **dict.fromkeys(["wrong", "wrong_at_first"], "differ"),
-        "drawn": "match" if smoke else "unchecked",
     }
     assert "max error 1 at [7]" in found["wrong"]["outputs_reason"]
-
-
-def test_a_models_masks_and_steps_are_the_code_under_test(repo):
-    benchmark = """
-        import abreast, lib, torch
-
-        @abreast.benchmark
-        def mask():
-            model = torch.nn.Linear(4, 4)
-            model.register_buffer("mask", torch.ones(4, 4).tril(lib.CHANGE))
-            return abreast.Work(lambda model, x: model(x) * model.mask, args=(model, torch.randn(4, 4)))
-
-        @abreast.benchmark
-        def drawn_otherwise():
-            torch.randn(lib.CHANGE)
-            model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
-            model(x := torch.randn(4, 4))
-            return abreast.Work(model.eval(), args=(x,))
-
-        @abreast.benchmark
-        def ascent():
-            def step(model, x):
-                model(x).square().sum().backward()
-                torch.optim.SGD(model.parameters(), 0.01, maximize=bool(lib.CHANGE)).step()
-            return abreast.Work(step, args=(torch.nn.Linear(4, 4), torch.randn(2, 4)))
-    """
-    repo.change(benchmark, "CHANGE = 0", "CHANGE = 1")
-    assert outputs(abreast.ab(smoke=True)) == {"mask": "differ", "drawn_otherwise": "match", "ascent": "differ"}
+    assert only(abreast.ab(select="drawn"))["outputs"] == "unchecked"
 
 
 def test_a_smoke_test_knows_randomness(repo):

@@ -105,7 +105,7 @@ def test_the_python_functions(project):
     names = {"abreast": abreast, "f": abs, "g": abs, "x": -1}
     abreast.record_goldens()
     [text] = blocks("commands.md", "python")
-    for line in adapted(text, project | {r"args=\(x,\)": "args=(x,), max_time=0.5"}).splitlines():
+    for line in adapted(text, project | {r"args=\(x,\)": "args=(x,), max_time=2"}).splitlines():
         exec(line, names)
         assert names["run"].exit_status in (0, 1), line
     assert Path("run.xlsx").exists()

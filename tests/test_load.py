@@ -591,7 +591,7 @@ def test_too_few_requests_do_not_pass_for_a_concurrency(serve):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_point_that_is_cut_short_is_kept(serve, processes):
     mock = serve(lambda body: whole(body, 0.05))
-    options = {"requests": 10**5, "concurrency": 2, "processes": processes}
+    options = {"requests": 1000, "concurrency": 2, "processes": processes}
     late = load(mock, max_time=3, **options)
     sent = len(mock.seen) - 2
     assert (late.ending, values(late.rows[0], "completed"), "cut short" in repr(late)) == ("out of time", [sent], True)

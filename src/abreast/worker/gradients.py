@@ -1,5 +1,6 @@
 """The gradients of a work's output with respect to its arguments, for torch and JAX."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -47,11 +48,12 @@ class Tap:
 
         The new weights would raise false alarms: Adam makes a full step of a gradient that is rounding error.
         """
-        total = 0.0
+        torch, total = sys.modules["torch"], 0.0
         for path, was in self._before.items():
-            change = _on_cpu(self._leaves[path]).to_dense() - was.to_dense()
-            wide = sys.modules["torch"].promote_types(change.dtype, sys.modules["torch"].float32)
-            total += float((change.to(wide) * self.caught[path].to_dense().to(wide).conj()).real.nan_to_num().sum())
+            with contextlib.suppress(RuntimeError):  # it has been resized, or its dtype has no arithmetic
+                change = _on_cpu(self._leaves[path]).to_dense() - was.to_dense()
+                wide = torch.promote_types(change.dtype, torch.float32)
+                total += float((change.to(wide) * self.caught[path].to_dense().to(wide).conj()).real.nan_to_num().sum())
         return total
 
 

@@ -83,7 +83,7 @@ def ab(
         if not revisions and len({(side.python, side.variables["ABREAST_IMPORTS"]) for side in sides}) < len(sides):
             session.recorder.heading.notes.append("Two of the sides come to the same interpreter and packages.")
         crew = session.crew(sides, suite)
-        listings = session.discover(crew, sides, older=range(len(sides) - 1))
+        listings = session.discover(crew, sides, older=[0] * revisions)
         variants = ["base", "head"] if len(sides) == 2 else distinct([request.label for request in requests])
         contests = pair_contests(session, listings, variants, revisions)
         if changes:
