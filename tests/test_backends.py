@@ -68,8 +68,10 @@ def test_a_changed_model_is_built_again():
     def row(factor, extra=""):
         helper = f"import torch\nclass Net(torch.nn.Linear):\n def forward(s, x): return super().forward(x{extra})"
         write(".", {"helper.py": helper, "own.py": "import helper, torch\n\ndef make():\n net = helper.Net(4, 4)\n"})
-        Path("own.py").write_text(Path("own.py").read_text() + " net.bias.data += torch.load('bias.pt')\n return net")
-        python(f"import torch; torch.save(torch.tensor({factor}), 'bias.pt')")
+        Path("own.py").write_text(
+            Path("own.py").read_text() + " net.bias.data += float(open('bias').read())\n return net"
+        )
+        Path("bias").write_text(str(factor))
         [found] = smoke("own.py:make", inputs="(1,4)", backend="torchscript").rows
         return found["outputs"], found["runtime"]["cached"]
 

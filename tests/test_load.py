@@ -51,14 +51,14 @@ def values(row, *names):
 
 
 def test_a_sweep_agrees_with_the_servers_own_account(program):
-    with common.reference(program, "--ttft-ms", 100, "--itl-ms", 20, "--early-role") as url:
+    with common.reference(program, "--ttft-ms", 300, "--itl-ms", 80, "--early-role") as url:
         sweep = ["--lengths", "32:4,64:6", "--concurrency", "2,300", "--requests", "2x", "--gpus", "2"]
         done = cli("load", url, *sweep, *(f"-orun.{ending}" for ending in ("json", "xlsx", "html", "md")))
         truth = servers.truth(url)
     rows = abreast.open_run("run.json").rows
     assert (done.returncode, truth["peak_active"], truth["completed"]) == (0, 300, 2 * (2 + 4 + 600))
     assert [tuple(row["params"].values()) for row in rows] == [(32, 4, 2), (32, 4, 300), (64, 6, 2), (64, 6, 300)]
-    assert values(rows[-1], "ttft", "tpot", "itl", "e2e", "output_tokens") == approx([0.1, 0.02, 0.02, 0.2, 6], rel=0.4)
+    assert values(rows[-1], "ttft", "tpot", "itl", "e2e", "output_tokens") == approx([0.3, 0.08, 0.08, 0.7, 6], rel=0.4)
     output, total, per_gpu, seconds = values(
         rows[-1], "output_throughput", "total_throughput", "gpu_throughput", "duration"
     )
