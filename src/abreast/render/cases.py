@@ -6,7 +6,7 @@ from abreast.render import numbers
 from abreast.render.tables import SHARE, TONES, Cell, Column, Line, Tone, change, statistic
 from abreast.results.metrics import MEMORY_FLOOR
 from abreast.results.points import lost_requests
-from abreast.results.row import NO_VARIANT, Metric, Row, figure, main_metric
+from abreast.results.row import NO_VARIANT, Metric, Row, amount, main_metric
 from abreast.results.run import Run
 from abreast.results.statistics import Verdict
 
@@ -113,7 +113,7 @@ def pair_lines(run: Run, name: str, base: Row, head: Row) -> Iterator[Line]:
     for other, metric in head["metrics"].items():
         is_told = other in ("ttft", "tpot") or (other == "failed" and lost_requests(base) + lost_requests(head))
         if other in ("peak_memory", "device_memory") and metric["verdict"] == "inconclusive" and metric["interval"]:
-            growth = (figure(metric) or 0) - (figure(base["metrics"][other]) or 0)
+            growth = amount(head, other) - amount(base, other)
             is_told = metric["interval"][0] > 1 + head["threshold"] and growth > MEMORY_FLOOR
         if other != first and (metric["verdict"] in ("worse", "better") or is_told):
             extra = line(f"  {NAMES.get(other, other)}", other)._replace(parent=name)

@@ -3,11 +3,13 @@
 import json
 import re
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from abreast.results import store
-from abreast.results.row import Row
+from abreast.results.points import sent_requests
+from abreast.results.row import Row, amount
 from abreast.results.run import Run
 
 _STATISTICS = {"mean": "mean", "median": "median", "std": "stdev", "p50": "median", "p99.9": "p999"}
@@ -15,9 +17,7 @@ _STATISTICS |= {name: name for name in ("p25", "p75", "p90", "p95", "p99")}
 
 
 def document(run: Run, row: Row) -> dict[str, Any]:
-    def value(name: str) -> float:
-        return row["metrics"][name]["value"] if name in row["metrics"] else 0
-
+    value = partial(amount, row)
     side = next(side for side in run.sides if side["label"] == row["variant"])
     backend, params = "openai-chat" if "chat" in side["endpoint"] else "openai", row["params"]
     found: dict[str, Any] = {
@@ -28,7 +28,7 @@ def document(run: Run, row: Row) -> dict[str, Any]:
         "label": row["variant"] if len(run.sides) > 1 else run.metadata.get("label"),
         "model_id": side.get("model"),
         "tokenizer_id": side.get("tokenizer"),
-        "num_prompts": value("completed") + value("failed"),
+        "num_prompts": sent_requests(row),
         "request_rate": params.get("rate", "inf"),
         "burstiness": row.get("runtime", {}).get("burstiness", 1.0),
         "max_concurrency": params.get("concurrency"),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from abreast.results.row import Metric, Row, figure, new_metric, new_row
+from abreast.results.row import Metric, Row, amount, figure, new_metric, new_row
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
 _REQUESTS_FOR = {"p90": 10, "p95": 20, "p99": 100, "p999": 1000}  # so that at least one lies beyond it
@@ -32,11 +32,11 @@ def lost_share(row: Row) -> float:
 
 
 def sent_requests(row: Row) -> float:
-    return lost_requests(row) + (row["metrics"]["completed"]["value"] if "completed" in row["metrics"] else 0)
+    return lost_requests(row) + amount(row, "completed")
 
 
 def lost_requests(row: Row) -> float:
-    return row["metrics"]["failed"]["value"] if "failed" in row["metrics"] else 0
+    return amount(row, "failed")
 
 
 def lacks_users(row: Row) -> bool:
@@ -47,7 +47,7 @@ def lacks_users(row: Row) -> bool:
 
 def length_ratio(base: Row, row: Row, name: str) -> float:
     """Of two points' `input_tokens` or `output_tokens`, or 1 if either is unknown."""
-    first, own = (one["metrics"][name]["value"] if name in one["metrics"] else 0 for one in (base, row))
+    first, own = amount(base, name), amount(row, name)
     return own / first if first and own else 1.0
 
 
@@ -63,8 +63,8 @@ def point(
     both = None if given is None or made is None else given + made
     tpot = figure(latencies["tpot"]) if "tpot" in latencies else None
 
-    def over(amount: float | None, divisor: float | None) -> float | None:
-        return amount / divisor if amount is not None and divisor else None
+    def over(total: float | None, divisor: float | None) -> float | None:
+        return total / divisor if total is not None and divisor else None
 
     rates = {
         "output_throughput": ("tok/s", over(made, seconds)),

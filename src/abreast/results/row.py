@@ -154,6 +154,11 @@ def figure(metric: Metric) -> float | None:
     return metric.get("mean", metric.get("value", metric.get("median")))
 
 
+def amount(row: Row, name: str) -> float:
+    """The figure of one of a row's metrics, or zero where it has none."""
+    return (figure(row["metrics"][name]) if name in row["metrics"] else None) or 0
+
+
 def benchmark_of(row: Row) -> str:
     return row.get("benchmark") or row["id"].partition("[")[0]
 

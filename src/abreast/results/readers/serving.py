@@ -11,7 +11,7 @@ import msgspec
 
 from abreast.results import points
 from abreast.results.readers.common import Amount, imported, parameter
-from abreast.results.row import Metric, Row, new_metric
+from abreast.results.row import Metric, Row, amount, new_metric
 from abreast.results.run import Run
 from abreast.worker.redaction import redact
 
@@ -145,7 +145,7 @@ def align(runs: Sequence[Run]) -> None:
 
 
 def _means(row: Row) -> list[float]:
-    return [row["metrics"].get(name, new_metric("", value=0.0))["value"] for name in ("input_tokens", "output_tokens")]
+    return [amount(row, name) for name in ("input_tokens", "output_tokens")]
 
 
 def _slack(row: Row) -> float:

@@ -8,7 +8,7 @@ from statistics import fmean
 from abreast.engine.schedule import LOOK_CALLS
 from abreast.results import statistics
 from abreast.results.points import length_ratio, lost_share, sent_requests
-from abreast.results.row import Row, figure
+from abreast.results.row import Row, amount
 from abreast.results.statistics import Estimate, Question, Verdict
 from abreast.serving.driver import Tick
 from abreast.workflows.load.plan import Load
@@ -88,7 +88,7 @@ class Duel:
         for place, row in enumerate(rows[1:], 1):
             is_streamed = "ttft" in row["metrics"] and "ttft" in rows[0]["metrics"]
             for name in JUDGED if is_streamed else (JUDGED[0], "e2e"):
-                if _figure(rows[0], name) and _figure(row, name):
+                if amount(rows[0], name) and amount(row, name):
                     self._windows.setdefault((place, name), []).append((rows[0], row))
 
     def _estimate(self, pairs: Sequence[tuple[Row, Row]], name: str) -> Estimate:
@@ -96,7 +96,7 @@ class Duel:
         base, own = (_influences(side, name) for side in zip(*pairs, strict=True))
         differences = [new - old for old, new in zip(base, own, strict=True)]
         pooled = statistics.judge(differences, self._question._replace(trims=False))
-        typical = statistics.judge([math.log(_figure(b, name) / _figure(a, name)) for a, b in pairs], self._question)
+        typical = statistics.judge([math.log(amount(b, name) / amount(a, name)) for a, b in pairs], self._question)
         agrees = {"worse": pooled.center > self._question.high, "better": pooled.center < self._question.low}
         return pooled._replace(verdict=typical.verdict) if agrees.get(typical.verdict) else pooled
 
@@ -135,17 +135,13 @@ class Duel:
                 metric["verdict"] = "inconclusive"
 
 
-def _figure(row: Row, name: str) -> float:
-    return (figure(row["metrics"][name]) if name in row["metrics"] else None) or 0.0
-
-
 def _influences(windows: Sequence[Row], name: str) -> list[float]:
     """The logarithm of the pooled figure, shifted by each window's pull on it: the delta method.
 
     A mean of the windows' own logarithms would all but ignore a window with a long stall.
     """
-    weights = [row["metrics"][name].get("calls") or _figure(row, "duration") or 1 for row in windows]
-    figures = [_figure(row, name) for row in windows]
+    weights = [row["metrics"][name].get("calls") or amount(row, "duration") or 1 for row in windows]
+    figures = [amount(row, name) for row in windows]
     pooled, usual = fmean(figures, weights), fmean(weights)
     return [
         math.log(pooled) + weight / usual * (own / pooled - 1) for own, weight in zip(figures, weights, strict=True)

@@ -169,7 +169,7 @@ class Server:
     def _window(
         self, dialect: Dialect, workload: Workload, load: Load, count: int | None, number: int, watch: Watcher
     ) -> Tally:
-        count = len(workload.trace.seconds) if workload.trace else count
+        count = workload.requests(count)
         streams = load.concurrency or math.ceil((load.rate or 0) * self._latency)
         streams, room = max(1, min(streams, count or streams)), fleet.most_connections()
 

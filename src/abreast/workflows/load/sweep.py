@@ -115,7 +115,7 @@ class Sweep:
         grace = max(1.0, (self._journal.settings.max_time or 0) / 10)
         with (end := WindDown(self._deadline, grace)).listening():
             row = self._point(server, workload, load, count, end)
-            wanted = len(workload.trace.seconds) if workload.trace else count
+            wanted = workload.requests(count)
             is_whole = points.sent_requests(row) == wanted or end.sent_for >= (self._plan.duration or math.inf)
             is_cut = bool(end.cause) and not is_whole
             row["notes"] += [_CUT_SHORT] * is_cut

@@ -48,6 +48,10 @@ class Workload:
         self.params = {"input_len": round(np.mean(inputs)), "output_len": round(np.mean(outputs)), **source}
         self.lengths, self._longest = Lengths(32, 16), int(np.max(outputs))  # for warming up
 
+    def requests(self, count: int | None) -> int | None:
+        """Of a point. A trace has its own number."""
+        return len(self.trace.seconds) if self.trace else count
+
     def prompts(self, count: int | None, window: int) -> Prompts:
         if self.trace:
             return prompts.replayed(self._vocabulary, self.trace)
