@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from helpers import Repo
+from helpers import Repo, pythonpath
 from hypothesis import HealthCheck, settings
 
 from abreast.engine.cluster.client import Cluster
@@ -25,10 +25,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def deprecation_log(tmp_path_factory):
+    """The file in which subprocesses record the deprecation warnings that abreast's code causes."""
+    log = tmp_path_factory.mktemp("deprecations") / "log.txt"
+    log.touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DEPRECATION_LOG", str(log))
+        patch.setenv("PYTHONPATH", pythonpath())
+        yield log
+
+
+@pytest.fixture(autouse=True)
+def no_deprecations(deprecation_log):
+    """Fails the test if abreast's code caused a deprecation warning in a subprocess."""
+    yield
+    if warnings := sorted(set(deprecation_log.read_text().splitlines())):
+        deprecation_log.write_text("")
+        pytest.fail("\n".join(["abreast uses something deprecated:", *warnings]), pytrace=False)
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path, tmp_path_factory):
     """Work runs on the tests' own interpreter, in an empty folder, with one cache for the session."""
-    for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "GITHUB_BASE_REF", "PYTHONPATH", "NO_COLOR", "FORCE_COLOR"):
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "GITHUB_BASE_REF", "NO_COLOR", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("ABREAST_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)

@@ -1,4 +1,5 @@
 import hashlib
+import os
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,11 @@ COST_BENCHMARK = """
     def cost():
         return lambda: abreast.Timed(lib.COST)
 """
+
+
+def pythonpath(*folders):
+    """Returns a PYTHONPATH with these folders, under which deprecation warnings are still recorded."""
+    return os.pathsep.join(map(str, [Path(__file__).parent / "startup", *folders]))
 
 
 def pyproject(*dependencies, extra=""):

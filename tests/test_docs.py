@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import servers
-from helpers import cli, make_wheel, write
+from helpers import cli, make_wheel, pythonpath, write
 from models import doubler
 
 import abreast
@@ -167,7 +167,7 @@ def test_the_backend(tmp_path, monkeypatch):
     files = {"myruntime.py": runtime, "mine.py": "from myruntime import *\n" + blocks("models.md", "python")[0]}
     files["mine-1.dist-info/entry_points.txt"] = "[abreast.backends]\nmine = mine"
     write("site", files | {"mine-1.dist-info/METADATA": "Name: mine\nVersion: 1"})
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("PYTHONPATH", pythonpath(tmp_path / "site"))
     doubler("net.onnx", width=4)
     [row] = abreast.model("net.onnx", backend="mine", smoke=True).rows
     assert (row["reason"], row["outputs"]) == (None, "match")

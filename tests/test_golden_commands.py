@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import uv
-from helpers import cli, contents, pyproject, write
+from helpers import cli, contents, pyproject, pythonpath, write
 
 import abreast
 
@@ -85,7 +85,7 @@ def test_a_crash_fails_its_case_alone():
 
 
 def test_the_fixture(repo, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(repo.path))
+    monkeypatch.setenv("PYTHONPATH", pythonpath(repo.path))
     repo.commit({"tests/test_it.py": TESTS} | library(2))
     assert (
         "3 failed" in (done := pytest_run()).stdout,
@@ -102,7 +102,7 @@ def test_the_fixture(repo, monkeypatch):
 
 
 def test_only_what_a_full_collection_lacks_is_pruned(repo, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(repo.path))
+    monkeypatch.setenv("PYTHONPATH", pythonpath(repo.path))
     files = dict.fromkeys(["tests/test_it.py", "tests/test_skips.py", "tests/test_gone.py"], TESTS)
     repo.commit(files | {"benchmarks/bench_it.py": SUITE} | library(2))
     pytest_run("--golden-record")
