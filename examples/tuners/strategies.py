@@ -1,5 +1,6 @@
 """Each strategy on one objective: python examples/tuners/strategies.py
 
+It needs the extra `opentuner`.
 From the command line: abreast tune examples/tuners/strategies.py:cost --strategy optuna
 """
 

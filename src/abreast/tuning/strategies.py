@@ -44,7 +44,8 @@ def need(*packages: str) -> None:
     try:
         require("scikit-learn", *packages)
     except Unsupported as error:
-        raise UsageError(f"Tuning cannot start. {error}") from None
+        extra = "opentuner" if "opentuner" in packages else "tune"
+        raise UsageError(f"Tuning cannot start without abreast's extra `{extra}`. {error}") from None
 
 
 class _Blind:
