@@ -10,6 +10,7 @@ from helpers import Repo, pythonpath
 from hypothesis import HealthCheck, settings
 
 from abreast.engine.cluster.client import Cluster
+from abreast.engine.sides.project import MARKERS
 from abreast.worker.models.spec import QUIET
 
 os.environ.update(QUIET, OMP_NUM_THREADS="1")  # tests run side by side, and idle threads would spin
@@ -23,6 +24,15 @@ settings.register_profile(
     database=None,
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def outside_any_project(tmp_path_factory):
+    """abreast looks upwards for a project. It would run that project's benchmarks in place of a test's own."""
+    for folder in tmp_path_factory.getbasetemp().parents:
+        for name in (*MARKERS, ".git"):
+            if (folder / name).exists():
+                pytest.fail(f"The tests cannot run below {folder / name}. Give --basetemp another folder.", False)
 
 
 @pytest.fixture(scope="session", autouse=True)
