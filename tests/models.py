@@ -112,5 +112,5 @@ def outcomes(run):
     return {row["variant"]: row["outputs"] if row["status"] == "ok" else row["status"] for row in run.rows}
 
 
-def python(code):
-    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)
+def python(code, interpreter=sys.executable):
+    subprocess.run([interpreter, "-c", textwrap.dedent(code)], check=True)

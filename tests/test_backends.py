@@ -1,16 +1,42 @@
 """Tiny models on the real runtimes."""
 
+import fcntl
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import cli, write
+from helpers import cli, make_venv, write
 from models import NETS, by_variant, doubler, outcomes, python
 
 import abreast
 from abreast.worker.models import onnx_files
+from abreast.worker.models.torch_compat import LAST_TORCH_WITH_TORCHSCRIPT
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="session")
+def old_torch(tmp_path_factory):
+    """The interpreter of an environment with the last torch that has TorchScript, and without torchao."""
+    shared = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        shared = shared.parent
+    folder = shared / "old-torch"
+    interpreter = str(folder / "bin" / "python")
+    with open(shared / "old-torch.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "ready").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            make_venv(
+                folder, f"torch=={LAST_TORCH_WITH_TORCHSCRIPT}.*", "onnx", "onnxruntime", "onnxscript", "openvino"
+            )
+            python("import onnx, onnxscript, torch.onnx", interpreter)  # writes bytecode, which workers do not
+            (folder / "ready").touch()
+    return interpreter
 
 
 @pytest.fixture(autouse=True)
@@ -24,21 +50,76 @@ def smoke(model, **options):
 
 def test_every_backend_matches_and_is_built_once():
     run = smoke("nets.py:convolutional", batch_size=2, threads=1, device="cpu", save_artifacts="out")
-    ran = ["eager", "torchscript", "compile", "aoti", "onnxruntime", "openvino", "iree"]
+    ran = ["eager", "compile", "aoti", "onnxruntime", "openvino", "iree"]
     assert {name[:-5]: outcome for name, outcome in outcomes(run).items()} == dict.fromkeys(
         ran, "match"
-    ) | dict.fromkeys(["cudagraph", "tensorrt", "torch-tensorrt"], "unsupported"), run
+    ) | dict.fromkeys(["torchscript", "cudagraph", "tensorrt", "torch-tensorrt"], "unsupported"), run
+    assert "needs torch 2.15 or older" in by_variant(run)["torchscript/fp32"]["reason"]
     runtimes = {name: by_variant(run)[f"{name}/fp32"]["runtime"] for name in ran}
     assert {(own["device"], own["precision"], own["threads"]) for own in runtimes.values()} == {("cpu", "fp32", 1)}
     assert "--iree-llvmcpu-target-cpu=host" in runtimes["iree"]["flags"]
     assert (runtimes["compile"]["graphs"], runtimes["compile"]["cached"], run.exit_status) == (1, False, 0)
 
     again = smoke("nets.py:convolutional", batch_size=2, threads=1, device="cpu", backend=ran[:0:-1])
-    assert [(row["outputs"], row["runtime"]["cached"]) for row in again.rows] == [("match", True)] * 6
+    assert [(row["outputs"], row["runtime"]["cached"]) for row in again.rows] == [("match", True)] * 5
     for file, backend in {"model.onnx": "onnxruntime", "model.pt2": "aoti"}.items():
         [saved] = Path("out").glob(f"*/{backend}-fp32-batch2/{file}")
         handed = smoke(saved, backend=backend, reference="nets.py:convolutional", batch_size=2, device="cpu")
         assert outcomes(handed) == {f"{backend}/fp32": "match"}, handed
+
+
+def test_torchscript_matches_and_is_built_once_on_an_older_torch(old_torch):
+    options = {"batch_size": 2, "threads": 1, "device": "cpu", "backend": "torchscript", "python": old_torch}
+    for is_cached in (False, True):
+        [row] = smoke("nets.py:convolutional", **options).rows
+        runtime = row["runtime"]
+        assert (row["outputs"], runtime["cached"]) == ("match", is_cached), row
+        assert (runtime["device"], runtime["precision"], runtime["threads"]) == ("cpu", "fp32", 1)
+
+
+def test_a_torchscript_file_says_which_torch_it_needs(old_torch):
+    python("import torch; torch.jit.script(torch.nn.ReLU()).save('net.jit.pt')", old_torch)
+    with pytest.raises(abreast.UsageError, match=r"Cannot load net\.jit\.pt\. TorchScript needs torch 2\.15 or older"):
+        smoke("net.jit.pt", inputs="(1,4)")
+
+
+def test_without_torchao_only_torchscript_has_int8(old_torch):
+    options = {"inputs": "(4,32)", "precision": "int8", "device": "cpu", "python": old_torch}
+    run = smoke("nets.py:dense", backend="eager,torchscript", **options)
+    assert outcomes(run) == {"eager/int8": "unsupported", "torchscript/int8": "match"}, run
+    assert "It needs torchao. Install with:" in run.rows[0]["reason"]
+    assert run.rows[1]["runtime"]["quantiser"] == "torch.ao"
+
+
+def test_int8_checks_that_torchao_quantised_the_layers():
+    code = """
+        import nets, torchao.quantization
+
+        torchao.quantization.quantize_ = lambda *args: None
+        make = nets.dense
+    """
+    write(".", {"idle.py": code})
+    [row] = smoke("idle.py:make", inputs="(4,32)", backend="eager", precision="int8", device="cpu").rows
+    assert (row["status"], row["reason"]) == ("unsupported", "torchao left 2 of the model's 2 Linear layers in fp32.")
+
+
+def test_tf32_can_be_set_and_read_whichever_flags_the_model_uses():
+    python("""
+        import torch
+        from abreast.worker import gpu
+
+        torch.backends.fp32_precision = "tf32"
+        for enabled in (False, True, False):
+            gpu.set_tf32(enabled)
+            assert gpu.uses_tf32() == enabled
+            assert torch.backends.cuda.matmul.allow_tf32 == enabled
+            assert torch.backends.cudnn.allow_tf32 == enabled
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        assert gpu.uses_tf32()
+        gpu.set_tf32(False)
+        torch.backends.cudnn.allow_tf32 = True
+        assert gpu.uses_tf32()
+    """)
 
 
 def test_each_precision_is_read_back_and_no_cast_reaches_the_next():
@@ -48,6 +129,7 @@ def test_each_precision_is_read_back_and_no_cast_reaches_the_next():
     errors = {row["runtime"]["precision"]: row["metrics"]["relative_error"]["value"] for row in run.rows[:-1]}
     assert (list(errors), outcomes(run)["eager/tf32"]) == (["fp16", "fp32", "bf16", "autocast", "int8"], "unsupported")
     assert 0 == errors["fp32"] < errors["fp16"] < min(errors["bf16"], errors["autocast"], errors["int8"])
+    assert by_variant(run)["eager/int8"]["runtime"]["quantiser"].startswith("torchao ")
 
 
 def test_precisions_that_come_from_the_onnx_file():
@@ -64,7 +146,7 @@ def test_precisions_that_come_from_the_onnx_file():
     ) == {"iree/fp16": "match", "iree/bf16": "unsupported"}
 
 
-def test_a_changed_model_is_built_again():
+def test_a_changed_model_is_built_again(old_torch):
     def row(factor, extra=""):
         helper = f"import torch\nclass Net(torch.nn.Linear):\n def forward(s, x): return super().forward(x{extra})"
         write(".", {"helper.py": helper, "own.py": "import helper, torch\n\ndef make():\n net = helper.Net(4, 4)\n"})
@@ -72,15 +154,16 @@ def test_a_changed_model_is_built_again():
             Path("own.py").read_text() + " net.bias.data += float(open('bias').read())\n return net"
         )
         Path("bias").write_text(str(factor))
-        [found] = smoke("own.py:make", inputs="(1,4)", backend="torchscript").rows
+        [found] = smoke("own.py:make", inputs="(1,4)", backend="torchscript", python=old_torch).rows
         return found["outputs"], found["runtime"]["cached"]
 
     assert [row(1.0), row(2.0), row(2.0, ".clone()")] == [("match", False)] * 3
 
 
-def test_keyword_inputs_and_nested_outputs():
-    run = smoke("nets.py:named", backend="torchscript,onnxruntime", batch_size=3, device="cpu")
-    assert set(outcomes(run).values()) == {"match"}, run
+def test_keyword_inputs_and_nested_outputs(old_torch):
+    for options in ({"backend": "torchscript", "python": old_torch}, {"backend": "onnxruntime"}):
+        run = smoke("nets.py:named", **options, batch_size=3, device="cpu")
+        assert set(outcomes(run).values()) == {"match"}, run
 
 
 def test_random_outputs_are_unchecked():
@@ -88,17 +171,18 @@ def test_random_outputs_are_unchecked():
     assert (row["outputs"], "other outputs each time" in row["outputs_reason"]) == ("unchecked", True)
 
 
-def test_torchs_files_with_torch_tensorrts_flags_and_config():
+def test_torchs_files_with_torch_tensorrts_flags_and_config(old_torch):
+    python("import nets, torch; torch.jit.script(nets.convolutional()[0].eval()).save('net.jit.pt')", old_torch)
     python("""
         import nets, torch
         net, example = nets.convolutional()
-        torch.jit.script(net.eval()).save("net.jit.pt")
-        torch.export.save(torch.export.export(net, example), "net.pt2")
+        torch.export.save(torch.export.export(net.eval(), example), "net.pt2")
     """)
     flags = ["--model", "net.jit.pt", "--inputs=(2, 3, 16, 16)", "--batch_size", "2", "--truncate", "--iterations", "5"]
     done = cli(
         "model",
         *flags,
+        f"--python={old_torch}",
         "--backends",
         "torch,ort,ts_trt",
         "--report",
@@ -117,7 +201,7 @@ def test_torchs_files_with_torch_tensorrts_flags_and_config():
     assert (rows[2]["variant"], done.returncode, Path("out.csv").exists()) == ("torch-tensorrt:ts/fp32", 0, True)
     text = "backend:\n  - torch\ninput:\n  input0: [1, 3, 16, 16]\n  num_inputs: 1\nmodel:\n  filename: net.jit.pt\n"
     write(".", {"config/net.yml": text + "  name: net\nruntime:\n  device: 0\n  precision:\n    - half\n"})
-    assert outcomes(abreast.run("config/net.yml", smoke=True)) == {"eager/fp16": "match"}
+    assert outcomes(abreast.run("config/net.yml", smoke=True, python=old_torch)) == {"eager/fp16": "match"}
     assert outcomes(smoke("net.pt2", backend="eager,openvino", device="cpu")) == {
         "eager/fp32": "match",
         "openvino/fp32": "match",
@@ -249,11 +333,12 @@ def odd():
     np.savez("x.npz", x=np.random.default_rng(0).normal(size=(6, 8)))
 
 
-def test_a_file_whose_code_changes_is_built_again():
-    python("import torch\nfor name in ('ReLU', 'Tanh'): torch.jit.script(getattr(torch.nn, name)()).save(name)")
+def test_a_file_whose_code_changes_is_built_again(old_torch):
+    code = "import torch\nfor name in ('ReLU', 'Tanh'): torch.jit.script(getattr(torch.nn, name)()).save(name)"
+    python(code, old_torch)
     for name in ("ReLU", "Tanh"):
         Path("net.pt").write_bytes(Path(name).read_bytes())
-        run = smoke("net.pt", inputs="(1,4)", backend="torchscript", reference="ReLU")
+        run = smoke("net.pt", inputs="(1,4)", backend="torchscript", reference="ReLU", python=old_torch)
         assert (run.rows[0]["runtime"]["cached"], run.rows[0]["outputs"] == "match") == (False, name == "ReLU")
 
 
@@ -269,11 +354,10 @@ def test_given_inputs_take_the_places_of_the_examples(odd):
         smoke("odd.py:steps", inputs="(3,8);(3,8)")
 
 
-def test_a_tensor_inside_an_object_is_an_output(odd):
-    run = smoke(
-        "odd.py:Boxed", inputs="(2,8);(2,8)", backend="onnxruntime,torchscript", device="cpu", save_artifacts="out"
-    )
-    assert set(outcomes(run).values()) == {"match"}, run
+def test_a_tensor_inside_an_object_is_an_output(odd, old_torch):
+    for options in ({"backend": "torchscript", "python": old_torch}, {"backend": "onnxruntime"}):
+        run = smoke("odd.py:Boxed", inputs="(2,8);(2,8)", **options, device="cpu", save_artifacts="out")
+        assert set(outcomes(run).values()) == {"match"}, run
     [saved] = Path("out").glob("*/*/model.onnx")
     assert len(onnx_files.ports(saved).outputs) == 2
 
@@ -316,9 +400,9 @@ def test_a_models_own_precision(odd):
     assert "is in fp64" in smoke("odd.py:double", inputs="(1,8)", backend="eager").rows[0]["notes"][0]
 
 
-def test_an_unused_input_and_a_bad_row_stop_nothing(odd):
-    python("import odd, torch; torch.jit.script(odd.Unused()).save('unused.pt')")
-    run = smoke("unused.pt", inputs="(2,3);(2,8)", backend="onnxruntime,openvino", device="cpu")
+def test_an_unused_input_and_a_bad_row_stop_nothing(odd, old_torch):
+    python("import odd, torch; torch.jit.script(odd.Unused()).save('unused.pt')", old_torch)
+    run = smoke("unused.pt", inputs="(2,3);(2,8)", backend="onnxruntime,openvino", device="cpu", python=old_torch)
     assert set(outcomes(run).values()) == {"match"}, run
     run = smoke("odd.py:steps", backend="compile:nothing,eager")
     assert list(outcomes(run).values()) == ["failed", "match"]

@@ -1,6 +1,5 @@
 """What a benchmark file uses: `benchmark`, `Work` and `Timed`."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from abreast.worker import units
 from abreast.worker.errors import UsageError, suggest
+from abreast.worker.signatures import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 MAX_CASES = 100_000  # for one benchmark
@@ -154,7 +154,7 @@ def _check_names(function: Callable[..., Any], names: list[str]) -> None:
         raise UsageError("@benchmark takes its options by name, as in @benchmark(params={'n': [1, 2]}).")
     if twice := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"{twice[0]!r} stands in more than one of params, variants and knobs. Keep one.")
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     try:
         signature.bind_partial(**dict.fromkeys(names))
     except TypeError as error:

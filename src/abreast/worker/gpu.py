@@ -123,3 +123,31 @@ def metered(call: Callable[[], Any], meter: Meter, may_repeat: bool) -> Callable
         max(1, min(int(_GRAPH_SECONDS / max(seconds, 1e-9)), _GRAPH_CALLS)) if may_repeat and meter.l2 == "warm" else 1
     )
     return partial(timed, captured(call, calls), calls)
+
+
+def set_tf32(enabled: bool) -> None:
+    """Allows or forbids TF32 in torch's float32 matrix products, convolutions and recurrent layers."""
+    import torch
+
+    # torch raises when it reads one of these older flags and finds that `fp32_precision` disagrees, and `torch.export`
+    # reads them. So they are set on every version. They come first, because setting them resets `fp32_precision`.
+    torch.set_float32_matmul_precision("high" if enabled else "highest")
+    torch.backends.cudnn.allow_tf32 = enabled
+    for operator in _fp32_precision_settings(torch):
+        operator.fp32_precision = "tf32" if enabled else "ieee"
+
+
+def uses_tf32() -> bool:
+    """Returns whether torch allows TF32 for any operator on a GPU, whichever of its flags the model's code has set."""
+    import torch
+
+    if operators := _fp32_precision_settings(torch):
+        return any(operator.fp32_precision == "tf32" for operator in operators)
+    return bool(torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+
+
+def _fp32_precision_settings(torch: Any) -> list[Any]:
+    """Returns the objects that hold each GPU operator's `fp32_precision`. An older torch has none."""
+    if not hasattr(torch.backends, "fp32_precision"):
+        return []
+    return [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]

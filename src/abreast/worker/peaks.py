@@ -7,6 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from abreast.worker import gpu
 from abreast.worker.system import processor
 
 _SIZES = (1 << 20, 1 << 22, 1 << 24, 1 << 26, 1 << 29)  # of the data, from a core's cache to main memory
@@ -70,7 +71,7 @@ def _on_gpu(device: str, dtype: str) -> tuple[float, list[float]]:
 
         return amount * repeats / _least(call, 0.2)
 
-    torch.backends.cuda.matmul.allow_tf32 = True  # the most that a float32 kernel may use
+    gpu.set_tf32(True)  # the most that a float32 kernel may use
     matrix = torch.randn(8192, 8192, device=device).to(getattr(torch, dtype))
     halves = [torch.ones(2, size // 8, device=device) for size in _SIZES]
     flops = rate(2 * 8192**3, partial(torch.matmul, matrix, matrix), 3)

@@ -1,6 +1,5 @@
 """The configurations that a set of knobs allows, however many they are."""
 
-import inspect
 import itertools
 import math
 import reprlib
@@ -10,6 +9,7 @@ from typing import Any
 
 from abreast.worker.errors import Skip, UsageError, describe, suggest
 from abreast.worker.knobs import Choice, Domain, Float, Permutation, Uncountable, domain
+from abreast.worker.signatures import signature_of
 
 Config = dict[str, Any]
 """Each knob's plain value, in the knobs' order, so that `repr` tells configurations apart."""
@@ -20,7 +20,7 @@ _MOST_DRAWS = 200_000
 
 def by_name(function: Callable[..., Any], known: Sequence[str], role: str) -> Callable[[Mapping[str, Any]], Any]:
     """Calls the function with those of the values that it names, or with all if it takes `**kwargs`."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     takes_all = any(own.kind is own.VAR_KEYWORD for own in parameters)
     for own in () if takes_all else parameters:
         if own.name not in known and own.default is own.empty:

@@ -8,6 +8,7 @@ from typing import Any
 from abreast.worker.backends import Session
 from abreast.worker.backends.compile import compiled
 from abreast.worker.errors import AbreastError, UsageError
+from abreast.worker.models import torch_compat
 from abreast.worker.models.model import Model
 
 PACKAGES = ("torch-tensorrt", "torch")
@@ -51,17 +52,18 @@ def build(model: Model) -> list[Path]:
         network = model.network()
         flat, example = network.flat(), network.tensors(model.inputs)
         if _is_script(model):
-            made = torch_tensorrt.ts.compile(
-                torch.jit.trace(flat, example, check_trace=False),
-                inputs=list(example),
-                device=torch_tensorrt.Device(gpu_id=torch.cuda.current_device()),  # its default is fixed at import
-                enabled_precisions={network.dtype},
-                truncate_long_and_double=True,
-                **{key: _settings(model)[key] for key in ("disable_tf32", "min_block_size")},
-            )
-            graph = str(made.inlined_graph)
-            left = _left(graph.count("tensorrt::execute_engine"), len(re.findall(r"aten::(?!to\(|__)", graph)))
-            torch.jit.save(made, folder / name)
+            with torch_compat.torchscript():
+                made = torch_tensorrt.ts.compile(
+                    torch.jit.trace(flat, example, check_trace=False),
+                    inputs=list(example),
+                    device=torch_tensorrt.Device(gpu_id=torch.cuda.current_device()),  # its default is fixed at import
+                    enabled_precisions={network.dtype},
+                    truncate_long_and_double=True,
+                    **{key: _settings(model)[key] for key in ("disable_tf32", "min_block_size")},
+                )
+                graph = str(made.inlined_graph)
+                left = _left(graph.count("tensorrt::execute_engine"), len(re.findall(r"aten::(?!to\(|__)", graph)))
+                torch.jit.save(made, folder / name)
         else:
             made = torch_tensorrt.dynamo.compile(
                 torch.export.export(flat, example), arg_inputs=example, **_settings(model)
@@ -86,7 +88,11 @@ def load(model: Model) -> Session:
     if model.mode == "compile":
         return _just_in_time(model, torch._dynamo.lookup_backend("torch_tensorrt"))
     torch_models.configure(model.device, model.precision, model.threads)
-    module = torch.jit.load(model.files[0]) if _is_script(model) else torch.export.load(model.files[0]).module()
+    if _is_script(model):
+        with torch_compat.torchscript():
+            module = torch.jit.load(model.files[0])
+    else:
+        module = torch.export.load(model.files[0]).module()
     return torch_models.flat_session(module, "Torch-TensorRT", model.device, model.precision)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from abreast.worker.backends import Session
+from abreast.worker.models import torch_compat
 from abreast.worker.models.model import Model
 
 PACKAGES = ("torch",)
@@ -13,8 +14,10 @@ def build(model: Model) -> list[Path]:
     def trace(folder: Path) -> None:
         import torch
 
-        network = model.network()
-        torch.jit.trace(network.flat(), network.tensors(model.inputs), check_trace=False).save(str(folder / "model.pt"))
+        with torch_compat.torchscript():
+            network = model.network(for_tracing=True)
+            traced = torch.jit.trace(network.flat(), network.tensors(model.inputs), check_trace=False)
+            traced.save(str(folder / "model.pt"))
 
     return [model.own_artifact("torchscript", trace) / "model.pt"]
 
@@ -25,6 +28,7 @@ def load(model: Model) -> Session:
     from abreast.worker.models import torch_models
 
     torch_models.configure(model.device, model.precision, model.threads)
-    module = torch.jit.load(model.files[0], map_location=model.device).eval()
-    frozen = torch.jit.freeze(module)
+    with torch_compat.torchscript():
+        module = torch.jit.load(model.files[0], map_location=model.device).eval()
+        frozen = torch.jit.freeze(module)
     return torch_models.flat_session(frozen, "torch.jit", model.device, model.precision)

@@ -40,8 +40,8 @@ class Model:
         """numpy arrays. Floats are in fp32, whatever the precision."""
         return samples.read(self.problem.samples, 0)
 
-    def network(self, precision: str | None = None, device: str | None = None) -> "Network":
-        """A fresh copy of the torch module, cast and moved."""
+    def network(self, precision: str | None = None, device: str | None = None, for_tracing: bool = False) -> "Network":
+        """A fresh copy of the torch module, cast and moved. With `for_tracing`, TorchScript can trace its int8 layers."""
         if self.kind not in TORCH_KINDS:
             raise Unsupported("It needs a PyTorch model, and this file is not one.")
         from abreast.worker.models import torch_models
@@ -58,7 +58,7 @@ class Model:
             if precision not in ([own] if own in torch_models.DTYPES else ["fp32", "tf32"]):
                 raise Unsupported(f"An exported program keeps the precision that it was exported in, {own}.")
         cast = self.kind != "pt2" or precision not in torch_models.DTYPES
-        return torch_models.Network(loaded, problem.keywords, device, precision, cast)
+        return torch_models.Network(loaded, problem.keywords, device, precision, cast, for_tracing)
 
     def onnx(self, precision: str | None = None, static: bool = False, quantiser: str = "static") -> list[Path]:
         """The ONNX file, followed by those that hold its weights."""

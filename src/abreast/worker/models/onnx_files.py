@@ -155,17 +155,19 @@ def _export(model: "Model", wanted: str, folder: Path) -> None:
     require("onnx", "onnxscript")
     import torch
 
-    from abreast.worker.models import torch_models
+    from abreast.worker.models import torch_compat, torch_models
 
     network = model.network(wanted, "cpu" if wanted == "fp32" else model.device)
     example = torch_models.to_tensors(model.inputs, network.device, "fp32")
     names = [name or f"input_{place}" for place, name in enumerate(model.problem.keywords or [""] * len(example))]
     flat = network.flat(in_fp32=True)
-    if is_script := isinstance(network.module, torch.jit.ScriptModule):
-        flat = torch.jit.trace(flat, example, check_trace=False)
-    torch.onnx.export(flat, example, folder / NAME, input_names=names, dynamo=not is_script, verbose=False)
-    if is_script:
+    if isinstance(network.module, torch.jit.ScriptModule):
+        with torch_compat.torchscript():
+            traced = torch.jit.trace(flat, example, check_trace=False)
+            torch.onnx.export(traced, example, folder / NAME, input_names=names, dynamo=False, verbose=False)
         _restore_inputs(folder / NAME, dict(zip(names, model.inputs, strict=True)))
+    else:
+        torch.onnx.export(flat, example, folder / NAME, input_names=names, dynamo=True, verbose=False)
 
 
 def _restore_inputs(path: Path, arrays: dict[str, Any]) -> None:

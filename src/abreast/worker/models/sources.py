@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from abreast.worker import seeds, tensors
-from abreast.worker.errors import UsageError, describe, require, suggest
+from abreast.worker.errors import Unsupported, UsageError, describe, require, suggest
+from abreast.worker.models import torch_compat
 from abreast.worker.models.spec import Input, Source
+from abreast.worker.signatures import signature_of
 from abreast.worker.suites.case import import_file, module_name
 
 SEQ_LEN = 128
@@ -111,10 +113,7 @@ def _torchvision(source: Source) -> Loaded:
         raise UsageError(f"torchvision has no model {source.name!r}. {suggest(source.name, models.list_models())}")
     weights = getattr(models.get_model_weights(source.name), "DEFAULT", None)
     options: dict[str, Any] = {"weights": None if source.random_weights else weights}
-    if (
-        source.random_weights
-        and "weights_backbone" in inspect.signature(models.get_model_builder(source.name)).parameters
-    ):
+    if source.random_weights and "weights_backbone" in signature_of(models.get_model_builder(source.name)).parameters:
         options["weights_backbone"] = None
     module = _with_weights(source, lambda: models.get_model(source.name, **options))
     crop = getattr(weights.transforms(), "crop_size", [224]) if weights else [224]
@@ -134,7 +133,7 @@ def _factory(source: Source, batch_size: int | None) -> Loaded:
     seeds.seed(0)
     made, takes_batch_size, size = getattr(home, name), False, None
     if callable(made) and not tensors.is_module(made):
-        takes_batch_size = "batch_size" in (parameters := inspect.signature(made).parameters)
+        takes_batch_size = "batch_size" in (parameters := signature_of(made).parameters)
         if takes_batch_size:
             default = parameters["batch_size"].default
             size = batch_size or (1 if default is inspect.Parameter.empty else default)
@@ -164,7 +163,11 @@ def _exported(source: Source) -> Loaded:
 def _script(source: Source) -> Loaded:
     import torch
 
-    return Loaded(torch.jit.load(source.name, map_location="cpu"))
+    try:
+        with torch_compat.torchscript():
+            return Loaded(torch.jit.load(source.name, map_location="cpu"))
+    except Unsupported as error:
+        raise UsageError(f"Cannot load {os.path.basename(source.name)}. {error}") from None
 
 
 def _onnx(source: Source) -> Loaded:
@@ -202,5 +205,5 @@ def parameter_names(loaded: Loaded) -> list[str]:
     forward = loaded.module.forward
     if hasattr(forward, "schema"):  # TorchScript
         return [argument.name for argument in forward.schema.arguments[1:]]
-    parameters = inspect.signature(forward).parameters.values()
+    parameters = signature_of(forward).parameters.values()
     return [one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,15 +12,14 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from abreast.worker import tensors, trees
+from abreast.worker import gpu, tensors, trees
 from abreast.worker.backends import Session
 from abreast.worker.errors import Unsupported
+from abreast.worker.models import int8
 from abreast.worker.models.sources import Example, Loaded
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _NAMES = {torch.float32: "fp32", torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_RECURRENT = (torch.nn.RNNBase, torch.nn.RNNCellBase)
-_QUANTISED = {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU, torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell}
 
 
 def _is_count(value: Any) -> bool:
@@ -90,8 +88,7 @@ def configure(device: str, precision: str, threads: int) -> None:
         torch.cuda.set_device(torch.device(device).index or 0)
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    gpu.set_tf32(precision == "tf32")
 
 
 def checksum(module: Any) -> str:
@@ -106,7 +103,13 @@ class Network:
     """A module of this variant's own, so that no cast reaches another."""
 
     def __init__(
-        self, loaded: Loaded, keywords: Sequence[str] | None, device: str, precision: str, cast: bool = True
+        self,
+        loaded: Loaded,
+        keywords: Sequence[str] | None,
+        device: str,
+        precision: str,
+        cast: bool = True,
+        for_tracing: bool = False,
     ) -> None:
         self.device, self.precision, self.dtype = device, precision, DTYPES.get(precision, torch.float32)
         self._keywords, self._example = keywords, loaded.example
@@ -117,7 +120,7 @@ class Network:
         for weight in tensors.weights(self.module).values():  # `to(dtype)` would drop a complex weight's half
             weight.data = weight.data.to(self.dtype) if cast and weight.is_floating_point() else weight.data
         if precision == "int8":
-            self.module = _quantised(self.module, device)
+            int8.quantise(self.module, device, for_tracing)
 
     def arrange(self, inputs: Sequence[Any]) -> Example:
         if self._keywords is None:
@@ -164,18 +167,6 @@ def to_tensors(arrays: Sequence[Any], device: str, precision: str) -> tuple[Any,
     return tuple(_cast([torch.tensor(array, device=device) for array in arrays], DTYPES.get(precision, torch.float32)))
 
 
-def _quantised(module: Any, device: str) -> Any:
-    sizes: Counter[bool] = Counter()
-    for part in module.modules():
-        if type(part) is torch.nn.Linear or isinstance(part, (torch.nn.modules.conv._ConvNd, *_RECURRENT)):
-            sizes[type(part) in _QUANTISED] += sum(weight.numel() for weight in part.parameters())
-    if device != "cpu" or sizes[True] <= sizes[False]:
-        raise Unsupported(
-            "torch's int8 covers only Linear, LSTM and GRU layers on the CPU, and those do not do this model's work."
-        )
-    return torch.ao.quantization.quantize_dynamic(module, _QUANTISED, torch.qint8, inplace=True)
-
-
 def flat_session(function: Any, provider: str, device: str, precision: str) -> Session:
     """For what was made from `Network.flat`."""
     module = function if isinstance(function, torch.jit.ScriptModule) else None
@@ -203,19 +194,12 @@ def _session(
         found = _precision(weights or outputs) or precision
         device = outputs[0].device
         facts = {"device": str(device), "provider": provider, "threads": torch.get_num_threads()}
-        uses_tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
-        if module is not None and _is_quantised(module):
-            found = "int8"
+        if module is not None and (quantiser := int8.quantiser_of(module)):
+            found, facts["quantiser"] = "int8", quantiser
         elif found == "fp32" and precision == "autocast":
             found, facts["autocast"] = precision, _NAMES[torch.get_autocast_dtype(device.type)]
-        elif found == "fp32" and device.type == "cuda" and uses_tf32:
+        elif found == "fp32" and device.type == "cuda" and gpu.uses_tf32():
             found = "tf32"
         return facts | {"precision": found}
 
     return Session(bind, to_arrays, read_back, restore)
-
-
-def _is_quantised(module: Any) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        return bool(re.search("quantized::|::quantized_", str(module.inlined_graph)))
-    return any(".quantized." in type(part).__module__ for part in module.modules())

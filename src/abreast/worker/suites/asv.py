@@ -23,6 +23,7 @@ from abreast.worker.api import Timed, Work, listed
 from abreast.worker.errors import Skip
 from abreast.worker.exercise import Job
 from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
+from abreast.worker.signatures import signature_of
 from abreast.worker.suites.case import Case, Ended, Hold, case_name, combinations
 
 METRICS: dict[str, Literal["time", "peak_memory", "value"]] = {
@@ -167,7 +168,7 @@ def _enter_folder(sources: list[Any], setups: list[Callable[..., Any]], scratch:
 
 def _takes_nothing(function: Callable[..., Any]) -> bool:
     with contextlib.suppress(TypeError):
-        inspect.signature(function).bind()
+        signature_of(function).bind()
         return True
     return False
 

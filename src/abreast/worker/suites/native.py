@@ -13,6 +13,7 @@ from abreast.worker.api import Benchmark
 from abreast.worker.errors import UsageError
 from abreast.worker.exercise import Job, as_work
 from abreast.worker.protocol import CaseInfo, Load, SuiteFile
+from abreast.worker.signatures import signature_of
 from abreast.worker.space import Config, Space
 from abreast.worker.suites.case import Case, Hold, case_name, combinations, import_file, label, module_name
 
@@ -43,7 +44,7 @@ def _borrowed(function: Callable[..., Any], module: Any) -> bool:
 
 
 def _expand(file: SuiteFile, name: str, function: Callable[..., Any], spec: Benchmark, load: Load) -> Iterator[Case]:
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     defaults = {key: value.default for key, value in parameters.items() if value.default is not value.empty}
     fixed, knobs = load.fixed, {key: knob for key, knob in spec.knobs.items() if key not in load.fixed}
     axes = spec.params | spec.variants

@@ -16,6 +16,7 @@ from abreast.tuning.search import Search
 from abreast.worker.digests import digest
 from abreast.worker.errors import Skip, UsageError, describe, suggest
 from abreast.worker.redaction import redact
+from abreast.worker.signatures import signature_of
 from abreast.worker.space import Config, Space
 from abreast.worker.suites.case import label
 from abreast.worker.trees import SCALARS
@@ -38,7 +39,7 @@ def tune_objective(
     if not knobs or not isinstance(knobs, Mapping):
         raise UsageError(f"{name} needs a space, such as space={{'tile': [8, 16, 32]}}.")
     try:
-        inspect.signature(objective).bind(**knobs)
+        signature_of(objective).bind(**knobs)
     except TypeError as error:
         raise UsageError(f"{name} cannot be called with the knobs {', '.join(knobs)}: {error}.") from None
     settings = resolve(None, given)
@@ -79,7 +80,7 @@ def _source(objective: Callable[..., Any]) -> str:
     try:
         closed = inspect.getclosurevars(objective).nonlocals if inspect.isfunction(objective) else {}
         return inspect.getsource(objective) + repr([own for own in closed.values() if type(own) in SCALARS])
-    except (OSError, TypeError, ValueError):
+    except OSError, TypeError, ValueError:
         return ""
 
 
@@ -98,6 +99,6 @@ def _trial(objective: Callable[..., Any], config: Config, values: dict[str, Any]
     try:
         if math.isfinite(value := float(result)):
             return Trial(knobs=config, outcome="ok", value=value, reason=None)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     return Trial(knobs=config, outcome="error", value=None, reason=f"It returned {label(result)}, not a finite number.")
