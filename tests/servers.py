@@ -126,6 +126,8 @@ def make_tokenizer(path, style):
         pydoc_data.topics.topics.values(), trainers.BpeTrainer(vocab_size=3000, show_progress=False)
     )
     tokenizer.enable_truncation(16)  # as many published files have it
+    tokenizer.enable_padding(length=24)
     tokenizer.save(str(path))
     tokenizer.no_truncation()
+    tokenizer.no_padding()
     return tokenizer

@@ -15,6 +15,7 @@ import openpyxl
 import pytest
 import servers
 import trustme
+import uv
 from helpers import cli
 from pytest import approx
 from servers import DONE, delta, event, usage, whole
@@ -107,6 +108,37 @@ def test_prompts_are_exact_and_never_repeat(serve, style):
     assert [len(tokenizer.encode(prompt)) for prompt in mock.prompts] == 2 * ([5] * 10 + [700] * 10)
     assert len({tuple(prompt.split()[:4]) for prompt in mock.prompts}) == 40
     assert values(run.rows[-1], "asked_input_tokens") == [700]
+
+
+@pytest.fixture(scope="module")
+def newest_tokenizers(tmp_path_factory):
+    """A folder with the newest tokenizers. transformers may hold the tests' own environment at an older one."""
+    folder = tmp_path_factory.mktemp("tokenizers")
+    install = [uv.find_uv_bin(), "pip", "install", "-q", "--python", sys.executable, "--no-deps", "--target", folder]
+    subprocess.run([*install, "tokenizers>=1"], check=True)
+    return folder
+
+
+@pytest.mark.parametrize("style", ["bytes", "pieces"])
+@pytest.mark.parametrize("release", ["installed", pytest.param("newest", marks=pytest.mark.full)])
+def test_each_release_of_tokenizers_counts_without_truncation_or_padding(serve, request, monkeypatch, release, style):
+    tokenizer = servers.make_tokenizer("tokenizer.json", style)
+    saved = json.loads(Path("tokenizer.json").read_text())
+    assert saved["truncation"]["max_length"] == 16
+    assert saved["padding"]["strategy"] == {"Fixed": 24}
+    if release == "newest":
+        monkeypatch.setenv("PYTHONPATH", str(request.getfixturevalue("newest_tokenizers")))
+        check = "import tokenizers; assert int(tokenizers.__version__.split('.')[0]) >= 1"
+        subprocess.run([sys.executable, "-c", check], check=True)
+    reply = " the object of the class" * 8
+    mock = serve(lambda _: [delta(content=reply), delta("length"), DONE])
+    sweep = ["--input-len=5,700", "--output-len=40", "--concurrency=2", "--requests=4", "--processes=2"]
+    done = cli("load", mock.url, *sweep, "--tokenizer=tokenizer.json", "-orun.json")
+    assert done.returncode == 0, done.stderr
+    assert {len(tokenizer.encode(prompt)) for prompt in mock.prompts} == {5, 700}
+    assert [values(row, "output_tokens") for row in abreast.open_run("run.json").rows] == 2 * [
+        [len(tokenizer.encode(reply))]
+    ]
 
 
 def test_shared_prefixes_a_length_range_and_cached_tokens(serve):

@@ -4,10 +4,13 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
 import servers
 from models import python
 
 import abreast
+
+pytestmark = pytest.mark.full
 
 
 def test_transformers_serve(monkeypatch):
@@ -18,6 +21,7 @@ def test_transformers_serve(monkeypatch):
         own = tokenizers.Tokenizer.from_file("tokenizer.json")
         own.decoder = tokenizers.decoders.ByteLevel()
         own.no_truncation()
+        own.no_padding()
         tokenizer = t.PreTrainedTokenizerFast(tokenizer_object=own, eos_token="<end>")
         tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
         tokenizer.save_pretrained("tiny")

@@ -35,12 +35,16 @@ def load_tokenizer(name: str) -> Any:
 
             cached = try_to_load_from_cache(name, "tokenizer.json")
             path = Path(cached if isinstance(cached, str) else hf_hub_download(name, "tokenizer.json"))
-        tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+        tokenizer: Any = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+        # Many files set truncation or padding, and both would change the counts.
+        if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later, where only a compiled tokenizer can encode
+            tokenizer.truncation = tokenizer.padding = None
+            return tokenizer.compile()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
     except Exception as error:  # both libraries raise plain ones
         raise UsageError(f"Cannot load a tokenizer.json from {name}. {describe(error)[:200]}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 class Vocabulary:
@@ -65,25 +69,24 @@ class Vocabulary:
                 found[match[1]] = None
                 if len(found) == _MOST_WORDS:
                     break
-        words = list(found)
-        ends = np.cumsum([len(word) + 1 for word in words]) + len("the")
-        offsets = self.tokenizer.encode(" ".join(["the", *words]), add_special_tokens=False).offsets
-        stops = np.array([stop for _, stop in offsets if stop > len("the")], int)
-        tokens = np.bincount(np.searchsorted(ends, stops), minlength=len(words))
-        return [word for word, count in zip(words, tokens, strict=False) if count == 1]
+        # A word is counted after another one, because a tokenizer may treat the start of a text differently.
+        alone, *pairs = self.counts(["the", *(f"the {word}" for word in found)])
+        return [word for word, count in zip(found, pairs, strict=True) if count == alone + 1]
 
     def count(self, text: str) -> int:
         """Without a tokenizer, an estimate."""
         if not self.tokenizer:
             return max(1, round(len(text) / 4))
-        return len(self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+        return self.counts([text])[0]
 
     def counts(self, texts: Sequence[str]) -> list[int]:
         if not self.tokenizer:
             return list(map(self.count, texts))
-        return list(map(len, self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)))
+        # Before tokenizers 1.0, `encode_batch` also works out offsets, which takes longer.
+        encode = getattr(self.tokenizer, "encode_batch_fast", self.tokenizer.encode_batch)
+        return list(map(len, encode(list(texts), add_special_tokens=False)))
 
-    def corpus(self, tokens: int) -> "Corpus":
+    def corpus(self, tokens: int) -> Corpus:
         """Other words each time, whatever the seed: a server may remember the last run's."""
         picks = np.random.default_rng().integers(len(self._padded), size=tokens, dtype=np.uint16)
         starts = np.zeros(tokens + 1, np.uint32)
