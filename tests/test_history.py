@@ -1,5 +1,6 @@
 """Steps in synthetic series, and histories in folders and in a real S3 server."""
 
+import itertools
 import json
 import shutil
 import socket
@@ -42,6 +43,21 @@ def test_a_step_is_found_where_it_is(count, share, ratio, seed):
 )
 def test_noise_alone_seldom_gives_one(count, kind):
     assert sum(bool(steps.find(series(count, seed, **kind), 0.02, 0.01)) for seed in range(100)) <= 3
+
+
+@given(st.integers(3, 80), st.integers(1, 3), st.floats(0.5, 20), st.integers(0, 999))
+def test_the_segmentation_is_the_best_one(count, shortest, penalty, seed):
+    draw = np.random.default_rng(seed)
+    points = draw.normal(size=count) + np.cumsum((draw.random(count) < 0.1) * draw.normal(0, 3, count))
+
+    def cost(start, end):
+        return points[start:end].var() * (end - start) + penalty if end - start >= shortest else np.inf
+
+    best = [0.0]
+    for end in range(1, count + 1):
+        best.append(min(best[start] + cost(start, end) for start in range(end)))
+    bounds = [0, *steps.segment(points, shortest, penalty), count]
+    assert sum(itertools.starmap(cost, itertools.pairwise(bounds))) == pytest.approx(best[-1])
 
 
 def test_a_creep_is_no_step_and_a_recent_or_undone_one_is():
@@ -149,6 +165,7 @@ def bucket(tmp_path, monkeypatch):
             server.kill()
 
 
+@pytest.mark.full
 def test_many_jobs_write_to_s3_at_once(bucket, repo):
     commits = [repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK, "lib.py": "COST = 1"}) for _ in range(40)]
     fill("../results", commits, [1.0] * 20 + [1.05] * 20)

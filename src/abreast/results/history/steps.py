@@ -1,9 +1,10 @@
 """The steps in a series of figures from separate runs.
 
-ruptures proposes places, by PELT. One is kept if the runs just before it surely differ from those just after, so
-that neither an outlier nor a slow creep is put down to a commit.
+A least-squares segmentation proposes places. One is kept if the runs just before it surely differ from those just
+after, so that neither an outlier nor a slow creep is put down to a commit.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ Series = NDArray[np.float64]
 SHORTEST = 3
 """Runs that a level must last."""
 
-_MOST_POINTS = 500  # for PELT, whose time grows with their square
+_MOST_POINTS = 500  # for `segment`, whose time and memory grow with their square
+_ENDS_PER_BLOCK = 32  # so that a block's arrays stay in the processor's cache
 _USUAL_SCATTER, _ITS_WEIGHT = 0.02, 4  # a few runs may agree by chance, so they are pooled with so many of these
 _LEAST_MEMORY = 0.3  # the correlation of a run with the next
 _NEAR = 30  # runs on each side, unless the noise calls for more
@@ -74,14 +76,49 @@ def _noise(values: Series) -> float:
     return max(1e-4, *(_scatter(_means(values, size)) * math.sqrt(size) for size in sizes))
 
 
+def segment(points: Series, shortest: int, penalty: float) -> list[int]:
+    """Return the cuts that minimize the squared error around the segments' means, plus `penalty` for each cut.
+
+    This is the exact optimum, which PELT also finds. PELT loops over single points, which is slow in Python, so this
+    takes a block of segment ends at a time and improves them together until none changes.
+    """
+    sums = np.concatenate([[0.0], np.cumsum(points)])
+    weights, barriers = _segment_tables(len(sums), shortest)
+    # Costs leave out the points' sum of squares, which is the same for all cuts. That leaves -sum² / length a segment.
+    best = sums**2 * weights[:, 0] + barriers[:, 0]  # for each end, the lowest cost of the points before it
+    last_cut = np.zeros(len(sums), int)
+    for first in range(0, len(sums), _ENDS_PER_BLOCK):
+        stop = first + _ENDS_PER_BLOCK
+        ends = slice(first, stop)
+        costs = np.subtract.outer(sums[ends], sums[:stop]) ** 2 * weights[ends, :stop] + barriers[ends, :stop]
+        while True:
+            totals = costs + (best[:stop] + penalty)
+            lowest = totals.min(axis=1)
+            improved = lowest < best[ends]
+            if not improved.any():
+                break
+            best[ends][improved] = lowest[improved]
+            last_cut[ends][improved] = totals.argmin(axis=1)[improved]
+    cuts = [len(points)]
+    while cut := int(last_cut[cuts[-1]]):
+        cuts.append(cut)
+    return cuts[:0:-1]
+
+
+@functools.lru_cache(maxsize=2)  # a long series is searched in two sizes
+def _segment_tables(size: int, shortest: int) -> tuple[Series, Series]:
+    """Return, for each end and start, -1 / length, and a cost that is infinite if the segment is too short."""
+    lengths = np.subtract.outer(np.arange(size), np.arange(size))
+    return -1 / np.maximum(lengths, 1), np.where(lengths < shortest, np.inf, 0.0)
+
+
 def _proposals(values: Series, noise: float) -> list[int]:
     """The latest runs are searched one by one, and a longer history also in blocks."""
-    from ruptures import KernelCPD
 
     def search(points: Series, least: int, spread: float) -> list[int]:
         penalty = 3 * math.log(len(values))
         scaled = (points - points.mean()) / spread
-        return [int(place) for place in KernelCPD("linear", min_size=least).fit(scaled).predict(pen=penalty)[:-1]]
+        return segment(scaled, least, penalty)
 
     start, size = max(0, len(values) - _MOST_POINTS), math.ceil(len(values) / _MOST_POINTS)
     places = [start + place for place in search(values[start:], SHORTEST, noise)]
