@@ -120,7 +120,7 @@ def test_cases_that_misbehave_fail_alone(repo):
     run = abreast.open_run("out.json")
     found = {row["params"]["how"]: (row["status"], row["reason"] or row["verdict"]) for row in rows(run).values()}
     assert found.pop("drowns")[0] == "timeout"
-    assert found.pop("crashes")[1].startswith("The process crashed: Segmentation fault")
+    assert re.fullmatch(r"The process crashed: Segmentation fault.* \(__init__\.py:\d+\)\.", found.pop("crashes")[1])
     assert found == {
         "raises": ("failed", "ValueError: no such luck (lib.py:5)"),
         "hangs": ("timeout", "It did not finish within 2 s (lib.py:6)."),

@@ -21,6 +21,12 @@ _ENTRY = "from abreast.worker.serve import main; main()"
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 10.0  # for clean-ups, such as a pytest session's fixtures
 _LOG_LIMIT = 1 << 20
+_CRASH_DUMP, _HANG_DUMP = "Fatal Python error", "Stack (most recent call first)"  # how faulthandler starts them
+# The heading and first frame of a Python stack from faulthandler. Since Python 3.14 a C stack follows, without lines.
+_PYTHON_STACK = re.compile(
+    r"(?P<current>Current thread )?(?:0x\w+|Stack).* \(most recent call first\):\n"
+    r'(?:  Garbage-collecting\n)?  File "(?P<file>.+)", line (?P<line>\d+)'
+)
 
 
 class WorkerProcess:
@@ -103,7 +109,7 @@ class WorkerProcess:
     def _read(self) -> Any:
         try:
             reply = receive(self._replies)
-        except (EOFError, pickle.UnpicklingError):
+        except EOFError, pickle.UnpicklingError:
             return self._died()
         self.busy = False
         self._cap_log()
@@ -119,20 +125,23 @@ class WorkerProcess:
             self._log.truncate(0)
 
     def _last_words(self) -> str:
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
-        return self._log.read(20_000).decode(errors="replace")
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_LIMIT))
+        return self._log.read(_LOG_LIMIT).decode(errors="replace")
 
-    def _place(self) -> str:
-        """The innermost frame of the stack that the worker dumped last."""
-        stack = self._last_words().rpartition("(most recent call first):")[2]
-        frame = re.match(r'\s*File "(.+)", line (\d+)', stack)
-        return f" ({os.path.basename(frame[1])}:{frame[2]})" if frame else ""
+    def _place(self, marker: str) -> str:
+        """The innermost Python frame in the last dump that starts with `marker`: of the current thread, or the main."""
+        dump = "".join(self._last_words().rpartition(marker)[1:])
+        stacks = list(_PYTHON_STACK.finditer(dump))
+        if not stacks:
+            return ""
+        frame = next((stack for stack in stacks if stack["current"]), stacks[-1])
+        return f" ({os.path.basename(frame['file'])}:{frame['line']})"
 
     def _timed_out(self, timeout: float) -> Failure:
         os.kill(self.pid, signal.SIGUSR2)
         time.sleep(0.1)
         self._supervisor.end(self._process)
-        return Failure("timeout", f"It did not finish within {timeout:g} s{self._place()}.")
+        return Failure("timeout", f"It did not finish within {timeout:g} s{self._place(_HANG_DUMP)}.")
 
     def _died(self) -> Failure:
         with contextlib.suppress(Exception):
@@ -142,6 +151,6 @@ class WorkerProcess:
         if status == -signal.SIGKILL:
             return Failure("failed", "The process was killed, most likely for lack of memory.", "memory")
         if status < 0:
-            return Failure("failed", f"The process crashed: {signal.strsignal(-status)}{self._place()}.")
+            return Failure("failed", f"The process crashed: {signal.strsignal(-status)}{self._place(_CRASH_DUMP)}.")
         last = self._last_words().strip().rpartition("\n")[2][-300:]
         return Failure("failed", f"The process exited with status {status}. {last}".strip())

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from abreast.render.numbers import count, percent
 from abreast.results import findings
-from abreast.results.facts import HARDWARE, facts, short
+from abreast.results.facts import HARDWARE, facts, package_versions, short
 from abreast.results.row import Row, main_metric
 from abreast.results.run import Run
 from abreast.results.score import Score
@@ -69,10 +69,10 @@ def environment(run: Run, every_version: bool = False) -> str:
     parts = [] if run.tool == "abreast" else [f"Measured by {run.tool}"]
     if all(pythons := [str(side.get("python_version") or "") for side in run.sides]):
         parts.append(f"Python {told(pythons)}{f' from {why}' if why and why != '--python' else ''}")
-    versions = [side.get("added_packages", {}) | side.get("versions", {}) for side in run.sides]
+    versions = [package_versions(side) | side.get("versions", {}) for side in run.sides]
     for name in dict.fromkeys(name for side in versions for name in side):
         found = [side.get(name, "none") for side in versions]
-        added = any(name in side.get("added_packages", {}) for side in run.sides)
+        added = any(name in package_versions(side) for side in run.sides)
         if (
             name in ("numpy", "torch", "jax")
             or every_version

@@ -29,9 +29,14 @@ def facts(run: Run, side: Mapping[str, Any]) -> dict[str, str]:
     owner = "Client's " * ("url" in side)  # which is not what a load test measures
     found |= {owner + _MACHINE.get(name, name.replace("_", " ").capitalize()): fact for name, fact in machine.items()}
     found |= {label: side.get(name) for name, label in (_SIDE | _SERVER).items()}
-    found |= side.get("added_packages", {}) | side.get("versions", {})
+    found |= package_versions(side) | side.get("versions", {})
     found |= {f"{name} (metadata)" if found.get(name) else name: fact for name, fact in run.metadata.items()}
     return {name: str(fact) for name, fact in found.items() if fact not in (None, "")}
+
+
+def package_versions(side: Mapping[str, Any]) -> dict[str, str]:
+    """Return a side's versions of the packages that were named or added. Some runs record only the added ones."""
+    return dict(side.get("packages") or side.get("added_packages", {}))
 
 
 def short(revision: str) -> str:

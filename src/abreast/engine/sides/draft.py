@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from abreast.engine.sides.builds import Builder, Order
 from abreast.engine.sides.dependencies import Layers, distributions, top_level_modules
 from abreast.engine.sides.git import Git
-from abreast.engine.sides.interpreters import Interpreter, editable_source
+from abreast.engine.sides.interpreters import Interpreter, editable_source, installed
 from abreast.engine.sides.project import Project, module_names, packages_below
 from abreast.engine.sides.requirements import applying, listed_requirements, parse_env, parse_requirements
 from abreast.engine.sides.source import Source, working_tree
@@ -69,6 +69,14 @@ class Draft:
         self._own = {project.name or ""}
         if not self._take_installed(project):
             self._take_source(project)
+
+    def version_of(self, name: str) -> str | None:
+        """Return the version of a package that this side runs, or "source" for its own code that has no build."""
+        if canonicalize_name(name) in self._own and not self.how.startswith("installed"):
+            built = installed(name, self.roots) if self.how == "built" else None
+            return built.version if built else "source"
+        present = self.layers.find(name)
+        return present.version if present else None
 
     def _main_project(self) -> Project:
         plan = self._plan

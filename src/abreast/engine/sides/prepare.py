@@ -61,7 +61,11 @@ class Preparer:
             needs = [need for need in needs if canonicalize_name(need.name) not in draft.layers.chosen]
             draft.layers.add(Wanted(needs), self._announce)
         names = {name for draft in drafts for name in draft.names} - sys.stdlib_module_names
-        return [self._side(draft, names, suite, suite_tree) for draft in drafts]
+        sides = [self._side(draft, names, suite, suite_tree) for draft in drafts]
+        compared = _compared_packages(drafts)
+        for side, draft in zip(sides, drafts, strict=True):
+            side.facts["packages"] = {name: version for name in compared if (version := draft.version_of(name))}
+        return sides
 
     def bare_side(self, interpreter: Interpreter, suite: Suite, also: Sequence[str]) -> Side:
         """The interpreter as it is, in the current folder, with no project built or pinned."""
@@ -124,6 +128,19 @@ def _environment(interpreter: Interpreter, layers: Layers) -> dict[str, object]:
         "environment": interpreter.why,
         "added_packages": {d.name: d.version for folder in layers.folders[::-1] for d in distributions(folder)},
     }
+
+
+def _compared_packages(drafts: Sequence[Draft]) -> list[str]:
+    """Return the packages that `--env` names or that were added to any side, with one spelling of each name.
+
+    A side whose environment already has such a package installs nothing, but its version must still be reported.
+    """
+    spellings: dict[str, str] = {}
+    for draft in drafts:
+        added = [package for folder in draft.layers.folders for package in distributions(folder)]
+        for package in [*filter(None, map(draft.layers.find, sorted(draft.layers.chosen))), *added]:
+            spellings.setdefault(canonicalize_name(package.name), package.name)
+    return list(spellings.values())
 
 
 def _unmet(draft: Draft, drafts: Sequence[Draft], tools: list[Requirement]) -> list[Requirement]:
