@@ -40,14 +40,19 @@ runs:
   using: composite
   steps:
     - id: python
-      uses: actions/setup-python@v6
-      with: { python-version: "3.13", update-environment: false }
+      uses: actions/setup-python@v7
+      with: { python-version: "3.15", update-environment: false }
 
     - id: install
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
+        # In a container or on a self-hosted runner, this Python cannot find its own shared library.
+        if ! "$PYTHON" -I -c "" 2>/dev/null; then
+          export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${PYTHON%/bin/*}/lib"
+          echo "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" >> "$GITHUB_ENV"
+        fi
         if [ ! -x "$RUNNER_TEMP/abreast/bin/abreast" ]; then
           "$PYTHON" -I -m venv "$RUNNER_TEMP/abreast"
           "$RUNNER_TEMP/abreast/bin/python" -I -m pip install --quiet "${GITHUB_ACTION_PATH}[s3]"
@@ -83,6 +88,7 @@ runs:
 
     - if: github.event_name != 'workflow_run'
       uses: actions/upload-artifact@v7
+      continue-on-error: true # the comment and the verdict do not need the artifact
       with:
         name: ${{ inputs.name }}
         path: ${{ steps.install.outputs.folder }}

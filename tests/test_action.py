@@ -15,6 +15,8 @@ import pytest
 import yaml
 from helpers import COST_BENCHMARK, Repo
 
+pytestmark = pytest.mark.full
+
 ROOT = Path(__file__).parents[1]
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 BRANCH = "x$(touch${IFS}pwned)`touch${IFS}pwned`"
@@ -61,8 +63,9 @@ class GitHub(HTTPServer):
         self.base = self.origin.commit({"later.py": ""})
         (bin := folder / "temp/abreast/bin").mkdir(parents=True)
         for name in ("python", "abreast"):
-            (bin / name).write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+            (bin / name).write_text(f'#!/bin/sh\nexec {sys.executable} -W default "$@"\n')
             (bin / name).chmod(0o755)
+        self.python, self.is_storage_full = bin / "python", False
 
     def push(self, files):
         self.origin.git("checkout", "-q", BRANCH)
@@ -79,9 +82,10 @@ class GitHub(HTTPServer):
         (files / "event").write_text(json.dumps(event))
         known = {f"inputs.{key}": str(own["default"]) for key, own in ACTION["inputs"].items()}
         known |= {f"inputs.{key.replace('_', '-')}": value for key, value in {"token": "secret", **inputs}.items()}
-        known["github.event_name"] = name
+        known |= {"github.event_name": name, "steps.python.outputs.python-path": str(self.python)}
+        (files / "env").touch()
         about = {"EVENT_NAME": name, "EVENT_PATH": files / "event", "OUTPUT": files / "output", "HEAD_REF": BRANCH}
-        about |= {"STEP_SUMMARY": files / "summary", "REPOSITORY": "team/lib", "RUN_ID": "1"}
+        about |= {"STEP_SUMMARY": files / "summary", "REPOSITORY": "team/lib", "RUN_ID": "1", "ENV": files / "env"}
         about |= dict.fromkeys(("API_URL", "SERVER_URL"), f"http://127.0.0.1:{self.server_port}")
         variables = os.environ | {f"GITHUB_{key}": str(value) for key, value in about.items()}
         variables |= {"RUNNER_TEMP": str(self.folder / "temp"), "no_proxy": "127.0.0.1"}
@@ -96,7 +100,10 @@ class GitHub(HTTPServer):
             if status or not all((known[key] == value) == (sign == "=") for key, sign, value in tests):
                 continue
             if "uses" in step:
-                self.use(step["uses"], filled(step["with"]))
+                if "upload" in step["uses"] and self.is_storage_full:
+                    status = 0 if step.get("continue-on-error") else 1
+                else:
+                    self.use(step["uses"], filled(step["with"]))
                 continue
             (files / "output").write_text("")
             done = subprocess.run(
@@ -109,6 +116,9 @@ class GitHub(HTTPServer):
             status, self.log = done.returncode, self.log + done.stdout + done.stderr
             outputs = (line.partition("=") for line in (files / "output").read_text().splitlines())
             known |= {f"steps.{step.get('id')}.outputs.{key}": value for key, _, value in outputs}
+            variables |= dict(line.split("=", 1) for line in (files / "env").read_text().splitlines())
+        # The steps run `python -I`, which does not load tests/startup/sitecustomize.py.
+        assert not re.search(r"/abreast/\S+\.py:\d+: \w*(Deprecation|Future)Warning", self.log), self.log
         assert not list(self.folder.rglob("pwned")) and "Traceback" not in self.log, self.log
         self.summary = (files / "summary").read_text() if (files / "summary").exists() else ""
         return status
@@ -158,6 +168,19 @@ def test_a_fork_gets_its_summary_and_a_second_workflow_comments(github):
     run["head_repository"] = {"owner": {"login": "stranger"}}
     assert github.job({"workflow_run": run}, name="workflow_run", branch="main") == 0
     assert "1 regression" in github.comments[0]["body"]
+
+
+def test_a_failed_upload_does_not_stop_the_comment(github):
+    github.is_storage_full = True
+    assert github.job(github.push({"lib.py": "COST = 1.0"})) == 0
+    assert "No regressions." in github.comments[0]["body"]
+
+
+def test_a_python_that_needs_its_library_path(github):
+    needs_library = f'case ":$LD_LIBRARY_PATH:" in *:{github.python.parents[1]}/lib:*) ;; *) exit 127 ;; esac'
+    github.python.write_text(github.python.read_text().replace("exec", f"{needs_library}\nexec"))
+    assert github.job(github.push({"lib.py": "COST = 1.0"})) == 0
+    assert "No regressions." in github.comments[0]["body"]
 
 
 @pytest.mark.parametrize("base", ["origin/main...", "main~1", "HEAD^"])
