@@ -31,7 +31,7 @@ def command(
     reason: Annotated[Texts, option("--reason", metavar="TEXT", help="Why it is accepted, for the report.")] = None,
     explain: Annotated[bool, option("--explain", help="Profile each regression, and list what grew.")] = False,
     **settings: Any,
-) -> "abreast.Run":
+) -> abreast.Run:
     """Find the benchmarks that a change made slower or wrong."""
     return abreast.ab(
         path, base=base, head=head, python=python, env=env, accept=accept, reason=reason, explain=explain, **settings

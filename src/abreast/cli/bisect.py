@@ -20,6 +20,6 @@ def command(
     ] = None,
     python: Python = None,
     **settings: Any,
-) -> "abreast.Run":
+) -> abreast.Run:
     """Find the commits that changed a benchmark's time, memory or outputs."""
     return abreast.bisect(good, bad, path, package=package, python=python, **settings)

@@ -25,7 +25,7 @@ def record(
     ] = False,
     python: Python = None,
     **settings: Any,
-) -> "abreast.Run":
+) -> abreast.Run:
     """Record the goldens that are missing."""
     slopes = not no_finite_differences
     return abreast.record_goldens(
@@ -35,7 +35,7 @@ def record(
 
 @app.command()
 @shared_command(_RUNNING)
-def check(path: Paths = None, python: Python = None, **settings: Any) -> "abreast.Run":
+def check(path: Paths = None, python: Python = None, **settings: Any) -> abreast.Run:
     """Run each benchmark on its golden's inputs, and compare the results."""
     return abreast.check_goldens(path, python=python, **settings)
 
@@ -48,14 +48,14 @@ def diff(
         str | None, option("--base", metavar="REV", help="Default: the merge base with the default branch.")
     ] = None,
     **_: Any,
-) -> "abreast.Run":
+) -> abreast.Run:
     """Tell what this branch changed in the goldens, as Markdown unless --format says otherwise."""
     return abreast.diff_goldens(path, base=base)
 
 
 @app.command()
 @shared_command((*SELECTING, *PREPARING), judge=False)
-def coverage(path: Paths = None, python: Python = None, **settings: Any) -> "abreast.Run":
+def coverage(path: Paths = None, python: Python = None, **settings: Any) -> abreast.Run:
     """List the torch operators that the goldens exercise, and those that they do not."""
     return abreast.golden_coverage(path, python=python, **settings)
 
@@ -67,6 +67,6 @@ def prune(
     dry_run: Annotated[bool, option("--dry-run", help="Only list them.")] = False,
     python: Python = None,
     **settings: Any,
-) -> "abreast.Run":
+) -> abreast.Run:
     """Remove the goldens whose benchmark or test is gone."""
     return abreast.prune_goldens(path, dry_run=dry_run, python=python, **settings)

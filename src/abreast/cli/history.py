@@ -32,6 +32,6 @@ def command(
     ] = None,
     commit: Annotated[_Text, option("--commit", metavar="REV", help="At which the added files were measured.")] = None,
     **settings: Any,
-) -> "abreast.Run":
+) -> abreast.Run:
     """Show how the figures of saved runs went from commit to commit, and where they changed."""
     return abreast.history(store, machine=machine, branch=branch, by_time=by_time, add=add, commit=commit, **settings)

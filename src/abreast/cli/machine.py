@@ -92,7 +92,7 @@ def _handle(handler: Callable[[int], Any]) -> None:
             signal.signal(number, handler(number))
 
 
-def _tell(lead: str, changes: Sequence["Change"], back: bool) -> None:
+def _tell(lead: str, changes: Sequence[Change], back: bool) -> None:
     lines = [lead] * bool(lead)
     for (setting, old, new), alike in itertools.groupby(changes, lambda own: (own.setting, own.old, own.new)):
         first, *more = alike

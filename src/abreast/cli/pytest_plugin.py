@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @cache
-def _project(root: Path) -> tuple[Path, "Folder"]:
+def _project(root: Path) -> tuple[Path, Folder]:
     from abreast.workflows.goldens.keeper import open_folder
     from abreast.workflows.place import locate
     from abreast.workflows.settings import resolve

@@ -8,6 +8,6 @@ from abreast.cli.suite_command import suite_command
 
 
 @suite_command
-def command(path: Paths = None, python: Python = None, **settings: Any) -> "abreast.Run":
+def command(path: Paths = None, python: Python = None, **settings: Any) -> abreast.Run:
     """Measure a suite, with each benchmark's variants side by side, or the models of a YAML or TOML config."""
     return abreast.run(path, python=python, **settings)

@@ -33,7 +33,7 @@ def command(
     log: Annotated[_Text, option("--log", metavar="FILE", help="Keep a plain objective's trials, and resume.")] = None,
     python: Python = None,
     **settings: Any,
-) -> "abreast.Run":
+) -> abreast.Run:
     """Search the benchmarks' knobs, or those of a plain objective given as FILE.py:NAME.
 
     Unless they are given, the timeouts are shortened to suit the default configuration.

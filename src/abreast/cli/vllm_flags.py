@@ -75,7 +75,7 @@ def _owner(word: str, given: dict[str, Any]) -> str:
     return owners[0] if owners else "url"
 
 
-def translate(given: dict[str, Any]) -> tuple[dict[str, Any], Callable[["abreast.Run"], None] | None]:
+def translate(given: dict[str, Any]) -> tuple[dict[str, Any], Callable[[abreast.Run], None] | None]:
     """abreast's own options, and what writes vLLM's result files if those are asked for."""
     theirs = {name: given.pop(name) for name in HIDDEN.keys() - {"goodput"} if name in given}
     for name in sorted(theirs.keys() & _UNSUPPORTED):
@@ -127,7 +127,7 @@ def _translate_prompts(theirs: dict[str, Any], given: dict[str, Any]) -> None:
         given["extra_body"] = json.dumps(sampling)[:-1] + ("" if rest.startswith("}") else ",") + rest
 
 
-def _exporter(theirs: dict[str, Any]) -> Callable[["abreast.Run"], None]:
+def _exporter(theirs: dict[str, Any]) -> Callable[[abreast.Run], None]:
     from abreast.render import vllm_json
     from abreast.results.store import check_folder
 

@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pynvml
 
-T = TypeVar("T")
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
 
@@ -52,7 +51,7 @@ def uuids() -> list[str]:
     return []
 
 
-def _ask(uuid: str, question: Callable[[Any], T]) -> T | None:
+def _ask[T](uuid: str, question: Callable[[Any], T]) -> T | None:
     with contextlib.suppress(pynvml.NVMLError, ValueError):
         return question(_handles()[uuids().index(uuid)])
     return None

@@ -16,7 +16,7 @@ class Tally:
     slow_calls: int = 0
     slow_seconds: float = 0.0
 
-    def plus(self, blocks: Sequence[Block]) -> "Tally":
+    def plus(self, blocks: Sequence[Block]) -> Tally:
         samples = [(seconds, block.batch) for block in blocks for seconds in block.seconds]
         if len(samples) < 3:
             return self

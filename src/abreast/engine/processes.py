@@ -50,7 +50,7 @@ class ProcessCrew:
         self._seed = self._draw.randrange(1, 1 << 32)
         supervisor.cleanup.callback(self.stop)
 
-    def another(self) -> "ProcessCrew":
+    def another(self) -> ProcessCrew:
         return ProcessCrew(self._sides, self._load, self._supervisor, self._load_timeout, self.one_at_a_time)
 
     def now(self) -> float:

@@ -42,13 +42,13 @@ class Supervisor:
         finally:
             self._reaper.communicate(b"!\n")
 
-    def spawn(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes]":
+    def spawn(self, command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
         """Start a process in a group of its own, which can be paused as one and never sees the user's Ctrl-C."""
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
         self._tell(f"+{process.pid}")
         return process
 
-    def end(self, process: "subprocess.Popen[bytes]") -> None:
+    def end(self, process: subprocess.Popen[bytes]) -> None:
         """Kill whatever is left of a spawned process and its children."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -63,11 +63,11 @@ class Table(NamedTuple):
     def has_verdicts(self) -> bool:
         return any(line.verdict or line.details for line in self.lines)
 
-    def only(self, places: Sequence[int]) -> "Table":
+    def only(self, places: Sequence[int]) -> Table:
         lines = [line._replace(cells=[line.cells[place] for place in places]) for line in self.lines]
         return self._replace(columns=[self.columns[place] for place in places], lines=lines)
 
-    def split(self, counts: Mapping[str, int]) -> list["Table"]:
+    def split(self, counts: Mapping[str, int]) -> list[Table]:
         """Tables of so many lines each, by their titles."""
         rest = iter(self.lines)
         return [self._replace(title=title, lines=list(islice(rest, count))) for title, count in counts.items()]
@@ -80,10 +80,10 @@ class Table(NamedTuple):
                 kept = {place: size for place, size in kept.items() if self.columns[place].rank != rank}
         return list(kept)
 
-    def for_a_page(self) -> "Table":
+    def for_a_page(self) -> Table:
         return self.only(self.narrowed(_PAGE_COLUMNS)) if len(self.columns) > _PAGE_COLUMNS else self
 
-    def trimmed(self) -> "Table":
+    def trimmed(self) -> Table:
         """Without its empty columns."""
         return self.only([n for n in range(len(self.columns)) if any(line.cells[n].text for line in self.lines)])
 

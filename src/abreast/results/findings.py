@@ -14,7 +14,7 @@ Finding = Literal[
 DEFAULT_FAIL_ON: tuple[Finding, ...] = ("regression", "outputs", "requests", "slo", "golden")
 
 
-def of(run: "Run") -> dict[Finding, list[str]]:
+def of(run: Run) -> dict[Finding, list[str]]:
     if run.sources:
         each = list(map(of, run.parts()))
         every = {kind: [case for found in each for case in found[kind]] for kind in each[0]}
@@ -45,19 +45,19 @@ def of(run: "Run") -> dict[Finding, list[str]]:
     return found
 
 
-def _is_past(run: "Run", row: Row) -> bool:
+def _is_past(run: Run, row: Row) -> bool:
     """A pull request is not to blame for its base's faults."""
     return run.is_test and row["variant"] == "base"
 
 
-def _newly_skipped(run: "Run") -> list[str]:
+def _newly_skipped(run: Run) -> list[str]:
     """The cases that ran on the base, and that the head skips."""
     ran = {row["id"] for row in run.rows if _is_past(run, row) and row["status"] == "ok"}
     skipped = [row["id"] for row in run.rows if row["status"] in ("skipped", "unsupported") and row["id"] in ran]
     return skipped if run.ending == "complete" else []
 
 
-def has_compared(run: "Run") -> bool:
+def has_compared(run: Run) -> bool:
     """Whether any case ran on its baseline and on another side."""
     ran = [
         {row["comparison"] for row in run.rows if row["status"] == "ok" and row["baseline"] is first}
@@ -66,18 +66,18 @@ def has_compared(run: "Run") -> bool:
     return bool(ran[0] & ran[1])
 
 
-def failures(run: "Run") -> list[Row]:
+def failures(run: Run) -> list[Row]:
     """The rows that failed or timed out. Between saved runs, only what has begun to fail counts."""
     failed = [row for row in run.rows if row["status"] in ("failed", "timeout") and not row.get("is_probe")]
     before = {row["id"] for row in failed if row["baseline"] and run.kind == "compare"}
     return [row for row in failed if row["id"] not in before]
 
 
-def is_one_shard(run: "Run") -> bool:
+def is_one_shard(run: Run) -> bool:
     return len(run.shards) == 1 and not run.is_merged
 
 
-def gap(run: "Run") -> str | None:
+def gap(run: Run) -> str | None:
     """Why the shards that were merged do not make up their suite."""
     held: dict[tuple[int, str], set[int]] = {}
     for shard in run.shards if run.is_merged else ():
@@ -89,7 +89,7 @@ def gap(run: "Run") -> str | None:
     return None
 
 
-def exit_status(run: "Run") -> int:
+def exit_status(run: Run) -> int:
     has_run = any(row["status"] == "ok" for row in run.rows)
     is_vain = not has_run or (run.is_test and not run.revisions and not has_compared(run))
     may_be_vain = is_one_shard(run) and run.ending == "complete"  # its few cases may all be skipped

@@ -107,7 +107,7 @@ class _Walk(NamedTuple):
         else:
             yield Difference(path, _contrast(expected, actual))
 
-    def _compare_numbers(self, expected: "_Numbers", actual: "_Numbers", path: str) -> Iterator[Difference]:
+    def _compare_numbers(self, expected: _Numbers, actual: _Numbers, path: str) -> Iterator[Difference]:
         if expected.shape != actual.shape:
             yield Difference(path, f"shape {list(actual.shape)}, expected {list(expected.shape)}", True)
             return
@@ -164,7 +164,7 @@ def _numbers(tree: Tree) -> _Numbers | None:
         return None
     try:
         array = np.array(tree)
-    except (ValueError, OverflowError):  # ragged
+    except ValueError, OverflowError:  # ragged
         return None
     kinds = set(map(type, tree)) if isinstance(tree, list) else set()
     if array.dtype == object or (kinds == {int} and array.dtype.kind == "f"):  # past 64 bits

@@ -64,7 +64,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     is_merged: bool = False  # so that it stands for the whole suite of its shards
     is_unstored: bool = False  # it could not be added to the store that was asked for
     plan: str = ""  # the same for runs that can resume each other
-    sources: list["Run"] = []  # the runs that were combined into this one, less their rows and samples
+    sources: list[Run] = []  # the runs that were combined into this one, less their rows and samples
     rows: list[Row] = []
     samples: list[Samples] = []
 
@@ -78,7 +78,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
         """Whether each case has a base and a head."""
         return (self.is_test or self.kind == "bisect") and len(self.sides) == 2
 
-    def parts(self) -> list["Run"]:
+    def parts(self) -> list[Run]:
         """The runs that were combined into this one, or itself."""
         parts = {run.label: msgspec.structs.replace(run, rows=[], samples=[]) for run in self.sources}
         for row in self.rows if parts else ():

@@ -39,7 +39,7 @@ class Question(NamedTuple):
     trims: bool = True  # false where an outlying difference is the work's own doing
 
     @classmethod
-    def about_ratios(cls, threshold: float, risk: float) -> "Question":
+    def about_ratios(cls, threshold: float, risk: float) -> Question:
         """For differences of logarithms."""
         return cls(math.log1p(-threshold) if threshold < 1 else -math.log1p(threshold), math.log1p(threshold), risk)
 

@@ -119,7 +119,7 @@ def _seconds(value: Any, where: str) -> float:
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         if math.isfinite(number := float(value)):
             return number / 1e3
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         pass
     raise UsageError(f"{where}: the timestamp is {_told(value)}. Give milliseconds, or an ISO date and time.")
 

@@ -62,7 +62,7 @@ class Endpoint(NamedTuple):
     def is_local(self) -> bool:
         return is_loopback(self.host)
 
-    def hiding(self, words: Iterable[str]) -> "Endpoint":
+    def hiding(self, words: Iterable[str]) -> Endpoint:
         secrets = {*self.secrets, *(word for word in words if len(word) > 3)} - {"Bearer", "Basic"}
         return self._replace(secrets=tuple(sorted(secrets, key=len, reverse=True)))
 

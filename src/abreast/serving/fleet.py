@@ -60,7 +60,7 @@ def _share_out(order: Order, count: int, watch: Watcher) -> Tally:
                 pipe.send(answer)
 
         return lead(count, hear, tell, watch, lambda: time.time() + 0.01)
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         raise AbreastError("One of the client's processes died.") from None
     finally:
         for child in children.values():

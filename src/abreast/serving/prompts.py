@@ -19,7 +19,7 @@ class Prompt(NamedTuple):
     input_len: int
     output_len: int
     is_conversation: bool = False
-    follow: "Prompt | None" = None  # is sent once this has its reply
+    follow: Prompt | None = None  # is sent once this has its reply
 
 
 Prompts = Callable[[int], Prompt]

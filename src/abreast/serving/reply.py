@@ -109,7 +109,7 @@ class Reply:
             return True
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserError, httptools.HttpParserUpgrade:
             raise Broken("not HTTP", data) from None
         self.received += len(data)
         if not self.status and self.received > _MOST_HEAD:

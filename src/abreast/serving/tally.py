@@ -50,7 +50,7 @@ class Distribution:
         self._least = float(values.min(initial=0.0 if zeros else self._least))
         self._most = float(values.max(initial=self._most))
 
-    def merge(self, other: "Distribution") -> None:
+    def merge(self, other: Distribution) -> None:
         self.extend(np.array(other.values))
         if other._buckets is not None:
             self._fold()
@@ -96,7 +96,7 @@ class Tally:
     def duration(self) -> float:
         return max(0.0, self.ended - self.began - self.paused)
 
-    def merge(self, other: "Tally", at_once: bool) -> None:
+    def merge(self, other: Tally, at_once: bool) -> None:
         """`at_once`: it is another process's share of the same window, not a later window."""
         for name, own in self.times.items():
             own.merge(other.times[name])

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def connected(address: str) -> Iterator["Cluster"]:
+def connected(address: str) -> Iterator[Cluster]:
     try:
         require("distributed")
     except Unsupported as error:
@@ -29,7 +29,7 @@ def connected(address: str) -> Iterator["Cluster"]:
 
 
 @contextlib.contextmanager
-def cluster(session: Session, address: str, sources: Sequence[Source] = ()) -> Iterator["Cluster"]:
+def cluster(session: Session, address: str, sources: Sequence[Source] = ()) -> Iterator[Cluster]:
     root, home, git = session.place
     session.recorder.announce(f"Connecting to {address}")
     with connected(address) as found, found.working_in(root, home, git, _folder(session), sources):

@@ -66,7 +66,7 @@ class Journal:
         return run
 
 
-def _archive(url: str) -> "Archive":
+def _archive(url: str) -> Archive:
     from abreast.results.history.archive import Archive
 
     (archive := Archive(url)).check()

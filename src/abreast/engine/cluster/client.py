@@ -118,7 +118,7 @@ class Cluster:
                     yield place, get_address_host(worker), result
 
     @contextlib.contextmanager
-    def talk(self, tasks: Mapping[str, Callable[[Any], Any]]) -> Iterator["Talk"]:
+    def talk(self, tasks: Mapping[str, Callable[[Any], Any]]) -> Iterator[Talk]:
         """Each of these workers calls its task with a pipe."""
         queues = [distributed.Queue(client=self._client) for _ in range(len(tasks) + 1)]
         futures = [

@@ -51,7 +51,7 @@ def attend(task: bytes, parcel: Parcel | None, mail: Mail | None) -> tuple[str, 
             ours.send_bytes(task)
             ours.send(parcel)
             return distributed.get_worker().address, _relay(ours, mail)
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             log.seek(max(0, log.tell() - 300))
             raise AbreastError(
                 f"abreast's process on a host died. {log.read().decode(errors='replace')}".strip()

@@ -111,7 +111,7 @@ class Cache:
 def _known_size(folder: Path) -> int:
     try:
         return int((folder / _DONE).read_text())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return _size(folder)
 
 

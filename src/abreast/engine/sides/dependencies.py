@@ -52,7 +52,7 @@ class Layers:
     def find(self, name: str) -> Distribution | None:
         return installed(name, self.search)
 
-    def copy(self) -> "Layers":
+    def copy(self) -> Layers:
         other = copy.copy(self)
         other.folders = list(self.folders)
         return other

@@ -27,7 +27,7 @@ class Git(NamedTuple):
     bare: bool = False  # the folder is a submodule's git folder, whose work tree may be gone
 
     @classmethod
-    def around(cls, path: Path) -> "Git | None":
+    def around(cls, path: Path) -> Git | None:
         folder = next(folder for folder in [path, *path.parents] if folder.is_dir())
         if not any((parent / ".git").exists() for parent in [folder, *folder.parents]):
             return None

@@ -89,7 +89,7 @@ def _probe(python: Path, why: str) -> Interpreter:
         command = [str(python), "-B", "-c", _PROBE]
         done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, cwd="/", timeout=60)
         path, version, implementation, abi, prefixes, search = json.loads(done.stdout.splitlines()[-1])
-    except (OSError, ValueError, IndexError, subprocess.TimeoutExpired):
+    except OSError, ValueError, IndexError, subprocess.TimeoutExpired:
         raise UsageError(
             f"{python} ({why}) does not run as Python 3.10 or later. Name another with --python."
         ) from None

@@ -58,7 +58,7 @@ class Project(NamedTuple):
     private: set[str]  # dependencies that it takes from somewhere other than the index
 
     @classmethod
-    def read(cls, folder: Path) -> "Project":
+    def read(cls, folder: Path) -> Project:
         document = read_pyproject(folder)
         metadata, poetry, uv = document.project or _Metadata(), *(document.tool.get(t, {}) for t in ("poetry", "uv"))
         script, config = (

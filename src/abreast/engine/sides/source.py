@@ -27,7 +27,7 @@ class Source:
     files: dict[str, str] = field(default_factory=dict)  # path -> mode and content hash, submodules' included
     changed: list[str] = field(default_factory=list)  # since the commit; taken from `folder`, or absent there
     edited: list[str] = field(default_factory=list)  # those of `changed` that git tracks
-    submodules: dict[str, "Source"] = field(default_factory=dict)
+    submodules: dict[str, Source] = field(default_factory=dict)
 
     @property
     def has_edits(self) -> bool:

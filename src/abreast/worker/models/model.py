@@ -41,7 +41,7 @@ class Model:
         return samples.read(self.problem.samples, 0)
 
     def network(self, precision: str | None = None, device: str | None = None, for_tracing: bool = False) -> "Network":
-        """A fresh copy of the torch module, cast and moved. With `for_tracing`, TorchScript can trace its int8 layers."""
+        """A fresh copy of the torch module, cast and moved. With `for_tracing`, its int8 layers can be traced."""
         if self.kind not in TORCH_KINDS:
             raise Unsupported("It needs a PyTorch model, and this file is not one.")
         from abreast.worker.models import torch_models

@@ -77,7 +77,7 @@ class Probes:
         with self._session.open() as preparer:
             try:
                 contests = self._measure(preparer, (old, new), {*cases}, care)
-            except (BuildError, UsageError):
+            except BuildError, UsageError:
                 if not cases:
                     raise
                 contests = []

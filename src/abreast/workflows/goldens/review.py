@@ -32,7 +32,7 @@ def diff_goldens(path: Paths = None, *, base: str | None = None) -> Run:
     names = [
         name for name in git.records("ls-tree", "-r", "--name-only", fork.commit, "--", place) if name.endswith(".json")
     ]
-    before = {own.id: own for own in map(manifest.decode, _contents(git, fork.commit, names), names)}
+    before = {own.id: own for own in map(manifest.decode, _contents(git, fork.commit, names), names, strict=True)}
     after = {own.id: own for own in folder.manifests().values()}
 
     def old_values(name: str) -> bytes:

@@ -80,7 +80,7 @@ def row_of(golden: str, verdict: Verdict, **fields: Any) -> Row:
 @contextlib.contextmanager
 def opened(
     path: Paths, python: str | Path | None, progress: Observer | None, settings: Mapping[str, Any]
-) -> Iterator["Goldens"]:
+) -> Iterator[Goldens]:
     session = Session("golden", {**settings, "path": path, "smoke": True}, progress)
     root = session.place.root
     suite = session.suite_in(root)

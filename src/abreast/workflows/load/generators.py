@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from abreast.engine.cluster.client import Cluster
 
 
-def check(cluster: "Cluster", target: Endpoint) -> None:
+def check(cluster: Cluster, target: Endpoint) -> None:
     cluster.check()
     if all(map(is_loopback, [*cluster.hosts(), urlsplit(cluster.address).hostname or ""])):
         return
@@ -26,7 +26,7 @@ def check(cluster: "Cluster", target: Endpoint) -> None:
         raise UsageError("The server's key would cross the cluster's network in the clear. Use a tls:// scheduler.")
 
 
-def carry_out(cluster: "Cluster", order: Order, most: int, watch: Watcher) -> tuple[Tally | None, int]:
+def carry_out(cluster: Cluster, order: Order, most: int, watch: Watcher) -> tuple[Tally | None, int]:
     """The tally, or None if a worker was lost; and how many took part."""
     from abreast.engine.cluster.client import Lost
 

@@ -57,7 +57,7 @@ def _last_words(log: str) -> str:
     return " | ".join(line[:300] for line in dict.fromkeys([*errors[-3:], *lines[-1 if errors else -3 :]]))
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
+def _stop(process: subprocess.Popen[bytes]) -> None:
     """Its children too must have let go of the port and the GPU before the next server starts."""
     with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, PermissionError):
         family = psutil.Process(process.pid).children(recursive=True)

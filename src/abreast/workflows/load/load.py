@@ -57,7 +57,7 @@ def _load(
     url: str | Sequence[str] | None,
     launch: Mapping[str, str] | str | Sequence[str] | None,
     resume: bool,
-    cluster: "Cluster | None",
+    cluster: Cluster | None,
     progress: Observer | None,
     given: dict[str, Any],
 ) -> Run:

@@ -209,7 +209,7 @@ def _limits(objectives: list[slo.Objective], goodput: Any) -> dict[str, float]:
 def _object(given: Any) -> dict[str, Any]:
     try:
         fields = json.loads(given) if isinstance(given, str) else dict(given)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         fields = None
     if not isinstance(fields, dict):
         raise UsageError("""--extra-body must be a JSON object, such as '{"top_p": 0.9}'.""")

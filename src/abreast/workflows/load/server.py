@@ -31,7 +31,7 @@ _PAUSES = (0, 0.25, 0.5, 1)  # seconds before each try at a busy server
 
 
 class Server:
-    def __init__(self, name: str, target: Endpoint, plan: Plan, timeout: float, cluster: "Cluster | None") -> None:
+    def __init__(self, name: str, target: Endpoint, plan: Plan, timeout: float, cluster: Cluster | None) -> None:
         if cluster:
             generators.check(cluster, target)
         self._cluster = cluster
@@ -203,7 +203,7 @@ class Server:
             self.processes = min(most, 2 * self.processes)
 
     def _from_cluster(
-        self, cluster: "Cluster", order: Callable[[], Order], workload: Workload, most: int, watch: Watcher
+        self, cluster: Cluster, order: Callable[[], Order], workload: Workload, most: int, watch: Watcher
     ) -> Tally:
         for _ in range(_MOST_LOSSES):
             tally, self.processes = generators.carry_out(cluster, made := order(), most, watch)

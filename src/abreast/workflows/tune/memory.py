@@ -72,7 +72,7 @@ class Sources:
 def _distance(one: Any, other: Any) -> float:
     """In doublings. Another dtype or variant is far."""
     if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        return sum(map(_distance, one, other))
+        return sum(map(_distance, one, other, strict=True))
     if all(type(value) in (int, float) and value > 0 for value in (one, other)):
         return abs(math.log2(one / other))
     return 0 if one == other else 10

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from abreast.engine.contest import MEMORIES, Contest, Lane
 from abreast.engine.engine import Budget, Engine
@@ -21,7 +21,6 @@ from abreast.workflows.tune import finals
 if TYPE_CHECKING:
     from abreast.engine.cluster.client import Cluster
 
-T = TypeVar("T")
 _MOST_JOBS = 4  # by default; a larger batch is chosen with less knowledge
 
 
@@ -100,11 +99,11 @@ class _Batch(NamedTuple):
 class Elsewhere:
     """Every batch is timed beside the same anchor, so that hosts that differ in speed rank the trials alike."""
 
-    def __init__(self, session: Session, cluster: "Cluster", options: Mapping[str, Any]) -> None:
+    def __init__(self, session: Session, cluster: Cluster, options: Mapping[str, Any]) -> None:
         self._session, self._cluster, self._options = session, cluster, options
         self.is_checked = False
 
-    def _each(self, steps: Sequence[Callable[[Here], T]]) -> Iterator[T]:
+    def _each[T](self, steps: Sequence[Callable[[Here], T]]) -> Iterator[T]:
         options = hosts.options(self._session, self._options)
         tasks = [partial(_on_a_host, options, step) for step in steps]
         return (result for _, _, result in self._cluster.each(tasks, lambda: None))
@@ -148,7 +147,7 @@ class Elsewhere:
         return run, winners
 
 
-def _on_a_host(options: dict[str, Any], step: Callable[[Here], T]) -> T:
+def _on_a_host[T](options: dict[str, Any], step: Callable[[Here], T]) -> T:
     python = options.pop("python")
     session = Session("tune", options, None)
     session.recorder.home = None
