@@ -17,9 +17,9 @@ import time
 from pathlib import Path
 
 import abreast
-from abreast.engine.processes import ProcessCrew
+from abreast.engine.process_pool import ProcessPool
 from abreast.worker.models.spec import QUIET
-from abreast.worker.protocol import Time
+from abreast.worker.protocol import TimeCalls
 
 LOOPS = Path(__file__).with_name("hand_loops.py")
 
@@ -50,15 +50,15 @@ class Shadow:
 
 def ratios(shadow, processes, **options):
     """For each process, the mean of the samples that abreast counts over the loop's in the same rounds."""
-    ask, found, latencies = ProcessCrew.ask, [], []
+    ask, found, latencies = ProcessPool.ask, [], []
 
-    def shadowed(crew, slot, request, timeout):
-        reply = ask(crew, slot, request, timeout)
-        if isinstance(request, Time):
-            shadow.follow(crew._workers[slot], reply)
+    def shadowed(pool, slot, request, timeout):
+        reply = ask(pool, slot, request, timeout)
+        if isinstance(request, TimeCalls):
+            shadow.follow(pool._workers[slot], reply)
         return reply
 
-    ProcessCrew.ask = shadowed
+    ProcessPool.ask = shadowed
     try:
         while len(found) < processes:
             run = abreast.model(**options)
@@ -69,7 +69,7 @@ def ratios(shadow, processes, **options):
                     kept.setdefault(process, []).append(seconds)
             found += [sum(own) / sum(map(shadow.means.get, own)) for own in kept.values()]
     finally:
-        ProcessCrew.ask = ask
+        ProcessPool.ask = ask
         shadow.end()
     return statistics.mean(latencies), found
 

@@ -20,15 +20,15 @@ import numpy as np
 from common import timed
 
 from abreast import Skip, Work
-from abreast.results.goldens import entries
-from abreast.results.goldens.folder import Folder
-from abreast.results.goldens.manifest import Owner
+from abreast.commands.golden import actions
+from abreast.commands.golden.storage import entries
+from abreast.commands.golden.storage.folder import Folder
+from abreast.commands.golden.storage.manifest import Owner
 from abreast.results.outputs import RTOL, Tolerance, decode
 from abreast.worker import tensors
 from abreast.worker.goldens.replay import replay
 from abreast.worker.models.spec import QUIET
 from abreast.worker.protocol import Replay, Tensor
-from abreast.workflows.goldens import keeper
 
 PEERS = {"torch.testing.assert_close": (1.3e-6, 1e-5), "a fixed 1e-4": (1e-4, 1e-4)}
 JUDGES = ("abreast", *PEERS)
@@ -47,7 +47,7 @@ def torch_samples(most, device="cpu"):
             for place in sorted(set(np.linspace(0, len(samples) - 1, min(most, len(samples))).astype(int))):
                 sample = samples[place]
                 work = Work(op.op, (sample.input, *sample.args), sample.kwargs)
-                yield name, keeper.Subject(f"op_db::{name}[{place}]", Owner("pytest", "", ""), partial(replay, work))
+                yield name, actions.Subject(f"op_db::{name}[{place}]", Owner("pytest", "", ""), partial(replay, work))
 
 
 def alarms(folder, stored, results):
@@ -97,7 +97,7 @@ def record_torch(folder, most):
     outcomes, faults = defaultdict(Counter), defaultdict(lambda: np.zeros(1 + len(JUDGES), int))
     for name, subject in torch_samples(most):
         try:
-            verdict = keeper.record(folder, subject, None, False, "")
+            verdict = actions.record(folder, subject, None, False, "")
             words = ("nondeterministic", "finite differences", "backward pass", "limit")
             outcome = next(
                 (word for word in words if word in verdict.text and verdict.state == "refused"), verdict.state

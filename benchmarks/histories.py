@@ -13,21 +13,25 @@ from pathlib import Path
 
 from common import timed
 
-from abreast.results import store
+from abreast.commands.run.result import SuiteRun
+from abreast.results import formats
 from abreast.results.row import new_metric, new_row
-from abreast.results.run import Run
 
 
 def saved_run(commit, hour, times, cpu="Some CPU"):
     rows = [
         new_row(
-            name, {"time": new_metric("s", mean=own), "peak_memory": new_metric("B", value=2.0**25 + hour % 7 * 4096)}
+            name,
+            {
+                "time": new_metric("time", mean=own),
+                "peak_memory": new_metric("peak_memory", value=2.0**25 + hour % 7 * 4096),
+            },
         )
         for name, own in times.items()
     ]
     started = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour)).isoformat()
     about = {"machine": {"cpu": cpu, "cores": 8}, "sides": [{"commit": commit}]}
-    return store.encode(Run(kind="run", started=started, ending="complete", rows=rows, **about))
+    return formats.encode(SuiteRun(started=started, ending="complete", rows=rows, **about))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import psutil
 from common import ENVIRONMENT, PACKAGE, commit
 
 import abreast
-from abreast.results.goldens.folder import Folder
+from abreast.commands.golden.storage.folder import Folder
 
 SUITE = """
 import abreast, lib, numpy

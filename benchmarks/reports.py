@@ -14,6 +14,8 @@ from pathlib import Path
 
 from common import ENVIRONMENT
 
+from abreast.commands.ab.result import AbRun
+
 FORMATS = ("table", "json", "xlsx", "html", "md", "csv")
 
 
@@ -21,13 +23,12 @@ def make_run(path, cases, samples):
     """A base and a head for each case, of which a tenth are slower."""
     import numpy as np
 
-    from abreast.results import metrics, statistics
+    from abreast.results import statistics, summaries
     from abreast.results.row import new_metric, new_row
-    from abreast.results.run import Run
 
     draw, each = np.random.default_rng(0), samples // cases // 2
     process, question = np.arange(each) * 10 // each, statistics.Question.about_ratios(0.02, 0.01 / cases)
-    run = Run(kind="ab", started="", ending="complete", sides=[{"label": "base"}, {"label": "head"}])
+    run = AbRun(started="", ending="complete", sides=[{"label": "base"}, {"label": "head"}])
     for case in range(cases):
         name, size, base = f"operator_{case // 5}[size={4 ** (case % 5)}]", 4 ** (case % 5), None
         key = f"bench_{case // 100}.py::{name}"
@@ -35,9 +36,9 @@ def make_run(path, cases, samples):
             slow = 1.1 if variant == "head" and case % 10 == 0 else 1
             seconds = 1e-5 * size * slow * draw.lognormal(0, 0.02, each)
             own = dict(enumerate((np.bincount(process, seconds) / np.bincount(process)).tolist()))
-            estimate = base and statistics.judge(metrics.paired(*map(metrics.logarithms, (base, own))), question)
-            found = {"time": metrics.time_metric(own, seconds, [each], base, estimate)}
-            found["peak_memory"] = new_metric("B", value=size * 3e6)
+            estimate = base and statistics.judge(summaries.paired(*map(summaries.logarithms, (base, own))), question)
+            found = {"time": summaries.time_metric(own, seconds, [each], base, estimate)}
+            found["peak_memory"] = new_metric("peak_memory", value=size * 3e6)
             about = {"case": name, "params": {"size": size}, "verdict": found["time"]["verdict"], "outputs": "match"}
             run.rows.append(new_row(key, found, variant=variant, baseline=base is None, **about))
             columns = {"seconds": seconds.tolist(), "calls": [1] * each, "process": process.tolist()}

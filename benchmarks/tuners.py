@@ -35,7 +35,7 @@ def read(path):
 
 class CappedOptuna:
     def __init__(self, knobs, seed):
-        from abreast.tuning.with_optuna import Optuna
+        from abreast.commands.tune.search.with_optuna import Optuna
         from abreast.worker.space import Space
 
         own, count = Optuna(Space(knobs, None, {}), seed, None), itertools.count()

@@ -9,8 +9,8 @@ import pytest
 from helpers import Repo, pythonpath
 from hypothesis import HealthCheck, settings
 
-from abreast.engine.cluster.client import Cluster
-from abreast.engine.sides.project import MARKERS
+from abreast.cluster.client import Cluster
+from abreast.environments.project import MARKERS
 from abreast.worker.models.spec import QUIET
 
 os.environ.update(QUIET, OMP_NUM_THREADS="1")  # tests run side by side, and idle threads would spin

@@ -1,19 +1,29 @@
-"""A crew with a clock of its own, so that the whole engine can be tested without timing anything."""
+"""A pool with a clock of its own, so that the whole engine can be tested without timing anything."""
 
 import random
 from collections import Counter
 
 from abreast.engine import rows
-from abreast.engine.contest import Contest, Lane
-from abreast.engine.crew import Failed
+from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.engine import Budget, Engine
-from abreast.worker.protocol import Block, CaseInfo, Close, Closed, Evidence, Failure, Open, Opened, Snapshot
+from abreast.engine.pool import WorkerFailed
+from abreast.worker.protocol import (
+    Block,
+    CapturedOutputs,
+    CaseInfo,
+    CloseCase,
+    ClosedCase,
+    Failure,
+    OpenCase,
+    OpenedCase,
+    Snapshot,
+)
 
 
-class FakeCrew:
-    """`cost(crew, slot, call)` gives the seconds of a side's nth call since set-up."""
+class FakePool:
+    """`cost(pool, slot, call)` gives the seconds of a side's nth call since set-up."""
 
-    def __init__(self, cost, seed=0, is_disturbed=lambda crew: False, fits=None):
+    def __init__(self, cost, seed=0, is_disturbed=lambda pool: False, fits=None):
         self.cost, self.is_disturbed, self.fits = cost, is_disturbed, fits
         self.draw = random.Random(seed)
         self.clock = 0.0
@@ -47,15 +57,15 @@ class FakeCrew:
 
     def ask(self, slot, request, timeout):
         assert slot in self.luck, "no worker was started in this slot"
-        if isinstance(request, Close):
+        if isinstance(request, CloseCase):
             del self.calls[slot]
-            return Closed()
-        if isinstance(request, Open):
+            return ClosedCase()
+        if isinstance(request, OpenCase):
             if self.fits and len(self.calls) >= self.fits:
-                raise Failed(slot, Failure("failed", "MemoryError", "memory"))
+                raise WorkerFailed(slot, Failure("failed", "MemoryError", "memory"))
             self.calls[slot], self.case = 0, request.id
-            nothing = Evidence({}, (), Snapshot({"output": None}, False, ()), None, {})
-            return Opened(self._block(slot, 1, 1), evidence=nothing if request.check else None)
+            nothing = CapturedOutputs({}, (), Snapshot({"output": None}, False, ()), None, {})
+            return OpenedCase(self._block(slot, 1, 1), captured=nothing if request.check else None)
         self.order.append(slot)
         return self._block(slot, request.samples, request.batch)
 
@@ -71,13 +81,15 @@ class FakeCrew:
         return Block(seconds, batch, sum(seconds) / samples, disturbed)
 
 
-def race(crew, folder, cases=1, side=1, **budget):
+def race(pool, folder, cases=1, side=1, **budget):
     """One side's rows from an A/B test of so many cases, named 0, 1 and so on."""
-    contests = []
+    comparisons = []
     for name in map(str, range(cases)):
         case = CaseInfo(name, name, "file", {}, name)
-        contests.append(
-            Contest(name, [Lane(0, case, name, "base", optional=True), Lane(1, case, name, "head")], 0.02, 600, True)
+        comparisons.append(
+            Comparison(
+                name, [Variant(0, case, name, "base", optional=True), Variant(1, case, name, "head")], 0.02, 600, True
+            )
         )
-    Engine(contests, crew, Budget(**budget), folder, crew.draw).measure(lambda progress: None)
-    return [rows.rows(contest, False, "")[side] for contest in contests]
+    Engine(comparisons, pool, Budget(**budget), folder, pool.draw).measure(lambda progress: None)
+    return [rows.rows(comparison, False, "")[side] for comparison in comparisons]

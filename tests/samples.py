@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import abreast
+from abreast.commands.ab.result import AbRun
 from abreast.results.row import new_metric, new_row
-from abreast.results.run import Run
 
 SAVED = Path(__file__).parent / "runs" / "version-1.json"
 MARKUP = '</script><img src="x" onerror="document.title=1"><a href="https://example.org">link</a><b>{{7*7}}%{x}'
@@ -13,11 +13,11 @@ FORMULAS = ["=1+1", "+1", "-1+1", "@SUM(1)", "\t=1", "{=1}", "<r>rich</r>", "htt
 
 def sized(name="sort"):
     """A test of one benchmark at three sizes, of which the largest got slower."""
-    run = Run(kind="ab", started="", ending="complete", fail_on=["regression"], metadata={name: name})
+    run = AbRun(started="", ending="complete", fail_on=["regression"], metadata={name: name})
     run.sides.extend([{"label": "main"}, {"label": name}])
     for size, ratio in {10: 1.0, 100: 0.99, 1000: 1.5}.items():
         for variant, mean in {"base": size * 1e-5, "head": size * 1e-5 * ratio}.items():
-            time = new_metric("s", mean=mean, mean_interval=[mean * 0.99, mean * 1.01])
+            time = new_metric("time", mean=mean, mean_interval=[mean * 0.99, mean * 1.01])
             if variant == "head":
                 time |= {"ratio": ratio, "interval": [ratio - 0.01, ratio + 0.01]}
                 time["verdict"] = "worse" if ratio > 1 else "same"

@@ -6,12 +6,12 @@ import sys
 import pytest
 from helpers import cli, write
 
-import abreast.worker.units
+import abreast.common.units
 
 # Python attributes the warning to abreast, as it does when abreast calls a deprecated function.
 DEPRECATED_CALL = f"""
 import warnings
-warnings.warn_explicit("old", %s, {abreast.worker.units.__file__!r}, 1, "abreast.worker.units")
+warnings.warn_explicit("old", %s, {abreast.common.units.__file__!r}, 1, "abreast.common.units")
 """
 CATEGORIES = ["DeprecationWarning", "PendingDeprecationWarning", "FutureWarning"]
 

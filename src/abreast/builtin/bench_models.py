@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import abreast
-from abreast.worker.errors import require
+from abreast.common.errors import require
 
 require("torch", "transformers")
 

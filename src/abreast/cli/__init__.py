@@ -1,1 +1,1 @@
-"""The command line: one module for each command, which parses, calls a workflow and renders."""
+"""The `abreast` application, the pytest plugin and the GitHub Action."""

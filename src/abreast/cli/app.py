@@ -3,30 +3,25 @@
 import gc
 import signal
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-import abreast
-from abreast.cli import ab, bisect, golden, history, load, machine, model, run, saved, tune
+from abreast.cli import verbose
+from abreast.commands import COMMANDS
+from abreast.common.errors import AbreastError
+from abreast.common.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command("ab")(ab.command)
-app.command("run")(run.command)
-app.command("bisect")(bisect.command)
-app.command("model")(model.command)
-app.command("tune")(tune.command)
-app.command("load")(load.command)
-app.add_typer(golden.app, name="golden")
-app.command("report")(saved.report)
-app.command("compare")(saved.compare)
-app.command("history")(history.command)
-app.add_typer(machine.app, name="machine")
+for package in COMMANDS:
+    import_module(f"abreast.commands.{package}.cli").register(app)
+verbose.add_to_commands(app)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"abreast {abreast.__version__}")
+        print(f"abreast {VERSION}")
         raise typer.Exit
 
 
@@ -44,7 +39,7 @@ def main() -> None:
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app(prog_name="abreast")
-    except abreast.AbreastError as error:
+    except AbreastError as error:
         print(f"abreast: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except OSError as error:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from abreast.common.errors import AbreastError, Skip
 from abreast.worker.api import Work
-from abreast.worker.errors import AbreastError, Skip
 
 if TYPE_CHECKING:
-    from abreast.results.goldens.folder import Folder
+    from abreast.commands.golden.storage.folder import Folder
 
 _STATE = "golden"
 
@@ -41,9 +41,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @cache
 def _project(root: Path) -> tuple[Path, Folder]:
-    from abreast.workflows.goldens.keeper import open_folder
-    from abreast.workflows.place import locate
-    from abreast.workflows.settings import resolve
+    from abreast.commands.golden.actions import open_folder
+    from abreast.commands.shared.location import locate
+    from abreast.commands.shared.settings import resolve
 
     home = locate([str(root / "conftest.py")], prefer_git=False).home
     return home, open_folder(home, resolve(home, {}))
@@ -87,10 +87,10 @@ class Golden:
         **kwargs: Any,
     ) -> Any:
         __tracebackhide__ = True
-        from abreast.results.goldens.manifest import Owner
+        from abreast.commands.golden import actions
+        from abreast.commands.golden.storage.manifest import Owner
         from abreast.results.outputs import Tolerance
         from abreast.worker.goldens.replay import replay
-        from abreast.workflows.goldens import keeper
 
         item, option = self._item, self._item.config.getoption
         if isinstance(given, Work) and (args or kwargs):
@@ -101,17 +101,17 @@ class Golden:
         self._calls[own] += 1
         golden = f"{file}::{own}" + (f"#{self._calls[own]}" if self._calls[own] > 1 else "")
         owner = Owner("pytest", file, "" if name else test)  # any test in the file may use a name
-        subject = keeper.Subject(golden, owner, partial(replay, work), Tolerance(rtol, atol), None, slopes)
+        subject = actions.Subject(golden, owner, partial(replay, work), Tolerance(rtol, atol), None, slopes)
         _, folder = _project(item.path.resolve().parent)
         try:
             if option("golden_record"):
-                verdict = keeper.record(
+                verdict = actions.record(
                     folder, subject, option("golden_reason"), option("golden_new_inputs"), "--golden-reason"
                 )
             else:
-                verdict = keeper.check(folder, subject)
+                verdict = actions.check(folder, subject)
         except (AbreastError, Skip) as error:
-            verdict = keeper.Verdict("refused", str(error))
+            verdict = actions.GoldenOutcome("refused", str(error))
         item.user_properties.append((_STATE, [verdict.state, str(item.path)]))
         if verdict.state in ("differs", "missing", "refused"):
             hint = " Record it with --golden-record." * (verdict.state == "missing")

@@ -1,1 +1,1 @@
-"""Starts, warms, checks, alternates and stops: `engine.measure(contests, crew, budget)`."""
+"""Starts, warms, checks, alternates and stops: `engine.measure(comparisons, pool, budget)`."""

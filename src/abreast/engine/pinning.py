@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from abreast.worker.errors import UsageError
+from abreast.common.errors import UsageError
 from abreast.worker.system import kernel, processor
 
 _POOLS = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "NUMBA", "RAYON")

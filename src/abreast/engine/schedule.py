@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from abreast.engine.pace import Pace, Tally
+from abreast.engine.calibration import Calibration, CallStatistics
 from abreast.results.row import Use
-from abreast.worker.protocol import Block, Opened, Time
+from abreast.worker.protocol import Block, OpenedCase, TimeCalls
 from abreast.worker.timer import UNROLL
 
 Round = Sequence[Block]
-"""One block from each lane."""
+"""One block from each variant."""
 
 LOOK_CALLS = 32
 """No verdict is given before one process has made this many calls in a row, time allowing."""
@@ -21,13 +21,13 @@ _BATCH_UNDER, _BATCH_SECONDS = 5e-6, 5e-5  # calls too short to time singly, and
 _BLOCK_SECONDS = (1.5e-3, 1e-2)
 _MAX_SAMPLES = 2000  # in a visit, unless slow calls are so rare that it takes more
 _BLOCKED_SECONDS = 0.03
-_LIKE = 10  # the factor within which lanes make the same calls
+_LIKE = 10  # the factor within which variants make the same calls
 _SETTLED = 1.05
 _SLOW_CALL = 1.0  # seconds, past which a warm-up call is worth saving
 
 
 class Span(NamedTuple):
-    """Seconds for each lane of a contest."""
+    """Seconds for each variant of a comparison."""
 
     visit: float  # an ordinary visit
     look: float  # the one long visit that every case gets
@@ -39,18 +39,18 @@ class Schedule:
 
     def __init__(
         self,
-        pace: Pace,
+        pace: Calibration,
         span: Span,
         threshold: float,
         slots: Sequence[int],
-        opened: Sequence[Opened],
+        opened: Sequence[OpenedCase],
         renews: bool,
         draw: random.Random,
     ) -> None:
         self._pace, self._span, self._slots, self._draw = pace, span, slots, draw
-        self._firsts = [lane.first for lane in opened]
-        self._batchable = all(lane.batchable for lane in opened)
-        self._renewed = renews and any(lane.renewable for lane in opened)
+        self._firsts = [variant.first for variant in opened]
+        self._batchable = all(variant.batchable for variant in opened)
+        self._renewed = renews and any(variant.renewable for variant in opened)
         self._share = min(threshold, 0.02) / 2
         self._looking = not pace.looked.issuperset(slots)
         self._costs = [
@@ -60,27 +60,27 @@ class Schedule:
         self._warm = [max((seen.get(slot, 0) for seen in pace.warm_ups[-2:]), default=0) for slot in slots]
         # Start at a random point between two slow calls, or every process would meet the same number of them.
         phase = draw.random()
-        tallies = [pace.tallies.get(slot, Tally()) for slot in slots]
-        self._skip = [phase * self._period(*lane) for lane in zip(tallies, self._like_costs(), strict=True)]
+        tallies = [pace.tallies.get(slot, CallStatistics()) for slot in slots]
+        self._skip = [phase * self._period(*variant) for variant in zip(tallies, self._like_costs(), strict=True)]
         self._rounds: list[Round] = []
         self._levels: list[list[float]] = []
         self._review_at = self._start = self._settled = 0
         self._enough = False
         self._taper = 1.0  # shortens the last blocks to what is still lacking
 
-    def requests(self) -> list[Time]:
-        """The next round. Lanes of like speed make the same calls, so that their state keeps in step."""
+    def requests(self) -> list[TimeCalls]:
+        """The next round. Variants of like speed make the same calls, so that their state keeps in step."""
         jitter = self._draw.uniform(0.8, 1.25)  # or blocks might fall in step with the work's own period
         samples = [max(1, round(self._block_samples(cost) * jitter * self._taper)) for cost in self._like_costs()]
-        return [Time(count, self._batch(cost)) for count, cost in zip(samples, self._like_costs(), strict=True)]
+        return [TimeCalls(count, self._batch(cost)) for count, cost in zip(samples, self._like_costs(), strict=True)]
 
     def add(self, blocks: Round) -> None:
         self._rounds.append(blocks)
         self._levels.append([median(block.seconds) for block in blocks])
         recent = [blocks for blocks in self._rounds[-5:] if _is_quiet(blocks)] or self._rounds[-5:]
         if _is_quiet(recent[0]) or not self._pace.costs:
-            walls = ([blocks[lane].wall for blocks in recent] for lane in range(len(self._slots)))
-            self._costs = [max(sorted(lane)[(len(lane) - 1) // 2], 1e-9) for lane in walls]
+            walls = ([blocks[variant].wall for blocks in recent] for variant in range(len(self._slots)))
+            self._costs = [max(sorted(variant)[(len(variant) - 1) // 2], 1e-9) for variant in walls]
 
     def is_over(self) -> bool:
         count, slowest = len(self._rounds), max(self._costs)
@@ -90,7 +90,7 @@ class Schedule:
         self._review_at = count + count // 8
         usable = [place for place in range(count) if self._pace.never_quiet or _is_quiet(self._rounds[place])]
         self._settled = self._first_settled(usable)
-        self._start = max([self._settled, *(self._reach(lane, calls) for lane, calls in enumerate(self._skip))])
+        self._start = max([self._settled, *(self._reach(variant, calls) for variant, calls in enumerate(self._skip))])
         kept = [self._rounds[place] for place in usable if place >= self._start]
         planned = self._take_stock(kept, least)
         if self._enough:
@@ -107,11 +107,11 @@ class Schedule:
         """Whether the rounds so far are enough, and how long the next may be. Returns the seconds planned in all."""
         planned = lacking = 0.0
         self._enough = len(kept) >= max(1, least - 1)
-        for lane, cost in enumerate(self._like_costs()):
-            wanted = self._wanted(lane, cost, kept)
-            in_all = wanted + min(1.5 * self._warm[lane], self._span.limit / cost) + self._skip[lane]
-            self._enough &= _calls(kept, lane) >= wanted and _calls(self._rounds, lane) >= in_all - 1
-            short = max(wanted - _calls(kept, lane), in_all - _calls(self._rounds, lane))
+        for variant, cost in enumerate(self._like_costs()):
+            wanted = self._wanted(variant, cost, kept)
+            in_all = wanted + min(1.5 * self._warm[variant], self._span.limit / cost) + self._skip[variant]
+            self._enough &= _calls(kept, variant) >= wanted and _calls(self._rounds, variant) >= in_all - 1
+            short = max(wanted - _calls(kept, variant), in_all - _calls(self._rounds, variant))
             lacking = max(lacking, short / self._block_samples(cost) / self._batch(cost))
             planned = max(planned, max(in_all, least) * cost, least * _BLOCK_SECONDS[0])
         self._taper = min(1.0, max(0.25, 0.6 * lacking))
@@ -132,15 +132,15 @@ class Schedule:
             counted = self._rounds[self._start :]
         if not self._enough:
             return uses
-        for lane, slot in enumerate(self._slots):
-            pace.tallies[slot] = self._tally(lane, counted)
+        for variant, slot in enumerate(self._slots):
+            pace.tallies[slot] = self._tally(variant, counted)
         if fresh:
             warming = self._rounds[: self._settled]
-            pace.warm_ups.append({slot: _calls(warming, lane) for lane, slot in enumerate(self._slots)})
+            pace.warm_ups.append({slot: _calls(warming, variant) for variant, slot in enumerate(self._slots)})
         if self._looking:
             pace.looked.update(self._slots)
-            lanes = enumerate(self._slots) if fresh and not self._start else ()
-            pace.warm_from_the_start.update(slot for lane, slot in lanes if self._needs_no_warm_up(lane))
+            variants = enumerate(self._slots) if fresh and not self._start else ()
+            pace.warm_from_the_start.update(slot for variant, slot in variants if self._needs_no_warm_up(variant))
         return uses
 
     def _is_spoilt(self, planned: float) -> bool:
@@ -148,8 +148,8 @@ class Schedule:
         blocked = len(spoilt) >= 4 and not any(map(_is_quiet, self._rounds[-4:]))
         return _seconds(spoilt) > (_BLOCKED_SECONDS if blocked else 2 * planned + 0.01)
 
-    def _needs_no_warm_up(self, lane: int) -> bool:
-        steady = [self._firsts[lane].seconds[0], *(level[lane] for level in self._levels)]
+    def _needs_no_warm_up(self, variant: int) -> bool:
+        steady = [self._firsts[variant].seconds[0], *(level[variant] for level in self._levels)]
         return min(steady) > _SLOW_CALL and max(steady) < 1.03 * min(steady)
 
     def _like_costs(self) -> list[float]:
@@ -162,7 +162,7 @@ class Schedule:
         return UNROLL * math.ceil(_BATCH_SECONDS / cost / UNROLL) if self._batchable and cost < _BATCH_UNDER else 1
 
     def _block_samples(self, cost: float) -> float:
-        """Beside a far slower lane, a fast one takes longer turns, so as not to call for more of the slow one's."""
+        """Beside a far slower variant, a fast one takes longer turns, so as not to call for more of the slow one's."""
         seconds = (self._span.look if self._looking else self._span.visit) / 8
         seconds = max(min(max(seconds, _BLOCK_SECONDS[0]), _BLOCK_SECONDS[1]), max(self._costs) / 4)
         return min(max(1, seconds / cost / self._batch(cost)), _MAX_SAMPLES / 16)
@@ -171,24 +171,26 @@ class Schedule:
         """Calls that each follow a dear set-up have no warm-up or period, and looking for one would take minutes."""
         return self._renewed and min(self._costs) > max(0.01, 3 * max(self._levels[-1]))
 
-    def _tally(self, lane: int, rounds: Sequence[Round]) -> Tally:
+    def _tally(self, variant: int, rounds: Sequence[Round]) -> CallStatistics:
         if self._is_mostly_set_up():
-            return Tally()
-        return self._pace.tallies.get(self._slots[lane], Tally()).plus([blocks[lane] for blocks in rounds])
+            return CallStatistics()
+        return self._pace.tallies.get(self._slots[variant], CallStatistics()).plus(
+            [blocks[variant] for blocks in rounds]
+        )
 
     def _calls_in(self, seconds: float, cost: float) -> float:
-        """How many calls a lane gets to make in so long, if the others' turns are as long as the slowest's."""
+        """How many calls a variant gets to make in so long, if the others' turns are as long as the slowest's."""
         return seconds / max(cost, max(self._costs) / self._block_samples(cost) / self._batch(cost))
 
     def _look_calls(self, cost: float) -> float:
         return max(LOOK_CALLS, min(self._calls_in(self._span.look, cost), _MAX_SAMPLES * self._batch(cost)))
 
-    def _period(self, tally: Tally, cost: float) -> float:
+    def _period(self, tally: CallStatistics, cost: float) -> float:
         return tally.period(self._share, horizon=2.5 * self._look_calls(cost))
 
-    def _wanted(self, lane: int, cost: float, kept: Sequence[Round]) -> float:
+    def _wanted(self, variant: int, cost: float, kept: Sequence[Round]) -> float:
         """Calls to keep. They are counted, not timed: a clock would tend to run out just after a slow call."""
-        tally = self._tally(lane, kept)
+        tally = self._tally(variant, kept)
         wanted = max(
             min(self._calls_in(self._span.visit, cost), _MAX_SAMPLES / 4 * self._batch(cost)),
             self._look_calls(cost) if self._looking else 0,
@@ -197,23 +199,23 @@ class Schedule:
         return min(wanted, self._calls_in(self._span.limit, cost))
 
     def _first_settled(self, usable: list[int]) -> int:
-        """The first round by which every lane has come down to the level of its last rounds."""
+        """The first round by which every variant has come down to the level of its last rounds."""
         if len(usable) < 3 or self._is_mostly_set_up():
             return 0
         last = usable[-max(3, len(usable) // 4) :]
         settled = 0
-        for lane in range(len(self._slots)):
-            bar = _SETTLED * median(self._levels[place][lane] for place in last)
-            reached = next(place for place in usable if self._levels[place][lane] <= bar)
+        for variant in range(len(self._slots)):
+            bar = _SETTLED * median(self._levels[place][variant] for place in last)
+            reached = next(place for place in usable if self._levels[place][variant] <= bar)
             settled = max(settled, 0 if reached == usable[0] else reached)
         return settled
 
-    def _reach(self, lane: int, calls: float) -> int:
-        """How many rounds it took the lane to make so many calls."""
+    def _reach(self, variant: int, calls: float) -> int:
+        """How many rounds it took the variant to make so many calls."""
         for place, blocks in enumerate(self._rounds):
             if calls < 1:
                 return place
-            calls -= _calls([blocks], lane)
+            calls -= _calls([blocks], variant)
         return len(self._rounds)
 
 
@@ -221,10 +223,10 @@ def _is_quiet(blocks: Round) -> bool:
     return not any(block.disturbed for block in blocks)
 
 
-def _calls(rounds: Sequence[Round], lane: int) -> int:
-    return sum(len(blocks[lane].seconds) * blocks[lane].batch for blocks in rounds)
+def _calls(rounds: Sequence[Round], variant: int) -> int:
+    return sum(len(blocks[variant].seconds) * blocks[variant].batch for blocks in rounds)
 
 
 def _seconds(rounds: Sequence[Round]) -> float:
-    """Taken by the slowest lane."""
+    """Taken by the slowest variant."""
     return sum(max(block.wall * len(block.seconds) * block.batch for block in blocks) for blocks in rounds)

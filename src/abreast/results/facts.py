@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
-from abreast.results.run import Run
+from abreast.results.run import RunRecord
 
 HARDWARE = ("CPU", "Cores", "GPU", "Architecture")
 """Facts whose change explains any change of speed."""
@@ -15,7 +15,7 @@ _SERVER = {name: name for name in ("model", "tokenizer")} | {"url": "Server", "s
 _SERVER |= {"command": "Command", "endpoint": "Endpoint", "context": "Context", "length_forced_by": "Length forced by"}
 
 
-def facts(run: Run, side: Mapping[str, Any]) -> dict[str, str]:
+def facts(run: RunRecord, side: Mapping[str, Any]) -> dict[str, str]:
     """A side of a comparison of saved runs carries all of its own."""
     if "facts" in side:
         return dict(side["facts"])
@@ -42,3 +42,9 @@ def package_versions(side: Mapping[str, Any]) -> dict[str, str]:
 def short(revision: str) -> str:
     """A commit as people write it. A package's version stays whole."""
     return revision[:7] if re.fullmatch(r"[0-9a-f]{40,}", revision) else revision
+
+
+class FactDifference(TypedDict):
+    fact: str
+    base: str
+    head: str

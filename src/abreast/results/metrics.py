@@ -1,98 +1,121 @@
-"""From one side's observations, and its baseline's, to the metrics of a row."""
+"""The table of metrics. Each metric's unit, direction and rule are declared here and nowhere else.
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+To add a metric, add a line to `METRICS`, and put `new_metric(name, value=...)` into the row that has it. Verdicts,
+`compare`, `history` and the words in reports all follow from that line.
+"""
 
-import numpy as np
-from numpy.typing import ArrayLike
+from collections.abc import Collection
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
-from abreast.results import statistics
-from abreast.results.row import Metric, new_metric
-from abreast.results.statistics import Estimate, Question
+Direction = Literal["lower", "higher"]
+SIGNS: dict[Direction, int] = {"lower": 1, "higher": -1}
+"""Multiplying a figure by its sign turns it into a cost, for which lower is better."""
 
-ByProcess = Mapping[int, float]
 MEMORY_FLOOR = 2 << 20
 """Bytes. The kernel's count of resident memory is no finer than this, so smaller changes read `same`."""
 
-_SHORTEST = 1e-12  # keeps the logarithm of self-timed work that reports zero finite
-_PERCENTILES = {"median": 50, "min": 0, "p25": 25, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "max": 100}
-RATES = {
-    "items": ("items_per_s", "items/s", 1.0),
-    "flops": ("gflop_per_s", "GFLOP/s", 1e9),
-    "bytes": ("gb_per_s", "GB/s", 1e9),
+
+class Rule(Enum):
+    """How a metric takes part in its row's verdict."""
+
+    PRIMARY = auto()
+    """It is judged, and decides the row's verdict."""
+    GUARD = auto()
+    """It is judged, but changes the row's verdict only when it is worse. Memory is a guard."""
+    INFO = auto()
+    """It is reported, and gets no verdict from its size."""
+
+
+class MetricSpec(NamedTuple):
+    label: str  # its name in a report
+    unit: str  # "unit" is a plain number
+    better: Direction = "lower"
+    rule: Rule = Rule.INFO
+    words: tuple[str, str] | None = None  # for worse and for better, in place of "higher" and "lower"
+    floor: float = 0.0  # a smaller change cannot be measured
+    stands_in_for: str | None = None  # it is judged only where that metric is absent, since it says no more
+
+
+_SPEED = ("slower", "faster")
+_MEMORY = ("more memory", "less memory")
+
+METRICS: dict[str, MetricSpec] = {
+    # Benchmarks. The first metric of this table that a row has and that is judged is its main metric.
+    "value": MetricSpec("value", "unit", rule=Rule.PRIMARY),  # the benchmark states its own unit
+    "time": MetricSpec("time", "s", rule=Rule.PRIMARY, words=_SPEED),
+    "output_throughput": MetricSpec("output throughput", "tok/s", "higher", Rule.PRIMARY, _SPEED),
+    "peak_memory": MetricSpec("peak memory", "B", rule=Rule.GUARD, words=_MEMORY, floor=MEMORY_FLOOR),
+    "device_memory": MetricSpec("device memory", "B", rule=Rule.GUARD, words=_MEMORY, floor=MEMORY_FLOOR),
+    "items_per_s": MetricSpec("items per second", "items/s", "higher", Rule.PRIMARY, _SPEED, stands_in_for="time"),
+    "gflop_per_s": MetricSpec("compute", "GFLOP/s", "higher"),
+    "gb_per_s": MetricSpec("bandwidth", "GB/s", "higher"),
+    "share_of_bound": MetricSpec("share of the roofline", "%", "higher"),
+    "cpu_time": MetricSpec("CPU time", "s"),
+    "resolution": MetricSpec("smallest change", ""),
+    # Models.
+    "build_time": MetricSpec("build time", "s"),
+    "load_time": MetricSpec("load time", "s"),
+    "first_call_time": MetricSpec("first call", "s"),
+    "max_error": MetricSpec("largest error", "unit"),
+    "relative_error": MetricSpec("relative error", "unit"),
+    "top1_agreement": MetricSpec("top-1 agreement", "unit", "higher"),
+    # Load tests.
+    "ttft": MetricSpec("TTFT", "s", rule=Rule.PRIMARY, words=_SPEED),
+    "tpot": MetricSpec("TPOT", "s", rule=Rule.PRIMARY, words=_SPEED),
+    "e2e": MetricSpec("E2E", "s", rule=Rule.PRIMARY, words=_SPEED, stands_in_for="ttft"),
+    "itl": MetricSpec("chunk gap", "s"),
+    "first_answer": MetricSpec("first answer token", "s"),
+    "send_delay": MetricSpec("send delay", "s"),
+    "read_delay": MetricSpec("read delay", "s"),
+    "total_throughput": MetricSpec("total throughput", "tok/s", "higher"),
+    "request_throughput": MetricSpec("request throughput", "req/s", "higher"),
+    "goodput": MetricSpec("goodput", "req/s", "higher"),
+    "user_throughput": MetricSpec("throughput per user", "tok/s", "higher"),
+    "gpu_throughput": MetricSpec("total throughput per GPU", "tok/s", "higher"),
+    "gpu_output_throughput": MetricSpec("output throughput per GPU", "tok/s", "higher"),
+    "completed": MetricSpec("completed requests", "requests", "higher"),
+    "failed": MetricSpec("failures", "requests", words=("more failures", "fewer failures")),
+    "achieved_concurrency": MetricSpec("achieved concurrency", "requests"),
+    "input_tokens": MetricSpec("input tokens", "tokens"),
+    "output_tokens": MetricSpec("output tokens", "tokens"),
+    "asked_input_tokens": MetricSpec("input tokens asked for", "tokens"),
+    "cached_tokens": MetricSpec("cached tokens", "tokens"),
+    "short_replies": MetricSpec("short replies", "requests"),
+    "shared_reads": MetricSpec("share of chunks read together", "unit"),
+    "client_busy": MetricSpec("share of the time the client was busy", "unit"),
+    "duration": MetricSpec("duration", "s"),
 }
 
-
-def logarithms(times: ByProcess) -> dict[int, float]:
-    return {process: math.log(max(seconds, _SHORTEST)) for process, seconds in times.items()}
+MEMORY_METRICS = ("peak_memory", "device_memory")
 
 
-def paired(baseline: ByProcess, own: ByProcess) -> list[float]:
-    return [own[process] - value for process, value in baseline.items() if process in own]
+class Rate(NamedTuple):
+    """A metric that divides a count of `Work`, such as its `flops`, by the time of a call."""
+
+    metric: str
+    per: float  # how many of the count make one of the metric's unit
 
 
-def value_question(baseline: ByProcess, threshold: float, floor: float, risk: float) -> Question:
-    band = max(threshold * abs(statistics.center(list(baseline.values()))), floor)
-    return Question(-band, band, risk)
+RATES = {"items": Rate("items_per_s", 1.0), "flops": Rate("gflop_per_s", 1e9), "bytes": Rate("gb_per_s", 1e9)}
 
 
-def _exponentials(low: float, high: float) -> list[float] | None:
-    return [math.exp(low), math.exp(high)] if high - low < 200 else None
+def spec_of(name: str) -> MetricSpec:
+    """Return the table's line for a metric. Other tools' files hold metrics that it lacks, which are only reported."""
+    return METRICS.get(name) or MetricSpec(name, "unit")
 
 
-def time_metric(
-    times: ByProcess,
-    seconds: Sequence[float],
-    calls: Sequence[int],
-    baseline: ByProcess | None,
-    estimate: Estimate | None,
-) -> Metric:
-    """`times` holds each process's mean, and `seconds` the samples behind them, each the mean of `calls`."""
-    level, low, high = statistics.interval(list(logarithms(times).values()))
-    if baseline and estimate:
-        # The paired estimate of the mean, from which the machine's drift cancels as it does from the ratio.
-        shift = statistics.center(list(logarithms(baseline).values())) + estimate.center - level
-        level, low, high = level + shift, low + shift, high + shift
-    two = statistics.modes(list(times.values()))
-    metric = new_metric("s", mean=math.exp(level), **distribution(seconds), calls=sum(calls), processes=len(times))
-    metric["mean_interval"] = _exponentials(low, high)
-    metric["modes"] = [statistics.center(mode) for mode in two] if two and min(map(len, two)) > 1 else None
-    if estimate:
-        metric["ratio"], metric["verdict"] = math.exp(estimate.center), estimate.verdict
-        metric["interval"] = _exponentials(estimate.low, estimate.high)
-    return metric
+def judged_metrics(names: Collection[str]) -> list[str]:
+    """Return those of a row's metrics that get a verdict, in the order of the table."""
+    return [
+        name
+        for name, spec in METRICS.items()
+        if name in names and spec.rule is not Rule.INFO and spec.stands_in_for not in names
+    ]
 
 
-def distribution(values: ArrayLike) -> dict[str, Any]:
-    """The percentiles and the standard deviation, by their names in a Metric."""
-    array = np.asarray(values, float)
-    found = dict(zip(_PERCENTILES, np.percentile(array, list(_PERCENTILES.values())).tolist(), strict=True))
-    return found | {"stdev": float(np.std(array, ddof=array.size > 1))}
-
-
-def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estimate: Estimate | None) -> Metric:
-    """A figure that each process gives once. A baseline of zero or less has a verdict but no ratio."""
-    value = statistics.center(list(values.values()))
-    ratio = interval = None
-    if baseline and estimate and (level := statistics.center(list(baseline.values()))) > 0:
-        ratio = value / level
-        if math.isfinite(margin := (estimate.high - estimate.center) / level):
-            interval = [max(ratio - margin, min(ratio, 0.0)), ratio + margin]
-    verdict = estimate.verdict if estimate else None
-    return Metric(unit=unit, better="lower", value=value, ratio=ratio, interval=interval, verdict=verdict)
-
-
-def rate_metrics(time: Metric, counts: Mapping[str, float], baseline: Mapping[str, float]) -> dict[str, Metric]:
-    """Work over total time. They restate the time, so they carry no verdict of their own."""
-    rates = {}
-    for count, amount in counts.items():
-        name, unit, per = RATES[count]
-        ratio = interval = None
-        if time["ratio"] and baseline.get(count):
-            more = amount / baseline[count]
-            ratio = more / time["ratio"]
-            interval = [more / end for end in reversed(time["interval"])] if time["interval"] else None
-        value = amount / per / time["mean"]
-        rates[name] = Metric(unit=unit, better="higher", value=value, ratio=ratio, interval=interval, verdict=None)
-    return rates
+def change_words(name: str, better: Direction) -> tuple[str, str]:
+    """Return the words for a change for the worse and for the better, such as `("slower", "faster")`."""
+    if words := spec_of(name).words:
+        return words
+    return ("higher", "lower") if better == "lower" else ("lower", "higher")

@@ -1,13 +1,18 @@
 """The rows of a Run, their metrics and their samples."""
 
 import math
-from typing import Any, Literal, NotRequired, TypedDict, cast
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 
+from abreast.common.names import without_params
+from abreast.common.notes import UNCODED, Note
+from abreast.common.redaction import sanitize
+from abreast.results.metrics import Direction, judged_metrics, spec_of
 from abreast.results.statistics import Verdict
-from abreast.worker.protocol import Status
+from abreast.worker.protocol import Failure, FailureCode, Runtime, Status
 
 Agreement = Literal["match", "differ", "unchecked"]
-Direction = Literal["lower", "higher"]
 Use = Literal["kept", "warmup", "disturbed"]
 GoldenState = Literal[
     "matches",
@@ -24,8 +29,13 @@ GoldenState = Literal[
 ]
 DEFAULT_THRESHOLD = 0.02
 NO_VARIANT = "default"
-SIGNS: dict[Direction, int] = {"lower": 1, "higher": -1}
-"""Times its sign, a figure is a cost."""
+
+
+# Decoding a TypedDict would drop the keys that other packages' backends add.
+if TYPE_CHECKING:
+    SavedRuntime = Runtime
+else:
+    SavedRuntime = dict[str, Any]
 
 
 class Metric(TypedDict):
@@ -92,11 +102,13 @@ class Row(TypedDict):
     baseline: bool
     threshold: float
     accepted: str | None
-    notes: list[str]
+    notes: list[str]  # add one with `add_note`
+    note_codes: NotRequired[list[str]]  # one for each note
+    reason_code: NotRequired[FailureCode]
     benchmark: NotRequired[str]  # shared by cases that differ in their params alone, where the id does not tell
     group: NotRequired[str]  # and `weight`: for the suite score
     weight: NotRequired[float]
-    runtime: NotRequired[dict[str, Any]]  # device, provider, precision, threads, timer and the like, as read back
+    runtime: NotRequired[SavedRuntime]
     lossy: NotRequired[bool]  # so that outputs that differ are a result, not a fault
     source: NotRequired[str]  # the label of the run that it came from, in a combination
     code: NotRequired[str]  # changes with the benchmark's own code
@@ -112,8 +124,11 @@ class Row(TypedDict):
     estimated_lengths: NotRequired[bool]  # a load point's lengths are means, not what was asked for
 
 
-def new_row(name: str, metrics: dict[str, Metric], **fields: Any) -> Row:
-    """A row that stands alone, with no baseline and no check of its outputs, unless `fields` say otherwise."""
+def new_row(name: str, metrics: dict[str, Metric], notes: Iterable[Note] = (), **fields: Any) -> Row:
+    """Return a row that has no baseline and unchecked outputs, unless `fields` say otherwise.
+
+    Every row is made here, so this is where credentials are removed from its texts.
+    """
     row = Row(
         id=name,
         case=name,
@@ -131,22 +146,50 @@ def new_row(name: str, metrics: dict[str, Metric], **fields: Any) -> Row:
         accepted=None,
         notes=[],
     )
-    return cast(Row, row | fields)
+    row = cast(Row, row | fields)
+    row["reason"] = row["reason"] and sanitize(row["reason"])
+    row["outputs_reason"] = row["outputs_reason"] and sanitize(row["outputs_reason"])
+    for note in notes:
+        add_note(row, *note)
+    return row
 
 
-def new_metric(unit: str, better: Direction = "lower", **figures: Any) -> Metric:
-    """One that is compared with nothing. Figures that are None, NaN or infinite are left out."""
+def failed_row(name: str, failure: Failure, **fields: Any) -> Row:
+    """Return the row of a case that did not run to its end."""
+    return new_row(name, {}, status=failure.status, reason=failure.reason, reason_code=failure.code, **fields)
+
+
+def add_note(row: Row, code: str, text: str) -> None:
+    row["note_codes"] = [*(note.code for note in notes_of(row)), code]
+    row["notes"] = [*row["notes"], sanitize(text)]
+
+
+def notes_of(row: Row) -> list[Note]:
+    return [Note(*pair) for pair in zip_longest(row.get("note_codes", ()), row["notes"], fillvalue=UNCODED)]
+
+
+def new_metric(name: str, *, unit: str | None = None, better: Direction | None = None, **figures: Any) -> Metric:
+    """Return a metric that has not been compared yet, without the figures that are None, NaN or infinite.
+
+    The unit and the direction come from the table of metrics. Give them only where the data states its own.
+    """
+    spec = spec_of(name)
+    heading = {"unit": spec.unit if unit is None else unit, "better": better or spec.better}
     known = {
         name: figure
         for name, figure in figures.items()
         if figure is not None and (not isinstance(figure, float) or math.isfinite(figure))
     }
-    return cast(Metric, {"unit": unit, "better": better, **known, "ratio": None, "interval": None, "verdict": None})
+    return cast(Metric, {**heading, **known, "ratio": None, "interval": None, "verdict": None})
 
 
 def main_metric(row: Row) -> str:
-    names = ("value", "time", "output_throughput", "peak_memory", *row["metrics"])
-    return next((name for name in names if name in row["metrics"]), "time")
+    """Return the name of the metric that stands for the row in a table."""
+    return main_metric_of(row["metrics"])
+
+
+def main_metric_of(metrics: Mapping[str, Metric]) -> str:
+    return next(iter(judged_metrics(metrics) or metrics), "time")
 
 
 def figure(metric: Metric) -> float | None:
@@ -160,7 +203,7 @@ def amount(row: Row, name: str) -> float:
 
 
 def benchmark_of(row: Row) -> str:
-    return row.get("benchmark") or row["id"].partition("[")[0]
+    return row.get("benchmark") or without_params(row["id"])
 
 
 class Samples(TypedDict):

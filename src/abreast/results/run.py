@@ -1,42 +1,51 @@
-"""A Run: everything that was measured, in the one form that is printed, saved and opened again."""
+"""The data that every command's run has, and the findings and exit status that follow from it."""
 
-import os
-from pathlib import Path
-from typing import Any, Literal
+from itertools import zip_longest
+from typing import Any, ClassVar, Literal, Self, TypedDict, get_args
 
 import msgspec
 
-from abreast.results import findings
-from abreast.results.extras import (
-    Capacity,
-    Change,
-    Culprit,
-    Difference,
-    Loosened,
-    Moment,
-    Noise,
-    Searched,
-    Shard,
-    Trend,
-)
-from abreast.results.findings import Finding
+from abreast.common.notes import UNCODED, Note
+from abreast.results.findings import Finding, Findings
 from abreast.results.row import Row, Samples
-from abreast.worker.errors import UsageError, missing
+from abreast.results.sides import SideFacts
 
 FORMAT = "abreast-run"
-VERSION = 1
+VERSION = 2
 
 Ending = Literal["complete", "unfinished", "interrupted", "out of time"]
-SEVERAL = "several"
-"""The kind of a combination of runs that do not fit one table."""
 
 
-class Run(msgspec.Struct, frozen=True, kw_only=True):
+class Shard(TypedDict):
+    """One part of a suite that was split with `--shard` or `--cluster`."""
+
+    number: int  # from 1
+    of: int
+    suite: str  # a digest of what all the suite's shards have in common
+    places: dict[str, int]  # the position of each of its comparisons in the whole suite
+
+
+class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The rows, samples and machine facts of a run.
+
+    Each command subclasses `abreast.Run`, which is this class with the ability to print and save itself. The subclass
+    adds that command's own fields and overrides the rules below, so no code needs to test `kind`.
+    """
+
+    is_test: ClassVar[bool] = False
+    """Whether being worse than the baseline is a finding. Elsewhere it is only a result."""
+    has_base_and_head: ClassVar[bool] = False
+    """Whether two sides are shown as the base and the head of one line."""
+    shares_table: ClassVar[bool] = True
+    """Whether `abreast report` may put several runs of this kind into one table."""
+    is_history: ClassVar[bool] = False
+    """Whether the run's figures belong in a history, and so in a team's store."""
+
     format: str = FORMAT
     version: int = VERSION
-    kind: str
-    tool: str = "abreast"  # that measured it
-    label: str = ""  # of one of a combination's sources
+    kind: str  # the command; it selects the subclass when a saved run is opened
+    tool: str = "abreast"  # the tool that measured it
+    label: str = ""  # its name among the sources of a combined run
     started: str  # empty where another tool's file does not say
     seconds: float = 0.0
     smoke: bool = False
@@ -45,94 +54,143 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     ending: Ending = "unfinished"
     machine: dict[str, Any] = {}
     metadata: dict[str, str] = {}
-    sides: list[dict[str, Any]] = []
+    sides: list[SideFacts] = []
     fail_on: list[Finding] = []
-    notes: list[str] = []
-    removed: list[str] = []
-    loosened: list[Loosened] = []
-    accepted: dict[str, str] = {}  # the reason, by id
-    differences: list[Difference] = []  # of machine and versions, between runs that were measured apart
-    capacities: list[Capacity] = []
-    best: dict[str, dict[str, Any]] = {}  # the winning knobs, by case
-    searches: list[Searched] = []
-    culprits: list[Culprit] = []
-    timeline: list[Moment] = []
-    trends: list[Trend] = []
-    changes: list[Change] = []
-    noise: list[Noise] = []
-    shards: list[Shard] = []  # of a suite, that it holds
-    is_merged: bool = False  # so that it stands for the whole suite of its shards
+    notes: list[str] = []  # add one with `add_note`
+    note_codes: list[str] = []  # one for each note
+    shards: list[Shard] = []
+    is_merged: bool = False  # it stands for the whole suite of its shards
     is_unstored: bool = False  # it could not be added to the store that was asked for
-    plan: str = ""  # the same for runs that can resume each other
-    sources: list[Run] = []  # the runs that were combined into this one, less their rows and samples
+    sources: list[RunRecord] = []  # the runs that were combined into this one, without their rows and samples
     rows: list[Row] = []
     samples: list[Samples] = []
 
-    @property
-    def is_test(self) -> bool:
-        """Whether being worse than the baseline is a finding. Elsewhere it is merely a result."""
-        return self.kind in ("ab", "compare")
+    def add_note(self, code: str, text: str) -> None:
+        """Add a note about the whole run, unless it is there already."""
+        if text not in self.notes:
+            self.note_codes[:] = [*(note.code for note in self.coded_notes()), code]
+            self.notes.append(text)
+
+    def coded_notes(self) -> list[Note]:
+        return [Note(*pair) for pair in zip_longest(self.note_codes, self.notes, fillvalue=UNCODED)]
 
     @property
     def is_pair(self) -> bool:
         """Whether each case has a base and a head."""
-        return (self.is_test or self.kind == "bisect") and len(self.sides) == 2
+        return self.has_base_and_head and len(self.sides) == 2
 
-    def parts(self) -> list[Run]:
-        """The runs that were combined into this one, or itself."""
-        parts = {run.label: msgspec.structs.replace(run, rows=[], samples=[]) for run in self.sources}
-        for row in self.rows if parts else ():
+    @property
+    def is_measured_apart(self) -> bool:
+        """Whether the base and the head of a test come from separate runs."""
+        return self.is_test and not self.side_by_side
+
+    @property
+    def has_one_case(self) -> bool:
+        """Whether the rows are variants of a single case, so that a report need not repeat its name."""
+        return False
+
+    def parts(self) -> list[Self]:
+        """Return the runs that were combined into this one, each with its rows, or else this run alone."""
+        parts: dict[str, Any] = {run.label: msgspec.structs.replace(run, rows=[], samples=[]) for run in self.sources}
+        if not parts:
+            return [self]
+        for row in self.rows:
             parts[row["source"]].rows.append(row)
-        for samples in self.samples if parts else ():
+        for samples in self.samples:
             parts[samples["source"]].samples.append(samples)
-        return list(parts.values()) or [self]
+        return list(parts.values())
+
+    def sections(self) -> list[Self]:
+        """Return one run for each table. There are several only when different kinds of run were combined."""
+        return [self]
 
     def comparisons(self) -> list[list[Row]]:
-        """The rows, in the groups that were compared with each other."""
+        """Return the rows in the groups that were compared with each other."""
         groups: dict[tuple[str | None, str], list[Row]] = {}
         for row in self.rows:
             groups.setdefault((row.get("source"), row["comparison"]), []).append(row)
         return list(groups.values())
 
-    def findings(self) -> dict[Finding, list[str]]:
-        """The ids behind each kind of finding. Accepted changes are left out."""
-        return findings.of(self)
+    def findings(self) -> Findings:
+        """Return the ids behind each kind of finding. Accepted changes are left out."""
+        if not self.sources:
+            return self.own_findings()
+        each = [part.findings() for part in self.parts()]
+        found = {kind: [case for part in each for case in part[kind]] for kind in each[0]}
+        if self.shards:  # Every shard lists all that the head did to the suite.
+            return {kind: list(dict.fromkeys(cases)) for kind, cases in found.items()}
+        return found
+
+    def own_findings(self) -> Findings:
+        """Return the findings of a run that is not a combination. A command extends this with its own kinds."""
+        found: Findings = {kind: [] for kind in get_args(Finding)}
+        for row in self.rows:
+            if row["accepted"] is not None or self._is_base(row):  # A change is not to blame for its base's faults.
+                continue
+            is_wrong = row["outputs"] == "differ"
+            if is_wrong and not row.get("lossy"):
+                found["outputs"].append(row["id"])
+            if row["verdict"] == "worse" and self.is_test:
+                found["regression"].append(row["id"])
+            elif row["verdict"] == "better" and not is_wrong:
+                found["improvement"].append(row["id"])
+            elif row["verdict"] == "inconclusive" and not is_wrong:
+                found["inconclusive"].append(row["id"])
+        found["removed"] = self.removed_cases() + self._newly_skipped()
+        return found
+
+    def removed_cases(self) -> list[str]:
+        """Return the ids of the cases that the base has and the head lacks."""
+        return []
+
+    def _is_base(self, row: Row) -> bool:
+        return self.is_test and row["variant"] == "base"
+
+    def _newly_skipped(self) -> list[str]:
+        """Return the cases that ran on the base, and that the head skips."""
+        if self.ending != "complete":
+            return []
+        ran = {row["id"] for row in self.rows if self._is_base(row) and row["status"] == "ok"}
+        return [row["id"] for row in self.rows if row["status"] in ("skipped", "unsupported") and row["id"] in ran]
+
+    def failures(self) -> list[Row]:
+        """Return the rows that failed or timed out, apart from probes, which are meant to go too far."""
+        return [row for row in self.rows if row["status"] in ("failed", "timeout") and not row.get("is_probe")]
+
+    def has_compared(self) -> bool:
+        """Return whether any case ran both on its baseline and on another side."""
+        ran = [row for row in self.rows if row["status"] == "ok"]
+        baselines = {row["comparison"] for row in ran if row["baseline"]}
+        return any(row["comparison"] in baselines for row in ran if not row["baseline"])
+
+    @property
+    def is_one_shard(self) -> bool:
+        return len(self.shards) == 1 and not self.is_merged
+
+    def missing_shards(self) -> str | None:
+        """Return a message if the shards that were merged do not make up their whole suite."""
+        if not self.is_merged:
+            return None
+        suites: dict[tuple[int, str], set[int]] = {}
+        for shard in self.shards:
+            suites.setdefault((shard["of"], shard["suite"]), set()).add(shard["number"])
+        for (total, _), numbers in suites.items():
+            if missing := ", ".join(str(number) for number in range(1, total + 1) if number not in numbers):
+                cause = " The others are of other cases, commits or commands." if len(suites) > 1 else ""
+                return f"This is not the whole suite. It lacks shard {missing} of {total}.{cause}"
+        return None
+
+    def _has_no_result(self) -> bool:
+        if self.is_one_shard and self.ending == "complete":  # A shard's few cases may all be skipped.
+            return False
+        if self.is_test and not self.revisions:
+            return not self.has_compared()
+        return not any(row["status"] == "ok" for row in self.rows)
 
     @property
     def exit_status(self) -> int:
         """What the command exits with: 0, 1 for a finding, or 3 if a case failed or nothing ran."""
-        return findings.exit_status(self)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Exactly what `--format json` prints."""
-        from abreast.results.store import document
-
-        return msgspec.to_builtins(document(self))  # type: ignore[no-any-return]
-
-    def to_pandas(self) -> Any:
-        """The rows as a flat table, with columns such as `params.seq` and `time.mean`."""
-        try:
-            import pandas
-        except ImportError:
-            raise UsageError(f"to_pandas cannot be used. {missing('pandas')}") from None
-        flat = [{key: value for key, value in row.items() if key != "metrics"} | row["metrics"] for row in self.rows]
-        return pandas.json_normalize(flat)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the run in the format that the file's ending names."""
-        from abreast.render.files import save
-
-        save(self, Path(path))
-
-    def __repr__(self) -> str:
-        from abreast.render.terminal import as_text
-
-        return as_text(self)
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during a run. `run` holds what had been measured."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        self.run = run
+        if self.failures() or self.is_unstored or self.missing_shards() or self._has_no_result():
+            return 3
+        found = self.findings()
+        return int(any(found[kind] for kind in self.fail_on))

@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypedDict
 
+from abreast.common.errors import UsageError
 from abreast.results.row import Metric, Row, benchmark_of, main_metric
-from abreast.results.run import Run
-from abreast.worker.errors import UsageError
+from abreast.results.run import RunRecord
 
 
 class Subscore(TypedDict):
@@ -24,7 +24,7 @@ class Score(Subscore):
     missing: dict[str, str]  # the cause, by id
 
 
-def weigh(rows: Iterable[Row], weights: Mapping[str, float]) -> None:
+def apply_weights(rows: Iterable[Row], weights: Mapping[str, float]) -> None:
     """Give each row the weight of the longest text that its id contains."""
     for row in rows:
         if texts := [text for text in weights if text in row["id"]]:
@@ -37,7 +37,7 @@ def check_weights(weights: Mapping[str, float], ids: Collection[str]) -> None:
             raise UsageError(f"A weight is given for {text!r}, which no case's id contains.")
 
 
-def scores(run: Run) -> list[Score]:
+def scores(run: RunRecord) -> list[Score]:
     """One for each variant that was compared with a baseline."""
     by_variant: dict[tuple[str, str, str], list[tuple[Row, Row]]] = {}
     comparisons = run.comparisons()
@@ -52,7 +52,7 @@ def scores(run: Run) -> list[Score]:
         missing = {row["id"]: cause for first, row in pairs if (cause := _why_missing(first, row, name))}
         if counted := [row for _, row in pairs if row["id"] not in missing]:
             groups = {group: _mean(own, name) for group, own in _groups(counted).items()}
-            missing |= dict.fromkeys(run.removed, "removed")
+            missing |= dict.fromkeys(run.removed_cases(), "removed")
             whole = _mean(counted, name)
             found.append(
                 Score(

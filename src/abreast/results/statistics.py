@@ -2,7 +2,7 @@
 
 One difference comes from each pair of processes, because samples within a process share its bias. The rule
 looks at the data after every pair, and its constants pay for that: `benchmarks/error_rates.py` measures the
-coverage and the false alarms that they give. Run it after changing any of them.
+coverage and the false alarms that they give. RunRecord it after changing any of them.
 """
 
 import math

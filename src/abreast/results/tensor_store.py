@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from abreast.worker.errors import UsageError
+from abreast.common.errors import UsageError
 from abreast.worker.protocol import Tensor
 
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64"}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, overload
 
-from abreast.worker import units
-from abreast.worker.errors import UsageError, suggest
+from abreast.common import units
+from abreast.common.errors import UsageError, suggest
 from abreast.worker.signatures import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from abreast.common.errors import Unsupported
 from abreast.worker.api import Timed
-from abreast.worker.errors import Unsupported
-from abreast.worker.protocol import Meter
+from abreast.worker.protocol import GpuTiming
 
 _FLUSH_BYTES = 256 << 20
 _LEAD_CYCLES = 200_000  # about 0.1 ms, in which the host queues the work behind the first event
@@ -28,7 +28,7 @@ def devices() -> list[int]:
     return used or [_cuda().current_device()]
 
 
-def facts(meter: Meter) -> dict[str, Any]:
+def facts(meter: GpuTiming) -> dict[str, Any]:
     used = devices()
     return {
         "device": ",".join(f"cuda:{index}" for index in used),
@@ -42,7 +42,7 @@ def peak_reserved() -> int | None:
     return sum(map(_cuda().max_memory_reserved, used)) if (used := devices()) else None
 
 
-class Scale:
+class DeviceMemoryMeter:
     """Weighs by torch's own account of this process, which no neighbour on the card can change."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ def captured(call: Callable[[], Any], times: int = 1) -> Callable[[], Any]:
     return replay
 
 
-def metered(call: Callable[[], Any], meter: Meter, may_repeat: bool) -> Callable[[], Timed]:
+def metered(call: Callable[[], Any], meter: GpuTiming, may_repeat: bool) -> Callable[[], Timed]:
     """The call, timed by events on the device. Work that they would not see is refused."""
     if len(used := devices()) > 1:
         raise Unsupported("Device events time one GPU, and this work uses several. Give --timer wall.")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from abreast.common.errors import describe
 from abreast.worker import inputs, tensors
 from abreast.worker.api import Timed, Work
-from abreast.worker.errors import describe
 from abreast.worker.protocol import Tensor
 
 PREFIX, STEP = "gradient of ", "step of the weights"

@@ -8,7 +8,7 @@ from typing import Any
 
 from abreast.worker import tensors, trees
 from abreast.worker.api import Work
-from abreast.worker.protocol import Opaque, Sharing, Tensor, Tree, receive, send
+from abreast.worker.protocol import Opaque, SharedInputs, Tensor, Tree, receive, send
 
 # Anything shorter is a setting rather than data. A change in a setting may be the change under test.
 _DATA_ITEMS, _DATA_CHARACTERS = 16, 256
@@ -55,7 +55,7 @@ def set_fields(record: object, values: dict[str, Any]) -> None:
         object.__setattr__(record, name, value)  # a frozen record too
 
 
-def share(work: Work, sharing: Sharing) -> Work:
+def share(work: Work, sharing: SharedInputs) -> Work:
     """The work on the baseline's inputs."""
     own = named(work)
     if not os.path.exists(sharing.path):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from abreast.common.errors import UsageError
 from abreast.worker.api import listed
-from abreast.worker.errors import UsageError
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 

@@ -4,7 +4,8 @@ import os
 import sys
 from typing import Any
 
-from abreast.worker.errors import AbreastError
+from abreast.common.errors import AbreastError
+from abreast.common.libraries import side_finder
 
 _FRAMEWORKS = ("numpy", "torch", "jax")
 _inspected: set[str] = set()
@@ -15,31 +16,18 @@ class WrongOrigin(AbreastError):
     """A module came from another side's code."""
 
 
-def _finder() -> Any:
-    return next((finder for finder in sys.meta_path if type(finder).__name__ == "SideFinder"), None)
-
-
 def without_own_folders(name: str) -> str:
     """A case that is named after one of the project's files must have the same name on every side."""
     for folder in (
-        sorted(finder.rules["paths"], key=len, reverse=True) if os.sep in name and (finder := _finder()) else ()
+        sorted(finder.rules["paths"], key=len, reverse=True) if os.sep in name and (finder := side_finder()) else ()
     ):
         name = name.replace(folder + os.sep, "")
     return name
 
 
-def is_library(file: str) -> bool:
-    """The project's own modules are none, though they may be installed from a build."""
-    pins = finder.rules["pins"] if (finder := _finder()) else {}
-    is_installed = file.startswith((os.path.dirname(os.__file__), "<")) or "-packages/" in file
-    return is_installed and not any(
-        file.startswith((f"{folder}/{name}/", f"{folder}/{name}.")) for name in pins for folder in pins[name]
-    )
-
-
 def facts() -> dict[str, Any]:
     """Where the side's own modules came from, and the frameworks' versions. Refuses a module from elsewhere."""
-    finder = _finder()
+    finder = side_finder()
     for name in (sys.modules.keys() - _inspected) if finder else ():
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if isinstance(file, str) and os.path.isabs(file):

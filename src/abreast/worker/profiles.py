@@ -9,7 +9,7 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
-from abreast.worker import origins
+from abreast.common.libraries import is_library
 
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<abreast")
 
@@ -28,7 +28,7 @@ def _about(code: CodeType, file: str) -> tuple[str, int]:
     owner = getattr(code, "co_qualname", code.co_name)
     while owner.endswith(("comp>", "<genexpr>")) and ".<locals>." in owner:
         owner = owner.rpartition(".<locals>.")[0]
-    return f"{owner} ({os.path.basename(file)})", 0 if file.startswith(_OURS) else 1 if origins.is_library(file) else 2
+    return f"{owner} ({os.path.basename(file)})", 0 if file.startswith(_OURS) else 1 if is_library(file) else 2
 
 
 def _functions(calls: Callable[[], object]) -> dict[str, float]:

@@ -16,7 +16,9 @@ hold builtins and the types of this module alone, so the two ends may run differ
 
 import pickle
 from collections.abc import Sequence
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, TypedDict
+
+from abreast.common.notes import Note
 
 Form = Literal["abreast", "asv", "pytest", "command", "model"]
 Status = Literal["ok", "failed", "timeout", "unsupported", "skipped"]
@@ -57,7 +59,7 @@ class SuiteFile(NamedTuple):
     is_forgiven: bool = False  # for importing what this side lacks
 
 
-class Load(NamedTuple):
+class LoadSuite(NamedTuple):
     files: tuple[SuiteFile, ...]
     fixed: dict[str, Any]  # values for knobs and params
     pytest_args: tuple[str, ...]
@@ -86,58 +88,96 @@ class CaseInfo(NamedTuple):
     knobs: dict[str, Any] | None = None  # in place of its defaults
 
 
+FailureCode = Literal[
+    "error",  # the case raised an exception
+    "crash",  # its process died
+    "timeout",
+    "memory",  # it ran out of memory
+    "usage",  # the benchmark uses abreast wrongly
+    "origin",  # a module came from another side's code
+    "absent",  # this side has no such case
+    "missing-package",  # it imports a package that the environment lacks
+    "missing-module",  # it imports a module that this version of the code lacks
+    "missing-name",  # it imports a name that a module lacks
+    "skipped",  # it cannot or should not run here
+    "not-measured",  # the run ended before its turn
+    "requests",  # no request of a load test succeeded
+]
+
+
+class Runtime(TypedDict, total=False):
+    """What a row ran on, as read back. A backend from another package may add keys of its own."""
+
+    device: str
+    gpu: str
+    uuid: str  # of the GPU; it is not saved
+    sm_clock_mhz: list[int]  # the lowest and the highest seen
+    timer: str
+    l2: str
+    provider: str
+    precision: str
+    autocast: str
+    threads: int
+    cached: bool  # a model's build came from the cache
+    inputs: Literal["real", "random"]
+    processes: int  # of a load test's client
+    burstiness: float | str
+
+
 class Failure(NamedTuple):
+    """Programs test the `status` and the `code`. Only people read the `reason`."""
+
     status: Status
     reason: str
-    cause: Literal["case", "memory", "usage", "origin", "absent"] = "case"
+    code: FailureCode = "error"
 
 
-class Listing(NamedTuple):
+class CaseListing(NamedTuple):
     cases: list[CaseInfo]
     failures: dict[str, Failure]  # by file label
 
 
-class Sharing(NamedTuple):
+class SharedInputs(NamedTuple):
     """A file of the baseline's inputs: whoever finds it missing writes it, and the others take it over."""
 
     path: str
     random: tuple[str, ...] = ()  # arguments that differ even between two set-ups of the baseline
 
 
-class Meter(NamedTuple):
+class GpuTiming(NamedTuple):
     """How work on a GPU is timed."""
 
     timer: Literal["wall", "events", "graph"] = "wall"
     l2: Literal["warm", "cold"] = "warm"
 
 
-class Call(NamedTuple):
+class CallFunction(NamedTuple):
     function: str  # module:name
     argument: object
 
 
-class Consult(NamedTuple):
+class QuerySpace(NamedTuple):
     id: str
     method: str
     arguments: tuple[Any, ...]
 
 
-class Open(NamedTuple):
+class OpenCase(NamedTuple):
     id: str
     layout: int = 0  # seeds the padding of the heap
     seed: int = 0  # seeds the first call
-    weigh: bool = False  # read peak memory
+    measure_memory: bool = False  # read peak memory
     check: bool = False  # return Evidence
     recheck: bool = False  # and look at a second call's output too
     abridge: bool = False  # unless there is a reference to compare with
     probe: bool = False  # find out whether renewal is needless
     overwritten: tuple[str, ...] = ()  # arguments to restore before each call
-    sharing: Sharing | None = None
-    meter: Meter = Meter()
+    sharing: SharedInputs | None = None
+    meter: GpuTiming = GpuTiming()
     knobs: dict[str, Any] | None = None
 
 
-class Evidence(NamedTuple):
+class CapturedOutputs(NamedTuple):
     inputs: dict[str, int]  # a checksum for each argument
     overwritten: tuple[str, ...]
     result: Snapshot
@@ -154,7 +194,7 @@ class Block(NamedTuple):
     cpu: int | None = None  # the core that it started on
 
 
-class Opened(NamedTuple):
+class OpenedCase(NamedTuple):
     first: Block
     peak_memory: int | None = None
     value: tuple[float, str] | None = None
@@ -163,21 +203,21 @@ class Opened(NamedTuple):
     repeatable: bool = True
     renewable: bool = False  # its suite repeats the set-up before each call
     renewal_is_needless: bool = False  # its set-up is dear, and calls take as long without a new one
-    evidence: Evidence | None = None
-    notes: tuple[str, ...] = ()
+    captured: CapturedOutputs | None = None
+    notes: tuple[Note, ...] = ()
     device_memory: int | None = None
     runtime: dict[str, Any] | None = None  # of work on a GPU
     dtype: str = "float32"  # of its first floating-point argument
 
 
-class Time(NamedTuple):
+class TimeCalls(NamedTuple):
     samples: int
     batch: int
     cpu: int | None = None  # the core to start on
     renew: bool = True  # repeat the set-up before each call, in suites that ask for it
 
 
-class Look(NamedTuple):
+class CaptureOutput(NamedTuple):
     pass
 
 
@@ -185,11 +225,11 @@ class Profile(NamedTuple):
     calls: int
 
 
-class Close(NamedTuple):
+class CloseCase(NamedTuple):
     pass
 
 
-class Closed(NamedTuple):
+class ClosedCase(NamedTuple):
     pass
 
 
@@ -200,10 +240,10 @@ class Replay(NamedTuple):
     device: str | None = None  # to move the arguments to
     traces: bool = False  # its torch operators
     studies: bool = False  # as for recording
-    checks_slopes: bool = True
+    checks_gradients: bool = True
 
 
-class Replayed(NamedTuple):
+class ReplayResult(NamedTuple):
     inputs: Leaves
     mismatches: list[str]  # between the work's arguments and the stored ones
     results: Leaves

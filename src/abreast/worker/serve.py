@@ -12,21 +12,21 @@ from typing import IO, Any
 
 from abreast.worker import seeds, suites
 from abreast.worker.api import Timed
-from abreast.worker.exercise import Exercise, Job
+from abreast.worker.case_runner import CaseRunner, Job
 from abreast.worker.goldens.replay import replay
 from abreast.worker.protocol import (
-    Call,
-    Close,
-    Closed,
-    Consult,
+    CallFunction,
+    CaptureOutput,
+    CaseListing,
+    CloseCase,
+    ClosedCase,
     Failure,
-    Listing,
-    Load,
-    Look,
-    Open,
+    LoadSuite,
+    OpenCase,
     Profile,
+    QuerySpace,
     Replay,
-    Replayed,
+    ReplayResult,
     receive,
     send,
 )
@@ -34,14 +34,14 @@ from abreast.worker.suites.case import Case, failure
 from abreast.worker.system import layout, memory, processor
 
 
-class Server:
+class Worker:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._requests, self._replies = requests, replies
         self._pid = os.getpid()
 
     def serve(self) -> None:
         for load in self._incoming():
-            assert isinstance(load, Load)
+            assert isinstance(load, LoadSuite)
             suites.host(load, self._serve_cases)
 
     def _incoming(self) -> Iterator[Any]:
@@ -56,11 +56,11 @@ class Server:
 
     def _serve_cases(self, cases: list[Case], failures: dict[str, Failure]) -> None:
         by_id = {case.info.id: case for case in cases}
-        self._reply(Listing([case.info for case in cases], failures))
+        self._reply(CaseListing([case.info for case in cases], failures))
         for request in self._incoming():
-            if isinstance(request, Call):
+            if isinstance(request, CallFunction):
                 self._reply(_call(request))
-            elif isinstance(request, Consult):
+            elif isinstance(request, QuerySpace):
                 self._reply(_attempt(getattr(by_id[request.id].space, request.method), *request.arguments))
             elif case := by_id.get(request.id):
                 self._reply(_replay(case, request) if isinstance(request, Replay) else self._visit(case, request))
@@ -69,22 +69,22 @@ class Server:
             else:
                 self._reply(Failure("failed", "It is missing in a new process: its name is not stable."))
 
-    def _visit(self, case: Case, request: Open) -> Closed | Failure:
+    def _visit(self, case: Case, request: OpenCase) -> ClosedCase | Failure:
         """Set the case up and serve requests from inside it, since a pytest test cannot be left and re-entered."""
         unvisited: str | None = "The test never calls its benchmark fixture."
 
         def hold(job: Job) -> Timed:
             nonlocal unvisited
             unvisited = "Its work raises an exception, which the test expects."
-            exercise = Exercise(job, seeds.seed, heap.level)
+            exercise = CaseRunner(job, seeds.seed, heap.level)
             self._reply(opened := exercise.open(request, scale))
             unvisited, block = None, opened.first
             for step in self._incoming():
-                if isinstance(step, Close):
+                if isinstance(step, CloseCase):
                     break
-                if isinstance(step, Call):
+                if isinstance(step, CallFunction):
                     self._reply(_call(step))
-                elif isinstance(step, Look):
+                elif isinstance(step, CaptureOutput):
                     self._reply(exercise.look())
                 elif isinstance(step, Profile):
                     self._reply(exercise.profile(step.calls))
@@ -94,7 +94,7 @@ class Server:
 
         heap = layout.Heap(request.layout)
         heap.level()
-        scale = memory.Scale.if_possible() if request.weigh else None
+        scale = memory.PeakMemoryMeter.if_possible() if request.measure_memory else None
         folder = os.getcwd()
         try:
             seeds.seed(0)
@@ -104,10 +104,10 @@ class Server:
         finally:
             os.chdir(folder)
             heap.release()
-        return Failure("skipped", unvisited) if unvisited else Closed()
+        return Failure("skipped", unvisited) if unvisited else ClosedCase()
 
 
-def _replay(case: Case, request: Replay) -> Replayed | Failure:
+def _replay(case: Case, request: Replay) -> ReplayResult | Failure:
     found = []
 
     def hold(job: Job) -> Timed:
@@ -122,7 +122,7 @@ def _replay(case: Case, request: Replay) -> Replayed | Failure:
     return found[0]
 
 
-def _call(request: Call) -> Any:
+def _call(request: CallFunction) -> Any:
     return _attempt(lambda: pkgutil.resolve_name(request.function)(request.argument))
 
 
@@ -147,7 +147,7 @@ def main() -> None:
     layout.begin(seed)
     sys.meta_path.insert(0, seeds.SeedOnImport())
     with contextlib.suppress(BrokenPipeError):
-        Server(os.fdopen(descriptors[0], "rb"), os.fdopen(descriptors[1], "wb")).serve()
+        Worker(os.fdopen(descriptors[0], "rb"), os.fdopen(descriptors[1], "wb")).serve()
     # Run the benchmarks' clean-ups, but wait neither for their threads nor for the interpreter's slow teardown.
     atexit._run_exitfuncs()
     os._exit(0)

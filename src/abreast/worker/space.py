@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
-from abreast.worker.errors import Skip, UsageError, describe, suggest
+from abreast.common.errors import Skip, UsageError, describe, suggest
 from abreast.worker.knobs import Choice, Domain, Float, Permutation, Uncountable, domain
 from abreast.worker.signatures import signature_of
 

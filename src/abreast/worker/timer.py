@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from abreast.common.errors import UsageError
 from abreast.worker import waiting
 from abreast.worker.api import Timed, Work
-from abreast.worker.errors import UsageError
 from abreast.worker.protocol import Block
 from abreast.worker.system import processor
 

@@ -12,8 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from abreast.worker.digests import digest, of_bytes
-from abreast.worker.errors import UsageError
+from abreast.common.digests import digest, of_bytes
+from abreast.common.errors import UsageError
 from abreast.worker.knobs import Choice
 from abreast.worker.system import kernel
 

@@ -1,7 +1,7 @@
 import sys
 
 from abreast.cli.action import base, comment, measure
-from abreast.worker.errors import AbreastError
+from abreast.common.errors import AbreastError
 
 try:
     {"fetch": base.fetch, "measure": measure.measure, "comment": comment.comment}[sys.argv[1]]()

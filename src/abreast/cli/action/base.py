@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from abreast.cli.action import job
-from abreast.engine.sides.git import Git
-from abreast.worker.errors import UsageError
+from abreast.common.errors import UsageError
+from abreast.environments.git import Git
 
 _PRIVILEGED = ("pull_request_target", "issue_comment")
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from abreast.cli.action import job
-from abreast.render.markdown import LIMIT
+from abreast.common.digests import digest
+from abreast.reporting.markdown import LIMIT
 from abreast.results.facts import short
-from abreast.worker.digests import digest
 
 _PAGE = 100
 

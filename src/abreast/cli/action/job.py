@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from abreast.render.markdown import as_markdown
-from abreast.results.readers import open_run
-from abreast.worker.errors import UsageError
+from abreast.commands.saved.opening import open_run
+from abreast.common.errors import UsageError
 
 RUN = "run.json"
 
@@ -28,6 +27,6 @@ def append(variable: str, text: str) -> None:
 def told() -> str:
     """Made here from the saved run, so that a pull request's own words stay text."""
     try:
-        return as_markdown(open_run(Path(given("FOLDER"), RUN)))
+        return open_run(Path(given("FOLDER"), RUN)).render("md").decode()
     except UsageError:
         return "### abreast\n\n**There is no result.** The job's log says why.\n"

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from abreast.cli.action import job
-from abreast.worker.errors import UsageError
-from abreast.workflows.place import locate
+from abreast.commands.shared.location import locate
+from abreast.common.errors import UsageError
 
 
 def measure() -> None:

@@ -5,7 +5,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from abreast.worker.errors import UsageError, suggest
+from abreast.common.errors import UsageError, suggest
 
 if TYPE_CHECKING:
     from abreast.worker.models.model import Model

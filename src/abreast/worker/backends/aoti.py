@@ -4,8 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from abreast.common.errors import Unsupported
 from abreast.worker.backends import Session
-from abreast.worker.errors import Unsupported
 from abreast.worker.models.model import Model
 
 PACKAGES = ("torch",)

@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from abreast.common.errors import AbreastError, Unsupported, UsageError, suggest
+from abreast.common.notes import Note
 from abreast.worker.backends import Session
-from abreast.worker.errors import AbreastError, Unsupported, UsageError, suggest
 from abreast.worker.models.model import Model
 
 PACKAGES = ("torch",)
@@ -56,9 +57,13 @@ def compiled(model: Model, provider: str, **options: Any) -> Session:
             raise AbreastError("torch.compile compiled nothing, and the model ran eagerly.")
         if breaks := counters["graph_break"]:
             first = next(iter(breaks)).strip().partition("\n")[0]
-            model.notes.append(f"Not all of it is compiled: the graph breaks ({first}).")
+            model.notes.append(Note("graph-breaks", f"Not all of it is compiled: the graph breaks ({first})."))
         if warnings.hit_limit:
-            model.notes.append("Not all of it is compiled: a function hit the recompile limit and runs eagerly.")
+            model.notes.append(
+                Note(
+                    "recompile-limit", "Not all of it is compiled: a function hit the recompile limit and runs eagerly."
+                )
+            )
         return session.read_back(result) | {"graphs": graphs, "graph_breaks": sum(breaks.values())}
 
     return session._replace(read_back=read_back)

@@ -7,8 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from abreast.common.errors import AbreastError
 from abreast.worker.backends import Session
-from abreast.worker.errors import AbreastError
 from abreast.worker.models import onnx_files
 from abreast.worker.models.model import Model
 from abreast.worker.models.spec import Input

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from abreast.common.errors import AbreastError, Unsupported
+from abreast.common.notes import Note
 from abreast.worker.backends import Session
-from abreast.worker.errors import AbreastError, Unsupported
 from abreast.worker.models import onnx_files
 from abreast.worker.models.model import Model
 from abreast.worker.models.spec import Input
@@ -111,7 +112,9 @@ def _profiled(model: Model, provider: str, feeds: dict[str, Any]) -> str:
     if nodes and all(node["provider"] != provider for node in nodes):
         raise AbreastError(f"{provider} took no part of the model, and it ran on {nodes[0]['provider']}.")
     if elsewhere := sum(node["provider"] != provider for node in heavy):
-        model.notes.append(f"{elsewhere} convolutions or products of matrices do not run on {provider}.")
+        model.notes.append(
+            Note("other-provider", f"{elsewhere} convolutions or products of matrices do not run on {provider}.")
+        )
     weights = Counter(_precision_of(node) for node in heavy)
     stated = onnx_files.precision(model.files[0])
     return stated if not weights or weights[stated] >= len(heavy) / 4 else weights.most_common(1)[0][0]

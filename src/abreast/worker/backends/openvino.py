@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from abreast.common.errors import Unsupported
 from abreast.worker.backends import Session
-from abreast.worker.errors import Unsupported
 from abreast.worker.models.model import Model
 
 PACKAGES = ("openvino",)

@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from abreast.common.errors import AbreastError, Unsupported, require
+from abreast.common.notes import Note
 from abreast.worker.backends import Session
-from abreast.worker.errors import AbreastError, Unsupported, require
 from abreast.worker.models.model import Model
 from abreast.worker.models.spec import Input
 
@@ -98,7 +99,12 @@ def load(model: Model) -> Session:
 
     def read_back(result: Any) -> dict[str, Any]:
         if model.kind == "engine":
-            model.notes.append("An engine keeps the precision that it was built with, which is not read back.")
+            model.notes.append(
+                Note(
+                    "precision-not-read",
+                    "An engine keeps the precision that it was built with, which is not read back.",
+                )
+            )
         return {"device": str(result[0].device), "provider": "TensorRT"}
 
     return Session(bind, torch_models.to_arrays, read_back)

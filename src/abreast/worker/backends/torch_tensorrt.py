@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from abreast.common.errors import AbreastError, UsageError
+from abreast.common.notes import Note
 from abreast.worker.backends import Session
 from abreast.worker.backends.compile import compiled
-from abreast.worker.errors import AbreastError, UsageError
 from abreast.worker.models import torch_compat
 from abreast.worker.models.model import Model
 
@@ -75,7 +76,7 @@ def build(model: Model) -> list[Path]:
     if model.mode == "compile":
         return []
     folder = model.own_artifact("torch-tensorrt", make)
-    model.notes += (folder / "left").read_text().splitlines()
+    model.notes += [Note("partly-converted", text) for text in (folder / "left").read_text().splitlines()]
     return [folder / name]
 
 
@@ -107,7 +108,7 @@ def _just_in_time(model: Model, convert: Any) -> Session:
 
     def read_back(result: Any) -> dict[str, Any]:
         facts = session.read_back(result)
-        model.notes += _left(*_parts(graphs)).splitlines()
+        model.notes += [Note("partly-converted", text) for text in _left(*_parts(graphs)).splitlines()]
         return facts
 
     return session._replace(read_back=read_back)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from abreast.common.errors import Skip
 from abreast.worker import gradients, inputs, restoring, tensors, trees, waiting
 from abreast.worker.api import Timed, Work
-from abreast.worker.errors import Skip
-from abreast.worker.examiner import Examiner
+from abreast.worker.capture import OutputCapture
 from abreast.worker.goldens import leaves
-from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
+from abreast.worker.protocol import Leaves, Replay, ReplayResult, Tensor
 
 
 class Outcome(NamedTuple):
@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     trouble: str | None  # with its gradients
 
 
-def replay(work: Work, request: Replay) -> Replayed:
+def replay(work: Work, request: Replay) -> ReplayResult:
     while isinstance(own := work.fn, partial) and not work.reference:
         work = dataclasses.replace(
             work, fn=own.func, args=(*own.args, *work.args), kwargs=own.keywords | {**work.kwargs}
@@ -49,13 +49,13 @@ def replay(work: Work, request: Replay) -> Replayed:
             ]
         upstream = {} if mismatches else dict(request.upstream)
         if mismatches and not request.studies:
-            return Replayed(given, mismatches, {}, upstream, None)
+            return ReplayResult(given, mismatches, {}, upstream, None)
         if request.studies or request.traces:
             from abreast.worker.goldens import study
 
-            return study.study(work, request, Replayed(given, mismatches, {}, upstream, None))
+            return study.study(work, request, ReplayResult(given, mismatches, {}, upstream, None))
         results, _, trouble = call(work, work.fn, upstream)
-        return Replayed(given, [], results, upstream, trouble)
+        return ReplayResult(given, [], results, upstream, trouble)
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ def call(work: Work, function: Callable[..., Any], upstream: dict[str, Tensor], 
     """Upstream gradients that are not given are made, and added. `through` is a context round the function alone."""
     with kept(work) as keeper:
         own = keeper.work()
-        watch = Examiner(own, function, upstream)
+        watch = OutputCapture(own, function, upstream)
         try:
             with through or contextlib.nullcontext():
                 output = function(*own.args, **own.kwargs)
@@ -82,7 +82,7 @@ def call(work: Work, function: Callable[..., Any], upstream: dict[str, Tensor], 
             raise
         output = output.output if isinstance(output, Timed) else output
         snapshot = watch.snapshot(output, watch.overwritten(), keeper.work)
-        return Outcome(leaves.flatten(snapshot.parts, True), output, next(iter(watch.notes), None))
+        return Outcome(leaves.flatten(snapshot.parts, True), output, watch.notes[0].text if watch.notes else None)
 
 
 def _tree(work: Work) -> dict[str, Any]:

@@ -7,19 +7,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from abreast.common.errors import require
 from abreast.worker import gradients, inputs, seeds, tensors
 from abreast.worker.api import Work
-from abreast.worker.errors import require
-from abreast.worker.goldens import slopes
+from abreast.worker.goldens import gradcheck
 from abreast.worker.goldens.replay import Outcome, call, substituted
-from abreast.worker.protocol import Leaves, Replay, Replayed, Tensor
+from abreast.worker.protocol import Leaves, Replay, ReplayResult, Tensor
 
 _REPEATS = 3
 _FORWARD, _BACKWARD = "abreast forward", "autograd::engine::evaluate_function"
 _INEXACT = ("float", "bfloat", "complex")
 
 
-def study(work: Work, request: Replay, found: Replayed) -> Replayed:
+def study(work: Work, request: Replay, found: ReplayResult) -> ReplayResult:
     upstream = found.upstream
     with seeds.RandomState(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of our own experiments
@@ -36,11 +36,13 @@ def study(work: Work, request: Replay, found: Replayed) -> Replayed:
             outcome = call(wider, work.fn, dict(upstream))
             if not outcome.trouble:
                 wide = outcome.results
-                contradiction = slopes.contradiction(wider, wide, upstream, True) if request.checks_slopes else None
+                contradiction = (
+                    gradcheck.contradiction(wider, wide, upstream, True) if request.checks_gradients else None
+                )
                 wide_reference = call(wider, work.reference, dict(upstream)).results if work.reference else None
-        if wide is None and request.checks_slopes:
+        if wide is None and request.checks_gradients:
             with contextlib.suppress(Exception):
-                contradiction = slopes.contradiction(work, first.results, upstream, False)
+                contradiction = gradcheck.contradiction(work, first.results, upstream, False)
     found = found._replace(reference=reference, wide_reference=wide_reference)
     return found._replace(repeats=repeats, wide=wide, contradiction=contradiction)
 

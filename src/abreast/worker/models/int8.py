@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from abreast.worker.errors import Unsupported, describe, require
+from abreast.common.errors import Unsupported, describe, require
 from abreast.worker.models.torch_compat import ignore_deprecation
 
 _RECURRENT_LAYERS = {nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell}  # those that torch's own quantiser takes

@@ -9,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from abreast.worker.digests import of_blocks, of_bytes
-from abreast.worker.errors import Unsupported, UsageError
+from abreast.common.digests import of_blocks, of_bytes
+from abreast.common.errors import Unsupported, UsageError
+from abreast.common.notes import Note
 from abreast.worker.models import onnx_files, samples, sources
-from abreast.worker.models.spec import TORCH_KINDS, Entry
+from abreast.worker.models.spec import TORCH_KINDS, PreparedRow
 
 if TYPE_CHECKING:
     from abreast.worker.models.torch_models import Network
@@ -21,7 +22,7 @@ _SECONDS = ".seconds"  # written last, so it also marks a folder as whole
 
 
 class Model:
-    def __init__(self, entry: Entry, is_building: bool = False) -> None:
+    def __init__(self, entry: PreparedRow, is_building: bool = False) -> None:
         self.problem = problem = entry.problem
         self.kind, self.device, self.threads = problem.source.kind, problem.device, problem.threads
         self.precision, self.mode, self.options = (
@@ -30,7 +31,7 @@ class Model:
             dict(entry.variant.options),
         )
         self.files = list(map(Path, entry.files))
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.costs: dict[Path, float] = {}
         self.has_built = False
         self._is_building = is_building

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from abreast.worker.errors import Unsupported, UsageError, describe, require
+from abreast.common.errors import Unsupported, UsageError, describe, require
+from abreast.common.notes import Note
 from abreast.worker.models.spec import TORCH_KINDS, Input, Ports, by_name
 
 if TYPE_CHECKING:
@@ -209,7 +210,12 @@ def _int8(model: "Model", path: Path, quantiser: str) -> Path:
     if quantiser == "auto":
         quantiser = "static" if has_convolutions or calibration else "dynamic"
     if quantiser != "dynamic" and not calibration:
-        model.notes.append("int8 was calibrated on the inputs that it is judged on. Give --calibration.")
+        model.notes.append(
+            Note(
+                "calibrated-on-test-inputs",
+                "int8 was calibrated on the inputs that it is judged on. Give --calibration.",
+            )
+        )
 
     def fill(folder: Path) -> None:
         with _inside(folder):

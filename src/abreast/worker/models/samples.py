@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from abreast.common.errors import UsageError
 from abreast.worker import tensors
-from abreast.worker.errors import UsageError
 from abreast.worker.models import sources
 from abreast.worker.models.sources import Loaded
-from abreast.worker.models.spec import Input, Wish
+from abreast.worker.models.spec import Input, ModelRequest
 
 Batch = list[Any]
 """An array for each input."""
@@ -22,7 +22,7 @@ _MOST_ELEMENTS = 2**31
 _ALL_ONES = re.compile("(attention|input|pixel)_mask")  # in other masks, a one may hide its element
 
 
-class Samples(NamedTuple):
+class InputSamples(NamedTuple):
     arrays: Batch
     keywords: tuple[str, ...] | None  # as in a Problem
     batch_size: int
@@ -44,7 +44,7 @@ class Samples(NamedTuple):
         return tuple(name or known[place] for place, name in enumerate(self.keywords))
 
 
-def choose(wish: Wish, loaded: Loaded, batch_size: int | None) -> Samples:
+def choose(wish: ModelRequest, loaded: Loaded, batch_size: int | None) -> InputSamples:
     """Without a `batch_size`, the only one that the model takes, or that of the inputs as they are given."""
     if wish.samples:
         return from_file(wish.samples, "--inputs", loaded, batch_size or loaded.fixed_batch)
@@ -55,7 +55,7 @@ def choose(wish: Wish, loaded: Loaded, batch_size: int | None) -> Samples:
         if not arrays:
             raise UsageError("The model's example inputs hold no tensor.")
         if loaded.takes_batch_size and loaded.fixed_batch:  # which need not be its first dimension
-            return Samples(arrays, None, loaded.fixed_batch, [False] * len(arrays))
+            return InputSamples(arrays, None, loaded.fixed_batch, [False] * len(arrays))
         return _given(arrays, None, None if loaded.takes_batch_size or not arrays[0].ndim else batch_size)
     inputs = _merged(wish.shapes, loaded.inputs) if wish.shapes else loaded.inputs
     if not inputs:
@@ -95,11 +95,11 @@ def match(names: Sequence[str], loaded: Loaded, giver: str) -> tuple[list[int], 
     return order, keywords
 
 
-def _given(arrays: Batch, keywords: tuple[str, ...] | None, batch_size: int | None) -> Samples:
+def _given(arrays: Batch, keywords: tuple[str, ...] | None, batch_size: int | None) -> InputSamples:
     """An input of another length than the first is no part of the batch."""
     first = arrays[0].shape[:1]
     batched = [bool(first) and array.shape[:1] == first for array in arrays]
-    return Samples(arrays, keywords, batch_size or (first[0] if first else 1), batched)
+    return InputSamples(arrays, keywords, batch_size or (first[0] if first else 1), batched)
 
 
 def _merged(shapes: Sequence[Input], known: Sequence[Input]) -> list[Input]:
@@ -111,7 +111,7 @@ def _merged(shapes: Sequence[Input], known: Sequence[Input]) -> list[Input]:
     return [own._replace(dtype=own.dtype or "float32") for own in [*merged, *shapes[len(merged) :]]]
 
 
-def _random(inputs: Sequence[Input], batch_size: int | None, seq_len: int) -> Samples:
+def _random(inputs: Sequence[Input], batch_size: int | None, seq_len: int) -> InputSamples:
     first = inputs[0].shape[:1]
     batch_size = (batch_size or first[0] or 1) if first else 1
     draw, arrays = np.random.default_rng(0), []
@@ -132,10 +132,10 @@ def _random(inputs: Sequence[Input], batch_size: int | None, seq_len: int) -> Sa
         else:
             array = draw.standard_normal(sizes, np.float32) if is_float else draw.integers(*given.values, sizes)
         arrays.append(np.asarray(array, "float32" if is_float else given.dtype))
-    return Samples(arrays, tuple(given.name for given in inputs), batch_size, batched)
+    return InputSamples(arrays, tuple(given.name for given in inputs), batch_size, batched)
 
 
-def from_file(path: str, option: str, loaded: Loaded, batch_size: int | None) -> Samples:
+def from_file(path: str, option: str, loaded: Loaded, batch_size: int | None) -> InputSamples:
     """Tensors go by their names if those are the model's, and in order if they are numbered or there is but one."""
     with np.load(path) as file:
         named = dict(file)

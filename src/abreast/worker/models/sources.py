@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from abreast.common.errors import Unsupported, UsageError, describe, require, suggest
 from abreast.worker import seeds, tensors
-from abreast.worker.errors import Unsupported, UsageError, describe, require, suggest
 from abreast.worker.models import torch_compat
-from abreast.worker.models.spec import Input, Source
+from abreast.worker.models.spec import Input, ModelSource
 from abreast.worker.signatures import signature_of
 from abreast.worker.suites.case import import_file, module_name
 
@@ -27,7 +27,9 @@ class Loaded(NamedTuple):
     outputs: tuple[str, ...] = ()  # their names, where a file gives them
 
 
-def load(source: Source, batch_size: int | None = None, seq_len: int | None = None, online: bool = False) -> Loaded:
+def load(
+    source: ModelSource, batch_size: int | None = None, seq_len: int | None = None, online: bool = False
+) -> Loaded:
     """A fresh copy each time, with the same weights in every process."""
     if source.kind not in ("onnx", "engine"):
         require("torch")
@@ -36,7 +38,7 @@ def load(source: Source, batch_size: int | None = None, seq_len: int | None = No
         return _hugging_face(source, seq_len, online)
     if source.kind == "factory":
         return _factory(source, batch_size)
-    loaders: dict[str, Callable[[Source], Loaded]] = {
+    loaders: dict[str, Callable[[ModelSource], Loaded]] = {
         "timm": _timm,
         "torchvision": _torchvision,
         "pt2": _exported,
@@ -47,7 +49,7 @@ def load(source: Source, batch_size: int | None = None, seq_len: int | None = No
     return loaders[source.kind](source) if source.kind in loaders else Loaded()
 
 
-def _hugging_face(source: Source, seq_len: int | None, online: bool) -> Loaded:
+def _hugging_face(source: ModelSource, seq_len: int | None, online: bool) -> Loaded:
     require("transformers")
     import torch
     import transformers
@@ -87,7 +89,7 @@ def _hugging_face_inputs(module: Any, seq_len: int) -> tuple[Input, ...]:
     return (*inputs, *[Input("decoder_input_ids", "int64", (None, seq_len), tokens)] * config.is_encoder_decoder)
 
 
-def _with_weights(source: Source, make: Callable[[], Any]) -> Any:
+def _with_weights(source: ModelSource, make: Callable[[], Any]) -> Any:
     try:
         return make()
     except (OSError, RuntimeError, ValueError) as error:
@@ -95,7 +97,7 @@ def _with_weights(source: Source, make: Callable[[], Any]) -> Any:
         raise UsageError(f"Cannot load {source.kind}:{source.name}. {describe(error)}{hint}") from None
 
 
-def _timm(source: Source) -> Loaded:
+def _timm(source: ModelSource) -> Loaded:
     require("timm")
     import timm
 
@@ -105,7 +107,7 @@ def _timm(source: Source) -> Loaded:
     return Loaded(module, (Input("", "float32", (None, *module.pretrained_cfg["input_size"])),))
 
 
-def _torchvision(source: Source) -> Loaded:
+def _torchvision(source: ModelSource) -> Loaded:
     require("torchvision")
     from torchvision import models
 
@@ -121,7 +123,7 @@ def _torchvision(source: Source) -> Loaded:
     return Loaded(module, () if is_video else (Input("", "float32", (None, 3, crop[0], crop[-1])),))
 
 
-def _factory(source: Source, batch_size: int | None) -> Loaded:
+def _factory(source: ModelSource, batch_size: int | None) -> Loaded:
     path, _, name = source.name.rpartition(":")
     dotted, folder = module_name(path)
     sys.path[:0] = [entry for entry in (folder, os.getcwd()) if entry not in sys.path]
@@ -151,7 +153,7 @@ def _factory(source: Source, batch_size: int | None) -> Loaded:
     return Loaded(module, (), (args, kwargs), None, takes_batch_size, size)
 
 
-def _exported(source: Source) -> Loaded:
+def _exported(source: ModelSource) -> Loaded:
     import torch
 
     program = torch.export.load(source.name)
@@ -160,7 +162,7 @@ def _exported(source: Source) -> Loaded:
     return loaded._replace(fixed_batch=shape[0] if shape and not program.range_constraints else None)
 
 
-def _script(source: Source) -> Loaded:
+def _script(source: ModelSource) -> Loaded:
     import torch
 
     try:
@@ -170,13 +172,13 @@ def _script(source: Source) -> Loaded:
         raise UsageError(f"Cannot load {os.path.basename(source.name)}. {error}") from None
 
 
-def _onnx(source: Source) -> Loaded:
+def _onnx(source: ModelSource) -> Loaded:
     from abreast.worker.models import onnx_files
 
     return _compiled(onnx_files.inputs(source.name), onnx_files.ports(source.name).outputs)
 
 
-def _engine(source: Source) -> Loaded:
+def _engine(source: ModelSource) -> Loaded:
     from abreast.worker.backends import tensorrt
 
     _, given, made = tensorrt.open_engine(source.name)

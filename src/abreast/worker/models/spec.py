@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from abreast.common.notes import Note
 from abreast.worker.protocol import Failure, Tensor
 
 Kind = Literal["hf", "timm", "torchvision", "factory", "pt2", "torchscript", "onnx", "aoti", "engine"]
@@ -23,7 +24,7 @@ Outputs = list[list[Tensor]]
 """For each batch of samples."""
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     kind: Kind
     name: str  # an id or a path; for a factory, `path:function`
     random_weights: bool = False
@@ -36,11 +37,11 @@ class Input(NamedTuple):
     values: tuple[int, int] = (0, 2)  # the range of random whole numbers
 
 
-class Wish(NamedTuple):
+class ModelRequest(NamedTuple):
     """What the user said of one model."""
 
-    source: Source
-    reference: Source | None
+    source: ModelSource
+    reference: ModelSource | None
     onnx: str | None  # to be used in place of an export
     shapes: tuple[Input, ...]
     samples: str | None  # an .npz file of real inputs
@@ -67,10 +68,10 @@ def by_name(items: Sequence[Any], names: Sequence[str], wanted: Sequence[str]) -
     return [named[name] for name in wanted] if is_same else list(items)
 
 
-class Problem(NamedTuple):
+class ModelCase(NamedTuple):
     """A model at one batch size."""
 
-    source: Source
+    source: ModelSource
     onnx: str | None
     batch_size: int
     factory_batch: int | None  # what a factory is called with
@@ -87,19 +88,19 @@ class Problem(NamedTuple):
 
 
 class Answer(NamedTuple):
-    problem: Problem
+    problem: ModelCase
     expected: Outputs | str | Failure  # or why there are none, or why the model does not run at this size
 
 
-class Survey(NamedTuple):
+class ModelInfo(NamedTuple):
     answers: list[Answer]
     has_real_inputs: bool
     is_classifier: bool
     backends: list[str]  # that other packages offer
-    notes: list[str]  # for every row
+    notes: list[Note]  # for every row
 
 
-class Variant(NamedTuple):
+class RowSpec(NamedTuple):
     backend: str
     mode: str
     precision: str
@@ -114,24 +115,24 @@ class Built(NamedTuple):
     files: list[str]
     seconds: float  # that its exports and builds took when they were made
     cached: bool
-    notes: list[str]
+    notes: list[Note]
 
 
-class Entry(NamedTuple):
+class PreparedRow(NamedTuple):
     """All that a worker needs to run one row."""
 
-    problem: Problem
-    variant: Variant
+    problem: ModelCase
+    variant: RowSpec
     files: tuple[str, ...] = ()
 
 
-class Trial(NamedTuple):
+class RowCheck(NamedTuple):
     """What a fresh process saw when it loaded an entry and ran it on the samples."""
 
     outputs: Outputs
     runtime: dict[str, Any]
     versions: dict[str, str]
-    notes: list[str]
+    notes: list[Note]
     load_seconds: float
     first_call_seconds: float
     peak_memory: int | None

@@ -5,19 +5,21 @@ import os
 import time
 from importlib import metadata
 
+from abreast.common.errors import AbreastError, Unsupported, require
 from abreast.worker import backends, gpu, waiting
 from abreast.worker.backends import Session
-from abreast.worker.errors import AbreastError, Unsupported, require
 from abreast.worker.models import samples
+from abreast.worker.models.inspection import pack
 from abreast.worker.models.model import Model
-from abreast.worker.models.spec import Built, Entry, Trial
-from abreast.worker.models.survey import pack
+from abreast.worker.models.spec import Built, PreparedRow, RowCheck
 from abreast.worker.system import memory
 
-_begun: list[tuple[Entry, Model, Session, object, object, Trial]] = []  # with its call, which holds the buffers
+_begun: list[
+    tuple[PreparedRow, Model, Session, object, object, RowCheck]
+] = []  # with its call, which holds the buffers
 
 
-def build(entry: Entry) -> Built:
+def build(entry: PreparedRow) -> Built:
     backend, model = backends.find(entry.variant.backend), Model(entry, is_building=True)
     if (devices := getattr(backend, "DEVICES", None)) and model.device.partition(":")[0] not in devices:
         raise Unsupported(f"It runs on {' or '.join(devices)}, and the device is {model.device}.")
@@ -30,13 +32,13 @@ def build(entry: Entry) -> Built:
     )
 
 
-def load(entry: Entry) -> tuple[Model, Session]:
+def load(entry: PreparedRow) -> tuple[Model, Session]:
     model = Model(entry)
     session = backends.find(entry.variant.backend).load(model)
     return model, session if entry.problem.overwrites else session._replace(restore=None)
 
 
-def begin_trial(entry: Entry) -> int:
+def begin_trial(entry: PreparedRow) -> int:
     """Stops at the moment for weighing, and gives the id of this process, by which NVML can be asked too."""
     began = time.perf_counter()
     model, session = load(entry)
@@ -51,12 +53,12 @@ def begin_trial(entry: Entry) -> int:
             session.restore()
         result = call()
     waiting.drain(())
-    trial = Trial([], {}, {}, model.notes, loaded - began, first_call, memory.peak_memory(), gpu.peak_reserved())
+    trial = RowCheck([], {}, {}, model.notes, loaded - began, first_call, memory.peak_memory(), gpu.peak_reserved())
     _begun.append((entry, model, session, call, result, trial))
     return os.getpid()
 
 
-def end_trial(_: None) -> Trial:
+def end_trial(_: None) -> RowCheck:
     entry, model, session, _call, result, trial = _begun.pop()
     runtime = session.read_back(result)
     _check(model, runtime)

@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
-from abreast.worker.errors import Unsupported
+from abreast.common.errors import Unsupported
 
 LAST_TORCH_WITH_TORCHSCRIPT = "2.15"
 

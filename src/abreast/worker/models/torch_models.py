@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from abreast.common.errors import Unsupported
 from abreast.worker import gpu, tensors, trees
 from abreast.worker.backends import Session
-from abreast.worker.errors import Unsupported
 from abreast.worker.models import int8
 from abreast.worker.models.sources import Example, Loaded
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from importlib import import_module
 
 from abreast.worker import seeds
-from abreast.worker.protocol import Failure, Load
+from abreast.worker.protocol import Failure, LoadSuite
 from abreast.worker.suites.case import Case, failure
-from abreast.worker.suites.forgiveness import forgiving
+from abreast.worker.suites.missing_imports import forgiving
 
 _READERS = {"abreast": "native", "asv": "asv", "command": "command", "model": "model"}
 
 
-def host(load: Load, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
+def host(load: LoadSuite, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
     """Import the files, then call `serve` with their cases. pytest's tests exist only for as long as it runs."""
     with contextlib.ExitStack() as importing:
         importing.enter_context(forgiving(file.path for file in load.files if file.is_forgiven))
@@ -24,7 +24,7 @@ def host(load: Load, serve: Callable[[list[Case], dict[str, Failure]], None]) ->
         _host(load, imported)
 
 
-def _host(load: Load, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
+def _host(load: LoadSuite, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
     cases: list[Case] = []
     failures: dict[str, Failure] = {}
     for file in load.files:

@@ -18,11 +18,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from abreast.worker import seeds, units
+from abreast.common import units
+from abreast.common.errors import Skip
+from abreast.worker import seeds
 from abreast.worker.api import Timed, Work, listed
-from abreast.worker.errors import Skip
-from abreast.worker.exercise import Job
-from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
+from abreast.worker.case_runner import Job
+from abreast.worker.protocol import CaseInfo, Failure, LoadSuite, SuiteFile
 from abreast.worker.signatures import signature_of
 from abreast.worker.suites.case import Case, Ended, Hold, case_name, combinations
 
@@ -52,7 +53,7 @@ class Found(NamedTuple):
         return [getattr(instance, self.attribute), instance, self.module]
 
 
-def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
+def cases(file: SuiteFile, load: LoadSuite) -> Iterator[Case]:
     parts = os.path.relpath(file.path, os.path.dirname(file.package)).removesuffix(".py").split(os.sep)
     module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
     for name, member in list(vars(module).items()):
@@ -84,7 +85,7 @@ def kind_of(name: str) -> str | None:
     return (match[1] or match[2]).lower() if match else None
 
 
-def _expand(file: SuiteFile, load: Load, name: str, function: Any, found: Found) -> Iterator[Case]:
+def _expand(file: SuiteFile, load: LoadSuite, name: str, function: Any, found: Found) -> Iterator[Case]:
     name = getattr(function, "benchmark_name", name)
     if not (kind := kind_of(name)) or getattr(function, "skip_benchmark", False):
         return

@@ -5,16 +5,16 @@ import math
 import os
 import re
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from abreast.common.errors import Skip, Unsupported, UsageError, describe
+from abreast.common.names import distinct
 from abreast.worker import tensors
 from abreast.worker.api import MAX_CASES, Timed
-from abreast.worker.errors import Skip, Unsupported, UsageError, describe
-from abreast.worker.exercise import Job
+from abreast.worker.case_runner import Job
 from abreast.worker.origins import WrongOrigin, without_own_folders
-from abreast.worker.protocol import CaseInfo, Failure
+from abreast.worker.protocol import CaseInfo, Failure, FailureCode
 from abreast.worker.space import Config, Space
 
 _MAX_LABEL = 60
@@ -30,7 +30,7 @@ class Case(NamedTuple):
     with_knobs: Callable[[Config, Hold], object] | None = None
 
 
-class Choice(NamedTuple):
+class ParameterValue(NamedTuple):
     """One value of a parameter."""
 
     value: Any
@@ -53,15 +53,24 @@ def failure(error: BaseException) -> Failure:
     if isinstance(error, Ended):
         return error.outcome
     if isinstance(error, Unsupported):
-        return Failure("unsupported", str(error) or "It cannot run here.")
+        return Failure("unsupported", str(error) or "It cannot run here.", "skipped")
     if isinstance(error, Skip) or type(error).__name__ in ("Skipped", "SkipTest"):
-        return Failure("skipped", str(error) or "The benchmark skips itself.")
+        return Failure("skipped", str(error) or "The benchmark skips itself.", "skipped")
     if isinstance(error, WrongOrigin):
         return Failure("failed", str(error), "origin")
     reason = describe(error)
     if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", reason, re.IGNORECASE):
         return Failure("failed", reason, "memory")
-    return Failure("failed", reason, "usage" if isinstance(error, UsageError) else "case")
+    return Failure("failed", reason, "usage" if isinstance(error, UsageError) else import_failure_code(reason))
+
+
+def import_failure_code(message: str) -> FailureCode:
+    """Tell a failed import from other errors by Python's own message, which is all that pytest or a command leaves."""
+    if re.search(r"No module named '\w+'(?! in this side)", message):
+        return "missing-package"
+    if "No module named" in message:
+        return "missing-module"
+    return "missing-name" if "cannot import name" in message else "error"
 
 
 def plain(value: Any, otherwise: str) -> Any:
@@ -87,29 +96,19 @@ def label(value: Any) -> str:
     return text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…"
 
 
-def distinct(names: Iterable[str]) -> list[str]:
-    """A name that comes again becomes `name#2`."""
-    seen: Counter[str] = Counter()
-    found = []
-    for name in names:
-        seen[name] += 1
-        found.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
-    return found
-
-
-def choices(values: Sequence[Any]) -> list[Choice]:
+def choices(values: Sequence[Any]) -> list[ParameterValue]:
     """The values with labels that tell them apart."""
-    return list(map(Choice, values, distinct(map(label, values))))
+    return list(map(ParameterValue, values, distinct(map(label, values))))
 
 
-def combinations(name: str, axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Choice]]:
+def combinations(name: str, axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, ParameterValue]]:
     if (count := math.prod(map(len, axes.values()))) > MAX_CASES:
         raise UsageError(f"{name} has {count:,} cases, and the limit is {MAX_CASES:,}. Give it fewer values.")
     for combination in itertools.product(*map(choices, axes.values())):
         yield dict(zip(axes, combination, strict=True))
 
 
-def case_name(name: str, chosen: Mapping[str, Choice]) -> str:
+def case_name(name: str, chosen: Mapping[str, ParameterValue]) -> str:
     return f"{name}[{','.join(f'{key}={choice.label}' for key, choice in chosen.items())}]" if chosen else name
 
 

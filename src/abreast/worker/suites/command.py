@@ -6,15 +6,15 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 
+from abreast.common.redaction import redact
 from abreast.worker.api import Work
-from abreast.worker.exercise import Job
-from abreast.worker.protocol import CaseInfo, Failure, Load, SuiteFile
-from abreast.worker.redaction import redact
-from abreast.worker.suites.case import Case, Ended, Hold
+from abreast.worker.case_runner import Job
+from abreast.worker.protocol import CaseInfo, Failure, LoadSuite, SuiteFile
+from abreast.worker.suites.case import Case, Ended, Hold, import_failure_code
 from abreast.worker.system.memory import USAGE_UNIT
 
 
-def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
+def cases(file: SuiteFile, load: LoadSuite) -> Iterator[Case]:
     name = redact(file.path)
     info = CaseInfo(f"command::{name}", name, file.label, {}, name)
     yield Case(info, partial(_run, file.path, load.tree))
@@ -32,7 +32,11 @@ def _run(command: str, folder: str, hold: Hold) -> None:
         if process.returncode:
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 500))
             last = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise Ended(Failure("failed", f"It exited with status {process.returncode}. {last}".strip()))
+            raise Ended(
+                Failure(
+                    "failed", f"It exited with status {process.returncode}. {last}".strip(), import_failure_code(last)
+                )
+            )
 
     with tempfile.TemporaryFile("a+b", buffering=0) as errors:
         hold(Job(Work(call), after=lambda: errors.truncate(0), peak_memory=lambda: peak))

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from functools import partial
 
 from abreast.worker.api import Work
-from abreast.worker.exercise import Job
+from abreast.worker.case_runner import Job
 from abreast.worker.models import tasks
-from abreast.worker.models.spec import Entry
-from abreast.worker.protocol import Load, SuiteFile, receive
+from abreast.worker.models.spec import PreparedRow
+from abreast.worker.protocol import LoadSuite, SuiteFile, receive
 from abreast.worker.suites.case import Case, Hold
 
 
-def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
+def cases(file: SuiteFile, load: LoadSuite) -> Iterator[Case]:
     with open(file.path, "rb") as listed:
         return (Case(info, partial(_run, entry)) for info, entry in receive(listed))
 
 
-def _run(entry: Entry, hold: Hold) -> None:
+def _run(entry: PreparedRow, hold: Hold) -> None:
     model, session = tasks.load(entry)
     work = Work(session.bind(model.inputs), items=entry.problem.batch_size, grad=False)
     restore = session.restore

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from abreast.common.errors import UsageError
 from abreast.worker import waiting
 from abreast.worker.api import Benchmark
-from abreast.worker.errors import UsageError
-from abreast.worker.exercise import Job, as_work
-from abreast.worker.protocol import CaseInfo, Load, SuiteFile
+from abreast.worker.case_runner import Job, as_work
+from abreast.worker.protocol import CaseInfo, LoadSuite, SuiteFile
 from abreast.worker.signatures import signature_of
 from abreast.worker.space import Config, Space
 from abreast.worker.suites.case import Case, Hold, case_name, combinations, import_file, label, module_name
 
 
-def cases(file: SuiteFile, load: Load) -> Iterator[Case]:
+def cases(file: SuiteFile, load: LoadSuite) -> Iterator[Case]:
     module = _import(file.path)
     for name, function in list(vars(module).items()):
         spec = getattr(function, "__dict__", {}).get("__abreast__")
@@ -43,7 +43,9 @@ def _borrowed(function: Callable[..., Any], module: Any) -> bool:
     return home is not module and os.path.basename(home.__file__ or "").startswith("bench_")
 
 
-def _expand(file: SuiteFile, name: str, function: Callable[..., Any], spec: Benchmark, load: Load) -> Iterator[Case]:
+def _expand(
+    file: SuiteFile, name: str, function: Callable[..., Any], spec: Benchmark, load: LoadSuite
+) -> Iterator[Case]:
     parameters = signature_of(function).parameters
     defaults = {key: value.default for key, value in parameters.items() if value.default is not value.empty}
     fixed, knobs = load.fixed, {key: knob for key, knob in spec.knobs.items() if key not in load.fixed}

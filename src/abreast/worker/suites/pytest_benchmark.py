@@ -15,10 +15,10 @@ from _pytest.runner import runtestprotocol
 
 from abreast.worker import seeds
 from abreast.worker.api import Work
-from abreast.worker.exercise import Job
+from abreast.worker.case_runner import Job
 from abreast.worker.origins import without_own_folders
-from abreast.worker.protocol import CaseInfo, Failure, Load
-from abreast.worker.suites.case import Case, Ended, Hold, failure, label, module_name, plain
+from abreast.worker.protocol import CaseInfo, Failure, LoadSuite
+from abreast.worker.suites.case import Case, Ended, Hold, failure, import_failure_code, label, module_name, plain
 
 Serve = Callable[[list[Case], dict[str, Failure]], None]
 
@@ -37,7 +37,7 @@ _OVERRIDES: dict[str, object] = {
 }
 
 
-def host(load: Load, serve: Serve) -> None:
+def host(load: LoadSuite, serve: Serve) -> None:
     labels = {file.path: file.label for file in load.files if file.form == "pytest"}
     plugin = Plugin(labels, serve)
     # To name a file that is never saved, it would run `git describe --dirty`, which writes to the user's index.
@@ -71,7 +71,7 @@ class Plugin:
             lines = [line.removeprefix("E ").strip() for line in self._complaints.getvalue().splitlines()]
             said = [line for line in lines if "rror" in line] or lines or [f"status {status}"]
             advice = ". Add the plugin that it belongs to with --with." if "unrecognized" in said[-1] else ""
-            broken = Failure("failed", f"pytest could not start: {said[-1]}{advice}")
+            broken = Failure("failed", f"pytest could not start: {said[-1]}{advice}", import_failure_code(said[-1]))
             self._serve([], dict.fromkeys(self._labels.values(), broken) | self._failures)
 
     @pytest.hookimpl(tryfirst=True)
@@ -181,4 +181,4 @@ def _skipped(report: Any) -> Failure:
 def _uncollected(report: Any) -> Failure:
     lines = str(report.longrepr).splitlines()
     said = [line[1:].strip() for line in lines if line.startswith("E ")] or lines
-    return Failure("failed", said[-1])
+    return Failure("failed", said[-1], import_failure_code(said[-1]))

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from abreast.worker import units
+from abreast.common import units
 from abreast.worker.system import LINUX, processor
 
 CPUS = "sys/devices/system/cpu"

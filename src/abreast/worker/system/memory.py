@@ -43,19 +43,19 @@ def peak_memory() -> int | None:
     return _memory().peak if LINUX else None
 
 
-class Scale:
+class PeakMemoryMeter:
     """Weighs what a case's set-up keeps plus the most that its first call adds. Library code does not count."""
 
     _level = 0  # what the process held before the last case
 
     def __init__(self) -> None:
-        self._start = self._held_after(Scale._level)
-        Scale._level = self._start.data
+        self._start = self._held_after(PeakMemoryMeter._level)
+        PeakMemoryMeter._level = self._start.data
         self._kept = 0
-        self.device = gpu.Scale()
+        self.device = gpu.DeviceMemoryMeter()
 
     @classmethod
-    def if_possible(cls) -> "Scale | None":
+    def if_possible(cls) -> "PeakMemoryMeter | None":
         return cls() if LINUX and os.access("/proc/self/clear_refs", os.W_OK) else None
 
     def set_up(self) -> None:

@@ -1,0 +1,50 @@
+"""Gives every command the option `--verbose`, which logs each decision and its reason to standard error."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from abreast.common.redaction import sanitize
+
+_Verbose = Annotated[bool, typer.Option("--verbose", help="Log each decision and its reason to standard error.")]
+
+
+def add_to_commands(app: typer.Typer) -> None:
+    """Add the option to each command of the application and of its groups."""
+    for command in app.registered_commands:
+        command.callback = command.callback and _with_verbose(command.callback)
+    for group in app.registered_groups:
+        if subcommands := group.typer_instance:
+            add_to_commands(subcommands)
+            if (default := subcommands.registered_callback) and default.callback:
+                default.callback = _with_verbose(default.callback)
+
+
+def _with_verbose(command: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(command)
+    def run(verbose: bool, **options: Any) -> Any:
+        if verbose:
+            _start_logging()
+        return command(**options)
+
+    option = inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Verbose)
+    parameters = [*inspect.signature(command).parameters.values(), option]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _start_logging() -> None:
+    class RedactingFormatter(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return sanitize(super().format(record))
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(RedactingFormatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("abreast")
+    logger.handlers = [handler]
+    logger.setLevel(logging.DEBUG)

@@ -1,0 +1,1 @@
+"""Runs abreast's own functions on the hosts of a Dask cluster."""

@@ -1,0 +1,1 @@
+"""`abreast machine`."""

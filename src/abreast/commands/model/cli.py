@@ -1,0 +1,114 @@
+"""`abreast model`. It also takes the flags of Torch-TensorRT's `perf_run.py`, which its help leaves out."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import abreast
+from abreast.commands.shared import options
+from abreast.commands.shared.options import Texts, option
+
+Text = str | None
+
+
+def _theirs(*names: str) -> Any:
+    return typer.Option(*names, hidden=True)
+
+
+def command(
+    model: Annotated[
+        Text,
+        typer.Argument(
+            metavar="MODEL",
+            help="hf:ID, timm:NAME, torchvision:NAME, file.py:factory, a model file, or a YAML or TOML config.",
+            show_default=False,
+        ),
+    ] = None,
+    backend: Annotated[
+        Texts,
+        option(
+            "--backend",
+            "--backends",
+            metavar="LIST",
+            help="eager, torchscript, compile[:MODE], aoti, cudagraph, onnxruntime[:PROVIDER], openvino, iree, "
+            "tensorrt, torch-tensorrt, or all (the default). The first is the baseline.",
+        ),
+    ] = None,
+    precision: Annotated[
+        Texts, option("--precision", metavar="LIST", help="fp32 (the default), tf32, fp16, bf16, autocast, int8.")
+    ] = None,
+    batch_size: Annotated[
+        Texts, option("--batch-size", "--batch_size", metavar="LIST", help="Default: that of the inputs, or 1.")
+    ] = None,
+    inputs: Annotated[
+        Text,
+        option("--inputs", metavar="SHAPES|FILE", help="'(1,3,224,224)@fp32;(1,128)@int64', .npz or .safetensors."),
+    ] = None,
+    seq_len: Annotated[
+        int | None, option("--seq-len", metavar="N", help="Tokens in a text input. Default: 128.")
+    ] = None,
+    calibration: Annotated[Text, option("--calibration", metavar="FILE", help="Real inputs for int8.")] = None,
+    reference: Annotated[Text, option("--reference", metavar="MODEL", help="Gives the right answers.")] = None,
+    onnx: Annotated[Text, option("--onnx", metavar="FILE", help="Use this file in place of an export.")] = None,
+    tolerance: Annotated[
+        Texts, option("--tolerance", metavar="PRECISION=N", help="The relative error that is still right.")
+    ] = None,
+    random_weights: Annotated[bool, option("--random-weights", help="Fetch no weights.")] = False,
+    device: Annotated[Text, option("--device", metavar="NAME", help="Default: the first GPU, or else cpu.")] = None,
+    threads: options.Threads = None,
+    cpus: options.Cpus = None,
+    save_artifacts: Annotated[
+        Text, option("--save-artifacts", metavar="FOLDER", help="Copy each row's exported or compiled files here.")
+    ] = None,
+    python: options.Python = None,
+    requirements: options.With = None,
+    select: options.Select = None,
+    smoke: options.Smoke = False,
+    threshold: options.Threshold = None,
+    timeout: options.Timeout = None,
+    max_time: options.MaxTime = None,
+    max_pairs: Annotated[int | None, option("--max-pairs", metavar="N", help="Sets of processes. Default: 8.")] = None,
+    one_at_a_time: options.OneAtATime = False,
+    timer: options.Timer = None,
+    l2: options.L2 = None,
+    cache_dir: options.CacheDir = None,
+    store: options.Store = None,
+    metadata: options.Metadata = None,
+    fail_on: options.FailOn = None,
+    format: options.Printed = options.Format.table,
+    output: options.Output = None,
+    file: Annotated[Text, _theirs("--model", "--config")] = None,
+    module: Annotated[Text, _theirs("--model_torch")] = None,
+    report: Annotated[Path | None, _theirs("--report")] = None,
+    min_block_size: Annotated[int | None, _theirs("--min_block_size")] = None,
+    optimization_level: Annotated[int | None, _theirs("--optimization_level")] = None,
+    needless: Annotated[Texts, _theirs("--iterations", "--calibration_cache")] = None,
+    implied: Annotated[bool, _theirs("--truncate", "--is_trt_engine", "--immutable_weights")] = False,
+) -> None:
+    """Find the fastest backend and precision whose outputs are still right."""
+    given = dict(locals())
+    from abreast.commands.shared.output import deliver
+
+    for name in ("model", "format", "output", "file", "module", "report", "needless", "implied"):
+        del given[name]
+    chosen = model or _their_model(module) or file or onnx
+    if not chosen:
+        raise abreast.UsageError("Name the model: hf:ID, timm:NAME, torchvision:NAME, file.py:factory, or a file.")
+    targets = [*(output or []), *filter(None, [report])]
+    settings = options.settings(given)
+    raise typer.Exit(deliver(lambda progress: abreast.model(chosen, progress=progress, **settings), format, targets))
+
+
+def _their_model(name: str | None) -> str | None:
+    """Their tool takes a file, or the name of one of its own models."""
+    if not name or ":" in name or Path(name).exists():
+        return name
+    named = {"bert_base_uncased": "hf:google-bert/bert-base-uncased", "gpt2": "hf:openai-community/gpt2"}
+    named |= {"vit": "timm:vit_base_patch16_224", "vit_large": "timm:vit_giant_patch14_224"}
+    named |= {"google_vit": "hf:google/vit-base-patch16-224", "efficientnet_b0": "timm:efficientnet_b0"}
+    return named.get(name) or (f"hf:{name}" if "/" in name else f"torchvision:{name}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command("model")(command)

@@ -1,0 +1,1 @@
+"""`abreast report` and `abreast compare`."""

@@ -1,0 +1,71 @@
+"""`abreast report` and `abreast compare`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import abreast
+from abreast.commands.shared import options
+from abreast.common.errors import UsageError
+
+
+def _file(name: str, help: str) -> Any:
+    return typer.Argument(metavar=name, help=help, show_default=False)
+
+
+def report(
+    files: Annotated[list[Path], _file("FILE...", "Saved runs, other tools' result files, or folders of them.")],
+    weight: options.Weight = None,
+    metadata: options.Metadata = None,
+    fail_on: options.FailOn = None,
+    format: options.Printed = options.Format.table,
+    output: options.Output = None,
+) -> None:
+    """Show saved runs, other tools' included, or write them in another format.
+
+    The exit status is 0 whatever they hold, unless --fail-on is given.
+    """
+    from abreast.commands.shared.output import deliver
+
+    settings = options.settings({"weights": weight, "metadata": metadata, "fail_on": fail_on})
+    _refuse_overwriting(files, output or [])
+    raise typer.Exit(deliver(lambda _: abreast.report(files, **settings), format, output or [], fail_on is not None))
+
+
+def compare(
+    old: Annotated[Path, _file("OLD", "The base: a result file, or a folder of them.")],
+    new: Annotated[Path, _file("NEW", "The head.")],
+    select: options.Select = None,
+    threshold: options.Threshold = None,
+    drift: Annotated[
+        str | None,
+        options.option("--drift", metavar="PERCENT", help="The most by which runs of identical code differ, if known."),
+    ] = None,
+    weight: options.Weight = None,
+    fail_on: options.FailOn = None,
+    format: options.Printed = options.Format.table,
+    output: options.Output = None,
+) -> None:
+    """Compare two saved runs, other tools' included."""
+    from abreast.commands.shared.output import deliver
+
+    given = {"select": select, "threshold": threshold, "drift": drift, "weights": weight, "fail_on": fail_on}
+    settings = options.settings(given)
+    _refuse_overwriting([old, new], output or [])
+    raise typer.Exit(deliver(lambda _: abreast.compare(old, new, **settings), format, output or []))
+
+
+def _refuse_overwriting(sources: Sequence[Path], targets: Sequence[Path]) -> None:
+    from abreast.commands.saved.opening import files_in
+
+    for target in filter(os.path.isfile, targets):
+        if any(file.exists() and file.samefile(target) for source in sources for file in files_in(source)):
+            raise UsageError(f"Cannot write {target}: it is one of the files being read.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command("report")(report)
+    app.command("compare")(compare)

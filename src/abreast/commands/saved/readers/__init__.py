@@ -1,0 +1,1 @@
+"""One module for each other tool whose result files abreast reads."""

@@ -1,0 +1,72 @@
+"""What the commands that measure a suite share: their options, and what becomes of their Run."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import typer
+
+import abreast
+from abreast.commands.shared import options
+from abreast.commands.shared.signatures import with_options
+
+_SHARED = {
+    "select": options.Select,
+    "command": options.Command,
+    "smoke": options.Smoke,
+    "threshold": options.Threshold,
+    "timeout": options.Timeout,
+    "max_time": options.MaxTime,
+    "max_pairs": options.MaxPairs,
+    "one_at_a_time": options.OneAtATime,
+    "cpus": options.Cpus,
+    "threads": options.Threads,
+    "timer": options.Timer,
+    "l2": options.L2,
+    "set": options.Set,
+    "device": options.Device,
+    "pytest_args": options.PytestArgs,
+    "build": options.Build,
+    "no_build": options.NoBuild,
+    "project": options.Project,
+    "requirements": options.With,
+    "cache_dir": options.CacheDir,
+    "shard": options.Shard,
+    "cluster": options.Cluster,
+    "store": options.Store,
+    "metadata": options.Metadata,
+    "weights": options.Weight,
+    "fail_on": options.FailOn,
+    "format": options.Printed,
+    "output": options.Output,
+}
+
+SELECTING = ("select", "timeout", "max_time", "set", "device")
+METERING = ("threshold", "max_pairs", "cpus", "threads", "timer", "l2", "metadata")
+PREPARING = ("build", "no_build", "project", "requirements", "cache_dir")
+Workflow = Callable[..., "abreast.Run"]
+
+
+def shared_command(
+    names: Collection[str], printed: options.Format = options.Format.table, judge: bool = True
+) -> Callable[[Workflow], Callable[..., None]]:
+    """Makes a command with the function's own options, and the shared ones named in place of its `**settings`."""
+
+    def declare(workflow: Workflow) -> Callable[..., None]:
+        shared = {name: kind for name, kind in _SHARED.items() if name in (*names, "format", "output")}
+
+        @with_options(workflow, shared, {"format": printed})
+        def command(format: options.Format, output: options.Output, **given: Any) -> None:
+            from abreast.commands.shared.output import deliver  # late, so that --help stays quick
+
+            settings = options.settings(given)
+            raise typer.Exit(
+                deliver(lambda progress: workflow(progress=progress, **settings), format, output or [], judge)
+            )
+
+        command.__name__ = workflow.__name__
+        return command
+
+    return declare
+
+
+suite_command = shared_command(_SHARED)

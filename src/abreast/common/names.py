@@ -1,0 +1,35 @@
+"""The names and ids of cases."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """A name that comes again becomes `name#2`."""
+    seen: Counter[str] = Counter()
+    found = []
+    for name in names:
+        seen[name] += 1
+        found.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return found
+
+
+class CaseId(NamedTuple):
+    """The parts of an id such as `bench_attention.py::attention[seq=128]`. An id without `::` has no file."""
+
+    file: str  # bench_attention.py
+    name: str  # attention[seq=128]
+
+    @classmethod
+    def parse(cls, text: str) -> "CaseId":
+        file, _, name = text.partition("::")
+        return cls(file, name) if name else cls("", text)
+
+    def __str__(self) -> str:
+        return f"{self.file}::{self.name}" if self.file else self.name
+
+
+def without_params(name: str) -> str:
+    """Return a case's name or id without its parameters: `attention[seq=128]` gives `attention`."""
+    return name.partition("[")[0]

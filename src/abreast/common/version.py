@@ -1,0 +1,3 @@
+"""The version of abreast."""
+
+VERSION = "0.1.0"

@@ -1,1 +1,0 @@
-"""Makes a revision or an environment into a `Side`, without changing the checkout or the environment."""

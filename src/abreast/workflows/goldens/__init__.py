@@ -1,1 +1,0 @@
-"""`abreast golden`, and what the pytest fixture shares with it."""

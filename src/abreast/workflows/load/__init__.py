@@ -1,1 +1,0 @@
-"""`abreast load`: sweeps, capacity searches and comparisons of LLM servers."""

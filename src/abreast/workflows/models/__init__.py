@@ -1,1 +1,0 @@
-"""`abreast model`: one model, or a config's several, across backends and precisions."""

@@ -1,0 +1,94 @@
+import copy
+import io
+from pathlib import Path
+
+import msgspec
+import pytest
+from markdown_it import MarkdownIt
+from rich.console import Console
+
+import abreast
+from abreast.reporting import markdown, numbers, tables, terminal
+
+SAVED = Path(__file__).parents[1] / "runs" / "version-1.json"
+HOSTILE = "<img src=x> **b** _i_ `c` [l](http://x.y) | @me #1 [red]\x1b[2J\nnext"
+
+
+@pytest.fixture
+def run():
+    return abreast.open_run(SAVED)
+
+
+def test_the_terminal_report(run):
+    assert terminal.as_text(run.reports(), 80) == SAVED.with_suffix(".txt").read_text()
+
+
+def test_colour_marks_findings_only(run):
+    terminal.show(run, Console(file=(text := io.StringIO()), force_terminal=True, color_system="standard"))
+    red = [part.partition("\x1b")[0] for part in text.getvalue().split("\x1b[1;31m")[1:]]
+    assert (red[:-1], red[-1].split(",")[0]) == (["OUTPUT DIFFERS", "FAILED", "slower"], " 1 regression")
+
+
+def test_a_long_name_stays_whole_within_the_width(run):
+    for row in run.rows:
+        row["case"] = row["case"].replace("slow", "s" * 60)
+    lines = terminal.as_text(run.reports(), 80).splitlines()
+    assert (max(map(len, lines)) <= 80, f" work[kind={'s' * 60}]" in lines) == (True, True)
+
+
+def test_users_text_stays_text(run):
+    for row in run.rows:
+        row["case"] += HOSTILE
+        row["reason"] = row["reason"] and HOSTILE
+    run.sides[0]["label"] = HOSTILE
+    assert "\x1b" not in terminal.as_text(run.reports())
+    assert "[red]\\x1b[2J" in terminal.as_text(run.reports())
+    page = MarkdownIt("commonmark").enable("table").render(run.render("md").decode())
+    assert not [markup for markup in ("<img", "<em>", "<a ", "<strong>b", "<code>c", "@me", "#1") if markup in page]
+    assert page.count("<tr>") == 10
+
+
+def test_markdown_puts_findings_first_and_fits_a_comment(run):
+    text = run.render("md").decode()
+    assert (
+        text.index("1 regression") < text.index("`work[kind=slow]`") < text.index("<details>") < text.index("kind=same")
+    )
+    many = [copy.copy(row) | {"comparison": f"{row['id']}{n}"} for n in range(2000) for row in run.rows]
+    text = msgspec.structs.replace(run, rows=many, removed=["x" * 100] * 2000).render("md").decode()
+    assert (len(text) < markdown.LIMIT, "more are in the saved run" in text) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "text"),
+    [
+        (4.1e-5, "s", "41.0 µs"),
+        (0.99996, "s", "1.00 s"),
+        (75, "s", "75.0 s"),
+        (3 << 20, "B", "3.00 MiB"),
+        (-2.5, "unit", "-2.50"),
+        (1234, "unit", "1,234"),
+    ],
+)
+def test_quantities(value, unit, text):
+    assert numbers.quantity(value, unit) == text
+
+
+@pytest.mark.parametrize(
+    ("ratio", "interval", "text"),
+    [
+        (1.064, [1.053, 1.075], "+6.4% ±1.1%"),
+        (0.54, [0.46, 0.62], "−46% ±8%"),
+        (3.2, [3.15, 3.25], "3.20× ±0.05"),
+        (1.2, None, "+20% ±?"),
+        (0.65, [0.267, 1.594], "−35% (−73% to +59%)"),
+        (1.9999999, [1.9999999, 1.9999999], "2.00× ±0.01"),
+    ],
+)
+def test_changes(ratio, interval, text):
+    assert numbers.change(ratio, interval) == text
+
+
+@pytest.mark.parametrize(("margin", "text"), [(0.001, "406 µs"), (0.05, "406 µs"), (0.2, "410 µs")])
+def test_only_the_digits_that_the_noise_supports(margin, text):
+    metric = {"unit": "s", "mean": 406.3e-6, "mean_interval": [406.3e-6 * (1 - margin), 406.3e-6 * (1 + margin)]}
+    assert tables.statistic(metric).text == text
