@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ def wheels(tmp_path, monkeypatch):
     return [make_wheel(tmp_path / "wheels", "lib", version, f"COST = {version}") for version in (1, 2, 3)]
 
 
+@pytest.mark.full
 def test_two_sets_of_requirements(wheels):
     run = abreast.ab(env=["lib==1", "lib >= 2, < 3 numpy"])
     assert ratio(run) == 2
@@ -51,6 +53,7 @@ def test_a_dependency_that_only_one_side_changes_is_reported_for_both(wheels, tm
     assert set(sentences.environment(run).split(", ")[1:]) == {"Some_App 1 → 2", "lib 1 → 3", "extra none → 7"}
 
 
+@pytest.mark.full
 def test_the_projects_source_is_not_given_the_version_of_an_installed_copy(wheels):
     make_venv(".venv", wheels[1])
     write(".", {"pyproject.toml": pyproject(), "lib/__init__.py": "COST = 9"})
@@ -62,9 +65,11 @@ def test_the_projects_source_is_not_given_the_version_of_an_installed_copy(wheel
 def test_releases_outrank_the_source_that_they_are_compared_in(wheels):
     write(".", {"pyproject.toml": pyproject(), "lib/__init__.py": "COST = 9"})
     run = abreast.ab(env=[str(wheels[0]), "lib==3"])
-    assert (ratio(run), only(run)["metrics"]["time"]["mean"]) == (3, pytest.approx(3))
+    assert ratio(run) == 3
+    assert only(run)["metrics"]["time"]["mean"] == pytest.approx(3)
 
 
+@pytest.mark.full
 def test_three_sides_make_a_sweep(wheels):
     run = abreast.ab(env=["lib==2", "lib==1", "lib==3"])
     assert [(row["variant"], row["verdict"]) for row in run.rows] == [
@@ -74,6 +79,7 @@ def test_three_sides_make_a_sweep(wheels):
     ]
 
 
+@pytest.mark.full
 def test_two_interpreters_are_used_as_they_are(wheels, tmp_path):
     write(".", {"pyproject.toml": pyproject(), "lib/__init__.py": "COST = 9"})
     python = make_venv(tmp_path / "one", wheels[0])
@@ -85,16 +91,19 @@ def test_two_interpreters_are_used_as_they_are(wheels, tmp_path):
 
 def test_a_side_without_the_package_is_a_failure_not_a_new_case(wheels, tmp_path):
     run = abreast.ab(python=[make_venv(tmp_path / "bare"), make_venv(tmp_path / "full", wheels[0])])
-    assert (only(run, "base")["status"], run.exit_status) == ("failed", 3)
+    assert only(run, "base")["status"] == "failed"
+    assert run.exit_status == 3
 
 
+@pytest.mark.full
 def test_the_activated_environment_comes_first(wheels, tmp_path, monkeypatch):
     make_venv(".venv", wheels[0])
     make_venv(tmp_path / "active", wheels[1])
     assert abreast.run().rows[0]["metrics"]["time"]["mean"] == 1
     monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "active"))
     run = abreast.run()
-    assert (run.rows[0]["metrics"]["time"]["mean"], run.sides[0]["environment"]) == (2, "the activated venv")
+    assert run.rows[0]["metrics"]["time"]["mean"] == 2
+    assert run.sides[0]["environment"] == "the activated venv"
 
 
 def test_workers_see_none_of_abreasts_dependencies(tmp_path):
@@ -117,15 +126,15 @@ def pythons():
     command = [uv.find_uv_bin(), "python", "list", "--only-installed", "--offline", "--output-format=json"]
     listed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    found = {}
+    executables = {}
     for path in [*(python["path"] for python in listed), *pyenv.glob("versions/*/bin/python")]:
         # The answer is the real interpreter, where the path is a shim.
         probe = "import json, sys; print(json.dumps([sys.version_info[:2], sys.executable]))"
         done = subprocess.run([path, "-B", "-c", probe], capture_output=True)
         if done.returncode == 0:
             version, executable = json.loads(done.stdout)
-            found[tuple(version)] = executable
-    return found
+            executables[tuple(version)] = executable
+    return executables
 
 
 @pytest.fixture
@@ -155,7 +164,8 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", ["native", "asv", pytest.param("pytest", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("form", ["native", "asv", "pytest"])
 def test_the_oldest_python_is_compared_with_this_one(oldest_python, form):
     write(".", FORMS[form])
     run = abreast.ab(python=[oldest_python, sys.executable], threshold="900%")
@@ -165,6 +175,7 @@ def test_the_oldest_python_is_compared_with_this_one(oldest_python, form):
     assert run.sides[0]["python_version"] != run.sides[1]["python_version"]
 
 
+@pytest.mark.full
 def test_every_worker_module_loads_on_the_oldest_python(oldest_python):
     """A module that needs a missing ML runtime is still compiled, and is run as far as that import."""
     script = """
@@ -188,6 +199,7 @@ def test_every_worker_module_loads_on_the_oldest_python(oldest_python):
     assert set(done.stdout.split()) & {"abreast", *sys.stdlib_module_names} == set()
 
 
+@pytest.mark.full
 def test_a_python_that_is_too_old_is_refused(pythons):
     too_old = sorted(version for version in pythons if version < OLDEST_FOR_WORKERS)
     if not too_old:
@@ -204,6 +216,7 @@ def test_a_python_that_is_too_old_is_refused(pythons):
             assert "3.10 is the oldest" in message
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("choose", [min, max])
 def test_a_crash_and_a_hang_name_their_line(pythons, choose):
     python = pythons[choose(version for version in pythons if version >= OLDEST_FOR_WORKERS)]
@@ -237,6 +250,7 @@ def test_a_project_whose_name_only_its_build_knows(wheels, tmp_path):
     assert ratio(abreast.ab(python=[make_venv(tmp_path / str(n), wheels[n]) for n in (0, 1)])) == 2
 
 
+@pytest.mark.full
 def test_a_name_with_an_index_of_its_own_is_installed_from_there(wheels, tmp_path):
     make_venv(".venv", wheels[0])
     make_wheel(tmp_path / "nightly", "lib", "4", "COST = 4")
@@ -245,9 +259,21 @@ def test_a_name_with_an_index_of_its_own_is_installed_from_there(wheels, tmp_pat
     assert [row["metrics"]["time"]["mean"] for row in run.rows] == pytest.approx([1, 2, 4])
 
 
+@pytest.mark.full
 def test_a_folder_is_built_from_a_copy(wheels, monkeypatch):
     monkeypatch.delenv("PIP_NO_INDEX")
     write(".", {"pyproject.toml": pyproject(), "src/lib/__init__.py": "COST = 9"})
     before = contents(".")
     assert ratio(abreast.ab(env=[str(wheels[0]), "-e ."])) == 9
     assert contents(".") == before
+
+
+def test_the_interpreter_and_the_added_packages_are_logged(wheels, tmp_path, caplog):
+    make_venv(".venv", wheels[0])
+    make_wheel(tmp_path / "wheels", "app", "1", "", ["lib==3"])
+    with caplog.at_level(logging.INFO, "abreast"):
+        abreast.ab(env=["lib==1", "app"], smoke=True)
+    assert any(line.startswith("Using Python") and "the project's .venv" in line for line in caplog.messages)
+    assert "Adding nothing for --env: the environment has lib==1." in caplog.messages
+    assert "Adding app for --env, by installing." in caplog.messages
+    assert "Adding lib==3, which the added packages require." in caplog.messages

@@ -1,5 +1,6 @@
 """Each side runs its own code, whatever the project's shape."""
 
+import logging
 import os
 import shutil
 import sys
@@ -24,11 +25,14 @@ EXTENSION_SETUP = "from setuptools import *\nsetup(name='lib', ext_modules=[Exte
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
-def stages(**options):
-    seen = []
-    return abreast.ab(progress=lambda progress: seen.append(progress.case), **options), "\n".join(seen)
+def ab_with_stages(**options):
+    """Return the run, and the stages that it announced."""
+    stages = []
+    run = abreast.ab(progress=lambda progress: stages.append(progress.case), **options)
+    return run, "\n".join(stages)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("module", "others"),
     [
@@ -47,6 +51,7 @@ def test_layouts(repo, module, others):
     assert ratio(abreast.ab()) == 2
 
 
+@pytest.mark.full
 def test_a_project_that_is_a_subfolder_with_its_own_benchmarks(repo, monkeypatch):
     repo.commit(
         {"sub/pyproject.toml": pyproject(), "sub/lib.py": "COST = 1", "sub/benchmarks/bench_it.py": COST_BENCHMARK}
@@ -57,6 +62,7 @@ def test_a_project_that_is_a_subfolder_with_its_own_benchmarks(repo, monkeypatch
     assert only(abreast.ab())["id"] == "bench_it.py::cost"
 
 
+@pytest.mark.full
 def test_modules_reached_through_sys_path_are_each_sides_own(repo):
     benchmark = f"\n    import sys; sys.path.append(__file__ + '/../../deep/er'){COST_BENCHMARK}"
     repo.commit(
@@ -66,19 +72,21 @@ def test_modules_reached_through_sys_path_are_each_sides_own(repo):
     assert ratio(abreast.ab()) == 2
 
 
+@pytest.mark.full
 def test_child_processes_import_their_own_side(repo):
     benchmark = """
         import abreast, subprocess, sys
 
         @abreast.benchmark
         def child():
-            seen = subprocess.check_output([sys.executable, "-c", "import lib; print(lib.COST)"])
-            return lambda: abreast.Timed(float(seen))
+            cost = subprocess.check_output([sys.executable, "-c", "import lib; print(lib.COST)"])
+            return lambda: abreast.Timed(float(cost))
     """
     repo.change(benchmark, "COST = 1", "COST = 2")
     assert ratio(abreast.ab()) == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("folder", ["benchmarks", "lib/benchmarks"])
 def test_both_sides_run_the_heads_benchmark_code(repo, folder):
     benchmark = COST_BENCHMARK.replace("lib.COST", "lib.COST * SIZE") + "    from .sizes import SIZE"
@@ -91,12 +99,14 @@ def test_both_sides_run_the_heads_benchmark_code(repo, folder):
         assert [row["metrics"]["time"]["mean"] for row in run.rows] == pytest.approx(means)
 
 
+@pytest.mark.full
 def test_a_benchmark_beside_the_code_that_it_measures(repo):
     repo.commit({"lib.py": "COST = 1"})
     repo.write({"lib.py": "COST = 2", "bench_it.py": COST_BENCHMARK})
     assert ratio(abreast.ab()) == 2
 
 
+@pytest.mark.full
 def test_staged_unstaged_and_untracked_changes_count_and_nothing_is_touched(repo):
     code = "import staged, untracked\nCOST = staged.COST * untracked.COST"
     repo.commit({"pyproject.toml": pyproject(), "src/lib.py": "COST = 1", "src/gone.py": "", **BENCH})
@@ -106,10 +116,13 @@ def test_staged_unstaged_and_untracked_changes_count_and_nothing_is_touched(repo
     repo.write({"src/untracked.py": "COST = 3", "src/lib.py": code, "src/gone.py": None})
     status, before = repo.git("status", "--porcelain"), contents(repo.path)
     run = abreast.ab()
-    assert (ratio(run), run.sides[1]["environment"]) == (6, "the project's .venv")
-    assert (contents(repo.path), repo.git("status", "--porcelain")) == (before, status)
+    assert ratio(run) == 6
+    assert run.sides[1]["environment"] == "the project's .venv"
+    assert contents(repo.path) == before
+    assert repo.git("status", "--porcelain") == status
 
 
+@pytest.mark.full
 def test_in_a_linked_work_tree_and_a_git_hook(repo, tmp_path, monkeypatch):
     repo.commit({"lib.py": "COST = 1", **BENCH})
     repo.git("worktree", "add", "-b", "feature", linked := tmp_path / "linked")
@@ -120,6 +133,7 @@ def test_in_a_linked_work_tree_and_a_git_hook(repo, tmp_path, monkeypatch):
     assert contents(repo.path) == before
 
 
+@pytest.mark.full
 def test_submodules(repo, tmp_path):
     inner = Repo(tmp_path / "inner")
     inner.commit({"__init__.py": "COST = 1"})
@@ -136,6 +150,7 @@ def test_submodules(repo, tmp_path):
     assert ratio(abreast.ab(base="HEAD~1")) == 4
 
 
+@pytest.mark.full
 @needs_compiler
 @pytest.mark.parametrize(
     "build", [None, "python setup.py build_ext --inplace", "pip install .", "pip wheel . -w {out}"]
@@ -147,24 +162,30 @@ def test_compiled_extensions(repo, build):
     assert not any(os.path.exists(f"{folder}/lib-0.0.0.dist-info") for folder in sys.path)
 
 
+@pytest.mark.full
 def test_builds_are_cached_by_content(repo):
     repo.commit({"pyproject.toml": pyproject(), "lib.py": "COST = 1  # a cached build", **BENCH})
     repo.write({"lib.py": "COST = 2  # a cached build"})
-    assert stages(smoke=True)[1].count("Building") == 2
+    assert ab_with_stages(smoke=True)[1].count("Building") == 2
     repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK + "    # edited"})
-    run, seen = stages(base="HEAD~1", head="HEAD")
-    assert (ratio(run), "Building" in seen) == (2, False)
+    run, stages = ab_with_stages(base="HEAD~1", head="HEAD")
+    assert ratio(run) == 2
+    assert "Building" not in stages
 
 
+@pytest.mark.full
 def test_a_build_command_is_incremental_at_a_stable_path(repo, tmp_path):
     repo.commit({"cost.txt": "1", **BENCH})
     repo.write({"cost.txt": "2"})
     command = f"echo COST = $(cat cost.txt) > lib.py; echo . >> built; echo $PWD $(wc -l < built) >> {tmp_path}/log"
     assert ratio(abreast.ab(build=command)) == ratio(abreast.ab(build=command)) == 2
     first, second = (line.rsplit(" ", 1) for line in (tmp_path / "log").read_text().splitlines())
-    assert (first[0], first[1], second[1]) == (second[0], "1", "2")
+    assert first[0] == second[0]
+    assert first[1] == "1"
+    assert second[1] == "2"
 
 
+@pytest.mark.full
 def test_a_build_command_may_fetch_a_wheel_for_the_commit(repo, tmp_path):
     for cost in (1, 2):
         make_wheel(tmp_path / repo.commit(BENCH), "lib", "1.0", f"COST = {cost}")
@@ -176,6 +197,7 @@ def test_a_build_command_may_fetch_a_wheel_for_the_commit(repo, tmp_path):
         abreast.ab(base="HEAD~1", build=command)
 
 
+@pytest.mark.full
 def test_a_version_taken_from_git_tags(repo):
     setup = "import setuptools, subprocess\nv = subprocess.getoutput('git describe --tags')\n"
     setup += "setuptools.setup(name='lib', version=v, py_modules=['lib'])"
@@ -186,6 +208,7 @@ def test_a_version_taken_from_git_tags(repo):
     assert ratio(abreast.ab(base="1", head="2")) == 2
 
 
+@pytest.mark.full
 def test_dependencies_that_differ_are_installed_and_shared_ones_are_not(repo, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "wheels"))
     for version in (1, 2):
@@ -199,6 +222,7 @@ def test_dependencies_that_differ_are_installed_and_shared_ones_are_not(repo, tm
     assert run.sides[0]["added_packages"] == {"abreast_test_outer": "1", "abreast_test_inner": "1"}
 
 
+@pytest.mark.full
 def test_a_requirements_file_that_changed(repo, tmp_path, monkeypatch):
     monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path / "wheels"))
     for version in (1, 2):
@@ -215,14 +239,16 @@ def test_a_requirements_file_that_changed(repo, tmp_path, monkeypatch):
     assert ratio(abreast.ab(base="HEAD~1")) == 2
 
 
+@pytest.mark.full
 def test_shell_commands_run_in_each_revision(repo):
     repo.commit({"job.sh": "true"})
     repo.write({"job.sh": "sleep 0.1"})
-    found = rows(abreast.ab(command=["sh job.sh", "echo oh dear >&2; exit 4"]))
-    assert found["sh job.sh"]["verdict"] == "worse"
-    assert found["echo oh dear >&2; exit 4"]["reason"] == "It exited with status 4. oh dear"
+    by_command = rows(abreast.ab(command=["sh job.sh", "echo oh dear >&2; exit 4"]))
+    assert by_command["sh job.sh"]["verdict"] == "worse"
+    assert by_command["echo oh dear >&2; exit 4"]["reason"] == "It exited with status 4. oh dear"
 
 
+@pytest.mark.full
 def test_the_cache_keeps_to_its_limit(repo, tmp_path):
     repo.commit({"lib.py": "COST = 1", **BENCH})
     for cost in (2, 3, 4):
@@ -231,6 +257,7 @@ def test_the_cache_keeps_to_its_limit(repo, tmp_path):
     assert len(list(tmp_path.glob("small/*/entries/build-*"))) == 2
 
 
+@pytest.mark.full
 @needs_compiler
 def test_a_library_is_not_loaded_from_where_it_was_built(repo):
     makefile = "libouter.so: outer.c libinner.so\n\tcc -shared -fPIC $< -o $@ -L. -linner -Wl,-rpath,$(CURDIR)\n"
@@ -243,6 +270,7 @@ def test_a_library_is_not_loaded_from_where_it_was_built(repo):
     assert ratio(abreast.ab(build="make")) == 2
 
 
+@pytest.mark.full
 def test_what_the_last_build_left_is_not_imported(repo):
     repo.commit({"pyproject.toml": pyproject(), "lib/__init__.py": "from .core import COST", **BENCH})
     repo.commit({"lib/core/__init__.py": "COST = 1"})
@@ -250,6 +278,7 @@ def test_what_the_last_build_left_is_not_imported(repo):
     assert ratio(abreast.ab(build="pip wheel --no-deps -w {out} .")) == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("folder", ["lib/performance/tests", "lib/performance"])
 def test_a_subpackage_with_a_benchmarks_name_is_still_each_sides_own(repo, folder):
     files = {"lib/__init__.py": "from .performance import COST", "lib/performance/__init__.py": "COST = 1"}
@@ -258,6 +287,7 @@ def test_a_subpackage_with_a_benchmarks_name_is_still_each_sides_own(repo, folde
     assert ratio(abreast.ab(folder)) == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("install", [None, [], ["-e"]])
 def test_the_repositorys_other_packages_are_each_sides_own(repo, install):
     name = "abreast_test_sibling"
@@ -271,7 +301,8 @@ def test_the_repositorys_other_packages_are_each_sides_own(repo, install):
         make_venv(repo.path / ".venv", *install, repo.path / "libs/core")
     repo.write({f"libs/core/{name}.py": "COST = 2"})
     run = abreast.ab()
-    assert (ratio(run), run.sides[0]["added_packages"]) == (2, {})
+    assert ratio(run) == 2
+    assert run.sides[0]["added_packages"] == {}
 
 
 def test_a_private_dependency_is_not_fetched_from_the_index(repo):
@@ -281,6 +312,7 @@ def test_a_private_dependency_is_not_fetched_from_the_index(repo):
         abreast.ab()
 
 
+@pytest.mark.full
 def test_a_packaged_helper_does_not_displace_the_root(repo):
     helper = {"plugins/helper/pyproject.toml": pyproject().replace('"lib"', '"helper"'), "plugins/helper/helper.py": ""}
     repo.commit({"src/lib.py": "COST = 1", **helper, **BENCH})
@@ -299,10 +331,54 @@ def test_a_link_from_the_benchmarks_to_the_code(repo):
 def test_a_package_that_only_the_base_needs_and_lacks_is_a_failure(repo):
     repo.change(COST_BENCHMARK, "import abreast_test_absent\nCOST = 1", "COST = 2")
     run = abreast.ab()
-    assert (only(run, "base")["status"], run.exit_status) == ("failed", 3)
+    assert only(run, "base")["status"] == "failed"
+    assert run.exit_status == 3
 
 
 def test_credentials_in_commands_stay_out_of_the_run(repo):
     repo.commit({"job.sh": ""})
     command = "HF_TOKEN=s3cret-s3cret true https://me:s3cret@example.org; echo api_key=s3cret-s3cret >&2; false"
     assert "s3cret" not in str(abreast.ab(command=command, smoke=True).to_dict())
+
+
+@pytest.mark.full
+def test_the_base_and_the_reasons_for_builds_are_logged(repo, caplog, monkeypatch):
+    base = repo.commit({"lib.py": "COST = 1  # a logged build", **BENCH})
+    repo.write({"lib.py": "COST = 2  # a logged build"})
+
+    def log_of_ab():
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "abreast"):
+            abreast.ab(build="true", smoke=True)
+        return caplog.text
+
+    log = log_of_ab()
+    assert f"The base is {base}, because the head forked from main there." in log
+    assert "is not in the cache, because no earlier build of this project is recorded." in log
+    assert "working tree is not in the cache, because the source changed since the last build." in log
+    assert "The build of working tree is taken from the cache" in log_of_ab()
+    monkeypatch.setenv("CFLAGS", "-DABREAST_TEST")
+    assert "a compiler variable changed since the last build." in log_of_ab()
+
+
+@pytest.mark.full
+def test_an_untracked_folder_is_not_mistaken_for_setuptools_output(repo):
+    repo.commit({"cost.txt": "1", **BENCH})
+    repo.write({"build/templates/cost.txt": "2"})
+    command = "echo COST = $(cat build/templates/cost.txt || cat cost.txt) > lib.py"
+    assert ratio(abreast.ab(build=command)) == 2
+
+
+@pytest.mark.full
+def test_a_generated_module_is_not_kept_because_its_folder_starts_with_build(repo):
+    library = "import os\nCOST = 1 if os.path.exists(os.path.dirname(__file__) + '/builders/made.py') else 2"
+    repo.commit({"lib.py": library, "make.sh": "mkdir builders; touch builders/made.py", **BENCH})
+    repo.write({"make.sh": "true"})
+    assert ratio(abreast.ab(build="sh make.sh")) == 2
+
+
+def test_every_fact_about_a_side_survives_saving(repo):
+    repo.change(COST_BENCHMARK, "COST = 1", "COST = 2")
+    run = abreast.ab(smoke=True)
+    run.save("run.json")
+    assert abreast.open_run("run.json").sides == run.sides

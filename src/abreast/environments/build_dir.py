@@ -1,7 +1,8 @@
-"""The checkout in which a project is built: always at one path, and incremental only as far as that is safe."""
+"""The checkout in which a project is built. Its path is fixed, and it keeps old build products where that is safe."""
 
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -12,25 +13,31 @@ from pathlib import Path
 from abreast.environments.checkout import check_out
 from abreast.environments.source import Source
 
+logger = logging.getLogger(__name__)
+
 _HEADER = re.compile(r"\.(h|hh|hpp|hxx|cuh|inc|inl|pxd|pxi|tcc)$")
-_HEADER_RECORDS = re.compile(r"\.d$|\.ninja_deps$")  # left by build tools that know what a header affects
+_HEADER_RECORDS = re.compile(r"\.d$|\.ninja_deps$")  # Build tools that know what a header affects leave these.
 _LIBRARY = re.compile(r"\.(so(\.\d+)*|dylib)$")
-_SETUPTOOLS = re.compile(r"(^|/)build/(lib|bdist)[.\w-]*/|\.egg-info/")
+_SETUPTOOLS_OUTPUT = re.compile(r"(^|/)build/(lib|bdist)[.\w-]*/|\.egg-info/")
+_BUILD_FOLDER = re.compile(r"(^|/)(\.?_?build|_skbuild|target)([-_.][^/]*)?/")  # `build-cpu/`, but not `builders/`
+_CLOCK_MARGIN_SECONDS = 0.02  # File times come from a coarser clock than `time.time()`.
 
 
 @contextlib.contextmanager
-def open_workshop(folder: Path, source: Source, command: str | None) -> Iterator[Path]:
-    """The source at the workshop's path. A command meets what its last run left; a wheel is built from scratch."""
-    tree, parked, record = folder / "tree", folder / "parked", folder / "last.json"
+def checkout_for_build(build_dir: Path, source: Source, command: str | None) -> Iterator[Path]:
+    """Check the source out in the build directory, and yield its path.
+
+    A build command finds the files that its last run left. A wheel is built from scratch.
+    """
+    tree = build_dir / "tree"
+    parked = build_dir / "parked"
+    record = build_dir / "last.json"
     if parked.exists() and not tree.exists():
         parked.rename(tree)
-    last = json.loads(record.read_text() or "{}") if record.exists() else {}
-    incremental = bool(command) and last.get("command") == command and _sweep(tree, last["files"], source.files)
-    if incremental:  # some build tools compare times in whole seconds, and would take a changed file for built
-        time.sleep(min(1, max(0, int(record.stat().st_mtime) + 1.02 - time.time())))
+    is_incremental = _prepare_incremental_build(tree, record, source, command)
     record.unlink(missing_ok=True)
     try:
-        check_out(source, tree, clean=not incremental)
+        check_out(source, tree, clean=not is_incremental)
         yield tree
         record.write_text(json.dumps({"command": command, "files": source.files}))
     finally:
@@ -39,32 +46,55 @@ def open_workshop(folder: Path, source: Source, command: str | None) -> Iterator
             tree.rename(parked)
 
 
-def made_by_build(tree: Path, files: dict[str, str]) -> list[str]:
-    found = []
-    for place, folders, names in os.walk(tree):
-        folders[:] = [name for name in folders if name != ".git"]
-        found += [path for name in names if (path := os.path.relpath(os.path.join(place, name), tree)) not in files]
-    return found
+def library_folders(tree: Path, source_files: dict[str, str]) -> list[str]:
+    """Return the folders in which a build put shared libraries that other libraries link to."""
+    libraries = [path for path in _build_products(tree, source_files) if _LIBRARY.search(path)]
+    return sorted({os.path.dirname(path) for path in libraries if os.path.basename(path).startswith("lib")})
 
 
-def library_folders(tree: Path, files: dict[str, str]) -> list[str]:
-    """Where a build put shared libraries that others link to."""
-    made = made_by_build(tree, files)
-    return sorted({os.path.dirname(p) for p in made if _LIBRARY.search(p) and os.path.basename(p).startswith("lib")})
-
-
-def _sweep(tree: Path, before: dict[str, str], after: dict[str, str]) -> bool:
-    """Keep object files, but nothing that could be imported without being made again. False if none can be kept."""
-    made = made_by_build(tree, before)
-    headers_changed = any(_HEADER.search(path) for path, _ in before.items() ^ after.items())
-    if headers_changed and not any(map(_HEADER_RECORDS.search, made)):
+def _prepare_incremental_build(tree: Path, record: Path, source: Source, command: str | None) -> bool:
+    """Return whether the last build's object files can be kept. If they can, remove its other products."""
+    if not command:
         return False
-    for path in made:
-        in_build_folder = re.match(r"(.*/)?(\.?_?build|_skbuild|target)[^/]*/", path)
-        importable = _LIBRARY.search(path) or (path.endswith(".py") and not in_build_folder)
-        if importable or _SETUPTOOLS.search(path):
-            (tree / path).unlink()
-    for stale in [*tree.glob("build/lib*"), *tree.glob("*/build/lib*")]:
-        if stale.is_dir() and not any(path.is_file() for path in stale.rglob("*")):
-            shutil.rmtree(stale)
+    last_build = json.loads(record.read_text() or "{}") if record.exists() else {}
+    if last_build.get("command") != command:
+        logger.info("Building from a clean checkout, because no finished build with this command is left.")
+        return False
+    products = _build_products(tree, last_build["files"])
+    has_changed_header = any(_HEADER.search(path) for path, _ in last_build["files"].items() ^ source.files.items())
+    if has_changed_header and not any(map(_HEADER_RECORDS.search, products)):
+        logger.info("Building from a clean checkout, because a header changed and the build does not track headers.")
+        return False
+    logger.info("Building incrementally, on the object files of the last build.")
+    _remove_importable(tree, products)
+    _wait_for_next_second(record)
     return True
+
+
+def _wait_for_next_second(file: Path) -> None:
+    """Wait until the second in which the file was written is over.
+
+    Some build tools compare times in whole seconds, and would take a file that changed within it as already built.
+    """
+    seconds_left = int(file.stat().st_mtime) + 1 + _CLOCK_MARGIN_SECONDS - time.time()
+    time.sleep(min(1, max(0, seconds_left)))
+
+
+def _build_products(tree: Path, source_files: dict[str, str]) -> list[str]:
+    """Return the files in the tree that are not part of the source."""
+    paths = []
+    for parent, folders, names in os.walk(tree):
+        folders[:] = [name for name in folders if name != ".git"]
+        paths += [os.path.relpath(os.path.join(parent, name), tree) for name in names]
+    return [path for path in paths if path not in source_files]
+
+
+def _remove_importable(tree: Path, products: list[str]) -> None:
+    """Remove the build products that could be imported even if the next build does not make them again."""
+    for path in products:
+        is_generated_module = path.endswith(".py") and not _BUILD_FOLDER.search(path)
+        if is_generated_module or _LIBRARY.search(path) or _SETUPTOOLS_OUTPUT.search(path):
+            (tree / path).unlink()
+    for folder in [*tree.glob("build/lib*"), *tree.glob("*/build/lib*")]:
+        if folder.is_dir() and not any(path.is_file() for path in folder.rglob("*")):
+            shutil.rmtree(folder)

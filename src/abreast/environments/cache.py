@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import logging
 import os
 import shutil
 import time
@@ -13,8 +14,11 @@ import platformdirs
 
 from abreast.common.errors import UsageError
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_SIZE = 20 * 10**9
-_DONE = ".size"
+_SIZE_FILE = ".size"  # It is written last, so it also marks an entry as complete.
+_PRUNE_EVERY_SECONDS = 24 * 3600  # Adding up the sizes takes time, so a run that adds nothing seldom does it.
 
 
 def default_folder() -> str:
@@ -22,24 +26,30 @@ def default_folder() -> str:
 
 
 class Cache:
-    def __init__(self, folder: Path, limit: int, held: contextlib.ExitStack) -> None:
-        """What this run uses stays locked until `held` closes."""
-        self.folder, self._limit, self._held = folder.expanduser().resolve() / "v1", limit, held
+    def __init__(self, folder: Path, limit: int, exit_stack: contextlib.ExitStack) -> None:
+        """Open the cache. What this run uses stays locked until `exit_stack` closes."""
+        self.folder = folder.expanduser().resolve() / "v1"
+        self._limit = limit
+        self._exit_stack = exit_stack
         try:
             for name in ("entries", "locks"):
                 (self.folder / name).mkdir(parents=True, exist_ok=True)
             (self.folder / ".gitignore").write_text("*\n")
         except OSError as error:
             raise UsageError(f"Cannot write to the cache {folder}: {error.strerror}. Give --cache-dir.") from None
-        self._grew = False
+        self._has_grown = False
         self._used: set[str] = set()
-        held.callback(self._prune)
+        exit_stack.callback(self._prune)
+
+    def has(self, name: str) -> bool:
+        """Return whether `entry` would find this folder filled already."""
+        return (self.folder / "entries" / name / _SIZE_FILE).exists()
 
     def entry(self, name: str, fill: Callable[[Path], None]) -> Path:
-        """A folder that is filled once and then only read."""
+        """Return a folder that `fill` fills once, and that is then only read."""
         folder = self._use(name)
         with self._lock(f"{name}.fill", fcntl.LOCK_EX):
-            if not (folder / _DONE).exists():
+            if not (folder / _SIZE_FILE).exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
                 try:
@@ -47,36 +57,37 @@ class Cache:
                 except BaseException:
                     shutil.rmtree(folder, ignore_errors=True)
                     raise
-                self._weigh(folder)
+                self._mark_complete(folder)
         return folder
 
     def shared(self, name: str) -> Path:
-        """A folder that all runs write to at once."""
+        """Return a folder that all runs may write to at once."""
         folder = self._use(name)
         folder.mkdir(exist_ok=True)
         return folder
 
     def growing(self, name: str) -> Path:
-        """A shared folder that may grow by much, so that the cache is weighed afterwards."""
-        self._grew = True
+        """Return a shared folder that may grow a lot, and check the cache's size when the run ends."""
+        self._has_grown = True
         return self.shared(name)
 
     def workspace(self, name: str) -> Path:
-        """A folder that is this run's alone and, unless another run has that one, the same as last time."""
+        """Return a folder for this run alone. It is the same one as last time, unless another run holds that."""
         for number in itertools.count():
             with contextlib.suppress(BlockingIOError):
-                self._held.enter_context(self._lock(f"{name}-{number}.fill", fcntl.LOCK_EX | fcntl.LOCK_NB))
+                self._exit_stack.enter_context(self._lock(f"{name}-{number}.fill", fcntl.LOCK_EX | fcntl.LOCK_NB))
                 return self.shared(f"{name}-{number}")
         raise AssertionError
 
     @contextlib.contextmanager
     def exclusive(self, name: str) -> Iterator[Path]:
-        """A folder at one fixed path, for which runs take turns."""
+        """Yield a folder at one fixed path, for which runs take turns."""
         with self._lock(f"{name}.fill", fcntl.LOCK_EX):
             yield self.shared(name)
 
     def _use(self, name: str) -> Path:
-        self._held.enter_context(self._lock(name, fcntl.LOCK_SH))
+        """Protect an entry from pruning until the run ends, and return its folder."""
+        self._exit_stack.enter_context(self._lock(name, fcntl.LOCK_SH))
         self._used.add(name)
         (self.folder / "locks" / name).touch()
         return self.folder / "entries" / name
@@ -87,37 +98,48 @@ class Cache:
             fcntl.flock(file, mode)
             yield
 
-    def _weigh(self, folder: Path) -> None:
-        (folder / _DONE).write_text(str(_size(folder)))
-        self._grew = True
+    def _mark_complete(self, folder: Path) -> None:
+        (folder / _SIZE_FILE).write_text(str(_size(folder)))
+        self._has_grown = True
 
     def _prune(self) -> None:
-        """Remove what was used longest ago until the rest fits. Weighing takes time, so it is not done each run."""
+        """Remove the entries that were used longest ago, until the rest fits the limit."""
         stamp = self.folder / "pruned"
-        if not self._grew and stamp.exists() and time.time() - stamp.stat().st_mtime < 86400:
+        if not self._has_grown and stamp.exists() and time.time() - stamp.stat().st_mtime < _PRUNE_EVERY_SECONDS:
             return
         with contextlib.suppress(OSError):
             stamp.touch()
-            sizes = {folder: _known_size(folder) for folder in (self.folder / "entries").iterdir()}
+            sizes = {entry: _known_size(entry) for entry in (self.folder / "entries").iterdir()}
             total = sum(sizes.values())
-            for folder in sorted(sizes, key=lambda folder: (self.folder / "locks" / folder.name).stat().st_mtime):
-                if total > self._limit and folder.name not in self._used:
-                    with contextlib.suppress(BlockingIOError), self._lock(folder.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                        (folder / _DONE).unlink(missing_ok=True)
-                        shutil.rmtree(folder, ignore_errors=True)
-                        total -= sizes[folder]
+            for entry in sorted(sizes, key=self._last_used):
+                if total > self._limit and entry.name not in self._used and self._remove_if_idle(entry):
+                    total -= sizes[entry]
+
+    def _last_used(self, entry: Path) -> float:
+        return (self.folder / "locks" / entry.name).stat().st_mtime
+
+    def _remove_if_idle(self, entry: Path) -> bool:
+        """Remove an entry unless another run is using it, and return whether it was removed."""
+        try:
+            with self._lock(entry.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                (entry / _SIZE_FILE).unlink(missing_ok=True)
+                shutil.rmtree(entry, ignore_errors=True)
+        except BlockingIOError:
+            return False
+        logger.info("Removed %s, because the cache is over its limit and this was used longest ago.", entry)
+        return True
 
 
 def _known_size(folder: Path) -> int:
     try:
-        return int((folder / _DONE).read_text())
+        return int((folder / _SIZE_FILE).read_text())
     except OSError, ValueError:
         return _size(folder)
 
 
 def _size(folder: Path) -> int:
     total = 0
-    for place, _, names in os.walk(folder):
-        with contextlib.suppress(OSError):  # another run is at work in it
-            total += sum(os.lstat(os.path.join(place, name)).st_size for name in names)
+    for parent, _, names in os.walk(folder):
+        with contextlib.suppress(OSError):  # Another run may be removing files.
+            total += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
     return total

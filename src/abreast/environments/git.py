@@ -1,19 +1,24 @@
 """Runs git. Nothing is written to a user's repository."""
 
+import logging
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from abreast.common.errors import BuildError, UsageError
 
+logger = logging.getLogger(__name__)
+
 _LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 _DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
+_REMOTE_PREFIXES = ("refs/remotes/origin/", "refs/remotes/upstream/")
+_SHA1_LENGTH = 40
 
 
 def without_git_locators(variables: Mapping[str, str]) -> dict[str, str]:
-    """A git hook's variables would point every git command, in whichever folder, at the user's index."""
+    """Return the variables without those of a git hook, which would point every git command at the user's index."""
     return {name: value for name, value in variables.items() if name not in _LOCATORS}
 
 
@@ -28,6 +33,7 @@ class Git(NamedTuple):
 
     @classmethod
     def around(cls, path: Path) -> Git | None:
+        """Return the repository that holds a path, if one does."""
         folder = next(folder for folder in [path, *path.parents] if folder.is_dir())
         if not any((parent / ".git").exists() for parent in [folder, *folder.parents]):
             return None
@@ -39,43 +45,48 @@ class Git(NamedTuple):
     def run(self, *arguments: str | Path, **variables: str) -> str:
         return os.fsdecode(self.feed(b"", *arguments, **variables))
 
-    def feed(self, given: bytes, *arguments: str | Path, **variables: str) -> bytes:
+    def feed(self, stdin: bytes, *arguments: str | Path, **variables: str) -> bytes:
+        """Run git with this standard input, and return its output."""
         if self.bare:
             variables = {"GIT_DIR": str(self.folder), "GIT_WORK_TREE": str(self.folder)} | variables
         environment = without_git_locators(os.environ) | {"GIT_OPTIONAL_LOCKS": "0"} | variables
         try:
-            done = subprocess.run(
-                ["git", *arguments], cwd=self.folder, env=environment, input=given, capture_output=True
+            result = subprocess.run(
+                ["git", *arguments], cwd=self.folder, env=environment, input=stdin, capture_output=True
             )
         except FileNotFoundError:
             raise UsageError("The git command was not found. Install git.") from None
-        if done.returncode:
-            raise BuildError(f"git failed in {self.folder}: {os.fsdecode(done.stderr).strip()}")
-        return done.stdout
+        if result.returncode:
+            raise BuildError(f"git failed in {self.folder}: {os.fsdecode(result.stderr).strip()}")
+        return result.stdout
 
     def create(self, commit: str) -> None:
-        """A repository of abreast's own, for objects with such names."""
-        self.run("init", "--quiet", "--template=", f"--object-format=sha{256 if len(commit) > 40 else 1}")
+        """Create a repository in the folder, with the hash function that names this commit."""
+        hash_function = "sha256" if len(commit) > _SHA1_LENGTH else "sha1"
+        self.run("init", "--quiet", "--template=", f"--object-format={hash_function}")
 
-    def ask(self, *arguments: str | Path) -> str | None:
-        """The answer to a question that may have none."""
+    def try_run(self, *arguments: str | Path) -> str | None:
+        """Return git's output, or None if it fails or prints nothing."""
         try:
             return self.run(*arguments).strip() or None
         except BuildError:
             return None
 
     def records(self, *arguments: str | Path) -> list[str]:
+        """Run a command with `-z`, and return the records that it lists."""
         return self.run(arguments[0], "-z", *arguments[1:]).split("\0")[:-1]
 
-    def path(self, name: str) -> Path:
-        """Of a file in the git folder."""
+    def internal_path(self, name: str) -> Path:
+        """Return the path of a file in the `.git` folder."""
         return (self.folder / self.run("rev-parse", "--git-path", name).rstrip("\n")).resolve()
 
     def commit(self, name: str) -> str | None:
-        found = self.ask("rev-parse", "--verify", "--quiet", "--end-of-options", name)
-        return found and self.ask("rev-parse", "--verify", "--quiet", f"{found}^{{commit}}")
+        """Return the hash of the commit that a name stands for, if there is one."""
+        target = self.try_run("rev-parse", "--verify", "--quiet", "--end-of-options", name)
+        return target and self.try_run("rev-parse", "--verify", "--quiet", f"{target}^{{commit}}")
 
     def revision(self, name: str) -> Revision:
+        """Return the named revision, or raise a UsageError that says how to get it."""
         if commit := self.commit(name):
             return Revision(name, commit)
         if ".." in name:
@@ -86,55 +97,75 @@ class Git(NamedTuple):
         raise UsageError(f"Unknown revision {name!r}. {remedy}")
 
     def base(self, name: str | None, head: str) -> Revision:
-        """The named revision; with `...` after it, or with no name, the point where `head` forked."""
+        """Return the named revision. With `...` after the name, or with no name, return where `head` forked."""
         if name and not name.endswith("..."):
-            return self.revision(name)
+            revision = self.revision(name)
+            logger.info("The base is %s, because it was named as %s.", revision.commit, name)
+            return revision
         branches = [self.revision(name.removesuffix("...")).name] if name else self._default_branches()
         if not branches:
             remedy = self.shallow_remedy() or "Name the base with --base, as in --base HEAD~1."
             raise UsageError(f"There is no default branch to compare with. {remedy}")
         # Given several, git finds the latest fork point, so a stale local or remote branch does no harm.
-        if commit := self.ask("merge-base", "--end-of-options", head, *branches):
-            holder = next(branch for branch in branches if self.is_ancestor(commit, branch))
-            return Revision(holder, commit)
+        if commit := self.try_run("merge-base", "--end-of-options", head, *branches):
+            branch = next(branch for branch in branches if self.is_ancestor(commit, branch))
+            logger.info("The base is %s, because the head forked from %s there.", commit, branch)
+            return Revision(branch, commit)
         remedy = self.shallow_remedy() or "Name the base with --base."
         raise UsageError(f"The head has no commit in common with {branches[0]}. {remedy}")
 
-    def is_ancestor(self, commit: str, of: str) -> bool:
-        return self.ask("merge-base", "--end-of-options", commit, of) == commit
+    def is_ancestor(self, commit: str, descendant: str) -> bool:
+        return self.try_run("merge-base", "--end-of-options", commit, descendant) == commit
+
+    def have_diverged(self, first: str, second: str) -> bool:
+        """Return whether the commits share a history, and each has commits that the other lacks."""
+        return self.try_run("merge-base", first, second) not in (None, first, second)
 
     def distance(self, old: str, new: str) -> int:
-        """The commits that lead from one to the other: none, unless that is a descendant."""
-        return int(self.ask("rev-list", "--count", "--ancestry-path", f"{old}..{new}") or 0)
+        """Return the number of commits that lead from `old` to `new`, which is zero unless `new` descends from it."""
+        return int(self.try_run("rev-list", "--count", "--ancestry-path", f"{old}..{new}") or 0)
 
-    def line(self, old: str, new: str) -> list[str]:
-        """The commits from one to a descendant of it, by first parents wherever those lead back to it."""
-        listed = self.run("rev-list", "--ancestry-path", "--parents", f"{old}..{new}")
-        parents = {commit: rest for commit, *rest in map(str.split, listed.splitlines())}
-        line = [new]
-        while line[-1] != old:
-            line.append(next(parent for parent in parents[line[-1]] if parent == old or parent in parents))
-        return line[::-1]
+    def commits_between(self, old: str, new: str) -> list[str]:
+        """Return the commits from `old` to its descendant `new`, by first parents wherever those lead back to `old`."""
+        listing = self.run("rev-list", "--ancestry-path", "--parents", f"{old}..{new}")
+        parents = {commit: rest for commit, *rest in map(str.split, listing.splitlines())}
+        commits = [new]
+        while commits[-1] != old:
+            commits.append(next(parent for parent in parents[commits[-1]] if parent == old or parent in parents))
+        return commits[::-1]
 
     def _default_branches(self) -> list[str]:
-        listed = self.run("for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes")
-        targets = dict(line.split(" ") for line in listed.splitlines())
-        remotes = [f"refs/remotes/{remote}/" for remote in ("origin", "upstream")]
-        declared = [targets.get(f"{remote}HEAD", "").removeprefix(remote) for remote in remotes]
-        current = self.ask("symbolic-ref", "--quiet", "HEAD")
-        # A clone of a local checkout, or of one branch, declares whichever branch it was made from.
-        declared = [name for name in declared if name in _DEFAULT_BRANCHES or f"refs/heads/{name}" != current]
-        for name in filter(None, [os.environ.get("GITHUB_BASE_REF") or None, *declared, *_DEFAULT_BRANCHES]):
-            refs = [ref for place in ["refs/heads/", *remotes] if (ref := place + name) in targets]
+        """Return the local and remote copies of the default branch."""
+        listing = self.run("for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes")
+        symref_by_ref = dict(line.split(" ") for line in listing.splitlines())
+        current = self.try_run("symbolic-ref", "--quiet", "HEAD")
+        for name, reason in _default_branch_candidates(symref_by_ref, current):
+            refs = [prefix + name for prefix in ("refs/heads/", *_REMOTE_PREFIXES) if prefix + name in symref_by_ref]
             if refs:
-                others = [ref for ref in refs if ref != current] or refs  # unpushed commits are the change
-                return [ref.removeprefix("refs/heads/").removeprefix("refs/remotes/") for ref in others]
+                logger.info("The default branch is %s, because %s.", name, reason)
+                # On the default branch itself, the change consists of the commits that are not pushed yet.
+                refs = [ref for ref in refs if ref != current] or refs
+                return [ref.removeprefix("refs/heads/").removeprefix("refs/remotes/") for ref in refs]
         return []
 
     def shallow_remedy(self) -> str | None:
-        if self.ask("rev-parse", "--is-shallow-repository") != "true":
+        """Return advice on fetching the history, if this is a shallow clone."""
+        if self.try_run("rev-parse", "--is-shallow-repository") != "true":
             return None
         return (
             "This is a shallow clone. Fetch the base with: "
             "git fetch --unshallow origin '+refs/heads/*:refs/remotes/origin/*'"
         )
+
+
+def _default_branch_candidates(symref_by_ref: dict[str, str], current: str | None) -> Iterator[tuple[str, str]]:
+    """Yield the names that the default branch may have, the likeliest first, each with the reason for it."""
+    if name := os.environ.get("GITHUB_BASE_REF"):
+        yield name, "GITHUB_BASE_REF names it"
+    for remote in _REMOTE_PREFIXES:
+        name = symref_by_ref.get(f"{remote}HEAD", "").removeprefix(remote)
+        # A clone of a local checkout, or of one branch, declares whichever branch it was made from.
+        if name and (name in _DEFAULT_BRANCHES or f"refs/heads/{name}" != current):
+            yield name, f"{remote}HEAD points at it"
+    for name in _DEFAULT_BRANCHES:
+        yield name, "it has a usual name for one"

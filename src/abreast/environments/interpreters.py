@@ -1,6 +1,7 @@
 """The Python that a side runs on, and what is installed for it."""
 
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -13,7 +14,10 @@ from urllib.parse import unquote, urlparse
 
 from abreast.common.errors import UsageError
 
+logger = logging.getLogger(__name__)
+
 _OLDEST = (3, 10)
+_PROBE_TIMEOUT_SECONDS = 60  # The first start from a network file system can be slow.
 _PROBE = """
 import json, os, sys, sysconfig
 print("\\n" + json.dumps([
@@ -25,76 +29,93 @@ print("\\n" + json.dumps([
 
 class Interpreter(NamedTuple):
     path: Path
-    why: str  # it was chosen
+    chosen_as: str  # such as "the activated venv"
     version: str
     implementation: str
     abi: str
-    prefixes: list[Path]
-    search: list[Path]  # its sys.path
+    prefixes: list[Path]  # its sys.prefix and sys.base_prefix
+    search_path: list[Path]  # its sys.path
 
     @property
     def markers(self) -> dict[str, str]:
-        """For requirements' markers. Those about the machine are the same as abreast's own."""
+        """The values for requirements' markers. Those about the machine are the same as abreast's own."""
         return {
             "python_version": self.version.rpartition(".")[0],
             "python_full_version": self.version,
             "implementation_name": self.implementation,
-            "platform_python_implementation": {"pypy": "PyPy"}.get(self.implementation, "CPython"),
+            "platform_python_implementation": "PyPy" if self.implementation == "pypy" else "CPython",
         }
 
     @property
     def packages(self) -> list[str]:
         """The names of its metadata folders, which change whenever a package does."""
-        folders = filter(Path.is_dir, self.search)
+        folders = filter(Path.is_dir, self.search_path)
         return sorted(name for folder in folders for name in os.listdir(folder) if name.endswith("-info"))
 
 
-def installed(name: str, folders: Sequence[Path]) -> Distribution | None:
+def find_distribution(name: str, folders: Sequence[Path]) -> Distribution | None:
     return next(iter(Distribution.discover(name=name, path=list(map(str, folders)))), None)
 
 
 def editable_source(distribution: Distribution) -> Path | None:
-    """The folder that a development install points at."""
+    """Return the folder that an editable install points at, or None for an ordinary install."""
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     if origin.get("dir_info", {}).get("editable"):
         return Path(unquote(urlparse(origin["url"]).path)).resolve()
-    home = Path(str(distribution.locate_file(""))).resolve()
-    return None if home.name.endswith("-packages") else home
+    # `setup.py develop` leaves the metadata in the source folder.
+    folder = Path(str(distribution.locate_file(""))).resolve()
+    return None if folder.name.endswith("-packages") else folder
 
 
 def project_interpreter(folders: Sequence[Path]) -> Interpreter:
-    """The activated environment, else a `.venv` in one of the folders, else abreast's own."""
+    """Return the interpreter of the activated environment, or of a `.venv` in the folders, or abreast's own."""
     candidates = [
         (os.environ.get("VIRTUAL_ENV"), "the activated venv"),
         (os.environ.get("CONDA_PREFIX"), "the activated conda environment"),
         *((str(folder / ".venv"), "the project's .venv") for folder in folders),
     ]
-    for prefix, why in candidates:
-        if prefix and (python := Path(prefix, "bin", "python")).exists():
-            return _probe(python.absolute(), why)
+    for prefix, chosen_as in candidates:
+        if prefix:
+            python = Path(prefix, "bin", "python")
+            if python.exists():
+                return _probe(python.absolute(), chosen_as)
+            logger.debug("Passing over %s, because %s was not found.", chosen_as, python)
     return _probe(Path(sys.executable), "abreast's own environment")
 
 
 def named_interpreter(text: str) -> Interpreter:
-    """From the path of an interpreter or of its environment, or a command's name."""
+    """Return the interpreter that is named by its path, by its environment's folder, or as a command."""
     path = Path(text).expanduser()
-    found = shutil.which(path / "bin" / "python" if path.is_dir() else path)
-    if not found:
+    executable = shutil.which(path / "bin" / "python" if path.is_dir() else path)
+    if not executable:
         raise UsageError(f"--python {text}: there is no such interpreter. Give its path, or its environment's.")
-    return _probe(Path(found).absolute(), "--python")
+    return _probe(Path(executable).absolute(), "--python")
 
 
-def _probe(python: Path, why: str) -> Interpreter:
+def _probe(python: Path, chosen_as: str) -> Interpreter:
+    """Start the interpreter, and return what it reports about itself."""
+    remedy = "Name another with --python."
     try:
-        command = [str(python), "-B", "-c", _PROBE]
-        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, cwd="/", timeout=60)
-        path, version, implementation, abi, prefixes, search = json.loads(done.stdout.splitlines()[-1])
+        result = subprocess.run(
+            [python, "-B", "-c", _PROBE],
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            cwd="/",
+            timeout=_PROBE_TIMEOUT_SECONDS,
+        )
+        path, version_info, implementation, abi, prefixes, search_path = json.loads(result.stdout.splitlines()[-1])
     except OSError, ValueError, IndexError, subprocess.TimeoutExpired:
-        raise UsageError(
-            f"{python} ({why}) does not run as Python 3.10 or later. Name another with --python."
-        ) from None
-    text = ".".join(map(str, version))
-    if tuple(version) < _OLDEST:
-        raise UsageError(f"{python} ({why}) is Python {text}; 3.10 is the oldest. Name another with --python.")
-    folders = [Path(prefix).resolve() for prefix in prefixes]
-    return Interpreter(Path(path), why, text, implementation, abi, folders, list(map(Path, search)))
+        raise UsageError(f"{python} ({chosen_as}) does not run as Python 3.10 or later. {remedy}") from None
+    version = ".".join(map(str, version_info))
+    if tuple(version_info) < _OLDEST:
+        raise UsageError(f"{python} ({chosen_as}) is Python {version}; 3.10 is the oldest. {remedy}")
+    logger.info("Using Python %s at %s, from %s.", version, path, chosen_as)
+    return Interpreter(
+        path=Path(path),
+        chosen_as=chosen_as,
+        version=version,
+        implementation=implementation,
+        abi=abi,
+        prefixes=[Path(prefix).resolve() for prefix in prefixes],
+        search_path=[Path(entry) for entry in search_path],
+    )

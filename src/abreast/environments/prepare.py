@@ -1,6 +1,7 @@
-"""From what the user asked to compare, to sides that are built and know where their imports come from."""
+"""Turns what the user asked to compare into sides that are built and know where their imports come from."""
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -12,151 +13,221 @@ from packaging.version import Version
 
 from abreast.common.digests import digest
 from abreast.common.errors import UsageError
+from abreast.common.redaction import redact
 from abreast.environments.builder import BuildOptions, EnvironmentBuilder, SideRequest, SourceTree
-from abreast.environments.builds import Builder
+from abreast.environments.builds import ProjectBuilder
 from abreast.environments.cache import Cache
 from abreast.environments.checkout import check_out
-from abreast.environments.dependencies import Layers, distributions
-from abreast.environments.installer import versions
+from abreast.environments.dependencies import PackageLayers
+from abreast.environments.installer import list_versions
 from abreast.environments.interpreters import Interpreter
-from abreast.environments.requirements import Wanted, parse_requirements
-from abreast.environments.side import Imports, Side, variables
+from abreast.environments.requirements import PackageRequest, parse_requirements
+from abreast.environments.side import ImportRules, Side, worker_variables
 from abreast.environments.source import Source, changed_files, working_tree
 from abreast.environments.suite import Suite, is_environment
 from abreast.environments.supervisor import Supervisor
 from abreast.results.sides import SideFacts
 
+logger = logging.getLogger(__name__)
+
+_PIP = "pip>=21.2"  # the first with `pip index versions`
+
 
 class SidePreparer:
     def __init__(
-        self, plan: BuildOptions, cache: Cache, supervisor: Supervisor, announce: Callable[[str], None]
+        self, options: BuildOptions, cache: Cache, supervisor: Supervisor, announce: Callable[[str], None]
     ) -> None:
-        self._plan, self.cache, self._supervisor, self._announce = plan, cache, supervisor, announce
+        self.cache = cache
+        self._options = options
+        self._supervisor = supervisor
+        self._announce = announce
         self._bytecode = cache.shared("bytecode")
-        self._forget_stale_bytecode(plan.root)
+        self._remove_stale_bytecode(options.root)
 
-    def copy(self, version: Source) -> SourceTree:
+    def check_out(self, source: Source) -> SourceTree:
         """Check a version out in the cache, where later edits do not reach it."""
-        root = self._plan.root
+        root = self._options.root
         tree = self.cache.workspace(f"source-{digest(root)}") / root.name
-        check_out(version, tree, clean=True)
-        self._forget_stale_bytecode(tree)
-        return SourceTree(tree, version)
+        check_out(source, tree, clean=True)
+        self._remove_stale_bytecode(tree)
+        return SourceTree(tree, source)
 
-    def sides(self, requests: Sequence[SideRequest], suite: Suite, suite_tree: Path, also: Sequence[str]) -> list[Side]:
-        """`suite_tree` is the copy of the source from which the benchmarks are read, and `also` what they need."""
-        first, last = requests[0].code.source, requests[-1].code.source
-        plan = self._plan._replace(
-            project=self._plan.project or (suite.project and suite.project.relative_to(suite_tree)),
-            benchmarks=suite.code_in(suite_tree),
-            changed=changed_files(first, last) if first and last else (),
-        )
-        builder = Builder(self.cache, self._supervisor, self._announce)
-        drafts = [
-            EnvironmentBuilder(
-                request, plan, Layers(request.interpreter, self.cache, self._supervisor, plan.root / plan.home), builder
-            )
-            for request in requests
-        ]
-        tools = parse_requirements(sorted(suite.requirements), "The suite")
-        for draft in drafts:
-            needs = _unmet(draft, drafts, tools) + parse_requirements(also, "--with")
-            needs = [need for need in needs if canonicalize_name(need.name) not in draft.layers.chosen]
-            draft.layers.add(Wanted(needs), self._announce)
-        names = {name for draft in drafts for name in draft.names} - sys.stdlib_module_names
-        sides = [self._side(draft, names, suite, suite_tree) for draft in drafts]
-        compared = _compared_packages(drafts)
-        for side, draft in zip(sides, drafts, strict=True):
-            side.facts["packages"] = {name: version for name in compared if (version := draft.version_of(name))}
-        return sides
+    def sides(
+        self, requests: Sequence[SideRequest], suite: Suite, suite_tree: Path, with_packages: Sequence[str]
+    ) -> list[Side]:
+        """Build a side for each request.
 
-    def bare_side(self, interpreter: Interpreter, suite: Suite, also: Sequence[str]) -> Side:
-        """The interpreter as it is, in the current folder, with no project built or pinned."""
-        here = Path.cwd().resolve()
-        layers = Layers(interpreter, self.cache, self._supervisor, here)
-        layers.add(Wanted(parse_requirements(also, "--with")), self._announce)
-        imports = Imports(here, layers.folders, {}, [], {}, [])
-        found = self._variables(interpreter, imports, suite)
-        return Side(interpreter.path, here, here, found, {"label": "this machine", **_environment(interpreter, layers)})
+        The benchmarks are read from `suite_tree`, and need `with_packages`, which come from `--with`.
+        """
+        builders = self._build_projects(requests, suite, suite_tree)
+        suite_requirements = parse_requirements(sorted(suite.requirements), "The suite")
+        for builder in builders:
+            requirements = _requirements_to_meet(builder, builders, suite_requirements)
+            requirements += _logged(builder, parse_requirements(with_packages, "--with"), "--with names it")
+            unnamed = [
+                item for item in requirements if canonicalize_name(item.name) not in builder.layers.named_packages
+            ]
+            builder.layers.add(PackageRequest(unnamed), builder.request.label)
 
-    def published(self, interpreter: Interpreter, name: str, options: Sequence[str]) -> list[Version]:
-        """The versions of a package that the index has for an interpreter, oldest first."""
-        layers = Layers(interpreter, self.cache, self._supervisor, self._plan.root)
-        layers.add(Wanted([Requirement("pip>=21.2")]), self._announce)
-        return sorted(map(Version, versions(self._supervisor, interpreter.path, layers.folders, name, options)))
+        modules = {name for builder in builders for name in builder.project_modules} - sys.stdlib_module_names
+        packages = _compared_packages(builders)
+        return [self._side(builder, modules, packages, suite, suite_tree) for builder in builders]
 
-    def _side(self, draft: EnvironmentBuilder, names: set[str], suite: Suite, suite_tree: Path) -> Side:
-        request, layers, (root, git, home, *_) = draft.request, draft.layers, self._plan
-        # A name that only another side has must fail here, not fall through to an editable install of that side.
-        own = [*draft.roots, *layers.folders]
-        pins = {name: own for name in sorted(names - draft.installed.keys()) if draft.roots}
-        paths = list(dict.fromkeys([*draft.roots, *draft.more_roots, *layers.folders]))
-        checkouts = [tree for tree in dict.fromkeys([suite_tree, root]) if tree != draft.tree]
-        imports = Imports(draft.tree, paths, pins, checkouts, draft.installed, draft.libraries)
-        version = request.code.source or (git and working_tree(root, git))
+    def bare_side(self, interpreter: Interpreter, suite: Suite, with_packages: Sequence[str]) -> Side:
+        """Return a side that runs the interpreter as it is, in the current folder, without building a project."""
+        cwd = Path.cwd().resolve()
+        layers = self._layers(interpreter, cwd)
+        layers.add(PackageRequest(parse_requirements(with_packages, "--with")), "--with")
+        rules = ImportRules(tree=cwd, paths=layers.folders, pins={}, checkouts=[], installed={}, libraries=[])
+        facts: SideFacts = {"label": "this machine", **_environment_facts(layers)}
+        return Side(interpreter.path, cwd, cwd, self._variables(interpreter, rules, suite), facts)
+
+    def published_versions(self, interpreter: Interpreter, name: str, options: Sequence[str]) -> list[Version]:
+        """Return the versions of a package that the index has for an interpreter, oldest first."""
+        layers = self._layers(interpreter, self._options.root)
+        layers.add(PackageRequest([Requirement(_PIP)]), "listing versions")
+        return sorted(map(Version, list_versions(self._supervisor, interpreter.path, layers.folders, name, options)))
+
+    def _layers(self, interpreter: Interpreter, cwd: Path) -> PackageLayers:
+        return PackageLayers(interpreter, self.cache, self._supervisor, cwd, self._announce)
+
+    def _build_projects(
+        self, requests: Sequence[SideRequest], suite: Suite, suite_tree: Path
+    ) -> list[EnvironmentBuilder]:
+        options = self._options._replace(benchmarks=suite.code_in(suite_tree))
+        if suite.project and not options.project:
+            options = options._replace(project=suite.project.relative_to(suite_tree))
+        if (first := requests[0].code.source) and (last := requests[-1].code.source):
+            options = options._replace(changed_files=changed_files(first, last))
+        project_builder = ProjectBuilder(self.cache, self._supervisor, self._announce)
+        builders = []
+        for request in requests:
+            layers = self._layers(request.interpreter, options.root / options.home)
+            builder = EnvironmentBuilder(request, options, layers, project_builder)
+            builder.prepare()
+            builders.append(builder)
+        return builders
+
+    def _side(
+        self, builder: EnvironmentBuilder, modules: set[str], packages: list[str], suite: Suite, suite_tree: Path
+    ) -> Side:
+        """Return the finished side. `modules` are the project's on any side, and `packages` those to report."""
+        request, options = builder.request, self._options
+        source = request.code.source
+        if not source and options.git:
+            source = working_tree(options.root, options.git)
         facts: SideFacts = {
             "label": request.label,
-            "commit": version.commit if version else None,
-            "uncommitted": version.has_edits if version else None,
-            "project": draft.how,
+            "commit": source.commit if source else None,
+            "uncommitted": source.has_edits if source else None,
+            "project": builder.describe_origin(),
             "benchmark_code": [path.as_posix() for path in suite.code_in(suite_tree)],
-            **_environment(request.interpreter, layers),
+            **_environment_facts(builder.layers),
+            "packages": {name: version for name in packages if (version := builder.version_of(name))},
         }
-        here = Path.cwd().resolve()
-        cwd = suite_tree / (here.relative_to(root) if here.is_relative_to(root) else home)
-        found = self._variables(request.interpreter, imports, suite)
-        return Side(request.interpreter.path, cwd if cwd.is_dir() else suite_tree, draft.tree / home, found, facts)
+        variables = self._variables(request.interpreter, self._import_rules(builder, modules, suite_tree), suite)
+        return Side(request.interpreter.path, self._cwd_in(suite_tree), builder.tree / options.home, variables, facts)
 
-    def _variables(self, interpreter: Interpreter, imports: Imports, suite: Suite) -> dict[str, str]:
-        found = {**variables(interpreter, imports, suite, self.cache.folder, self._bytecode), **self._plan.pinning}
-        return {name: value for name, value in found.items() if value is not None}
+    def _import_rules(self, builder: EnvironmentBuilder, modules: set[str], suite_tree: Path) -> ImportRules:
+        pins: dict[str, list[Path]] = {}
+        if builder.import_roots:
+            # A module that only another side has must fail here, not fall through to an editable install of that side.
+            folders = [*builder.import_roots, *builder.layers.folders]
+            pins = dict.fromkeys(sorted(modules - builder.installed_modules.keys()), folders)
+        return ImportRules(
+            tree=builder.tree,
+            paths=list(dict.fromkeys([*builder.import_roots, *builder.extra_paths, *builder.layers.folders])),
+            pins=pins,
+            checkouts=[tree for tree in dict.fromkeys([suite_tree, self._options.root]) if tree != builder.tree],
+            installed=builder.installed_modules,
+            libraries=builder.library_folders,
+        )
 
-    def _forget_stale_bytecode(self, tree: Path) -> None:
-        """Python dates bytecode in whole seconds, and would miss a change of the same size within one."""
-        stored = self._bytecode / tree.relative_to(tree.anchor)
-        for place, folders, names in os.walk(stored):
-            source = tree / os.path.relpath(place, stored)
-            folders[:] = [name for name in folders if not is_environment(source / name)]
+    def _cwd_in(self, tree: Path) -> Path:
+        """Return the folder of the tree that corresponds to the user's current folder."""
+        cwd, root = Path.cwd().resolve(), self._options.root
+        folder = tree / (cwd.relative_to(root) if cwd.is_relative_to(root) else self._options.home)
+        return folder if folder.is_dir() else tree
+
+    def _variables(self, interpreter: Interpreter, rules: ImportRules, suite: Suite) -> dict[str, str]:
+        unpinned = worker_variables(interpreter, rules, suite, self.cache.folder, self._bytecode)
+        return {name: value for name, value in {**unpinned, **self._options.pinning}.items() if value is not None}
+
+    def _remove_stale_bytecode(self, tree: Path) -> None:
+        """Remove the cached bytecode that is no newer than its source.
+
+        Python dates bytecode in whole seconds, and would miss a change of the same size within one.
+        """
+        bytecode = self._bytecode / tree.relative_to(tree.anchor)
+        for parent, folders, names in os.walk(bytecode):
+            source_folder = tree / os.path.relpath(parent, bytecode)
+            folders[:] = [name for name in folders if not is_environment(source_folder / name)]
             for name in names:
+                compiled = Path(parent, name)
+                source = source_folder / f"{name.partition('.')[0]}.py"
                 with contextlib.suppress(OSError):
-                    compiled = Path(place, name)
-                    if (source / f"{name.partition('.')[0]}.py").stat().st_mtime_ns >= compiled.stat().st_mtime_ns:
+                    if source.stat().st_mtime_ns >= compiled.stat().st_mtime_ns:
                         compiled.unlink()
 
 
-def _environment(interpreter: Interpreter, layers: Layers) -> SideFacts:
+def _environment_facts(layers: PackageLayers) -> SideFacts:
     return {
-        "python": str(interpreter.path),
-        "python_version": interpreter.version,
-        "environment": interpreter.why,
-        "added_packages": {d.name: d.version for folder in layers.folders[::-1] for d in distributions(folder)},
+        "python": str(layers.interpreter.path),
+        "python_version": layers.interpreter.version,
+        "environment": layers.interpreter.chosen_as,
+        # In reverse, so that the topmost layer's version is the one that stays.
+        "added_packages": {package.name: package.version for package in reversed(layers.added_distributions())},
     }
 
 
-def _compared_packages(drafts: Sequence[EnvironmentBuilder]) -> list[str]:
+def _compared_packages(builders: Sequence[EnvironmentBuilder]) -> list[str]:
     """Return the packages that `--env` names or that were added to any side, with one spelling of each name.
 
     A side whose environment already has such a package installs nothing, but its version must still be reported.
     """
     spellings: dict[str, str] = {}
-    for draft in drafts:
-        added = [package for folder in draft.layers.folders for package in distributions(folder)]
-        for package in [*filter(None, map(draft.layers.find, sorted(draft.layers.chosen))), *added]:
+    for builder in builders:
+        named = filter(None, map(builder.layers.find, sorted(builder.layers.named_packages)))
+        for package in [*named, *builder.layers.added_distributions()]:
             spellings.setdefault(canonicalize_name(package.name), package.name)
     return list(spellings.values())
 
 
-def _unmet(
-    draft: EnvironmentBuilder, drafts: Sequence[EnvironmentBuilder], tools: list[Requirement]
+def _requirements_to_meet(
+    builder: EnvironmentBuilder, builders: Sequence[EnvironmentBuilder], suite_requirements: list[Requirement]
 ) -> list[Requirement]:
-    """Where the sides ask for the same, whichever version the environment has is the user's choice."""
-    others = [other.declared + other.listed for other in drafts if not other.how.startswith("installed")]
-    differing = [need for need in draft.declared + draft.listed if not all(need in needs for needs in others)]
-    absent = [need for need in draft.declared + tools if need.extras or not draft.layers.find(need.name)]
-    for need in differing + absent:
-        if canonicalize_name(need.name) in draft.private - draft.layers.chosen and not draft.layers.is_met(need):
+    """Return the side's requirements that differ between the sides, or whose package is absent.
+
+    Where the sides ask for the same, whichever version the environment has is the user's choice.
+    """
+    layers = builder.layers
+    by_side = [side.declared_requirements + side.listed_requirements for side in builders if side.origin != "installed"]
+    differing = [
+        requirement
+        for requirement in builder.declared_requirements + builder.listed_requirements
+        if not all(requirement in requirements for requirements in by_side)
+    ]
+
+    def absent(requirements: list[Requirement]) -> list[Requirement]:
+        # A package may be installed without the extra that is asked for.
+        return [requirement for requirement in requirements if requirement.extras or not layers.find(requirement.name)]
+
+    requirements = [
+        *_logged(builder, differing, "the sides' requirements differ"),
+        *_logged(builder, absent(builder.declared_requirements), "the project requires it"),
+        *_logged(builder, absent(suite_requirements), "the suite requires it"),
+    ]
+    private = builder.private_packages - layers.named_packages
+    for requirement in requirements:
+        if canonicalize_name(requirement.name) in private and not layers.is_met(requirement):
             raise UsageError(
-                f"{draft.request.label} needs {need} from [tool.uv.sources], and the index may hold a stranger's "
-                "package of that name. Install it into the environment first."
+                f"{builder.request.label} needs {requirement} from [tool.uv.sources], and the index may hold a "
+                "stranger's package of that name. Install it into the environment first."
             )
-    return differing + absent
+    return requirements
+
+
+def _logged(builder: EnvironmentBuilder, requirements: list[Requirement], reason: str) -> list[Requirement]:
+    for requirement in requirements:
+        logger.info("%s needs %s, because %s.", builder.request.label, redact(str(requirement)), reason)
+    return requirements

@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +17,10 @@ from abreast.common.errors import UsageError
 from abreast.environments.suite import is_benchmark_folder, is_environment
 
 MARKERS = ("pyproject.toml", "setup.py", "setup.cfg")
-_ASIDE = re.compile(r"\..*|docs?|examples?|samples?|third.?party|vendor(ed)?|extern(al)?|scripts|build|node_modules")
-_DEPTH = 3  # of the folders that are searched for packages
+_NOT_SEARCHED = re.compile(
+    r"\..*|docs?|examples?|samples?|third.?party|vendor(ed)?|extern(al)?|scripts|build|node_modules"
+)
+_SEARCH_DEPTH = 3  # It reaches a layout such as `libs/partners/openai/`.
 
 
 class _Metadata(msgspec.Struct, rename="kebab"):
@@ -50,83 +52,102 @@ def read_pyproject(folder: Path) -> Pyproject:
 class Project(NamedTuple):
     folder: Path
     name: str | None  # canonical; None if only a build could tell
-    packaged: bool
+    packaged: bool  # whether a wheel can be built from it
     build_requires: list[str]
     dependencies: list[str]
     extras: dict[str, list[str]]
-    setup_text: str
-    private: set[str]  # dependencies that it takes from somewhere other than the index
+    setup_text: str  # of setup.py and setup.cfg
+    private_packages: set[str]  # the dependencies that it takes from somewhere other than the index
 
     @classmethod
     def read(cls, folder: Path) -> Project:
-        document = read_pyproject(folder)
-        metadata, poetry, uv = document.project or _Metadata(), *(document.tool.get(t, {}) for t in ("poetry", "uv"))
-        script, config = (
-            p.read_text(errors="replace") if (p := folder / name).is_file() else "" for name in MARKERS[1:]
-        )
-        configured = re.search(r"^name\s*[=:]\s*([\w.-]+)", config, re.MULTILINE)
-        name = metadata.name or poetry.get("name") or (configured and configured[1]) or _name_in_setup(script)
-        builds = document.build_system or "setuptools" in document.tool or re.search(r"\bsetup\s*\(", script)
+        pyproject = read_pyproject(folder)
+        metadata = pyproject.project or _Metadata()
+        poetry = pyproject.tool.get("poetry", {})
+        uv = pyproject.tool.get("uv", {})
+        setup_py = _read_if_present(folder / "setup.py")
+        setup_cfg = _read_if_present(folder / "setup.cfg")
+
+        name = metadata.name or poetry.get("name") or _name_in_setup_cfg(setup_cfg) or _name_in_setup_py(setup_py)
+        has_build = pyproject.build_system or "setuptools" in pyproject.tool or re.search(r"\bsetup\s*\(", setup_py)
+        opts_out = poetry.get("package-mode") is False or uv.get("package") is False
         return cls(
-            folder,
-            canonicalize_name(str(name)) if name else None,
-            bool(builds) and poetry.get("package-mode") is not False and uv.get("package") is not False,
-            (document.build_system or _BuildSystem()).requires,
-            metadata.dependencies,
-            metadata.optional_dependencies,
-            script + config,
-            set(map(canonicalize_name, uv.get("sources", {}))),
+            folder=folder,
+            name=canonicalize_name(str(name)) if name else None,
+            packaged=bool(has_build) and not opts_out,
+            build_requires=(pyproject.build_system or _BuildSystem()).requires,
+            dependencies=metadata.dependencies,
+            extras=metadata.optional_dependencies,
+            setup_text=setup_py + setup_cfg,
+            private_packages=set(map(canonicalize_name, uv.get("sources", {}))),
         )
 
     @property
     def import_roots(self) -> list[Path]:
-        """Where its modules are imported from when it is not built."""
+        """The folders that its modules are imported from when it is not built."""
         src = self.folder / "src"
         return [src, self.folder] if src.is_dir() else [self.folder]
 
-    @property
-    def modules(self) -> set[str]:
-        return {name for folder in self.import_roots for name in module_names(folder, False)} - {"setup"}
+    def modules_except(self, benchmarks: Iterable[Path]) -> set[str]:
+        """Return the top-level modules of its source, without setup.py and the benchmark code."""
+        names = {name for folder in self.import_roots for name in module_names(folder, is_built=False)}
+        return names - {"setup", *(path.stem for path in benchmarks)}
 
 
-def _name_in_setup(script: str) -> str | None:
+def _read_if_present(file: Path) -> str:
+    return file.read_text(errors="replace") if file.is_file() else ""
+
+
+def _name_in_setup_cfg(text: str) -> str | None:
+    match = re.search(r"^name\s*[=:]\s*([\w.-]+)", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def _name_in_setup_py(text: str) -> str | None:
+    """Return the name in `setup(name="...")`, if it is a literal."""
     with contextlib.suppress(SyntaxError, ValueError):
-        for call in ast.walk(ast.parse(script)):
-            if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == "setup":
-                given = [word.value for word in call.keywords if word.arg == "name"]
-                return next((str(value.value) for value in given if isinstance(value, ast.Constant)), None)
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == "setup":
+                name = next((keyword.value for keyword in node.keywords if keyword.arg == "name"), None)
+                return str(name.value) if isinstance(name, ast.Constant) else None
     return None
 
 
-def packages_below(top: Path, aside: Iterable[Path]) -> list[Project]:
-    """The packages in a repository's subfolders, nearest first."""
-    skipped, level, found = set(aside), [top] if top.is_dir() else [], []
-    for _ in range(_DEPTH):
-        level = [child for folder in level for child in _subfolders(folder) if _may_hold_package(child)]
-        level = [folder for folder in level if folder not in skipped]
+def find_subprojects(root: Path, excluded: Collection[Path]) -> list[Project]:
+    """Return the packages in a repository's subfolders, nearest first."""
+    projects = []
+    level = [root] if root.is_dir() else []
+    for _ in range(_SEARCH_DEPTH):
+        children = [child for folder in level for child in _subfolders(folder)]
+        level = [child for child in children if child not in excluded and _may_hold_project(child)]
         for folder in level:
             if any((folder / name).exists() for name in MARKERS):
-                with contextlib.suppress(UsageError):  # a template, say
-                    found.append(Project.read(folder))
-    return [project for project in found if project.packaged]
+                with contextlib.suppress(UsageError):  # An invalid pyproject.toml may be a template.
+                    projects.append(Project.read(folder))
+    return [project for project in projects if project.packaged]
 
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False))
 
 
-def _may_hold_package(folder: Path) -> bool:
-    if _ASIDE.fullmatch(folder.name) or is_benchmark_folder(folder):
+def _may_hold_project(folder: Path) -> bool:
+    if _NOT_SEARCHED.fullmatch(folder.name) or is_benchmark_folder(folder):
         return False
     return not (is_environment(folder) or (folder / ".git").exists() or (folder / "__init__.py").exists())
 
 
-def module_names(folder: Path, built: bool) -> set[str]:
-    """The top-level modules in a folder. In source, a folder without `__init__.py` may be anything."""
+def module_names(folder: Path, *, is_built: bool) -> set[str]:
+    """Return the top-level modules in a folder.
+
+    A subfolder without `__init__.py` counts only in a build, because in source it may hold anything.
+    """
+    if not folder.is_dir():
+        return set()
     names = set()
-    for path in folder.iterdir() if folder.is_dir() else ():
+    for path in folder.iterdir():
         if path.is_dir():
-            if (path / "__init__.py").exists() or (built and path.name not in ("bin", "__pycache__")):
+            if (path / "__init__.py").exists() or (is_built and path.name not in ("bin", "__pycache__")):
                 names.add(path.name)
         elif path.name.endswith(tuple(all_suffixes())):
             names.add(path.name.partition(".")[0])

@@ -17,7 +17,10 @@ def main(scratch: str) -> None:
     for line in sys.stdin:
         if line.startswith("!"):
             break
-        (groups.add if line.startswith("+") else groups.discard)(int(line[1:]))
+        if line.startswith("+"):
+            groups.add(int(line[1:]))
+        else:
+            groups.discard(int(line[1:]))
     for group in groups:
         with contextlib.suppress(OSError):
             os.killpg(group, signal.SIGKILL)

@@ -16,67 +16,87 @@ from abreast.environments.interpreters import Interpreter
 _FLAGS = {"--pre", "--no-index", "--upgrade", "-U"}  # options of `--env` that take no value
 _INCLUDES = ("-r", "--requirement")
 _CONSTRAINTS = ("-c", "--constraint")
+_SPACED_OPERATOR = re.compile(r"\s*(,|[<>=!~]=|[<>]|\s@\s)\s*")
+_URL = re.compile(r"[\w+]+://")
+_LOCAL_PATH = re.compile(r"[.~]|[^@]*/|[^@]*\.(whl|tar\.gz|zip)$")
+_COMMENT_OR_HASH = re.compile(r"(^|\s)#.*|\s--hash[= ]\S+")
 
 
-class Wanted(NamedTuple):
+class PackageRequest(NamedTuple):
+    """The packages to install, as the arguments of `pip install` give them."""
+
     requirements: Sequence[Requirement] = ()
     locations: Sequence[str] = ()  # wheels, folders and URLs
     options: Sequence[str] = ()  # for the installer
 
 
-def parse_env(text: str) -> Wanted:
-    """`torch==2.12 'numpy<2'`, as it would follow `pip install`."""
+def parse_env(text: str) -> PackageRequest:
+    """Parse the text of `--env`, such as `torch==2.12 'numpy<2'`, as it would follow `pip install`."""
     where = f"--env {redact(text)!r}"
     try:
-        words = shlex.split(re.sub(r"\s*(,|[<>=!~]=|[<>]|\s@\s)\s*", lambda match: match[1].strip(), text))
+        words = shlex.split(_SPACED_OPERATOR.sub(lambda match: match[1].strip(), text))  # `a >= 1` is one word.
     except ValueError as error:
         raise UsageError(f"{where}: {error}.") from None
-    requirements, locations, options = [], [], []
+    requirements: list[Requirement] = []
+    locations: list[str] = []
+    options: list[str] = []
     while words:
         word = words.pop(0)
         if word in _INCLUDES and words:
-            lines = _lines(Path(words.pop(0)), _INCLUDES)
-            words[:0] = [part for line in lines for part in (line.split() if line[0] == "-" else [line])]
-        elif word in ("-e", "--editable"):  # the next word is its folder
+            words[:0] = _words_in_file(Path(words.pop(0)))
+        elif word in ("-e", "--editable"):  # The next word is a folder, which is installed like any other.
             continue
-        elif word in _FLAGS or (word.startswith("-") and ("=" in word or not words)):
-            options.append(word)
         elif word.startswith("-"):
-            value = words.pop(0)
-            options += [word, str(Path(value).resolve()) if Path(value).exists() else value]
-        elif re.match(r"[\w+]+://", word):
+            options.append(word)
+            if word not in _FLAGS and "=" not in word and words:
+                value = words.pop(0)
+                options.append(str(Path(value).resolve()) if Path(value).exists() else value)
+        elif _URL.match(word):
             locations.append(word)
-        elif re.match(r"[.~]|[^@]*/|[^@]*\.(whl|tar\.gz|zip)$", word):
-            if not (path := Path(word).expanduser()).exists():
+        elif _LOCAL_PATH.match(word):
+            path = Path(word).expanduser()
+            if not path.exists():
                 raise UsageError(f"{where}: there is no {word}.")
             locations.append(str(path.resolve()))
         else:
             requirements += parse_requirements([word], where)
-    return Wanted(requirements, locations, options)
+    return PackageRequest(requirements, locations, options)
 
 
-def _lines(file: Path, follow: tuple[str, ...], within: tuple[Path, ...] = ()) -> Iterator[str]:
+def _words_in_file(file: Path) -> list[str]:
+    """Return the content of a requirements file as arguments of `pip install`."""
+    words = []
+    for line in _read_lines(file, _INCLUDES):
+        words += line.split() if line.startswith("-") else [line]
+    return words
+
+
+def _read_lines(file: Path, followed_options: tuple[str, ...], parents: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Yield a requirements file's lines, and those of the files that it names after one of the options."""
     try:
         text = file.read_text(encoding="utf-8-sig").replace("\\\n", " ")
     except OSError as error:
         raise UsageError(f"Cannot read the requirements file {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
-    for line in filter(None, (re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", raw).strip() for raw in text.splitlines())):
+    for raw_line in text.splitlines():
+        line = _COMMENT_OR_HASH.sub("", raw_line).strip()
         option, _, name = line.partition(" ")
-        if option not in follow:
+        if option in followed_options:
+            included = (file.parent / name.strip()).resolve()
+            if included not in parents and "://" not in name:
+                yield from _read_lines(included, followed_options, (*parents, included))
+        elif line:
             yield line
-        elif (inner := (file.parent / name.strip()).resolve()) not in within and "://" not in name:
-            yield from _lines(inner, follow, (*within, inner))
 
 
 def listed_requirements(file: Path) -> list[Requirement]:
-    """The named packages of a requirements file and those it includes. Options and paths are the environment's."""
-    found = []
-    for line in _lines(file, _INCLUDES + _CONSTRAINTS):
+    """Return the named packages of a requirements file and of those it includes, without its options and paths."""
+    requirements = []
+    for line in _read_lines(file, _INCLUDES + _CONSTRAINTS):
         with contextlib.suppress(InvalidRequirement):
-            found.append(Requirement(line))
-    return found
+            requirements.append(Requirement(line))
+    return requirements
 
 
 def parse_requirements(texts: Iterable[str], where: str) -> list[Requirement]:
@@ -86,12 +106,17 @@ def parse_requirements(texts: Iterable[str], where: str) -> list[Requirement]:
         raise UsageError(f"{where} holds a requirement that is not valid: {redact(str(error))}") from None
 
 
-def applying(requirements: Iterable[Requirement], interpreter: Interpreter, extras: Iterable[str]) -> list[Requirement]:
-    """Those whose markers hold, without the markers. abreast itself is always at hand."""
-    found = []
-    settings = [interpreter.markers | {"extra": extra} for extra in ("", *extras)]
-    for need in requirements:
-        if need.name != "abreast" and (not need.marker or any(map(need.marker.evaluate, settings))):
-            found.append(plain := Requirement(str(need)))
-            plain.marker = None
-    return found
+def applicable(
+    requirements: Iterable[Requirement], interpreter: Interpreter, extras: Iterable[str] = ()
+) -> list[Requirement]:
+    """Return the requirements whose markers hold, without the markers. abreast is left out, since workers have it."""
+    environments = [interpreter.markers | {"extra": extra} for extra in ("", *extras)]
+    selected = []
+    for requirement in requirements:
+        if requirement.name == "abreast":
+            continue
+        if not requirement.marker or any(map(requirement.marker.evaluate, environments)):
+            unmarked = Requirement(str(requirement))
+            unmarked.marker = None
+            selected.append(unmarked)
+    return selected

@@ -3,20 +3,30 @@
 import hashlib
 import os
 import re
+import stat
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from abreast.common.errors import UsageError
 from abreast.environments.git import Git
 from abreast.environments.suite import is_environment
+from abreast.results.facts import short
 
-LARGE = 32 << 20
+LARGE_FILE_BYTES = 32 << 20
 """Uncommitted files past this size are data: they are known by size and time, and linked rather than copied."""
 
-# What earlier builds leave behind. setuptools would put an old `build/lib` into a new wheel.
-_LEFTOVER = re.compile(r"(^|/)(__pycache__|\.abreast|[^/]*\.egg-info|build/(lib|temp|bdist)[^/]*)/")
+# Earlier builds leave these behind, and setuptools would put an old `build/lib` into a new wheel.
+_LEFTOVER = re.compile(r"(^|/)(__pycache__|\.abreast|[^/]*\.egg-info|build/(lib|temp|bdist)([.-][^/]*)?)/")
 _CODE = re.compile(r"\.(py|pyx|so|c|cc|cpp|cu|h|hpp|rs)$")
-_SUBMODULE = "160000"
+_ENVIRONMENT_MARKERS = ("/pyvenv.cfg", "/conda-meta/history")
+
+# The modes that git gives to the entries of a tree.
+_FILE_MODE = "100644"
+_EXECUTABLE_MODE = "100755"
+_LINK_MODE = "120000"
+_SUBMODULE_MODE = "160000"
 
 
 @dataclass
@@ -24,65 +34,71 @@ class Source:
     folder: Path
     git: Git | None
     commit: str | None
-    files: dict[str, str] = field(default_factory=dict)  # path -> mode and content hash, submodules' included
+    files: dict[str, str] = field(default_factory=dict)  # "mode hash" by path, with the submodules' files
     changed: list[str] = field(default_factory=list)  # since the commit; taken from `folder`, or absent there
     edited: list[str] = field(default_factory=list)  # those of `changed` that git tracks
     submodules: dict[str, Source] = field(default_factory=dict)
 
     @property
     def has_edits(self) -> bool:
-        """Other untracked files than code are more likely results."""
-        own = bool(self.edited) or any(map(_CODE.search, self.changed))
-        return own or any(inner.has_edits for inner in self.submodules.values())
+        """Whether the code differs from the commit. Untracked files that are not code are probably results."""
+        if self.edited or any(map(_CODE.search, self.changed)):
+            return True
+        return any(submodule.has_edits for submodule in self.submodules.values())
+
+    @property
+    def submodule_paths(self) -> list[str]:
+        return [path for path, entry in self.files.items() if entry.startswith(_SUBMODULE_MODE)]
 
     @property
     def absent_submodules(self) -> list[str]:
-        return [path for path, entry in self.files.items() if entry[:6] == _SUBMODULE and path not in self.submodules]
+        return [path for path in self.submodule_paths if path not in self.submodules]
+
+
+class _IndexEntry(NamedTuple):
+    path: str
+    is_submodule: bool
+    is_watched: bool  # git does not look at files that are marked assume-unchanged or skip-worktree
+
+
+def is_within(path: str, parents: Iterable[str]) -> bool:
+    """Return whether a path is one of `parents` or lies below one. `benchmarks_notes.md` is not in `benchmarks`.
+
+    All paths are relative to the same tree, and spelled as git lists them.
+    """
+    return any(parent in (path, ".") or path.startswith(f"{parent}/") for parent in parents)
 
 
 def at_commit(git: Git, commit: str, folder: Path | None = None) -> Source:
-    source = _committed(git, commit, folder or git.folder)
-    for path, entry in list(source.files.items()):
-        if entry.startswith(_SUBMODULE) and (inner := _submodule(source, path)):
-            pinned = entry.split()[1]
-            if not inner.commit(pinned):
+    """Return the files of a commit, with those of its submodules."""
+    source = _committed_files(git, commit, folder or git.folder)
+    for path in source.submodule_paths:
+        if submodule_git := _submodule_repository(source, path):
+            pinned = source.files[path].split()[1]
+            if not submodule_git.commit(pinned):
                 raise UsageError(
-                    f"Submodule {path} lacks commit {pinned[:12]}, which {commit[:7]} uses. "
-                    f"Fetch it with: git -C {inner.folder} fetch origin {pinned}"
+                    f"Submodule {path} lacks commit {pinned[:12]}, which {short(commit)} uses. "
+                    f"Fetch it with: git -C {submodule_git.folder} fetch origin {pinned}"
                 )
-            _attach(source, path, at_commit(inner, pinned, source.folder / path))
+            _add_submodule(source, path, at_commit(submodule_git, pinned, source.folder / path))
     return source
 
 
 def working_tree(folder: Path, git: Git | None) -> Source:
-    """With uncommitted edits and untracked files, but not ignored ones."""
-    commit = git.commit("HEAD") if git else None
-    source = _committed(git, commit, folder) if git and commit else Source(folder, git, None)
-    untracked = _walk(folder) if git is None else []
+    """Return the files as they stand, with uncommitted edits and untracked files, but without ignored ones."""
     if git:
-        status = git.records("status", "--porcelain", "--no-renames", "-uall", "--ignore-submodules=all")
-        untracked = [record[3:] for record in status if record.startswith("??")]
-        index = [(record[0], record[2:8], record.partition("\t")[2]) for record in git.records("ls-files", "-vs")]
-        # git does not look at files marked assume-unchanged or skip-worktree.
-        unwatched = [path for mark, _, path in index if mark != "H" and (folder / path).is_file()]
-        source.edited = [record[3:] for record in status if not record.startswith("??")] + unwatched
-        linked = [path for _, mode, path in index if mode == _SUBMODULE]
-        source.edited += [
-            path for path, entry in source.files.items() if entry[:6] == _SUBMODULE and path not in linked
-        ]
-        for path in linked:
-            if (folder / path / ".git").exists():
-                inner = working_tree(folder / path, Git(folder / path))
-                source.files[path] = f"{_SUBMODULE} {inner.commit}"
-                _attach(source, path, inner)
-    markers = ("/pyvenv.cfg", "/conda-meta/history")
-    environments = tuple(path.removesuffix(end) + "/" for path in untracked for end in markers if path.endswith(end))
-    new = [path for path in untracked if not path.startswith(environments) and not _LEFTOVER.search(path)]
-    source.changed = sorted({*source.edited, *(path for path in new if not path.endswith("/"))} - {*source.submodules})
+        commit = git.commit("HEAD")
+        source = _committed_files(git, commit, folder) if commit else Source(folder, git, None)
+        untracked = _read_status(source, git)
+    else:
+        source = Source(folder, None, None)
+        untracked = _list_files(folder)
+    source.changed = sorted({*source.edited, *_source_files_among(untracked)} - source.submodules.keys())
     for path in source.changed:
         source.files.pop(path, None)
-        behind_link = (folder / path).parent.resolve() != (folder / path).parent
-        if not behind_link and (entry := _entry(folder / path)):
+        file = folder / path
+        is_behind_link = file.parent.resolve() != file.parent
+        if not is_behind_link and (entry := _tree_entry(file)):
             source.files[path] = entry
     return source
 
@@ -91,44 +107,105 @@ def changed_files(old: Source, new: Source) -> list[str]:
     return sorted({path for path, _ in old.files.items() ^ new.files.items()})
 
 
-def _committed(git: Git, commit: str, folder: Path) -> Source:
-    records = (record.partition("\t") for record in git.records("ls-tree", "-r", "--full-tree", commit))
-    return Source(folder, git, commit, {path: f"{entry[:6]} {entry.split()[2]}" for entry, _, path in records})
+def _committed_files(git: Git, commit: str, folder: Path) -> Source:
+    source = Source(folder, git, commit)
+    for record in git.records("ls-tree", "-r", "--full-tree", commit):
+        entry, _, path = record.partition("\t")
+        mode, _, content_hash = entry.split()
+        source.files[path] = f"{mode} {content_hash}"
+    return source
 
 
-def _attach(source: Source, path: str, inner: Source) -> None:
-    source.submodules[path] = inner
-    source.files |= {f"{path}/{name}": entry for name, entry in inner.files.items()}
+def _read_status(source: Source, git: Git) -> list[str]:
+    """Add the working tree's edits and submodules to the source, and return its untracked files."""
+    untracked = []
+    for record in git.records("status", "--porcelain", "--no-renames", "-uall", "--ignore-submodules=all"):
+        status, path = record[:2], record[3:]
+        if status == "??":
+            untracked.append(path)
+        else:
+            source.edited.append(path)
+
+    index = _read_index(git)
+    source.edited += [entry.path for entry in index if not entry.is_watched and (source.folder / entry.path).is_file()]
+    submodules = [entry.path for entry in index if entry.is_submodule]
+    source.edited += [path for path in source.submodule_paths if path not in submodules]
+    for path in submodules:
+        folder = source.folder / path
+        if (folder / ".git").exists():
+            submodule = working_tree(folder, Git(folder))
+            source.files[path] = f"{_SUBMODULE_MODE} {submodule.commit}"
+            _add_submodule(source, path, submodule)
+    return untracked
 
 
-def _submodule(source: Source, path: str) -> Git | None:
-    """Its repository, even if the working tree has dropped it. One that was never initialised stays empty."""
+def _read_index(git: Git) -> list[_IndexEntry]:
+    entries = []
+    for record in git.records("ls-files", "-vs"):
+        fields, _, path = record.partition("\t")
+        tag, mode, *_ = fields.split()
+        entries.append(_IndexEntry(path, is_submodule=mode == _SUBMODULE_MODE, is_watched=tag == "H"))
+    return entries
+
+
+def _source_files_among(untracked: list[str]) -> list[str]:
+    """Return the untracked files without environments, nested repositories and what earlier builds left."""
+    environments = tuple(
+        path.removesuffix(marker) + "/"
+        for path in untracked
+        for marker in _ENVIRONMENT_MARKERS
+        if path.endswith(marker)
+    )
+    return [
+        path
+        for path in untracked
+        if not (path.startswith(environments) or path.endswith("/") or _LEFTOVER.search(path))
+    ]
+
+
+def _add_submodule(source: Source, path: str, submodule: Source) -> None:
+    source.submodules[path] = submodule
+    source.files |= {f"{path}/{name}": entry for name, entry in submodule.files.items()}
+
+
+def _submodule_repository(source: Source, path: str) -> Git | None:
+    """Return a submodule's repository, even if the working tree has dropped it, or None if it was never initialised."""
     assert source.git
     if (source.folder / path / ".git").exists():
         return Git(source.folder / path)
-    declared = source.git.ask("config", "--blob", f"{source.commit}:.gitmodules", "--get-regexp", r"\.path$")
-    for name, place in re.findall(r"^submodule\.(.+)\.path (.+)$", declared or "", re.MULTILINE):
-        if place == path and (stored := source.git.path("modules") / name).is_dir():
-            return Git(stored, bare=True)
+    declared = source.git.try_run("config", "--blob", f"{source.commit}:.gitmodules", "--get-regexp", r"\.path$")
+    for name, declared_path in re.findall(r"^submodule\.(.+)\.path (.+)$", declared or "", re.MULTILINE):
+        if declared_path == path and (git_folder := source.git.internal_path("modules") / name).is_dir():
+            return Git(git_folder, bare=True)
     return None
 
 
-def _walk(folder: Path) -> list[str]:
-    found = []
-    for place, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name[0] != "." and not is_environment(Path(place, name))]
-        found += [os.path.relpath(os.path.join(place, name), folder) for name in names]
-    return found
+def _list_files(folder: Path) -> list[str]:
+    paths = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and not is_environment(Path(parent, name))]
+        paths += [os.path.relpath(os.path.join(parent, name), folder) for name in names]
+    return paths
 
 
-def _entry(path: Path) -> str | None:
-    """As git would list it, so that a working tree shares its build with the commit made from it."""
-    if path.is_symlink():
-        mode, data = "120000", os.fsencode(os.readlink(path))
-    elif not path.is_file():
+def _tree_entry(file: Path) -> str | None:
+    """Return a file's mode and hash as git would list them, or None if there is no such file.
+
+    A working tree then shares its build with the commit that is made from it.
+    """
+    try:
+        status = file.lstat()
+    except FileNotFoundError, NotADirectoryError:  # `is_file` would also take a file that cannot be read as deleted.
         return None
-    elif (status := path.stat()).st_size > LARGE:
+    if stat.S_ISLNK(status.st_mode):
+        return f"{_LINK_MODE} {_blob_hash(os.fsencode(os.readlink(file)))}"
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    if status.st_size > LARGE_FILE_BYTES:
         return f"large {status.st_size} {status.st_mtime_ns}"
-    else:
-        mode, data = "100755" if status.st_mode & 0o100 else "100644", path.read_bytes()
-    return f"{mode} {hashlib.sha1(b'blob %d' % len(data) + bytes(1) + data).hexdigest()}"
+    mode = _EXECUTABLE_MODE if status.st_mode & stat.S_IXUSR else _FILE_MODE
+    return f"{mode} {_blob_hash(file.read_bytes())}"
+
+
+def _blob_hash(content: bytes) -> str:
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()

@@ -15,7 +15,10 @@ from typing import Any, Self
 from abreast.common.errors import BuildError, OutOfTime
 from abreast.common.redaction import redact
 
-_TAIL_LINES = 20
+# An error quotes only the end of a failed command's output, where the cause usually is.
+_QUOTED_LINES = 20
+_QUOTED_BYTES = 8000
+_MAX_OUTPUT_BYTES = 1 << 20
 
 
 class Supervisor:
@@ -44,7 +47,7 @@ class Supervisor:
     def spawn(self, command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
         """Start a process in a group of its own, which can be paused as one and never sees the user's Ctrl-C."""
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
-        self._tell(f"+{process.pid}")
+        self._tell_reaper(f"+{process.pid}")
         return process
 
     def end(self, process: subprocess.Popen[bytes]) -> None:
@@ -52,10 +55,10 @@ class Supervisor:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        self._tell(f"-{process.pid}")
+        self._tell_reaper(f"-{process.pid}")
 
-    def build_step(self, what: str, command: Sequence[str | Path], cwd: Path, env: Mapping[str, str]) -> str:
-        """Run a command to its end, and return its last output. If it fails, the error says `what` failed."""
+    def run_step(self, step: str, command: Sequence[str | Path], cwd: Path, env: Mapping[str, str]) -> str:
+        """Run a command to its end, and return the end of its output. If it fails, the error names the `step`."""
         with tempfile.TemporaryFile(dir=self.scratch) as log:
             process = self.spawn(command, cwd=cwd, env=env, stdout=log, stderr=log)
             try:
@@ -64,14 +67,14 @@ class Supervisor:
                 raise OutOfTime from None
             finally:
                 self.end(process)
-            log.seek(max(0, log.tell() - (8000 if status else 1 << 20)))
-            said = log.read().decode(errors="replace")
+            log.seek(max(0, log.tell() - (_QUOTED_BYTES if status else _MAX_OUTPUT_BYTES)))
+            output = log.read().decode(errors="replace")
         if status:
-            lines = [line for line in said.splitlines() if line.strip()]
-            quoted = "".join(f"\n  {line}" for line in lines[-_TAIL_LINES:])
-            raise BuildError(f"{what} failed with status {status}{':' if lines else '.'}{redact(quoted)}")
-        return said
+            lines = [line for line in output.splitlines() if line.strip()]
+            quoted = "".join(f"\n  {line}" for line in lines[-_QUOTED_LINES:])
+            raise BuildError(f"{step} failed with status {status}{':' if lines else '.'}{redact(quoted)}")
+        return output
 
-    def _tell(self, line: str) -> None:
+    def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin
         self._reaper.stdin.write(f"{line}\n".encode())

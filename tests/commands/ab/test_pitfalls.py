@@ -8,6 +8,7 @@ from helpers import COST_BENCHMARK, cli, make_venv, make_wheel, only, pyproject,
 import abreast
 
 
+@pytest.mark.full
 def test_two_commits_with_one_version_number(repo):
     repo.commit({"pyproject.toml": pyproject(), "src/lib.py": "COST = 1", "benchmarks/bench_it.py": COST_BENCHMARK})
     repo.commit({"src/lib.py": "COST = 2"})
@@ -16,6 +17,7 @@ def test_two_commits_with_one_version_number(repo):
     assert ratio(abreast.ab(base="HEAD~1")) == 3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("package", ["lib", "src/lib"])
 @pytest.mark.parametrize("other_copy", ["editable", "release", "PYTHONPATH", "sys.path"])
 def test_the_import_finds_another_copy(repo, tmp_path, monkeypatch, package, other_copy):
@@ -33,11 +35,12 @@ def test_the_import_finds_another_copy(repo, tmp_path, monkeypatch, package, oth
     elif other_copy == "PYTHONPATH":
         monkeypatch.setenv("PYTHONPATH", str(folder))
     run = abreast.ab()
-    assert (ratio(run), only(run, "base")["metrics"]["time"]["mean"]) == (2, 1)
+    assert ratio(run) == 2
+    assert only(run, "base")["metrics"]["time"]["mean"] == 1
     assert run.sides[0]["modules"]["lib"] != run.sides[1]["modules"]["lib"]
 
 
-def test_a_copy_that_cannot_be_steered_is_refused(repo):
+def test_a_copy_that_cannot_be_redirected_is_refused(repo):
     benchmark = """
         import abreast, importlib.util, pathlib, sys
         spec = importlib.util.spec_from_file_location("lib", pathlib.Path(__file__).parents[1] / "lib.py")
@@ -54,19 +57,22 @@ def test_a_copy_that_cannot_be_steered_is_refused(repo):
     assert "not this side's code" in only(run, "base")["reason"]
 
 
+@pytest.mark.full
 def test_main_got_faster_after_the_fork(repo):
     fork = repo.commit({"lib.py": "COST = 2", "benchmarks/bench_it.py": COST_BENCHMARK})
     repo.commit({"lib.py": "COST = 1"})
     repo.git("switch", "-c", "feature", fork)
     repo.commit({"notes.txt": "unrelated"})
     run = abreast.ab()
-    assert (ratio(run), run.sides[0]["commit"]) == (1, fork)
+    assert ratio(run) == 1
+    assert run.sides[0]["commit"] == fork
     assert ratio(abreast.ab(base="main...")) == 1
     literal = abreast.ab(base="main")
     assert ratio(literal) == 2
     assert "--base main..." in literal.notes[0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("arguments", [[], ["--base", "HEAD~1"], ["--base", "origin/main"]])
 def test_a_shallow_clone_lacks_the_base(repo, tmp_path, arguments):
     repo.commit({"lib.py": "COST = 1", "benchmarks/bench_it.py": COST_BENCHMARK})
@@ -74,11 +80,13 @@ def test_a_shallow_clone_lacks_the_base(repo, tmp_path, arguments):
     repo.commit({"lib.py": "COST = 2"})
     repo.git("clone", "--depth=1", repo.path.as_uri(), clone := tmp_path / "clone")
     done = cli("ab", *arguments, cwd=clone)
-    assert (done.returncode, "shallow clone" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "shallow clone" in done.stderr
     repo.git("-C", clone, *re.search("git (fetch .*)", done.stderr)[1].replace("'", "").split())
     assert cli("ab", *arguments, cwd=clone).returncode == 1
 
 
+@pytest.mark.full
 def test_a_slowdown_in_every_twentieth_call(repo):
     work = """
         import itertools, time
@@ -94,6 +102,7 @@ def test_a_slowdown_in_every_twentieth_call(repo):
     assert time["mean"] > 1.5 * time["median"]
 
 
+@pytest.mark.full
 def test_cases_that_misbehave_fail_alone(repo):
     benchmark = """
         import abreast, lib
@@ -116,23 +125,25 @@ def test_cases_that_misbehave_fail_alone(repo):
     """
     repo.change(benchmark, "def work(how): pass", broken)
     done = cli("ab", "--timeout", 2, "-o", "out.json")
-    assert (done.returncode, len(done.stdout + done.stderr) < 5000) == (3, True)
+    assert done.returncode == 3
+    assert len(done.stdout + done.stderr) < 5000
     run = abreast.open_run("out.json")
-    found = {row["params"]["how"]: (row["status"], row["reason"] or row["verdict"]) for row in rows(run).values()}
-    assert found.pop("drowns")[0] == "timeout"
-    assert re.fullmatch(r"The process crashed: Segmentation fault.* \(__init__\.py:\d+\)\.", found.pop("crashes")[1])
-    assert found == {
+    outcomes = {row["params"]["how"]: (row["status"], row["reason"] or row["verdict"]) for row in rows(run).values()}
+    assert outcomes.pop("drowns")[0] == "timeout"
+    assert re.fullmatch(r"The process crashed: Segmentation fault.* \(__init__\.py:\d+\)\.", outcomes.pop("crashes")[1])
+    assert outcomes == {
         "raises": ("failed", "ValueError: no such luck (lib.py:5)"),
         "hangs": ("timeout", "It did not finish within 2 s (lib.py:6)."),
         "exits": ("failed", "called exit(0) (lib.py:7)"),
-        "quits": ("failed", found["quits"][1]),
+        "quits": ("failed", outcomes["quits"][1]),
         "floods": ("ok", "same"),
         "fine": ("ok", "same"),
     }
-    assert "status 5" in found["quits"][1]
+    assert "status 5" in outcomes["quits"][1]
     assert {row["status"] for row in rows(run, "base").values()} == {"ok"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fault", ["raise ImportError('gone')", "import os; os.abort()"])
 def test_a_file_that_cannot_be_imported_fails_alone(repo, fault):
     repo.change(COST_BENCHMARK, "COST = 1", "COST = 1.0")
@@ -142,6 +153,7 @@ def test_a_file_that_cannot_be_imported_fails_alone(repo, fault):
     assert run.exit_status == 3
 
 
+@pytest.mark.full
 def test_cases_that_exist_or_run_only_on_the_head(repo):
     repo.change(COST_BENCHMARK, "COST = 1\nSIZES = [1]", "COST = 1\nSIZES = [1, 2]\nnew = int")
     repo.write(
@@ -164,7 +176,8 @@ def test_cases_that_exist_or_run_only_on_the_head(repo):
     run = abreast.ab()
     new = {name for name, row in rows(run, "base").items() if row["status"] == "skipped" and row.get("is_new")}
     assert new == {"module", "function", "sized[n=2]"}
-    assert ({row["status"] for row in rows(run).values()}, run.exit_status) == ({"ok"}, 0)
+    assert {row["status"] for row in rows(run).values()} == {"ok"}
+    assert run.exit_status == 0
     assert len(re.findall(r"  new$", repr(run), re.MULTILINE)) == 3
 
 
@@ -173,9 +186,12 @@ def test_microseconds_against_milliseconds(repo):
     repo.commit({"asv.conf.json": "{}", "benchmarks/suite.py": suite, "lib.py": "VALUE, UNIT = 1500, 'µs'"})
     repo.write({"lib.py": "VALUE, UNIT = 1.5, 'ms'"})
     value = only(abreast.ab())["metrics"]["value"]
-    assert (value["value"], value["unit"], value["verdict"]) == (pytest.approx(0.0015), "s", "same")
+    assert value["value"] == pytest.approx(0.0015)
+    assert value["unit"] == "s"
+    assert value["verdict"] == "same"
 
 
+@pytest.mark.full
 def test_peak_memory_does_not_depend_on_order(repo):
     benchmark = """
         import abreast, lib
@@ -196,9 +212,11 @@ def test_peak_memory_does_not_depend_on_order(repo):
         mib = 42 if (row["params"]["mib"], row["variant"]) == (21, "head") else row["params"]["mib"]
         assert row["metrics"]["peak_memory"]["value"] == pytest.approx(mib << 20, abs=2 << 20)
     assert [row["verdict"] for row in rows(run).values()] == ["same", "same", "same", "worse"]
-    assert (run.exit_status, "more memory" in repr(run)) == (1, True)
+    assert run.exit_status == 1
+    assert "more memory" in repr(run)
 
 
+@pytest.mark.full
 def test_outputs_that_are_random_by_nature(repo):
     benchmark = """
         import abreast, os, random, numpy, lib
@@ -217,8 +235,8 @@ def test_outputs_that_are_random_by_nature(repo):
             return lambda: abreast.Timed(1.0, SOURCES[source]())
     """
     repo.change(benchmark, "ANSWER = 1", "ANSWER = 2")
-    found = {row["params"]["source"]: row for row in rows(abreast.ab()).values()}
-    assert [found.pop(name)["outputs"] for name in ("partly", "shape")] == ["differ", "differ"]
-    assert {(row["outputs"], "disagrees with itself" in row["outputs_reason"]) for row in found.values()} == {
+    by_source = {row["params"]["source"]: row for row in rows(abreast.ab()).values()}
+    assert [by_source.pop(name)["outputs"] for name in ("partly", "shape")] == ["differ", "differ"]
+    assert {(row["outputs"], "disagrees with itself" in row["outputs_reason"]) for row in by_source.values()} == {
         ("unchecked", True)
     }

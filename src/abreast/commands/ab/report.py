@@ -16,26 +16,29 @@ def report(run: RunRecord, loosened: Sequence[Loosened], accepted: Mapping[str, 
     changes = [f"Removed by the head: {case}{acceptance(case)}" for case in run.removed_cases()]
     changes += [_describe(change) + acceptance(change["case"]) for change in loosened]
     suite_report = suites.report(run, "Side-by-side comparison", suites.notes(run, changes))
-    return suite_report._replace(advice=_way_to_the_commit(run, suite_report.groups))
+    return suite_report._replace(advice=_bisect_advice(run, suite_report.groups))
 
 
 def _describe(change: Loosened) -> str:
-    old, new = (_setting(change["setting"], value) for value in (change["base"], change["head"]))
+    old, new = (_format_setting(change["setting"], value) for value in (change["base"], change["head"]))
     verb = "Loosened" if change["setting"] in ("threshold", "rtol", "atol") else "Changed"
     return f"{verb} by the head: {change['setting']} of {change['case']}, from {old} to {new}"
 
 
-def _setting(name: str, value: float | str | None) -> str:
-    if value is None or isinstance(value, str):
-        return "the default" if value is None else value
+def _format_setting(name: str, value: float | str | None) -> str:
+    if value is None:
+        return "the default"
+    if isinstance(value, str):
+        return value
     return percent(value) if name == "threshold" else f"{value:g}"
 
 
-def _way_to_the_commit(run: RunRecord, groups: list[Group]) -> str:
+def _bisect_advice(run: RunRecord, groups: list[Group]) -> str:
+    """Return how to bisect the most urgent change, if more than one commit could have caused it."""
     if not (run.revisions and run.sides) or run.sides[-1].get("commits_ahead", 0) < 2:
         return ""
-    found = run.findings()
-    ids = {*found["regression"], *found["outputs"]}
+    findings = run.findings()
+    ids = {*findings["regression"], *findings["outputs"]}
     if not (changed := [group for group in groups if group.rows[-1]["id"] in ids]):
         return ""
     good, bad = (side["commit"] or "" for side in run.sides)

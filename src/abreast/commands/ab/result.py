@@ -23,10 +23,10 @@ class AbRun(Run, frozen=True, kw_only=True):
         return self.removed
 
     def own_findings(self) -> Findings:
-        found = super().own_findings()
-        found["removed"] = [case for case in found["removed"] if case not in self.accepted]
-        found["loosened"] = [change["case"] for change in self.loosened if change["case"] not in self.accepted]
-        return found
+        findings = super().own_findings()
+        findings["removed"] = [case for case in findings["removed"] if case not in self.accepted]
+        findings["loosened"] = [change["case"] for change in self.loosened if change["case"] not in self.accepted]
+        return findings
 
     def report(self) -> Report:
         return report.report(self, self.loosened, self.accepted)

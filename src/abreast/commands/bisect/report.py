@@ -1,4 +1,4 @@
-"""The table and the sentence of `abreast bisect`."""
+"""The table and the closing sentences of `abreast bisect`."""
 
 from abreast.commands.bisect.details import Culprit
 from abreast.reporting import sentences, suites
@@ -9,48 +9,67 @@ from abreast.results.facts import short
 from abreast.results.metrics import spec_of
 from abreast.results.run import RunRecord
 
-_SEVERAL = {
-    "broken": "It is one of these {}. Those before the last cannot be built or run.",
+_WHY_SEVERAL = {
+    "broken": "The culprit is one of these {}. Those before the last cannot be built or run.",
     "spread": "None of these {} could be confirmed alone. The change may be spread over several.",
 }
 
 
 def report(run: RunRecord, culprits: list[Culprit]) -> Report:
-    said, found = suites.report(run), [_table(culprits)] * bool(culprits)
-    return said._replace(
-        heading="Bisection", closing=_closing(run, culprits), tables=said.tables + found, whole=said.whole + found
+    ends = suites.report(run)
+    tables = [_table(culprits)] if culprits else []
+    return ends._replace(
+        heading="Bisection", closing=_closing(run, culprits), tables=ends.tables + tables, whole=ends.whole + tables
     )
 
 
 def _name(culprit: Culprit) -> str:
-    return short(culprit["commit"] or "") or f"{short(culprit['good'])}..{short(culprit['suspects'][-1])}"
+    if culprit["commit"]:
+        return short(culprit["commit"])
+    return f"{short(culprit['good'])}..{short(culprit['suspects'][-1])}"
 
 
 def _table(culprits: list[Culprit]) -> Table:
-    lines = []
-    for culprit in culprits:
-        why, metric = culprit["why_several"], culprit["metric"]
-        told = _SEVERAL[why].format(count(len(culprit["suspects"]), "commit")) if why else culprit["subject"]
-        cells = [Cell(culprit["case"]), Cell(spec_of(metric).label), change(culprit["ratio"], culprit["interval"])]
-        lines.append(Line(_name(culprit), cells, details=[told] * bool(told)))
     columns = [Column("case", is_text=True), Column("in", is_text=True), Column("change")]
-    return Table(columns, lines, "Culprits, each against its parent", "commit")
+    return Table(columns, [_line(culprit) for culprit in culprits], "Culprits, each against its parent", "commit")
+
+
+def _line(culprit: Culprit) -> Line:
+    if why := culprit["why_several"]:
+        detail = _WHY_SEVERAL[why].format(count(len(culprit["suspects"]), "commit"))
+    else:
+        detail = culprit["subject"]
+    metric = spec_of(culprit["metric"]).label
+    cells = [Cell(culprit["case"]), Cell(metric), change(culprit["ratio"], culprit["interval"])]
+    return Line(_name(culprit), cells, details=[detail] if detail else [])
 
 
 def _closing(run: RunRecord, culprits: list[Culprit]) -> str:
-    names = list(dict.fromkeys(map(_name, culprits)))
-    found = f"The change came with {', '.join(names)}." if names else ""
-    if run.ending != "complete":
-        return f"{found} The bisection is not finished. The same command goes on with it.".strip()
-    for side, variant, way in zip(run.sides, ("base", "head"), ("a later", "an earlier"), strict=False):
-        absent = [
+    parts = []
+    if culprits:
+        parts.append(f"The change came with {', '.join(dict.fromkeys(map(_name, culprits)))}.")
+    if run.ending == "complete":
+        parts += _unsearched_cases(run)
+    else:
+        parts.append("The bisection is not finished. Run the same command again to continue it.")
+    if not parts:
+        parts.append("No change was shown between the ends, so no commit is named.")
+        if run.findings()["inconclusive"]:
+            parts.append("A higher --max-pairs may show one.")
+    return " ".join(parts)
+
+
+def _unsearched_cases(run: RunRecord) -> list[str]:
+    """Return a sentence for each end at which some cases do not run."""
+    remedies = {"base": "Give a later good end.", "head": "Give an earlier bad end."}
+    messages = []
+    for side, (variant, remedy) in zip(run.sides, remedies.items(), strict=False):
+        cases = [
             row["case"]
             for row in run.rows
             if row["variant"] == variant and (row.get("is_new") or row["status"] == "failed")
         ]
-        if absent:
-            found += (
-                f" Not searched, for not running at {side['label']}: {sentences.named(absent, 'case')}. Give {way} end."
-            )
-    unsure = " More --max-pairs may show one." * bool(run.findings()["inconclusive"])
-    return found.strip() or f"No change was shown between the ends, so no commit is named.{unsure}"
+        if cases:
+            names = sentences.named(cases, "case")
+            messages.append(f"Cases that do not run at {side['label']} were not searched: {names}. {remedy}")
+    return messages

@@ -1,123 +1,170 @@
-"""One change in one case: how its rows are read, and its search through reverts and merges."""
+"""One change in one case: how its rows are read, and how its search follows reverts and merges."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from abreast.commands.bisect.probes import Care, Probes
+from abreast.commands.bisect.probes import ProbeRunner, RowPair
 from abreast.commands.bisect.ranges import RevisionRange
-from abreast.commands.bisect.search import Reading, Step, explains, hunt
+from abreast.commands.bisect.search import Reading, Step, explains, find_steps
 from abreast.results import statistics
+from abreast.results.facts import short
 from abreast.results.metrics import MEMORY_FLOOR, MEMORY_METRICS
-from abreast.results.row import Row, figure
+from abreast.results.row import figure
 
-_APART, _MOST_PAIRS = 4, 6  # standard errors, and for a glance
+logger = logging.getLogger(__name__)
+
+_QUICK_SEPARATION = (
+    4  # A quick reading aims to put "no change" and "all of the change" this many standard errors apart.
+)
+_MAX_QUICK_PAIRS = 6  # More would cost about as much as a full comparison.
+_QUICK_ERROR = 2.5  # standard errors in half the interval of a quick reading
+_MIN_SHARE = 0.1  # Where no threshold applies, a smaller share of the total change is not searched for.
+_UNKNOWN_INTERVAL = (1e-9, 1e9)  # stands in for the interval of a ratio that too few pairs are behind
 
 
 class BisectTarget(NamedTuple):
+    """The change in one metric of one case, whose cause is to be found."""
+
     id: str
     case: str
     metric: str  # or `outputs`, or `timeout`
-    verdict: str
+    verdict: statistics.Verdict
     sign: int  # of the change in its figure
     threshold: float
 
-    def least(self, whole: Reading) -> float:
-        """That matters. Outputs may change again after their first change, so the rest is always looked at."""
-        least = whole.size / 10
-        if self.metric in MEMORY_METRICS and whole.ratio and whole.ratio != 1:
-            least = min(least, max(MEMORY_FLOOR, self.threshold * whole.size / abs(whole.ratio - 1)))
-        return {"time": math.log1p(self.threshold), "outputs": -1}.get(self.metric, least)
-
-    def is_all(self, part: Reading, whole: Reading) -> bool:
-        """Of the whole change, as far as two readings can tell."""
-        return part.is_confirmed and explains(
-            part, whole, max(self.least(whole), 2 * math.hypot(part.error, whole.error))
-        )
-
-    def read(self, rows: Sequence[Row]) -> Reading | None:
-        """A time-out counts as slow."""
-        if not rows or not {row["status"] for row in rows} <= {"ok", "timeout"}:
-            return None
-        base, head = rows
-        if "timeout" in (base["status"], head["status"]):
-            if self.metric not in ("time", "timeout"):
-                return None
-            is_new = base["status"] == "ok"
-            return Reading(is_new, 0.0 if not is_new else 1.0 if self.metric == "timeout" else math.inf)
-        if self.metric in ("outputs", "timeout"):
-            differs = self.metric == "outputs" and head["outputs"] == "differ"
-            return Reading(differs, float(differs))
-        if not all(self.metric in row["metrics"] for row in rows):
-            return None
-        metric = head["metrics"][self.metric]
-        size, error, scatter = (figure(metric) or 0) - (figure(base["metrics"][self.metric]) or 0), 0.0, 0.0
+    def min_size(self, total: Reading) -> float:
+        """Return the size of the smallest change that is worth a search."""
         if self.metric == "time":
-            (low, high), pairs = metric["interval"] or (1e-9, 1e9), metric["processes"]
-            size, error = math.log(metric["ratio"] or 1), math.log(high / low) / 2
-            scatter = error * math.sqrt(pairs) / statistics.student(max(1, pairs - 1), statistics.INTERVAL_TAIL)
+            return math.log1p(self.threshold)
+        if self.metric == "outputs":
+            return -1  # Outputs may change again after their first change, so no step ever explains the total.
+        size = _MIN_SHARE * total.size
+        if self.metric in MEMORY_METRICS and total.ratio and total.ratio != 1:
+            base_bytes = total.size / abs(total.ratio - 1)
+            return min(size, max(MEMORY_FLOOR, self.threshold * base_bytes))
+        return size
+
+    def explains(self, part: Reading, total: Reading) -> bool:
+        """Return whether `part` is all of the total change, as far as two noisy readings can tell."""
+        noise = 2 * math.hypot(part.error, total.error)
+        return part.is_confirmed and explains(part, total, max(self.min_size(total), noise))
+
+    def read(self, pair: RowPair | None) -> Reading | None:
+        """Return the change that the rows show, or None if the case did not run on both sides."""
+        if pair is None:
+            return None
+        statuses = {row["status"] for row in pair}
+        if not statuses <= {"ok", "timeout"}:
+            return None
+        if "timeout" in statuses:
+            return self._read_timeout(pair)
+        if self.metric in ("outputs", "timeout"):
+            differs = self.metric == "outputs" and pair.head["outputs"] == "differ"
+            return Reading(differs, float(differs))
+        if not all(self.metric in row["metrics"] for row in pair):
+            return None
+        return self._read_metric(pair)
+
+    def _read_timeout(self, pair: RowPair) -> Reading | None:
+        """Read rows of which at least one timed out. A new timeout counts as infinitely slow."""
+        if self.metric not in ("time", "timeout"):
+            return None
+        if pair.base["status"] == "timeout":
+            return Reading(False, 0.0)
+        return Reading(True, 1.0 if self.metric == "timeout" else math.inf)
+
+    def _read_metric(self, pair: RowPair) -> Reading:
+        metric = pair.head["metrics"][self.metric]
+        if self.metric == "time":  # The logarithms of ratios add up along the commits.
+            size = math.log(metric["ratio"] or 1)
+            low, high = metric["interval"] or _UNKNOWN_INTERVAL
+            error = math.log(high / low) / 2
+            pairs = metric["processes"]
+            pair_stdev = error * math.sqrt(pairs) / statistics.student(max(1, pairs - 1), statistics.INTERVAL_TAIL)
+        else:
+            size = (figure(metric) or 0) - (figure(pair.base["metrics"][self.metric]) or 0)
+            error = pair_stdev = 0.0
         is_confirmed = metric["verdict"] == self.verdict and self.sign * size > 0
-        return Reading(is_confirmed, self.sign * size, error, metric["ratio"], metric["interval"], scatter)
+        return Reading(is_confirmed, self.sign * size, error, metric["ratio"], metric["interval"], pair_stdev)
 
 
 class TargetSearch:
-    def __init__(self, line: RevisionRange, probes: Probes, sought: BisectTarget) -> None:
-        self._line, self._probes, self._sought = line, probes, sought
+    def __init__(self, revision_range: RevisionRange, probes: ProbeRunner, target: BisectTarget) -> None:
+        self._range = revision_range
+        self._probes = probes
+        self._target = target
 
-    def _compare(self, old: str, new: str, whole: Reading | None) -> Reading | None:
-        """A glance takes as many pairs as tell none of the whole change from all of it."""
-        metric, pairs = self._sought.metric, 0
-        if whole and metric in ("time", "timeout"):
-            pairs = min(max(1, math.ceil((_APART * whole.scatter / whole.size) ** 2)), _MOST_PAIRS)
-        reading = self._sought.read(self._probes.compare(old, new, [self._sought.id], Care(metric == "outputs", pairs)))
-        if reading and whole and pairs:  # so few cannot show their own scatter
-            return reading._replace(error=2.5 * whole.scatter / math.sqrt(pairs))
+    def steps(self, total: Reading) -> list[Step]:
+        """Return the steps that cause the target's total change."""
+        min_size = self._target.min_size(total)
+        steps = self._find_lasting_steps(self._range.revisions, min_size, total)
+        return [inner for step in steps for inner in self._follow_merge(step, min_size)]
+
+    def _compare(self, old: str, new: str, total: Reading | None = None) -> Reading | None:
+        """Make a full comparison or, given the total change, take a quick reading."""
+        target = self._target
+        fixed_pairs = 0
+        if total and target.metric in ("time", "timeout"):
+            needed = math.ceil((_QUICK_SEPARATION * total.pair_stdev / total.size) ** 2)
+            fixed_pairs = min(max(1, needed), _MAX_QUICK_PAIRS)
+        pairs = self._probes.compare(old, new, [target.id], smoke=target.metric == "outputs", fixed_pairs=fixed_pairs)
+        reading = target.read(pairs.get(target.id))
+        if reading and total and fixed_pairs:  # So few pairs cannot show their own noise, so the ends' is used.
+            return reading._replace(error=_QUICK_ERROR * total.pair_stdev / math.sqrt(fixed_pairs))
         return reading
 
-    def steps(self, whole: Reading) -> list[Step]:
-        least = self._sought.least(whole)
-        return [inner for step in self._hunt(self._line.points, least, whole) for inner in self._within(step, least)]
-
-    def _hunt(self, line: Sequence[str], least: float, whole: Reading | None = None) -> list[Step]:
-        """A step that was reverted gives way to whatever it hid."""
-        found: dict[int, Step] = {}
-        for step in hunt(line, self._compare, least, whole):
-            end = line.index(step.commits[-1])
-            revert = self._line.undoing(step.commits, line[end + 1 :]) if step.is_located else None
-            if revert and self._is_undone(step, line[(place := line.index(revert)) - 1], revert, least):
-                hidden = [*self._hunt(line[end:place], least), *self._hunt(line[place:], least)]
-                found |= {line.index(own.commits[-1]): own for own in hidden}
+    def _find_lasting_steps(self, commits: Sequence[str], min_size: float, total: Reading | None = None) -> list[Step]:
+        """Return the steps in these commits. One that was reverted is replaced by the steps that it hid."""
+        steps: list[Step] = []
+        for step in find_steps(commits, self._compare, min_size, total):
+            end = commits.index(step.commits[-1])
+            revert = self._range.find_revert(step.commits, commits[end + 1 :]) if step.is_located else None
+            if revert and self._is_undone(step, commits[commits.index(revert) - 1], revert, min_size):
+                logger.info("%s is not reported, because %s reverts it.", short(commits[end]), short(revert))
+                steps += self._find_lasting_steps(commits[end : commits.index(revert)], min_size)
+                steps += self._find_lasting_steps(commits[commits.index(revert) :], min_size)
             else:
-                found[end] = step
-        return [found[end] for end in sorted(found)]
+                steps.append(step)
+        steps_by_end = {commits.index(step.commits[-1]): step for step in steps}  # A step can be found twice.
+        return [steps_by_end[end] for end in sorted(steps_by_end)]
 
-    def _is_undone(self, step: Step, before: str, revert: str, least: float) -> bool:
-        if self._sought.metric == "outputs":
-            return (rest := self._compare(step.commits[0], revert, None)) is not None and not rest.is_confirmed
-        back = self._compare(revert, before, None)
-        return back is not None and back.is_confirmed and step.reading.size - back.size <= least + back.error
+    def _is_undone(self, step: Step, before_revert: str, revert: str, min_size: float) -> bool:
+        if self._target.metric == "outputs":
+            overall = self._compare(step.commits[0], revert)
+            return overall is not None and not overall.is_confirmed
+        undone = self._compare(revert, before_revert)  # In reverse, a revert changes the figure as the step did.
+        return undone is not None and undone.is_confirmed and step.reading.size - undone.size <= min_size + undone.error
 
-    def _within(self, step: Step, least: float) -> list[Step]:
-        """A merge is to blame only for what the branches that it brings in do not have by themselves."""
+    def _follow_merge(self, step: Step, min_size: float) -> list[Step]:
+        """Return the steps in the branches that a merge brings in, and the merge if they do not explain it all."""
         if len(step.commits) > 2:
             return [step]
-        inner: list[Step] = []
-        unseen: list[str] = []
-        for branch in self._line.branches(*step.commits):
-            runs, whole = self._running_part(branch)
-            inner += self._hunt(runs, least, whole)
-            unseen += branch[len(runs) :]
-        step = step._replace(commits=[step.commits[0], *unseen, step.commits[1]])
-        remains = not inner or step.reading.size - sum(found.reading.size for found in inner) > max(
-            least, step.reading.error
-        )
-        return [*(own for found in inner for own in self._within(found, least)), *[step] * remains]
+        parent, merge = step.commits
+        branch_steps: list[Step] = []
+        broken_commits: list[str] = []
+        for branch in self._range.merged_branches(parent, merge):
+            logger.info("%s is a merge, so the %d commits of its branch are searched.", short(merge), len(branch) - 1)
+            runnable, total = self._runnable_start(branch)
+            branch_steps += self._find_lasting_steps(runnable, min_size, total)
+            broken_commits += branch[len(runnable) :]
 
-    def _running_part(self, branch: list[str]) -> tuple[list[str], Reading | None]:
-        """Its last commits may need what it was merged into."""
+        steps = [inner for branch_step in branch_steps for inner in self._follow_merge(branch_step, min_size)]
+        unexplained = step.reading.size - sum(branch_step.reading.size for branch_step in branch_steps)
+        if not branch_steps or unexplained > max(min_size, step.reading.error):
+            steps.append(step._replace(commits=[parent, *broken_commits, merge]))
+        return steps
+
+    def _runnable_start(self, branch: list[str]) -> tuple[list[str], Reading | None]:
+        """Return the branch up to a commit that runs, and the change over that part.
+
+        The last commits of a branch may need the code that it was merged into.
+        """
         dropped = 0
-        while len(part := branch[: max(1, len(branch) - dropped)]) > 1:
-            if whole := self._compare(part[0], part[-1], None):
-                return part, whole
-            dropped = 2 * dropped or 1
-        return part, None
+        while len(branch) - dropped > 1:
+            commits = branch[: len(branch) - dropped]
+            if total := self._compare(commits[0], commits[-1]):
+                return commits, total
+            dropped = max(1, 2 * dropped)
+        return branch[:1], None
