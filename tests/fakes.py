@@ -6,7 +6,7 @@ from collections import Counter
 from abreast.engine import rows
 from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.engine import Budget, Engine
-from abreast.engine.pool import WorkerFailed
+from abreast.engine.pool import WorkerFailed, WorkerPool
 from abreast.worker.protocol import (
     Block,
     CapturedOutputs,
@@ -19,77 +19,85 @@ from abreast.worker.protocol import (
     Snapshot,
 )
 
+BASE, HEAD = 0, 1  # their slots
+START_SECONDS = 0.1
 
-class FakePool:
-    """`cost(pool, slot, call)` gives the seconds of a side's nth call since set-up."""
 
-    def __init__(self, cost, seed=0, is_disturbed=lambda pool: False, fits=None):
-        self.cost, self.is_disturbed, self.fits = cost, is_disturbed, fits
-        self.draw = random.Random(seed)
+class FakePool(WorkerPool):
+    """`cost(pool, slot, call)` gives the seconds of a side's nth call since its set-up.
+
+    Opening more than `max_open` cases at once fails for lack of memory.
+    """
+
+    def __init__(self, cost, seed=0, is_disturbed=lambda pool: False, max_open=None):
+        self.cost = cost
+        self.is_disturbed = is_disturbed
+        self.max_open = max_open
+        self.rng = random.Random(seed)
         self.clock = 0.0
-        self.luck = {}  # a random number for each live process
-        self.calls = {}  # for each open case
-        self.total_calls = Counter()
-        self.order = []
-        self.case = None
+        self.process_bias = {}  # a random number from 0 to 1 for each live process, by slot
+        self.calls_since_setup = {}  # for each open case, by slot
+        self.total_calls = Counter()  # by case and slot
+        self.timed_slots = []  # the slot of each block, in order
+        self.case = None  # the id of the last case that was opened
 
     def now(self):
         return self.clock
 
     def start(self, slots, files):
-        self.clock += 0.1
-        self.luck = {slot: self.draw.random() for slot in slots} | self.luck
+        self.clock += START_SECONDS
+        self.process_bias = {slot: self.rng.random() for slot in slots} | self.process_bias
 
-    def revive(self):
+    def restart_if_any_died(self):
         pass
 
     def stop(self):
-        self.luck, self.calls = {}, {}
+        self.process_bias = {}
+        self.calls_since_setup = {}
 
-    def await_quiet(self, seconds):
-        end = self.clock + seconds
-        while self.is_disturbed(self) and self.clock < end:
+    def wait_until_quiet(self, seconds):
+        deadline = self.clock + seconds
+        while self.is_disturbed(self) and self.clock < deadline:
             self.clock += 0.005
         return not self.is_disturbed(self)
 
-    def is_crowded(self, peak, others):
+    def is_short_of_memory(self, size, workers):
         return False
 
-    def ask(self, slot, request, timeout):
-        assert slot in self.luck, "no worker was started in this slot"
+    def _exchange(self, slot, request, timeout):
+        assert slot in self.process_bias, "no worker was started in this slot"
         if isinstance(request, CloseCase):
-            del self.calls[slot]
+            del self.calls_since_setup[slot]
             return ClosedCase()
         if isinstance(request, OpenCase):
-            if self.fits and len(self.calls) >= self.fits:
+            if self.max_open and len(self.calls_since_setup) >= self.max_open:
                 raise WorkerFailed(slot, Failure("failed", "MemoryError", "memory"))
-            self.calls[slot], self.case = 0, request.id
-            nothing = CapturedOutputs({}, (), Snapshot({"output": None}, False, ()), None, {})
-            return OpenedCase(self._block(slot, 1, 1), captured=nothing if request.check else None)
-        self.order.append(slot)
+            self.calls_since_setup[slot] = 0
+            self.case = request.id
+            no_output = CapturedOutputs({}, (), Snapshot({"output": None}, False, ()), None, {})
+            return OpenedCase(self._block(slot, 1, 1), captured=no_output if request.check else None)
+        self.timed_slots.append(slot)
         return self._block(slot, request.samples, request.batch)
 
     def _block(self, slot, samples, batch):
-        seconds, disturbed = [], False
+        seconds = []
+        disturbed = False
         for _ in range(samples):
             disturbed |= self.is_disturbed(self)
-            spent = sum(self.cost(self, slot, self.calls[slot] + call) for call in range(batch))
-            self.calls[slot] += batch
+            batch_seconds = sum(self.cost(self, slot, self.calls_since_setup[slot] + call) for call in range(batch))
+            self.calls_since_setup[slot] += batch
             self.total_calls[self.case, slot] += batch
-            self.clock += spent
-            seconds.append(spent / batch)
+            self.clock += batch_seconds
+            seconds.append(batch_seconds / batch)
         return Block(seconds, batch, sum(seconds) / samples, disturbed)
 
 
-def race(pool, folder, cases=1, side=1, **budget):
-    """One side's rows from an A/B test of so many cases, named 0, 1 and so on."""
+def fake_ab(pool, folder, cases=1, side=HEAD, **budget):
+    """Return one side's rows from an A/B test of so many cases, which are named 0, 1 and so on."""
     comparisons = []
     for name in map(str, range(cases)):
         case = CaseInfo(name, name, "file", {}, name)
-        comparisons.append(
-            Comparison(
-                name, [Variant(0, case, name, "base", optional=True), Variant(1, case, name, "head")], 0.02, 600, True
-            )
-        )
-    Engine(comparisons, pool, Budget(**budget), folder, pool.draw).measure(lambda progress: None)
+        variants = [Variant(BASE, case, name, "base", optional=True), Variant(HEAD, case, name, "head")]
+        comparisons.append(Comparison(name, variants, threshold=0.02, timeout=600, revisions=True))
+    Engine(comparisons, pool, Budget(**budget), folder, pool.rng).measure(lambda progress: None)
     return [rows.rows(comparison, False, "")[side] for comparison in comparisons]

@@ -1,1 +1,1 @@
-"""Starts, warms, checks, alternates and stops: `engine.measure(comparisons, pool, budget)`."""
+"""Measures variants side by side until each has a verdict. Start with the docstring of `engine.py`."""

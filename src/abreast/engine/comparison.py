@@ -1,22 +1,22 @@
-"""A comparison is one problem with the ways of running it that are measured side by side, one in each variant."""
+"""A comparison holds one case's variants, what has been observed of them, and the rule for when that is enough."""
 
+import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from abreast.common.notes import Note
+from abreast.engine import constants
 from abreast.engine.calibration import Calibration
 from abreast.results import statistics, summaries
 from abreast.results.metrics import MEMORY_METRICS, spec_of
 from abreast.results.row import Agreement, Metric, Use
 from abreast.results.sides import SideFacts
 from abreast.results.statistics import Estimate, Question
-from abreast.worker.protocol import Block, CaseInfo, Failure, GpuTiming, SharedInputs
+from abreast.worker.protocol import Block, CaseInfo, Failure, GpuTiming, Runtime, SharedInputs
 
-_DOUBTING_PAIRS = 8
-_MEMORY_SHARE = 0.1  # of the false alarm rate
-_ALONE_PAIRS = range(3, 8)  # processes for a case with nothing to compare it with
+logger = logging.getLogger(__name__)
 
 
 class TimedBlock(NamedTuple):
@@ -28,182 +28,245 @@ class TimedBlock(NamedTuple):
 
 @dataclass(eq=False)
 class Variant:
-    slot: int
+    """One way to run a case, such as a revision or a backend, with all that has been observed of it."""
+
+    slot: int  # the worker that runs it
     case: CaseInfo
-    name: str
-    label: str
+    name: str  # the case's name in a report
+    label: str  # the variant's name in a report
     failure: Failure | None = None
-    optional: bool = False  # a pull request's base: a case that fails here is new, not broken
+    optional: bool = False  # it is a pull request's base, so a case that fails here is new, not broken
     should_run: bool = False  # the base has this very benchmark, so a package that it lacks is a fault
     ran: bool = False
-    completed: bool = False  # a whole visit
+    has_completed_visit: bool = False
     blocks: list[TimedBlock] = field(default_factory=list)
-    consecutive_calls: int = 0
-    figures: dict[str, dict[int, float]] = field(default_factory=dict)  # by metric, then by process
-    units: dict[str, str] = field(default_factory=dict)
-    counts: dict[str, float] = field(default_factory=dict)
+    consecutive_calls: int = 0  # the most that were kept from one visit
+    readings: dict[str, dict[int, float]] = field(default_factory=dict)  # metrics other than time, by process
+    units: dict[str, str] = field(default_factory=dict)  # of those metrics
+    counts: dict[str, float] = field(default_factory=dict)  # the flops, bytes and items of one call
     dtype: str = "float32"
-    overwritten: tuple[str, ...] = ()
-    renewal_is_needless: bool = False
+    overwritten: tuple[str, ...] = ()  # the arguments that a call changes
+    can_skip_setups: bool = False  # its suite repeats the set-up before each call, but calls take as long without
     outputs: Agreement = "unchecked"
     outputs_reason: str | None = None
     may_be_random: bool = False  # the baseline has given only one result so far
-    notes: dict[Note, None] = field(default_factory=dict)
-    facts: SideFacts = field(default_factory=SideFacts)  # of its side
-    runtime: dict[str, Any] = field(default_factory=dict)  # what it ran on, as read back
-    known: dict[str, Metric] = field(default_factory=dict)  # measured before the engine took it up
-    weight: int = 0  # bytes that it is known to need
-    lossy: bool = False  # so that outputs that differ are a result, not a fault
+    notes: dict[Note, None] = field(default_factory=dict)  # an ordered set
+    facts: SideFacts = field(default_factory=SideFacts)  # what its worker reported about its side
+    runtime: Runtime = field(default_factory=Runtime)
+    known: dict[str, Metric] = field(default_factory=dict)  # metrics that the command measured itself
+    weight: int = 0  # the bytes of memory that it is known to need
+    lossy: bool = False  # outputs that differ are a result, not a fault
 
-    def times(self, uses: tuple[Use, ...]) -> dict[int, float]:
-        """The mean time of a call in each process."""
-        totals: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    def add_note(self, code: str, text: str) -> None:
+        self.notes[Note(code, text)] = None
+
+    def add_reading(self, metric: str, process: int, value: float, unit: str) -> None:
+        self.readings.setdefault(metric, {})[process] = value
+        self.units[metric] = unit
+
+    def mean_times(self, uses: tuple[Use, ...]) -> dict[int, float]:
+        """Return the mean time of a call in each process, from the blocks that have one of these uses."""
+        seconds: defaultdict[int, float] = defaultdict(float)
+        calls: defaultdict[int, int] = defaultdict(int)
         for process, _, use, block in self.blocks:
             if use in uses:
-                totals[process][0] += sum(block.seconds) * block.batch
-                totals[process][1] += len(block.seconds) * block.batch
-        return {process: seconds / calls for process, (seconds, calls) in totals.items()}
+                seconds[process] += sum(block.seconds) * block.batch
+                calls[process] += len(block.seconds) * block.batch
+        return {process: seconds[process] / calls[process] for process in seconds}
 
 
 class Judgement(NamedTuple):
+    """How one metric of a variant compares with the baseline's."""
+
     estimate: Estimate
     question: Question
-    pairs: int
+    pairs: int  # those that observed the metric on both
 
 
 @dataclass(eq=False)
 class Comparison:
+    """One case's variants, which are measured side by side against a baseline."""
+
     id: str
     variants: list[Variant]  # the first is the baseline
     threshold: float
     timeout: float
     revisions: bool = False  # the variants run one benchmark on different code, not different benchmark variants
-    risk: float = statistics.FALSE_ALARM_RATE  # of a false alarm, in each variant
+    risk: float = statistics.FALSE_ALARM_RATE  # the chance of a false alarm that each variant is allowed
     meter: GpuTiming = field(default_factory=GpuTiming)
-    is_checked: bool = False  # and weighed, by its workflow, so that only its timing is left
+    is_checked: bool = False  # the command has dealt with outputs and memory, so only the timing is left
     one_at_a_time: bool = False
-    settled: set[Variant] = field(default_factory=set)  # need no more visits, though other variants do
-    is_weighed_apart: bool = False
-    must_renew: bool = False
-    sharing: SharedInputs | None = None
-    may_share: bool = True
+    decided: set[Variant] = field(default_factory=set)  # these need no more visits, though other variants do
+    measures_memory_alone: bool = False  # this is why it runs one at a time
+    must_repeat_setups: bool = False
+    shared_inputs: SharedInputs | None = None
+    may_share_inputs: bool = True
     pace: Calibration = field(default_factory=Calibration)
     pairs: int = 0
-    seconds: float = 0.0
-    open_seconds: float = math.inf  # the least that setting its variants up has taken
-
-    @property
-    def running(self) -> list[Variant]:
-        return [variant for variant in self.variants if variant.failure is None]
-
-    @property
-    def visited(self) -> list[Variant]:
-        return [variant for variant in self.running if variant is self.baseline or variant not in self.settled]
-
-    def settle(self, max_pairs: int) -> None:
-        """Among many variants, leave out of further pairs those that are decided."""
-        if len(self.running) > 2 and self.has_looked:
-            metrics = {self.metric, *MEMORY_METRICS}
-            self.settled = {
-                variant
-                for variant in self.running
-                if not any(self._variant_needs_more(variant, m, max_pairs) for m in metrics)
-            }
-
-    def weigh_apart_if_in_doubt(self, max_pairs: int) -> None:
-        """Memory that cases share, such as a cache's, falls on whichever comes first in a process. So start over."""
-        is_due = (
-            not self.one_at_a_time and self.pairs >= _DOUBTING_PAIRS and not self.needs_more(self.metric, max_pairs)
-        )
-        if is_due and self.needs_more("peak_memory", max_pairs):
-            self.one_at_a_time = self.is_weighed_apart = True
-            for variant in self.variants:
-                variant.figures.pop("peak_memory", None)
-
-    @property
-    def baseline(self) -> Variant | None:
-        """The first variant or, if that has failed and others are left to compare, the next."""
-        running = self.running
-        return running[0] if running and (running[0] is self.variants[0] or len(running) > 1) else None
-
-    @property
-    def has_looked(self) -> bool:
-        return self.pace.looked.issuperset(variant.slot for variant in self.running)
-
-    @property
-    def renews(self) -> bool:
-        return self.must_renew or not all(variant.renewal_is_needless for variant in self.running)
-
-    def retreat(self) -> bool:
-        """After a failure, start over without a liberty that abreast took and that may have caused it."""
-        if not self.renews:
-            self.must_renew = True
-        elif self.sharing:
-            self.sharing, self.may_share = None, False
-        else:
-            return False
-        self.pace, self.pairs, self.settled = Calibration(), 0, set()
-        for variant in self.variants:
-            variant.blocks, variant.consecutive_calls = [], 0
-        return True
+    seconds: float = 0.0  # spent on its visits
+    setup_seconds: float = math.inf  # the least that setting its variants up has taken
 
     @property
     def metric(self) -> str:
+        """The metric that the case is about, which is usually time."""
         return self.variants[-1].case.metric
 
     @property
-    def uses(self) -> tuple[Use, ...]:
-        """The samples that count. On a machine that is never quiet, disturbed ones are all there is."""
-        return ("kept", "disturbed") if self.pace.never_quiet else ("kept",)
+    def judged_metrics(self) -> list[str]:
+        return list(dict.fromkeys([self.metric, *MEMORY_METRICS]))
+
+    @property
+    def running(self) -> list[Variant]:
+        """The variants that have not failed."""
+        return [variant for variant in self.variants if variant.failure is None]
+
+    @property
+    def to_visit(self) -> list[Variant]:
+        """The baseline, and the running variants that are undecided."""
+        return [variant for variant in self.running if variant is self.baseline or variant not in self.decided]
+
+    @property
+    def baseline(self) -> Variant | None:
+        """The first variant or, if that has failed and two others are left to compare, the next."""
+        running = self.running
+        if running and (running[0] is self.variants[0] or len(running) > 1):
+            return running[0]
+        return None
+
+    @property
+    def has_looked(self) -> bool:
+        """Whether every running variant has had its long visit."""
+        return self.pace.had_long_visit.issuperset(variant.slot for variant in self.running)
+
+    @property
+    def repeats_setups(self) -> bool:
+        """Whether the set-up is repeated before each call, in suites that ask for that."""
+        return self.must_repeat_setups or not all(variant.can_skip_setups for variant in self.running)
+
+    @property
+    def counted_uses(self) -> tuple[Use, ...]:
+        """The kinds of sample that count. On a machine that is never quiet, disturbed ones are all there is."""
+        return ("kept", "disturbed") if self.pace.is_never_quiet else ("kept",)
 
     def observations(self, variant: Variant, metric: str) -> dict[int, float]:
-        return variant.times(self.uses) if metric == "time" else variant.figures.get(metric, {})
+        """Return the variant's value of a metric in each process."""
+        if metric == "time":
+            return variant.mean_times(self.counted_uses)
+        return variant.readings.get(metric, {})
 
     def judge(self, variant: Variant, metric: str) -> Judgement | None:
-        if (first := self.baseline) is None or first is variant:
+        """Compare a variant with the baseline. Return None if no pair has observed the metric on both."""
+        baseline = self.baseline
+        if baseline is None or baseline is variant:
             return None
-        baseline, own = self.observations(first, metric), self.observations(variant, metric)
-        if not baseline.keys() & own.keys():
+        baseline_values = self.observations(baseline, metric)
+        variant_values = self.observations(variant, metric)
+        if not baseline_values.keys() & variant_values.keys():
             return None
-        risk = self.risk * (1 - _MEMORY_SHARE if metric == self.metric else _MEMORY_SHARE)
+        risk_share = 1 - constants.MEMORY_RISK_SHARE if metric == self.metric else constants.MEMORY_RISK_SHARE
+        risk = self.risk * risk_share
         if metric == "time":
-            baseline, own = summaries.logarithms(baseline), summaries.logarithms(own)
+            baseline_values = summaries.logarithms(baseline_values)
+            variant_values = summaries.logarithms(variant_values)
             question = Question.about_ratios(self.threshold, risk)
         else:
-            floor = spec_of(metric).floor
-            question = summaries.value_question(baseline, self.threshold, floor, risk)
-        differences = summaries.paired(baseline, own)
+            question = summaries.value_question(baseline_values, self.threshold, spec_of(metric).floor, risk)
+        differences = summaries.paired(baseline_values, variant_values)
         estimate = statistics.judge(differences, question)
         if metric == "time" and not self.has_looked:
             estimate = estimate._replace(verdict="inconclusive")
         return Judgement(estimate, question, len(differences))
 
     def needs_more(self, metric: str, max_pairs: int) -> bool:
-        """Whether the metric should be observed in another pair of processes."""
-        if self.pairs > statistics.fewest_pairs(self.risk) and self.seconds > self.timeout * len(self.running):
-            return False
-        # A model's pairs are too dear for overtime.
-        if self.pairs >= (max(max_pairs, statistics.fewest_pairs(self.risk) + 1) if self.is_checked else 4 * max_pairs):
+        """Return whether the metric should be observed in another pair of processes."""
+        if self.has_used_timeout or self.pairs >= self.pair_limit(max_pairs):
             return False
         return any(self._variant_needs_more(variant, metric, max_pairs) for variant in self.running)
 
+    @property
+    def has_used_timeout(self) -> bool:
+        """Whether each variant has had `--timeout` in all, and enough pairs for a verdict."""
+        return self.pairs > statistics.fewest_pairs(self.risk) and self.seconds > self.timeout * len(self.running)
+
+    def pair_limit(self, max_pairs: int) -> int:
+        """Return the number of pairs after which the comparison ends, however uncertain it is."""
+        if self.is_checked:  # These are models, whose pairs cost too much to go beyond `max_pairs`.
+            return max(max_pairs, statistics.fewest_pairs(self.risk) + 1)
+        return constants.HARD_PAIR_LIMIT_FACTOR * max_pairs
+
     def _variant_needs_more(self, variant: Variant, metric: str, max_pairs: int) -> bool:
         if self.baseline is None or len(self.running) == 1:
-            return metric == self.metric and self._is_vague(self.observations(variant, metric), metric)
+            return metric == self.metric and self._is_imprecise(variant, metric)
         if variant is self.baseline:
             return False
-        if (judged := self.judge(variant, metric)) is None:
-            is_wanted = self.is_weighed_apart and metric == "peak_memory"
-            return metric == "time" or is_wanted or (metric == self.metric and not self.pairs)
-        estimate, question, pairs = judged
+        judgement = self.judge(variant, metric)
+        if judgement is None:
+            return self._awaits_first_observation(metric)
+        estimate, question, pairs = judgement
         if metric != self.metric and question.low <= estimate.center <= question.high:
-            return False  # memory holds a case up only where it seems to have changed
+            return False  # Memory holds a case up only where it seems to have changed.
         return statistics.needs_more(estimate, pairs, question, max_pairs)
 
-    def _is_vague(self, seen: dict[int, float], metric: str) -> bool:
+    def _awaits_first_observation(self, metric: str) -> bool:
+        """Return whether a metric that has not been observed yet is still expected. Some cannot be read at all."""
+        if metric == "time" or (metric == "peak_memory" and self.measures_memory_alone):
+            return True
+        return metric == self.metric and self.pairs == 0
+
+    def _is_imprecise(self, variant: Variant, metric: str) -> bool:
+        """Return whether a variant with nothing to compare it with should be measured in another process."""
         if metric != "time":
-            return self.pairs < _ALONE_PAIRS.start
-        if len(seen) not in _ALONE_PAIRS:
-            return len(seen) < _ALONE_PAIRS.start
-        middle, _, high = statistics.interval(list(summaries.logarithms(seen).values()))
-        return high - middle > self.threshold or not self.has_looked
+            return self.pairs < constants.MIN_PROCESSES_ALONE
+        times = self.observations(variant, metric)
+        if len(times) < constants.MIN_PROCESSES_ALONE:
+            return True
+        if len(times) >= constants.MAX_PROCESSES_ALONE:
+            return False
+        center, _, high = statistics.interval(list(summaries.logarithms(times).values()))
+        return high - center > self.threshold or not self.has_looked
+
+    def set_aside_decided_variants(self, max_pairs: int) -> None:
+        """Among three or more variants, leave those that are decided out of further pairs."""
+        if len(self.running) > 2 and self.has_looked:
+            self.decided = {
+                variant
+                for variant in self.running
+                if not any(self._variant_needs_more(variant, metric, max_pairs) for metric in self.judged_metrics)
+            }
+
+    def isolate_if_memory_is_undecided(self, max_pairs: int) -> None:
+        """If only peak memory is still undecided after many pairs, measure it afresh in processes of the case's own.
+
+        Memory that cases share, such as a cache's, is counted for whichever case comes first in a process.
+        """
+        if self.one_at_a_time or self.pairs < constants.MEMORY_DOUBT_PAIRS:
+            return
+        if self.needs_more(self.metric, max_pairs) or not self.needs_more("peak_memory", max_pairs):
+            return
+        logger.info("%s runs one at a time from now on, because its peak memory is still undecided.", self.id)
+        self.one_at_a_time = True
+        self.measures_memory_alone = True
+        for variant in self.variants:
+            variant.readings.pop("peak_memory", None)
+
+    def restart_without_shortcut(self) -> bool:
+        """After a failure, start over without skipping set-ups or sharing inputs, either of which may have caused it.
+
+        Return False if neither was in use, so that the failure is the case's own.
+        """
+        if not self.repeats_setups:
+            logger.info("%s failed, and starts over with its set-up repeated before each call.", self.id)
+            self.must_repeat_setups = True
+        elif self.shared_inputs:
+            logger.info("%s failed, and starts over with each variant on its own inputs.", self.id)
+            self.shared_inputs = None
+            self.may_share_inputs = False
+        else:
+            return False
+        self.pace = Calibration()
+        self.pairs = 0
+        self.decided = set()
+        for variant in self.variants:
+            variant.blocks = []
+            variant.consecutive_calls = 0
+        return True

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+# The bits of NVML's reasons for a lowered clock, apart from harmless ones such as idling.
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
 
@@ -35,14 +36,14 @@ def facts() -> dict[str, Any]:
 
 
 def clock(uuid: str) -> Clock | None:
-    """CUDA and NVML number the cards differently, so they are known by their ids."""
+    """Return a GPU's current clock. GPUs are given by UUID, because CUDA and NVML number them differently."""
 
     def read(handle: Any) -> Clock:
         reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
         throttles = frozenset(name for bit, name in _THROTTLES.items() if reasons & bit)
         return Clock(pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM), throttles)
 
-    return _ask(uuid, read)
+    return _query(uuid, read)
 
 
 def uuids() -> list[str]:
@@ -51,22 +52,23 @@ def uuids() -> list[str]:
     return []
 
 
-def _ask[T](uuid: str, question: Callable[[Any], T]) -> T | None:
+def _query[T](uuid: str, read: Callable[[Any], T]) -> T | None:
     with contextlib.suppress(pynvml.NVMLError, ValueError):
-        return question(_handles()[uuids().index(uuid)])
+        return read(_handles()[uuids().index(uuid)])
     return None
 
 
 def top_megahertz(uuid: str) -> int | None:
-    return _ask(uuid, lambda handle: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM))
+    return _query(uuid, lambda handle: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM))
 
 
 def users(uuid: str) -> int:
-    return len(_ask(uuid, pynvml.nvmlDeviceGetComputeRunningProcesses) or ())
+    """Return the number of processes that compute on the GPU."""
+    return len(_query(uuid, pynvml.nvmlDeviceGetComputeRunningProcesses) or ())
 
 
 def lock(uuid: str, megahertz: int | None) -> None:
-    """None unlocks the clock."""
+    """Lock the GPU's clock at this speed, or unlock it for None."""
     try:
         handle = _handles()[uuids().index(uuid)]
         if megahertz:
@@ -78,11 +80,11 @@ def lock(uuid: str, megahertz: int | None) -> None:
 
 
 def memory_of(pid: int) -> int | None:
-    """Bytes that one process holds, its context included. A container may hide which process that is."""
-    return sum(_holdings(pid)) or None
+    """Return the bytes that a process holds on all GPUs, with its context, or None if a container hides them."""
+    return sum(_allocations(pid)) or None
 
 
-def _holdings(pid: int) -> Iterator[int]:
+def _allocations(pid: int) -> Iterator[int]:
     for handle in _handles():
         with contextlib.suppress(pynvml.NVMLError):
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)

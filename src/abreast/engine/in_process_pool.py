@@ -2,24 +2,24 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from abreast.common.errors import OutOfTime
-from abreast.engine.pool import WorkerFailed
+from abreast.engine.pool import WorkerFailed, WorkerPool, WorkerRequest
 from abreast.worker import gradients, seeds
 from abreast.worker.api import Work
 from abreast.worker.case_runner import CaseRunner, Job
-from abreast.worker.protocol import CloseCase, ClosedCase, OpenCase, TimeCalls
+from abreast.worker.protocol import CloseCase, ClosedCase, OpenCase, OpenedCase, TimeCalls
 from abreast.worker.suites.case import failure
 from abreast.worker.system import memory
 
 
-class InProcessPool:
-    """Slots share their arguments here, so each request leaves them as it found them."""
+class InProcessPool(WorkerPool):
+    """Runs one `Work` in each slot. The slots share their arguments, so each request restores them."""
 
     def __init__(self, works: Sequence[Work], deadline: float) -> None:
-        self._works, self._deadline = works, deadline
-        self._open: dict[int, CaseRunner] = {}
+        self._works = works
+        self._deadline = deadline
+        self._runners: dict[int, CaseRunner] = {}
         self._restore_gradients = list(map(gradients.keep, works))
 
     def now(self) -> float:
@@ -28,32 +28,37 @@ class InProcessPool:
     def start(self, slots: Sequence[int], files: Iterable[str]) -> None:
         pass
 
-    def revive(self) -> None:
+    def restart_if_any_died(self) -> None:
         pass
 
     def stop(self) -> None:
         pass
 
-    def await_quiet(self, seconds: float) -> bool:
+    def wait_until_quiet(self, seconds: float) -> bool:
         return True
 
-    def is_crowded(self, peak: int, others: int) -> bool:
+    def is_short_of_memory(self, size: int, workers: int) -> bool:
         return False
 
-    def ask(self, slot: int, request: OpenCase | TimeCalls | CloseCase, timeout: float) -> Any:
+    def _exchange(self, slot: int, request: WorkerRequest, timeout: float) -> object:
         if isinstance(request, CloseCase):
             return ClosedCase()
+        assert isinstance(request, OpenCase | TimeCalls), "The engine sends no other requests."
         if self.now() > self._deadline:
             raise OutOfTime
         try:
             if isinstance(request, TimeCalls):
-                return self._open[slot].time(request._replace(cpu=None))
-            # The caller's own seeds would be lost, so only the calls whose results are compared are seeded.
-            self._open[slot] = CaseRunner(Job(self._works[slot]), seeds.seed if request.check else lambda _: None)
-            scale = memory.PeakMemoryMeter.if_possible() if request.measure_memory and request.check else None
-            return self._open[slot].open(request, scale)
+                return self._runners[slot].time(request._replace(cpu=None))
+            return self._open(slot, request)
         except Exception as error:
             raise WorkerFailed(slot, failure(error)._replace(code="error")) from error
         finally:
-            self._open[slot].restore()
+            self._runners[slot].restore()
             self._restore_gradients[slot]()
+
+    def _open(self, slot: int, request: OpenCase) -> OpenedCase:
+        # The caller's own seeds would be lost, so only the calls whose results are compared are seeded.
+        set_seed = seeds.seed if request.check else lambda _: None
+        self._runners[slot] = CaseRunner(Job(self._works[slot]), set_seed)
+        memory_meter = memory.PeakMemoryMeter.if_possible() if request.measure_memory and request.check else None
+        return self._runners[slot].open(request, memory_meter)

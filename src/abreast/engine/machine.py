@@ -10,6 +10,7 @@ from abreast.worker.system import kernel, processor
 
 
 def facts() -> dict[str, Any]:
+    """Return the description of this machine that is saved with a run."""
     return {
         "cpu": kernel.cpu_name(),
         "cores": processor.cores(),
@@ -20,12 +21,13 @@ def facts() -> dict[str, Any]:
 
 
 def busy_seconds() -> float:
-    """That all cores together have worked so far."""
+    """Return how long all cores together have worked so far."""
     times = psutil.cpu_times()
     return float(times.user + times.nice + times.system)
 
 
 def available_memory() -> int:
-    """Bytes that can still be taken, within the container's limit if there is one."""
-    available, left = int(psutil.virtual_memory().available), kernel.memory_left()
-    return available if left is None else min(available, left)
+    """Return the bytes that can still be allocated, within the container's limit if there is one."""
+    available = int(psutil.virtual_memory().available)
+    left_in_container = kernel.memory_left()
+    return available if left_in_container is None else min(available, left_in_container)

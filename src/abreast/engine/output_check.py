@@ -5,219 +5,290 @@ another seed, which shows what is random. A difference is looked at in further p
 Large tensors stay in their workers for as long as their checksums agree.
 """
 
-import itertools
+import logging
 import pickle
 from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from abreast.common.notes import Note
+from abreast.engine import constants
 from abreast.engine.comparison import Comparison, Variant
+from abreast.engine.output_diff import Differences, RandomOutputs, diff_outputs, random_inputs
 from abreast.engine.pool import WorkerFailed
 from abreast.engine.visit import Visit
-from abreast.results.outputs import Difference, Tolerance, differences
+from abreast.results.row import Agreement
 from abreast.worker.protocol import CapturedOutputs, SharedInputs, Snapshot
 
-_PAIRS = 2
-_RESULTS_IF_DIFFERENT = 7  # a tossed coin gives so many alike less than twice in a hundred
-_MAX_DIFFERENCES = 100_000
+logger = logging.getLogger(__name__)
+
+type _Captures = dict[Variant, CapturedOutputs]
+
+
+class _Coverage(NamedTuple):
+    """How much of a variant's output could be compared."""
+
+    has_values: bool
+    opaque_types: tuple[str, ...]
+
+
+@dataclass
+class _VariantRecord:
+    """What the pairs so far have shown about one variant's outputs."""
+
+    against_baseline: Differences = field(default_factory=dict)
+    against_reference: Differences = field(default_factory=dict)
+    random_outputs: RandomOutputs = field(default_factory=RandomOutputs)
+    has_reference: bool = False
+    coverage: _Coverage | None = None  # None if there is nothing to compare it with
 
 
 class OutputCheck:
-    def __init__(self, comparison: Comparison, stem: Path, once: bool) -> None:
-        """Results and inputs wait for later pairs in files named after `stem`. `once` is for a smoke test."""
-        self._comparison, self._stem, self._once = comparison, stem, once
-        self._pairs = self._results = 0
-        self._is_plain = False  # every call so far gave the same
-        self._random: defaultdict[Variant, dict[str, bool]] = defaultdict(dict)  # path -> its structure varies too
-        self._against_baseline: defaultdict[Variant, dict[str, Difference]] = defaultdict(dict)
-        self._against_reference: defaultdict[Variant, dict[str, Difference]] = defaultdict(dict)
-        self._compared: dict[Variant, Snapshot] = {}  # without its parts
-        self._has_reference: set[Variant] = set()
-        self._may_abridge = (
-            comparison.revisions or len(comparison.variants) == 1
-        )  # variants seldom agree to the last bit
-        self._abridged: Snapshot | None = None  # what every call has given so far
+    def __init__(self, comparison: Comparison, file_stem: Path, is_smoke_test: bool) -> None:
+        """Results and inputs are kept for later pairs in files named after `file_stem`."""
+        self._comparison = comparison
+        self._file_stem = file_stem
+        self._is_smoke_test = is_smoke_test
+        self._records: defaultdict[Variant, _VariantRecord] = defaultdict(_VariantRecord)
+        self._pairs_checked = 0
+        self._baseline_results = 0
+        self._all_calls_agree = False
+        # A benchmark's own variants seldom agree to the last bit, so checksums would be of no use for them.
+        self._uses_checksums = comparison.revisions or len(comparison.variants) == 1
+        self._checksums: Snapshot | None = None  # what every call has given so far
 
     @property
-    def wanted(self) -> bool:
+    def is_needed(self) -> bool:
+        """Whether the next pair should check the outputs."""
         if self._comparison.is_checked:
             return False
         if any(variant.outputs == "differ" for variant in self._comparison.running):
-            return self._results < _RESULTS_IF_DIFFERENT
-        has_values = any(snapshot.has_values for snapshot in self._compared.values())
-        return self._pairs < (_PAIRS if has_values and not (self._once or self._is_plain) else 1)
+            return self._baseline_results < constants.RESULTS_TO_CONFIRM_DIFFERENCE
+        has_values = any(record.coverage and record.coverage.has_values for record in self._records.values())
+        if has_values and not self._is_smoke_test and not self._all_calls_agree:
+            return self._pairs_checked < constants.OUTPUT_CHECK_PAIRS
+        return self._pairs_checked == 0
 
     def run(self, visit: Visit) -> bool:
         """Open every variant and judge its output. Return whether the variants, which stay open, are fit for timing."""
         comparison = self._comparison
-        found = {variant: self._examine(visit, variant, abridge=self._may_abridge) for variant in comparison.running}
-        if self._checksums_differ([seen.result for seen in found.values()]):
-            # Start over in the next pair. These processes have had their first call, which may be the wrong one.
-            self._may_abridge, self._abridged, self._pairs, self._results = False, None, 0, 0
+        captures = {
+            variant: self._capture(visit, variant, abridge=self._uses_checksums) for variant in comparison.running
+        }
+        if self._checksums_differ(captures):
+            # These processes have made their first call, which may be the wrong one, so the next pair starts over.
+            self._start_over_with_whole_tensors()
             return False
-        if (baseline := comparison.baseline) and not self._pairs and not comparison.sharing and comparison.may_share:
-            found = self._equalise_inputs(visit, baseline, found)
-        first = next(iter(found.values())).result
-        self._may_abridge, self._abridged = first.is_abridged, first if first.is_abridged else None
-        for variant, evidence in found.items():
-            self._compare(variant, evidence, found[baseline] if baseline else None)
-        differs = any([*self._against_baseline.values(), *self._against_reference.values()])
-        self._is_plain = not (self._pairs or differs) and all(seen.repeats for seen in found.values())
-        for variant, seen in found.items():
-            if not self._is_plain and variant in self._compared and (variant is baseline or seen.reference):
-                self._watch_for_randomness(variant, seen.result)
-        self._pairs += 1
-        self._results += 1 + next(iter(found.values())).repeats
-        for variant in found:
-            self._conclude(variant)
-            variant.may_be_random = self._results < 2
+
+        baseline = comparison.baseline
+        if baseline and self._pairs_checked == 0 and comparison.may_share_inputs and not comparison.shared_inputs:
+            captures = self._equalise_inputs(visit, baseline, captures)
+        self._record_pair(captures)
+
+        for variant in captures:
+            variant.outputs, variant.outputs_reason = self._agreement(variant)
+            variant.may_be_random = self._baseline_results < 2
         if baseline and baseline.outputs == "unchecked":
-            if any(variant.outputs == "match" for variant in found):
-                baseline.outputs, baseline.outputs_reason = "match", None
-            elif len(found) > 1:
-                other = list(found)[1]
-                baseline.outputs_reason = other.outputs_reason if other.outputs == "unchecked" else None
-        for variant in found if not self.wanted else ():
-            self._file(variant).unlink(missing_ok=True)
+            _judge_baseline_by_others(baseline, list(captures))
+        if not self.is_needed:
+            for variant in captures:
+                self._result_file(variant).unlink(missing_ok=True)
         return True
 
-    def _checksums_differ(self, results: list[Snapshot]) -> bool:
-        abridged = self._abridged or next((result for result in results if result.is_abridged), None)
-        return abridged is not None and any(result != abridged for result in results)
+    # Capturing outputs.
 
-    def _examine(self, visit: Visit, variant: Variant, **options: Any) -> CapturedOutputs:
+    def _capture(
+        self, visit: Visit, variant: Variant, *, abridge: bool = False, shared_inputs: SharedInputs | None = None
+    ) -> CapturedOutputs:
+        is_first_pair = self._pairs_checked == 0
         opened = visit.open(
             variant,
-            check=True,
-            recheck=bool(self._pairs) or not self._once,
-            probe=not (self._pairs or self._once),
             measure_memory=True,
-            seed=self._pairs,
-            **options,
+            check=True,
+            recheck=not (is_first_pair and self._is_smoke_test),
+            abridge=abridge,
+            probe=is_first_pair and not self._is_smoke_test,
+            seed=self._pairs_checked,
+            shared_inputs=shared_inputs,
         )
         assert opened.captured
         return opened.captured
 
-    def _file(self, variant: Variant) -> Path:
-        return self._stem.with_suffix(f".{variant.slot}")
+    def _checksums_differ(self, captures: _Captures) -> bool:
+        results = [capture.result for capture in captures.values()]
+        checksums = self._checksums or next((result for result in results if result.is_abridged), None)
+        return checksums is not None and any(result != checksums for result in results)
 
-    def _differences(
-        self, variant: Variant, expected: Snapshot, actual: Snapshot, same_dtype: bool
-    ) -> list[Difference]:
-        tolerance = Tolerance(variant.case.rtol, variant.case.atol, same_dtype)
-        return list(itertools.islice(differences(expected, actual, tolerance), _MAX_DIFFERENCES))
+    def _start_over_with_whole_tensors(self) -> None:
+        logger.info("%s has outputs whose checksums differ, so the next pair compares values.", self._comparison.id)
+        self._uses_checksums = False
+        self._checksums = None
+        self._pairs_checked = 0
+        self._baseline_results = 0
 
-    def _agree(self, baseline: Variant, found: dict[Variant, CapturedOutputs]) -> bool:
-        expected, strict = found[baseline].result, self._comparison.revisions
-        return not any(self._differences(variant, expected, seen.result, strict) for variant, seen in found.items())
+    # Giving all variants the same inputs.
 
-    def _equalise_inputs(
-        self, visit: Visit, baseline: Variant, own: dict[Variant, CapturedOutputs]
-    ) -> dict[Variant, CapturedOutputs]:
-        """Where set-ups made different inputs, hand out the baseline's, unless each variant needs its own form."""
-        comparison, given = self._comparison, own[baseline].inputs
-        if all(seen.inputs.get(name, given[name]) == given[name] for seen in own.values() for name in given):
-            return own
-        sharing = SharedInputs(str(self._stem.with_suffix(".inputs")))
-        Path(sharing.path).unlink(missing_ok=True)
-        shared = {baseline: self._examine(visit, baseline, sharing=sharing)}
-        random = tuple(name for name in given if shared[baseline].inputs.get(name) != given[name])
-        agreed = self._agree(baseline, own)
-        if random or comparison.revisions or not agreed:
-            sharing = sharing._replace(random=random)
+    def _equalise_inputs(self, visit: Visit, baseline: Variant, captures: _Captures) -> _Captures:
+        """Where set-ups made different inputs, hand out the baseline's, unless each variant needs its own form.
+
+        Return the captures that belong to the inputs with which the variants are left open.
+        """
+        if not any(_inputs_differ(captures[baseline], capture) for capture in captures.values()):
+            return captures
+        file = self._file_stem.with_suffix(".inputs")
+        file.unlink(missing_ok=True)
+        # The first worker to find the file missing writes its inputs there.
+        baseline_again = self._capture(visit, baseline, shared_inputs=SharedInputs(str(file)))
+        shared_inputs = SharedInputs(str(file), random_inputs(captures[baseline], baseline_again))
+        agreed_before = self._outputs_agree(baseline, captures)
+
+        if shared_inputs.random or self._comparison.revisions or not agreed_before:
+            others = [variant for variant in captures if variant is not baseline]
+            shared_captures = {baseline: baseline_again}
             try:
-                shared |= {
-                    variant: self._examine(visit, variant, sharing=sharing)
-                    for variant in own
-                    if variant is not baseline
-                }
-            except WorkerFailed as failed:
-                visit.recover(failed.slot)
+                for variant in others:
+                    shared_captures[variant] = self._capture(visit, variant, shared_inputs=shared_inputs)
+            except WorkerFailed as error:
+                visit.recover(error.slot)
             else:
-                changed = [variant for variant in own if shared[variant].inputs != own[variant].inputs]
-                if changed and (not agreed or self._agree(baseline, shared)):
-                    comparison.sharing = sharing
-                    for variant in set(changed) - {baseline} if not random else ():  # random inputs are no news
-                        variant.notes[
-                            Note("inputs-replaced", "Its set-up makes other inputs, so it was given the baseline's.")
-                        ] = None
-                    return shared
-            own = {variant: self._examine(visit, variant) for variant in own}
-        Path(sharing.path).unlink()
-        return own
+                changed = [
+                    variant for variant in captures if shared_captures[variant].inputs != captures[variant].inputs
+                ]
+                if changed and (not agreed_before or self._outputs_agree(baseline, shared_captures)):
+                    self._adopt(shared_inputs, [variant for variant in changed if variant is not baseline])
+                    return shared_captures
+            captures = {variant: self._capture(visit, variant) for variant in captures}
+        file.unlink()
+        return captures
 
-    def _compare(self, variant: Variant, seen: CapturedOutputs, baseline: CapturedOutputs | None) -> None:
-        comparison = self._comparison
-        if seen.reference:
-            self._has_reference.add(variant)
-            found = self._differences(variant, seen.reference, seen.result, False)
-            self._against_reference[variant] = {d.path: d for d in found} | self._against_reference[variant]
-        others = [seen.reference] if seen.reference else []
-        if baseline and variant is not comparison.baseline:
-            others.append(baseline.result)
-            found = self._differences(variant, baseline.result, seen.result, comparison.revisions)
-            if comparison.revisions and (kept := set(baseline.overwritten) - set(seen.overwritten)):
-                variant.notes[Note("stopped-writing", f"It no longer writes to {min(kept)}, as the baseline does.")] = (
-                    None
+    def _adopt(self, shared_inputs: SharedInputs, changed_variants: list[Variant]) -> None:
+        logger.info("%s runs on the baseline's inputs, because its set-ups make different ones.", self._comparison.id)
+        self._comparison.shared_inputs = shared_inputs
+        if not shared_inputs.random:  # Random inputs are expected to differ, and need no note.
+            for variant in changed_variants:
+                variant.add_note(
+                    "inputs-replaced", "This variant's set-up makes other inputs, so it was given the baseline's."
                 )
-            if comparison.revisions and (new := set(seen.overwritten) - set(baseline.overwritten)):
-                variant.notes[
-                    Note("started-writing", f"It now writes to {min(new)}, which the baseline leaves alone.")
-                ] = None
-            self._against_baseline[variant] = {d.path: d for d in found} | self._against_baseline[variant]
-        elif len(comparison.running) > 1 and baseline:
-            self._compared[variant] = seen.result._replace(parts={})
-        if others:
-            has_values = seen.result.has_values and any(other.has_values for other in others)
-            opaque = {kind for snapshot in (seen.result, *others) for kind in snapshot.opaque}
-            self._compared[variant] = Snapshot({}, has_values, tuple(sorted(opaque)))
 
-    def _watch_for_randomness(self, variant: Variant, result: Snapshot) -> None:
-        """A part may come late: a smoke test's first pair makes no second call."""
+    def _outputs_agree(self, baseline: Variant, captures: _Captures) -> bool:
+        return not any(self._diff_with_baseline(variant, captures[baseline], captures[variant]) for variant in captures)
+
+    # Comparing.
+
+    def _record_pair(self, captures: _Captures) -> None:
+        """Add what this pair's outputs show to each variant's record."""
+        baseline = self._comparison.baseline
+        first_capture = next(iter(captures.values()))
+        self._uses_checksums = first_capture.result.is_abridged
+        self._checksums = first_capture.result if self._uses_checksums else None
+
+        for variant, capture in captures.items():
+            self._compare(variant, capture, captures[baseline] if baseline else None)
+        any_differ = any(record.against_baseline or record.against_reference for record in self._records.values())
+        all_repeat = all(capture.repeats for capture in captures.values())
+        self._all_calls_agree = self._pairs_checked == 0 and all_repeat and not any_differ
+        if not self._all_calls_agree:
+            for variant, capture in captures.items():
+                if self._records[variant].coverage and (variant is baseline or capture.reference):
+                    self._learn_randomness(variant, capture.result)
+
+        self._pairs_checked += 1
+        self._baseline_results += 2 if first_capture.repeats else 1
+
+    def _diff_with_baseline(self, variant: Variant, baseline: CapturedOutputs, capture: CapturedOutputs) -> Differences:
+        """Revisions must keep their dtypes, but a benchmark's variants may differ in them."""
+        return diff_outputs(variant.case, baseline.result, capture.result, same_dtype=self._comparison.revisions)
+
+    def _compare(self, variant: Variant, capture: CapturedOutputs, baseline: CapturedOutputs | None) -> None:
+        """Compare a variant's output with its reference and with the baseline's. A path keeps its first difference."""
+        comparison = self._comparison
+        record = self._records[variant]
+        expected_results = []
+        if capture.reference:
+            expected_results.append(capture.reference)
+            record.has_reference = True
+            differences = diff_outputs(variant.case, capture.reference, capture.result)
+            record.against_reference = differences | record.against_reference
+        if baseline and variant is not comparison.baseline:
+            expected_results.append(baseline.result)
+            record.against_baseline = self._diff_with_baseline(variant, baseline, capture) | record.against_baseline
+            if comparison.revisions:
+                _note_changed_writes(variant, baseline, capture)
+
+        if expected_results:
+            has_values = capture.result.has_values and any(result.has_values for result in expected_results)
+            opaque_types = {name for result in (capture.result, *expected_results) for name in result.opaque}
+            record.coverage = _Coverage(has_values, tuple(sorted(opaque_types)))
+        elif baseline and len(comparison.running) > 1:  # This is the baseline, which the others are compared with.
+            record.coverage = _Coverage(capture.result.has_values, capture.result.opaque)
+
+    def _result_file(self, variant: Variant) -> Path:
+        return self._file_stem.with_suffix(f".{variant.slot}")
+
+    def _learn_randomness(self, variant: Variant, result: Snapshot) -> None:
+        """Compare a result with the same variant's from an earlier pair, and store the parts that are new.
+
+        A part may first appear in a later pair, because a smoke test's first pair makes no second call.
+        """
+        path = self._result_file(variant)
         earlier = result._replace(parts={})
-        if self._pairs and self._file(variant).exists():
-            with self._file(variant).open("rb") as file:
+        if self._pairs_checked and path.exists():
+            with path.open("rb") as file:
                 earlier = pickle.load(file)
-        for difference in self._differences(variant, earlier, result, True):
-            known = self._random[variant].get(difference.path, False)
-            self._random[variant][difference.path] = known or difference.structural
+        self._records[variant].random_outputs.learn(variant.case, earlier, result)
         if result.parts.keys() - earlier.parts.keys():
-            with self._file(variant).open("wb") as file:
+            with path.open("wb") as file:
                 pickle.dump(result._replace(parts=result.parts | earlier.parts), file, protocol=5)
 
-    def _conclude(self, variant: Variant) -> None:
+    # The verdict.
+
+    def _agreement(self, variant: Variant) -> tuple[Agreement, str | None]:
+        """Return whether the variant's outputs are right, and the reason to show."""
         baseline = self._comparison.baseline
-        noise = self._random[baseline] if baseline else {}
-        own_noise = noise if baseline and variant is not baseline else self._random[variant]
-        wrong = beyond(own_noise, self._against_reference[variant])
-        changed = beyond(noise, self._against_baseline[variant])
-        if changed and baseline and variant in self._has_reference and not wrong and baseline.outputs == "differ":
-            changed = []  # the baseline is the one that is wrong
-        compared = self._compared.get(variant)
-        variant.outputs, variant.outputs_reason = "unchecked", None
-        if wrong or changed:
-            variant.outputs = "differ"
-            variant.outputs_reason = str(changed[0]) if changed else f"against the reference, {wrong[0]}"
-        elif compared is None or (variant is baseline and variant not in self._has_reference):
-            variant.outputs_reason = "There is no other side and no reference to compare with."
-        elif own_noise:
-            variant.outputs_reason = (
-                f"The baseline disagrees with itself from run to run, so {next(iter(own_noise))} is random."
-            )
+        record = self._records[variant]
+        # Only the baseline can show that an output is random, or a change that made it random would pass.
+        random_outputs = self._records[baseline or variant].random_outputs
+        against_reference = random_outputs.unexplained(record.against_reference)
+        if baseline is None:  # It has failed since, but what differed from it still counts.
+            against_baseline = list(record.against_baseline.values())
+        elif baseline.outputs == "differ" and record.has_reference and not against_reference:
+            against_baseline = []  # The baseline is the one that is wrong.
         else:
-            variant.outputs = "match" if compared.has_values else "unchecked"
-            if compared.opaque:
-                variant.outputs_reason = f"Objects of type {', '.join(compared.opaque)} cannot be compared."
-            elif not compared.has_values:
-                variant.outputs_reason = "The work returns nothing."
+            against_baseline = random_outputs.unexplained(record.against_baseline)
+
+        if against_baseline:
+            return "differ", str(against_baseline[0])
+        if against_reference:
+            return "differ", f"against the reference, {against_reference[0]}"
+        if record.coverage is None or (variant is baseline and not record.has_reference):
+            return "unchecked", "There is no other side and no reference to compare with."
+        if paths := random_outputs.paths:
+            return "unchecked", f"The baseline disagrees with itself from run to run, so {paths[0]} is random."
+        agreement: Agreement = "match" if record.coverage.has_values else "unchecked"
+        if record.coverage.opaque_types:
+            return agreement, f"Objects of type {', '.join(record.coverage.opaque_types)} cannot be compared."
+        if not record.coverage.has_values:
+            return agreement, "The work returns nothing."
+        return agreement, None
 
 
-def beyond(noise: dict[str, bool], found: dict[str, Difference]) -> list[Difference]:
-    """The differences that randomness does not explain. Random values do not excuse another shape."""
-    shifting = tuple(f"{path}[" for path, structural in noise.items() if structural)
-    return [
-        difference
-        for path, difference in found.items()
-        if not (path in noise and (noise[path] or not difference.structural)) and not path.startswith(shifting)
-    ]
+def _inputs_differ(baseline: CapturedOutputs, capture: CapturedOutputs) -> bool:
+    """Return whether an argument that both have differs."""
+    return any(capture.inputs.get(name, checksum) != checksum for name, checksum in baseline.inputs.items())
+
+
+def _note_changed_writes(variant: Variant, baseline: CapturedOutputs, capture: CapturedOutputs) -> None:
+    if names := set(baseline.overwritten) - set(capture.overwritten):
+        variant.add_note("stopped-writing", f"The work no longer writes to {min(names)}, as the baseline does.")
+    if names := set(capture.overwritten) - set(baseline.overwritten):
+        variant.add_note("started-writing", f"The work now writes to {min(names)}, which the baseline leaves alone.")
+
+
+def _judge_baseline_by_others(baseline: Variant, variants: list[Variant]) -> None:
+    """Let an unchecked baseline match if another variant matches it, or else share the next variant's reason."""
+    if any(variant.outputs == "match" for variant in variants):
+        baseline.outputs = "match"
+        baseline.outputs_reason = None
+    elif len(variants) > 1:
+        other = variants[1]
+        baseline.outputs_reason = other.outputs_reason if other.outputs == "unchecked" else None

@@ -2,39 +2,66 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from abreast.common.errors import UsageError
 from abreast.worker.system import kernel, processor
 
-_POOLS = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "NUMBA", "RAYON")
+_THREAD_COUNT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
 
 
-def facts(cpus: Sequence[int], threads: int | None) -> dict[str, Any]:
-    found: dict[str, Any] = {"cores": len(cpus), "cpus": ",".join(map(str, cpus))} if cpus else {}
-    asked = "" if cpus else os.environ.get("OMP_NUM_THREADS", "")
-    threads = threads or (int(asked) if asked.isdecimal() else None)
-    return found | ({"threads": threads} if threads and threads != (len(cpus) or processor.cores()) else {})
+def facts(cpus: Sequence[int], threads: int | None) -> dict[str, int | str]:
+    """Return the machine facts that pinning changes. The thread count is left out where it equals the cores."""
+    pinned: dict[str, int | str] = {}
+    if cpus:
+        pinned["cores"] = len(cpus)
+        pinned["cpus"] = ",".join(map(str, cpus))
+    elif not threads and (inherited := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = int(inherited)
+    if threads and threads != (len(cpus) or processor.cores()):
+        pinned["threads"] = threads
+    return pinned
 
 
 def variables(cpus: Sequence[int], threads: int | None) -> dict[str, str | None]:
-    """For the workers, which pin themselves by ABREAST_CPUS. None removes a variable."""
-    found: dict[str, str | None] = {}
-    if count := threads or len(cpus):
-        found |= dict.fromkeys([*(f"{pool}_NUM_THREADS" for pool in _POOLS), "VECLIB_MAXIMUM_THREADS"], str(count))
+    """Return the workers' environment variables, where None removes one. A worker pins itself by ABREAST_CPUS."""
+    environment: dict[str, str | None] = {}
+    if thread_count := threads or len(cpus):
+        environment |= dict.fromkeys(_THREAD_COUNT_VARIABLES, str(thread_count))
     if cpus:
-        if (granted := processor.grantable(cpus)) is None:
-            raise UsageError("--cpus needs Linux. --threads works everywhere.")
-        if missing := sorted(set(cpus) - granted):
-            raise UsageError(f"--cpus names core {missing[0]}, which is offline or outside this container.")
-        # With a place for each core, OpenMP binds the main thread to one, and other libraries' threads inherit
-        # that. So it gets one place for all, unless the cores are isolated and the kernel would not spread them.
-        listed = ("},{" if set(cpus) & set(kernel.isolated()) else ",").join(map(str, cpus))
-        found |= {
-            "OMP_PLACES": f"{{{listed}}}",
+        _check_available(cpus)
+        environment |= {
+            "OMP_PLACES": _openmp_places(cpus),
             "OMP_PROC_BIND": "close",
             "GOMP_CPU_AFFINITY": None,
             "KMP_AFFINITY": None,
+            "ABREAST_CPUS": ",".join(map(str, cpus)),
         }
-        found["ABREAST_CPUS"] = ",".join(map(str, cpus))
-    return found
+    return environment
+
+
+def _check_available(cpus: Sequence[int]) -> None:
+    available = processor.grantable(cpus)
+    if available is None:
+        raise UsageError("--cpus needs Linux. --threads works everywhere.")
+    if missing := sorted(set(cpus) - available):
+        raise UsageError(f"--cpus names core {missing[0]}, which is offline or outside this container.")
+
+
+def _openmp_places(cpus: Sequence[int]) -> str:
+    """Return one place for all the cores, such as `{2,3}`, or for isolated cores one place each, such as `{2},{3}`.
+
+    With a place for each core, OpenMP binds the main thread to one core, and other libraries' threads inherit that.
+    Isolated cores need it all the same, because the kernel does not spread threads over them.
+    """
+    if set(cpus) & set(kernel.isolated()):
+        return ",".join(f"{{{cpu}}}" for cpu in cpus)
+    return "{" + ",".join(map(str, cpus)) + "}"

@@ -1,151 +1,216 @@
 """One visit to a comparison: set its variants up, time them in alternation, and clean up."""
 
 import contextlib
+import logging
 import math
 import random
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from typing import cast
 
-from abreast.common.notes import Note
-from abreast.engine import gpus
+from abreast.engine import constants, gpus
 from abreast.engine.comparison import Comparison, TimedBlock, Variant
 from abreast.engine.pool import WorkerFailed, WorkerPool
-from abreast.engine.schedule import Round, Schedule, Span
-from abreast.results.metrics import MEMORY_METRICS
+from abreast.engine.schedule import Round, Schedule, StopReason, VisitLengths
 from abreast.results.row import Use
 from abreast.results.sides import SideFacts
-from abreast.worker.protocol import CloseCase, OpenCase, OpenedCase, TimeCalls
+from abreast.worker.protocol import Block, CloseCase, OpenCase, OpenedCase, Runtime, SharedInputs, TimeCalls
+
+logger = logging.getLogger(__name__)
 
 
 class NotEnoughMemory(Exception):
-    """The variants do not fit in memory together."""
+    """The variants do not fit in memory together. The message is a clause that says how this showed."""
 
 
 class Visit:
-    def __init__(self, comparison: Comparison, pool: WorkerPool, process: int, draw: random.Random) -> None:
-        self.comparison, self._pool, self._process, self._draw = comparison, pool, process, draw
-        self._layout = draw.getrandbits(32)
-        self._open: dict[Variant, OpenedCase] = {}
+    def __init__(self, comparison: Comparison, pool: WorkerPool, process: int, rng: random.Random) -> None:
+        """Begin a visit. `process` is the number of the pair, with which its observations are tagged."""
+        self.comparison = comparison
+        self._pool = pool
+        self._process = process
+        self._rng = rng
+        self._heap_layout = rng.getrandbits(32)
+        self._opened: dict[Variant, OpenedCase] = {}
 
-    def open(self, variant: Variant, **options: Any) -> OpenedCase:
-        """Set the variant up afresh. Where variants cannot share memory, that takes a new process, alone."""
+    def open(
+        self,
+        variant: Variant,
+        *,
+        measure_memory: bool = False,
+        check: bool = False,
+        recheck: bool = False,
+        abridge: bool = False,
+        probe: bool = False,
+        seed: int = 0,
+        shared_inputs: SharedInputs | None = None,
+    ) -> OpenedCase:
+        """Set the variant up afresh, and make its first call. `OpenCase` explains the options."""
         comparison = self.comparison
         if comparison.one_at_a_time:
             self.close()
             self._pool.stop()
             self._pool.start([variant.slot], [variant.case.file])
-        elif self._open.pop(variant, None):
-            self._ask(variant.slot, CloseCase())
+        elif self.is_open(variant):
+            self._close(variant)
         request = OpenCase(
             variant.case.id,
-            self._layout,
+            layout=self._heap_layout,
+            seed=seed,
+            measure_memory=measure_memory,
+            check=check,
+            recheck=recheck,
+            abridge=abridge,
+            probe=probe,
             overwritten=variant.overwritten,
-            sharing=comparison.sharing,
+            sharing=shared_inputs or comparison.shared_inputs,
             meter=comparison.meter,
+            knobs=variant.case.knobs,
         )
-        opened: OpenedCase = self._ask(variant.slot, request._replace(knobs=variant.case.knobs, **options))
-        self._open[variant] = opened._replace(captured=None)
-        variant.ran, variant.counts, variant.dtype = True, opened.counts or {}, opened.dtype
-        variant.renewal_is_needless |= opened.renewal_is_needless
-        variant.notes |= dict.fromkeys(opened.notes)
-        if opened.captured:
-            variant.overwritten = tuple({*variant.overwritten, *opened.captured.overwritten})
-            variant.facts = cast(SideFacts, opened.captured.facts)
-        variant.runtime = (opened.runtime or {}) | variant.runtime
-        for name, size in zip(MEMORY_METRICS, (opened.peak_memory, opened.device_memory), strict=True):
-            if size is not None:
-                variant.units[name] = "B"
-                variant.figures.setdefault(name, {})[self._process] = size
-        if opened.value:
-            variant.figures.setdefault("value", {})[self._process], variant.units["value"] = opened.value
-        waiting = len(comparison.visited) - len(self._open)
-        if (
-            not comparison.one_at_a_time
-            and waiting
-            and self._pool.is_crowded(opened.peak_memory or variant.weight, waiting)
-        ):
-            raise NotEnoughMemory
+        with self._detecting_lack_of_memory():
+            opened = self._pool.ask(variant.slot, request, comparison.timeout)
+        self._opened[variant] = opened._replace(captured=None)  # Outputs can be large.
+        self._record_setup(variant, opened)
+        self._require_memory_for_others(variant, opened.peak_memory or variant.weight)
         return opened
 
     def is_open(self, variant: Variant) -> bool:
-        return variant in self._open
+        return variant in self._opened
 
     def close(self) -> None:
-        while self._open:
-            self._ask(self._open.popitem()[0].slot, CloseCase())
+        """Clean up after the open variants, the last one first."""
+        for variant in reversed(list(self._opened)):
+            self._close(variant)
 
     def recover(self, failed_slot: int) -> None:
         """Clean up after the variants that did not fail, and replace the workers if one has died."""
-        self._open = {variant: opened for variant, opened in self._open.items() if variant.slot != failed_slot}
-        while self._open:
-            with contextlib.suppress(
-                WorkerFailed, NotEnoughMemory
-            ):  # it will fail again in its own visit, and be recorded then
+        self._opened = {variant: opened for variant, opened in self._opened.items() if variant.slot != failed_slot}
+        while self._opened:
+            # A variant whose clean-up fails will fail again when the visit is repeated, and be recorded then.
+            with contextlib.suppress(WorkerFailed, NotEnoughMemory):
                 self.close()
-        self._pool.revive()
+        self._pool.restart_if_any_died()
 
-    def time(self, variants: Sequence[Variant], span: Span, fresh: bool) -> bool:
-        """Time open variants, given in the order in which they were opened. False if neighbours spoilt it."""
-        pace = self.comparison.pace
-        opened = [self._open[variant] for variant in variants]
-        firsts = [one.first for one in opened]
-        costs = [pace.costs.get(variant.slot, math.inf) for variant in variants]
-        pace.was_disturbed |= any(
-            first.disturbed and first.wall > 3 * cost for first, cost in zip(firsts, costs, strict=True)
-        )
-        warm = pace.warm_from_the_start.issuperset(variant.slot for variant in self.comparison.running)
-        if warm or not all(one.repeatable for one in opened):
-            pace.looked.update(variant.slot for variant in variants)
-            quiet = not any(block.disturbed for block in firsts)
-            pace.count_visit(quiet, max(block.wall for block in firsts))
-            self._record(variants, [firsts], ["kept" if quiet else "disturbed"])
-            return quiet
-
+    def time(self, variants: Sequence[Variant], lengths: VisitLengths, is_first_visit: bool) -> bool:
+        """Time open variants, given in the order in which they were opened. Return whether any round was quiet."""
+        comparison = self.comparison
+        calibration = comparison.pace
+        opened = [self._opened[variant] for variant in variants]
+        first_calls = [case.first for case in opened]
         slots = [variant.slot for variant in variants]
-        schedule = Schedule(pace, span, self.comparison.threshold, slots, opened, self.comparison.renews, self._draw)
-        rounds: list[Round] = [firsts]
-        while not schedule.is_over():
-            # A B, B A, A B: a steady drift, and following oneself, then fall on all variants alike.
-            order = range(len(variants))[:: -1 if len(rounds) % 2 else 1]
-            requests, blocks, cpu = schedule.requests(), {}, None
-            for place in order:
-                # Cores differ in speed from moment to moment. The kernel picks one, and the other variants follow.
-                blocks[place] = self._ask(slots[place], requests[place]._replace(cpu=cpu, renew=self.comparison.renews))
-                cpu = blocks[place].cpu
-            rounds.append([blocks[place] for place in range(len(variants))])
-            schedule.add(rounds[-1])
+        for slot, first_call in zip(slots, first_calls, strict=True):
+            usual_seconds = calibration.call_seconds.get(slot, math.inf)
+            if first_call.disturbed and first_call.wall > constants.DISTURBED_FIRST_CALL_FACTOR * usual_seconds:
+                calibration.was_disturbed = True
+
+        needs_no_warm_up = calibration.needs_no_warm_up.issuperset(variant.slot for variant in comparison.running)
+        if needs_no_warm_up or not all(case.repeatable for case in opened):
+            return self._keep_first_calls(variants, first_calls)
+
+        schedule = Schedule(
+            calibration, lengths, comparison.threshold, slots, opened, comparison.repeats_setups, self._rng
+        )
+        rounds: list[Round] = [first_calls]
+        while schedule.stop_reason is None:
+            # A B, B A, A B: a steady drift, and the effect of following oneself, then fall on all variants alike.
+            rounds.append(self._time_round(slots, schedule.next_requests(), backwards=len(rounds) % 2 == 1))
+            schedule.add_round(rounds[-1])
         for variant in variants:
-            _watch_clock(variant)
-        uses = schedule.finish(fresh)
-        self._record(variants, rounds, ["warmup", *uses])
+            _record_gpu_clock(variant)
+        self._log_timing(schedule, schedule.stop_reason)
+        uses = schedule.finish(is_first_visit)
+        self._record_rounds(variants, rounds, ["warmup", *uses])
         return "kept" in uses
 
-    def _ask(self, slot: int, request: OpenCase | TimeCalls | CloseCase) -> Any:
+    def _time_round(self, slots: Sequence[int], requests: Sequence[TimeCalls], backwards: bool) -> Round:
+        """Time one block of each variant, and return the blocks in the order of `slots`."""
+        turns = list(zip(slots, requests, strict=True))
+        if backwards:
+            turns.reverse()
+        repeats_setups = self.comparison.repeats_setups
+        blocks: dict[int, Block] = {}
+        # Cores differ in speed from moment to moment. The kernel picks one for the first block, and the rest follow.
+        cpu = None
+        with self._detecting_lack_of_memory():
+            for slot, request in turns:
+                request = request._replace(cpu=cpu, renew=repeats_setups)
+                blocks[slot] = self._pool.ask(slot, request, self.comparison.timeout)
+                cpu = blocks[slot].cpu
+        return [blocks[slot] for slot in slots]
+
+    def _keep_first_calls(self, variants: Sequence[Variant], first_calls: Round) -> bool:
+        """Use the first calls as the visit's only round, and return whether they were quiet."""
+        logger.debug("%s keeps its first call, which needs no warm-up or cannot be repeated.", self.comparison.id)
+        calibration = self.comparison.pace
+        calibration.had_long_visit.update(variant.slot for variant in variants)
+        is_quiet = not any(block.disturbed for block in first_calls)
+        calibration.count_visit(is_quiet, max(block.wall for block in first_calls))
+        self._record_rounds(variants, [first_calls], ["kept" if is_quiet else "disturbed"])
+        return is_quiet
+
+    def _log_timing(self, schedule: Schedule, reason: StopReason) -> None:
+        is_routine = reason is StopReason.COMPLETE and not schedule.is_long_visit
+        level = logging.DEBUG if is_routine else logging.INFO
+        if logger.isEnabledFor(level):
+            warm_up = schedule.describe_warm_up()
+            logger.log(level, "%s: %s. The visit ended because %s.", self.comparison.id, warm_up, reason.value)
+
+    def _close(self, variant: Variant) -> None:
+        del self._opened[variant]
+        with self._detecting_lack_of_memory():
+            self._pool.ask(variant.slot, CloseCase(), self.comparison.timeout)
+
+    @contextlib.contextmanager
+    def _detecting_lack_of_memory(self) -> Iterator[None]:
+        """Raise `NotEnoughMemory` in place of a failure that running one at a time might avoid."""
         comparison = self.comparison
         try:
-            return self._pool.ask(slot, request, comparison.timeout)
-        except WorkerFailed as failed:
-            if failed.failure.code == "memory" and len(comparison.running) > 1 and not comparison.one_at_a_time:
-                raise NotEnoughMemory from None
+            yield
+        except WorkerFailed as error:
+            if error.failure.code == "memory" and len(comparison.running) > 1 and not comparison.one_at_a_time:
+                raise NotEnoughMemory("a worker ran out of memory") from None
             raise
 
-    def _record(self, variants: Sequence[Variant], rounds: Sequence[Round], uses: Sequence[Use]) -> None:
-        for place, variant in enumerate(variants):
-            start = variant.blocks[-1].round + 1 if variant.blocks else 0
-            taken = [
-                TimedBlock(self._process, start + number, use, blocks[place])
-                for number, (blocks, use) in enumerate(zip(rounds, uses, strict=True))
+    def _require_memory_for_others(self, variant: Variant, size: int) -> None:
+        """Raise `NotEnoughMemory` if the variants that are not open yet would not fit beside this one."""
+        unopened = len(self.comparison.to_visit) - len(self._opened)
+        if not self.comparison.one_at_a_time and unopened and self._pool.is_short_of_memory(size, unopened):
+            raise NotEnoughMemory(f"{variant.label} needs {size >> 20} MiB, and {unopened} more like it would not fit")
+
+    def _record_setup(self, variant: Variant, opened: OpenedCase) -> None:
+        variant.ran = True
+        variant.counts = opened.counts or {}
+        variant.dtype = opened.dtype
+        variant.can_skip_setups |= opened.renewal_is_needless
+        for note in opened.notes:
+            variant.add_note(*note)
+        if opened.captured:
+            variant.overwritten = tuple({*variant.overwritten, *opened.captured.overwritten})
+            variant.facts = cast(SideFacts, dict(opened.captured.facts))
+        variant.runtime = cast(Runtime, {**(opened.runtime or {}), **variant.runtime})
+        if opened.peak_memory is not None:
+            variant.add_reading("peak_memory", self._process, opened.peak_memory, "B")
+        if opened.device_memory is not None:
+            variant.add_reading("device_memory", self._process, opened.device_memory, "B")
+        if opened.value:
+            variant.add_reading("value", self._process, *opened.value)
+
+    def _record_rounds(self, variants: Sequence[Variant], rounds: Sequence[Round], uses: Sequence[Use]) -> None:
+        counted_uses = self.comparison.counted_uses
+        for index, variant in enumerate(variants):
+            first_number = variant.blocks[-1].round + 1 if variant.blocks else 0
+            new_blocks = [
+                TimedBlock(self._process, number, use, blocks[index])
+                for number, (blocks, use) in enumerate(zip(rounds, uses, strict=True), first_number)
             ]
-            variant.blocks += taken
-            calls = sum(len(block.seconds) * block.batch for _, _, use, block in taken if use in self.comparison.uses)
+            variant.blocks += new_blocks
+            calls = sum(len(block.seconds) * block.batch for _, _, use, block in new_blocks if use in counted_uses)
             variant.consecutive_calls = max(variant.consecutive_calls, calls)
 
 
-def _watch_clock(variant: Variant) -> None:
-    """While the card is still at work's speed."""
+def _record_gpu_clock(variant: Variant) -> None:
+    """Read the clock of the variant's GPU. Call this right after the timing, before the GPU slows down to idle."""
     if "uuid" in variant.runtime and (clock := gpus.clock(variant.runtime["uuid"])):
-        seen = [clock.megahertz, *variant.runtime.get("sm_clock_mhz", [])]
-        variant.runtime["sm_clock_mhz"] = [min(seen), max(seen)]
-        variant.notes |= dict.fromkeys(
-            Note("throttled", f"The GPU was throttled: {reason}.") for reason in sorted(clock.throttles)
-        )
+        speeds = [clock.megahertz, *variant.runtime.get("sm_clock_mhz", [])]
+        variant.runtime["sm_clock_mhz"] = [min(speeds), max(speeds)]
+        for reason in sorted(clock.throttles):
+            variant.add_note("throttled", f"The GPU was throttled: {reason}.")

@@ -1,35 +1,47 @@
-"""The order of one pair's visits. Work that a busy neighbour would spoil is fitted into the quiet moments."""
+"""The order of one pair's visits. Cases that other processes have disturbed are fitted into the quiet moments."""
 
 from collections import deque
-from collections.abc import Iterable
+from typing import NamedTuple
 
+from abreast.engine import constants
 from abreast.engine.comparison import Comparison
 from abreast.engine.pool import WorkerPool
 
-_PATIENCE = 1.0  # seconds to wait for a neighbour to go
-_VAIN_WAITS = 3  # in a row, after which the machine is taken to be always busy
+
+class PlannedVisit(NamedTuple):
+    comparison: Comparison
+    number: int = 1  # among the comparison's visits in this pair
+
+    @property
+    def is_first(self) -> bool:
+        return self.number == 1
 
 
 class VisitQueue:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
-        self._robust: deque[tuple[Comparison, int]] = deque()
-        self._fragile: deque[tuple[Comparison, int]] = deque()
-        self._vain_waits = 0
+        self._ordinary: deque[PlannedVisit] = deque()
+        self._sensitive: deque[PlannedVisit] = deque()
+        self._failed_waits = 0  # in a row
 
     def __bool__(self) -> bool:
-        return bool(self._robust or self._fragile)
+        return bool(self._ordinary or self._sensitive)
 
-    def add(self, comparisons: Iterable[Comparison], visit: int) -> None:
-        for comparison in comparisons:
-            is_fragile = comparison.pace.was_disturbed and not comparison.pace.never_quiet
-            (self._fragile if is_fragile else self._robust).append((comparison, visit))
+    def add(self, visit: PlannedVisit) -> None:
+        calibration = visit.comparison.pace
+        if calibration.was_disturbed and not calibration.is_never_quiet:
+            self._sensitive.append(visit)
+        else:
+            self._ordinary.append(visit)
 
-    def next(self) -> tuple[Comparison, int]:
-        if not self._fragile:
-            return self._robust.popleft()
-        if self._robust:
-            return (self._fragile if self._pool.await_quiet(0) else self._robust).popleft()
-        if self._vain_waits < _VAIN_WAITS:
-            self._vain_waits = 0 if self._pool.await_quiet(_PATIENCE) else self._vain_waits + 1
-        return self._fragile.popleft()
+    def pop(self) -> PlannedVisit:
+        """Return a sensitive visit if the machine is quiet, or else an ordinary one. With none of those left, wait."""
+        if not self._sensitive:
+            return self._ordinary.popleft()
+        if self._ordinary:
+            queue = self._sensitive if self._pool.wait_until_quiet(0) else self._ordinary
+            return queue.popleft()
+        if self._failed_waits < constants.MAX_FAILED_WAITS:
+            is_quiet = self._pool.wait_until_quiet(constants.QUIET_WAIT_SECONDS)
+            self._failed_waits = 0 if is_quiet else self._failed_waits + 1
+        return self._sensitive.popleft()

@@ -5,36 +5,48 @@ import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.common.errors import Skip, UsageError, describe, suggest
-from abreast.worker.knobs import Choice, Domain, Float, Permutation, Uncountable, domain
+from abreast.worker.knobs import Choice, Domain, Float, Permutation, Uncountable, as_domain, plain_form
 from abreast.worker.signatures import signature_of
 
 Config = dict[str, Any]
 """Each knob's plain value, in the knobs' order, so that `repr` tells configurations apart."""
 
-_MOST_LISTED = 100_000
-_MOST_DRAWS = 200_000
+_MAX_LISTED = 100_000  # A larger space is sampled, because listing it would take seconds.
+_MAX_DRAWS = 200_000  # for one sample, so that a constraint that forbids nearly everything cannot hang it
+_DOMAIN_SAMPLE_SIZE = 2000  # to find the values of a dependent knob in a space that is too large to list
+_MOVED_KNOB_COUNTS = (1, 2, 2, 3)  # A neighbour most often differs in two knobs, since knobs tend to interact.
 
 
-def by_name(function: Callable[..., Any], known: Sequence[str], role: str) -> Callable[[Mapping[str, Any]], Any]:
-    """Calls the function with those of the values that it names, or with all if it takes `**kwargs`."""
+class _AllowedConfig(NamedTuple):
+    config: Config
+    values: dict[str, Any]  # the real values of the knobs, and the params
+
+
+def _caller_by_name(
+    function: Callable[..., Any], available: Sequence[str], subject: str
+) -> Callable[[Mapping[str, Any]], Any]:
+    """Return a function that calls `function` with the values that it names, or with all if it takes `**kwargs`."""
     parameters = signature_of(function).parameters.values()
-    takes_all = any(own.kind is own.VAR_KEYWORD for own in parameters)
-    for own in () if takes_all else parameters:
-        if own.name not in known and own.default is own.empty:
-            raise UsageError(f"{role} takes {own.name!r}, which is not known to it. {suggest(own.name, known)}")
-    names = list(known) if takes_all else [own.name for own in parameters if own.name in known]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        names = list(available)
+    else:
+        names = [parameter.name for parameter in parameters if parameter.name in available]
+        for parameter in parameters:
+            if parameter.name not in available and parameter.default is parameter.empty:
+                hint = suggest(parameter.name, available)
+                raise UsageError(f"{subject} takes {parameter.name!r}, which is not known to it. {hint}")
 
     def call(values: Mapping[str, Any]) -> Any:
-        given = {name: values[name] for name in names}
+        arguments = {name: values[name] for name in names}
         try:
-            return function(**given)
+            return function(**arguments)
         except Skip:
             raise
         except Exception as error:
-            raise UsageError(f"{role} fails for {reprlib.repr(given)}: {describe(error)}") from None
+            raise UsageError(f"{subject} fails for {reprlib.repr(arguments)}: {describe(error)}") from None
 
     return call
 
@@ -46,115 +58,134 @@ class Space:
         """`given` holds the params, and any knob's default. A knob may be a function of params and earlier knobs."""
         self._given = dict(given)
         self._knobs: dict[str, Domain | Callable[[Mapping[str, Any]], Any]] = {}
-        known = [name for name in given if name not in knobs]
+        available = [name for name in given if name not in knobs]
         for name, knob in knobs.items():
-            is_dependent = callable(knob) and not isinstance(knob, type)
-            own = self._knobs[name] = by_name(knob, known, f"The knob {name}") if is_dependent else domain(knob, name)
-            if isinstance(own, Choice) and not own.size:
-                raise UsageError(f"The knob {name} is empty. Give it at least one value.")
-            known.append(name)
-        self._constraint = by_name(constraint, known, "The constraint") if constraint else lambda _: True
+            if callable(knob) and not isinstance(knob, type):
+                self._knobs[name] = _caller_by_name(knob, available, f"The knob {name}")
+            else:
+                domain = as_domain(knob, name)
+                if not domain.size:
+                    raise UsageError(f"The knob {name} is empty. Give it at least one value.")
+                self._knobs[name] = domain
+            available.append(name)
+        self._constraint = _caller_by_name(constraint, available, "The constraint") if constraint else lambda _: True
 
     def names(self) -> list[str]:
         return list(self._knobs)
 
-    def _domain(self, name: str, values: Mapping[str, Any]) -> Domain:
-        knob = self._knobs[name]
-        return domain(knob(values), name) if callable(knob) else knob
-
-    def _build(self, choose: Callable[[str, Domain], Any]) -> tuple[Config, dict[str, Any]] | None:
-        config, values = {}, dict(self._given)
-        for name in self._knobs:
-            own = self._domain(name, values)
-            if not own.size or not (found := own.find(choose(name, own))):
-                return None
-            config[name], values[name] = found
-        return (config, values) if self._constraint(values) else None
-
     def allowed(self, config: Mapping[str, Any]) -> Config | None:
-        """The configuration in its one plain form, unless it is forbidden."""
-        built = self._build(lambda name, _: config[name]) if config.keys() == self._knobs.keys() else None
-        return built and built[0]
+        """Return the configuration in its one plain form, or None if it is forbidden."""
+        if config.keys() != self._knobs.keys():
+            return None
+        allowed = self._build(lambda name, _: config[name])
+        return allowed.config if allowed else None
 
     def values(self, config: Config) -> dict[str, Any]:
-        """What the function is called with."""
-        built = self._build(lambda name, _: config[name])
-        assert built, config
-        return {name: built[1][name] for name in config}
+        """Return the real values of an allowed configuration, with which the function is called."""
+        allowed = self._build(lambda name, _: config[name])
+        assert allowed, config
+        return {name: allowed.values[name] for name in config}
 
     def defaults(self) -> dict[str, Any]:
-        """The function's own default for each knob, listed or not, or else the knob's first value."""
+        """Return each knob's real default: the function's own, listed or not, or else the knob's first value."""
         values = dict(self._given)
         for name in self._knobs:
             if name not in values:
-                own = self._domain(name, values)
-                values[name] = found[1] if own.size and (found := own.find(own.first())) else None
+                domain = self._domain(name, values)
+                forms = domain.find(domain.first()) if domain.size else None
+                values[name] = forms[1] if forms else None
         return {name: values[name] for name in self._knobs}
 
     def allows_defaults(self) -> bool:
         return bool(self._constraint(self._given | self.defaults()))
 
     def default(self) -> Config | None:
-        """In plain form, unless the constraint forbids it."""
-        return self._plain(self.defaults()) if self.allows_defaults() else None
+        """Return the defaults in plain form, or None if the constraint forbids them."""
+        if not self.allows_defaults():
+            return None
+        values = self.defaults()
+        return self.allowed(values) or {name: plain_form(value) for name, value in values.items()}
 
-    def _plain(self, values: dict[str, Any]) -> Config:
-        return self.allowed(values) or {name: Choice([value]).first() for name, value in values.items()}
+    def grid(self, count: int) -> list[Config]:
+        """Return the first `count` configurations, with the last knob changing fastest."""
+        allowed = (config for config in self._walk({}, self._given) if config is not None)
+        return list(itertools.islice(allowed, count))
+
+    def all_configs(self) -> list[Config] | None:
+        """Return every allowed configuration, or None if there are too many to list."""
+        if math.prod(knob.size for knob in self._knobs.values() if not callable(knob)) > _MAX_LISTED:
+            return None
+        try:
+            combinations = list(itertools.islice(self._walk({}, self._given), _MAX_LISTED + 1))
+        except Uncountable:
+            return None
+        if len(combinations) > _MAX_LISTED:
+            return None
+        return [config for config in combinations if config is not None]
+
+    def sample(self, count: int, seed: int) -> list[Config]:
+        """Return up to `count` random configurations, which may repeat."""
+        rng = Random(seed)
+        draws = (self._build(lambda _, domain: domain.draw(rng)) for _ in range(_MAX_DRAWS))
+        return [allowed.config for allowed in itertools.islice(filter(None, draws), count)]
+
+    def neighbours(self, config: Config, tries: int, seed: int) -> list[Config]:
+        """Return random configurations that differ from this one in a few knobs, and in what depends on those."""
+        rng = Random(seed)
+        names = self.names()
+        moved: list[str] = []
+
+        def choose(name: str, domain: Domain) -> Any:
+            if not domain.find(config[name]):
+                return domain.draw(rng)
+            return domain.near(config[name], rng) if name in moved else config[name]
+
+        neighbours = []
+        for _ in range(tries):
+            moved = rng.choices(names, k=rng.choice(_MOVED_KNOB_COUNTS))
+            if allowed := self._build(choose):
+                neighbours.append(allowed.config)
+        return neighbours
+
+    def domains(self) -> dict[str, Domain]:
+        """Return each knob's plain values, for outside tuners. A dependent knob gets all that a sample shows."""
+        sample: list[Config] = []
+        if any(map(callable, self._knobs.values())):
+            sample = self.all_configs() or self.sample(_DOMAIN_SAMPLE_SIZE, 0)
+        domains: dict[str, Domain] = {}
+        for name, knob in self._knobs.items():
+            if isinstance(knob, Permutation):
+                domains[name] = Permutation(knob.items.plain_values)
+            elif isinstance(knob, Float):
+                domains[name] = knob
+            elif isinstance(knob, Choice):
+                domains[name] = Choice(knob.plain_values)
+            else:
+                domains[name] = Choice([config[name] for config in sample])
+        return domains
+
+    def _domain(self, name: str, values: Mapping[str, Any]) -> Domain:
+        knob = self._knobs[name]
+        return as_domain(knob(values), name) if callable(knob) else knob
+
+    def _build(self, choose: Callable[[str, Domain], Any]) -> _AllowedConfig | None:
+        """Let `choose` pick each knob's value in turn. Return None if a value or the whole is not allowed."""
+        config: Config = {}
+        values = dict(self._given)
+        for name in self._knobs:
+            domain = self._domain(name, values)
+            forms = domain.find(choose(name, domain)) if domain.size else None
+            if forms is None:
+                return None
+            config[name], values[name] = forms
+        return _AllowedConfig(config, values) if self._constraint(values) else None
 
     def _walk(self, config: Config, values: dict[str, Any]) -> Iterator[Config | None]:
-        """None stands for each one that is forbidden."""
+        """Yield every way to complete a configuration, with None for each that is forbidden."""
         if len(config) == len(self._knobs):
             yield config if self._constraint(values) else None
             return
-        name = list(self._knobs)[len(config)]
-        own = self._domain(name, values)
-        for plain, real in filter(None, map(own.find, own.each())):
+        name = self.names()[len(config)]
+        domain = self._domain(name, values)
+        for plain, real in filter(None, map(domain.find, domain.each())):
             yield from self._walk(config | {name: plain}, values | {name: real})
-
-    def grid(self, count: int) -> list[Config]:
-        """The first so many, with the last knob changing fastest."""
-        return list(itertools.islice((one for one in self._walk({}, self._given) if one is not None), count))
-
-    def listing(self) -> list[Config] | None:
-        """All of them, where they are few enough."""
-        if math.prod(knob.size for knob in self._knobs.values() if not callable(knob)) > _MOST_LISTED:
-            return None
-        try:
-            every = list(itertools.islice(self._walk({}, self._given), _MOST_LISTED + 1))
-        except Uncountable:
-            return None
-        return [one for one in every if one is not None] if len(every) <= _MOST_LISTED else None
-
-    def sample(self, count: int, seed: int) -> list[Config]:
-        draw = Random(seed)
-        built = (self._build(lambda _, own: own.draw(draw)) for _ in range(_MOST_DRAWS))
-        return [config for config, _ in itertools.islice(filter(None, built), count)]
-
-    def neighbours(self, config: Config, tries: int, seed: int) -> list[Config]:
-        """Those that differ from it in a knob or two, and in whatever depends on them."""
-        draw, names = Random(seed), list(self._knobs)
-        moved: list[str] = []
-
-        def choose(name: str, own: Domain) -> Any:
-            if not own.find(config[name]):
-                return own.draw(draw)
-            return own.near(config[name], draw) if name in moved else config[name]
-
-        found = []
-        for _ in range(tries):
-            moved = draw.choices(names, k=draw.choice((1, 2, 2, 3)))
-            found += [built[0]] if (built := self._build(choose)) else []
-        return found
-
-    def domains(self) -> dict[str, Domain]:
-        """Of plain values, for tuners that know no dependent knobs. Those get all that a sample shows."""
-        seen = (self.listing() or self.sample(2000, 0)) if any(map(callable, self._knobs.values())) else []
-        found: dict[str, Domain] = {}
-        for name, knob in self._knobs.items():
-            if isinstance(knob, Permutation):
-                found[name] = Permutation(knob.items.plains)
-            elif isinstance(knob, Float):
-                found[name] = knob
-            else:
-                found[name] = Choice([config[name] for config in seen] if callable(knob) else knob.plains)
-        return found

@@ -10,72 +10,108 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from abreast.common.digests import digest, of_bytes
 from abreast.common.errors import UsageError
-from abreast.worker.knobs import Choice
+from abreast.worker.knobs import plain_form
+from abreast.worker.origins import without_own_folders
 from abreast.worker.system import kernel
 
 FOLDER = Path(".abreast", "tuned")
-FORMAT, VERSION = "abreast-winner", 1
-_NATIVE = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx", ".mlir"}
-_COMPILERS = {"CC": "cc", "CXX": "c++", "NVCC": "nvcc", "HIPCXX": "hipcc"}
+FORMAT = "abreast-winner"
+VERSION = 1
+_KERNEL_SUFFIXES = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx", ".mlir"}
+_DEFAULT_COMPILERS = {"CC": "cc", "CXX": "c++", "NVCC": "nvcc", "HIPCXX": "hipcc"}  # by the variable that overrides it
 
 device = cache(kernel.device)
 
 
-def _stamp(home: Path, files: list[str], packages: list[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {"device": device(), "python": platform.python_version(), "files": {}, "packages": {}}
-    compilers = (shutil.which(os.environ.get(variable, name)) for variable, name in _COMPILERS.items())
-    found["compilers"] = [f"{Path(path).resolve().name} {os.stat(path).st_size}" for path in filter(None, compilers)]
+class Stamp(TypedDict):
+    """All that a tuned configuration depends on."""
+
+    device: dict[str, Any]
+    python: str
+    files: dict[str, str]  # a digest of each
+    packages: dict[str, str]  # the version of each
+    compilers: list[str]
+
+
+class SearchRecord(TypedDict):
+    format: str
+    version: int
+    id: str
+    file: str
+    benchmark: str
+    params: dict[str, Any]
+    metric: str
+    good: list[dict[str, Any]]  # its best trials, from which the searches of similar cases start
+
+
+class StoredWinner(SearchRecord):
+    knobs: dict[str, Any]
+    stamp: Stamp
+
+
+def stamp_of_imports(folder: str) -> Stamp:
+    """Return the stamp of what this process has imported, with the kernel sources beside the project's files."""
+    home = Path(folder)
+    modules = dict(sys.modules)
+    files = {file for name, module in modules.items() if (file := _project_file(name, module, home))}
+    for parent in {file.parent for file in files}:
+        files.update(file for file in parent.glob("*") if file.suffix in _KERNEL_SUFFIXES)
+    packages_by_module = metadata.packages_distributions()
+    packages = {package for name in modules.keys() - {"abreast"} for package in packages_by_module.get(name, ())}
+    return _current_stamp(home, sorted(str(file).removeprefix(f"{home}/") for file in files), sorted(packages))
+
+
+def _project_file(name: str, module: object, home: Path) -> Path | None:
+    """Return a module's source file, or None if it is part of Python, abreast or an installed package."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    package = name.partition(".")[0]
+    if (
+        not isinstance(file, str)
+        or name == "sitecustomize"
+        or package == "abreast"
+        or package in sys.stdlib_module_names
+    ):
+        return None
+    path = Path(file)
+    if not path.is_relative_to(home) and (relative := without_own_folders(file)) != file:
+        # The module was imported from a build of the project, but it is the source that the user edits.
+        path = next(filter(Path.exists, (home / relative, home / "src" / relative)), path)
+    is_in_python = path.is_relative_to(Path(os.__file__).parent)
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return path if path.is_absolute() and not is_in_python and not is_installed else None
+
+
+def _current_stamp(home: Path, files: list[str], packages: list[str]) -> Stamp:
+    """Return the stamp of these files and packages as they are now, without those that are missing."""
+    stamp = Stamp(device=device(), python=platform.python_version(), files={}, packages={}, compilers=[])
+    for variable, default in _DEFAULT_COMPILERS.items():
+        if path := shutil.which(os.environ.get(variable, default)):
+            stamp["compilers"].append(f"{Path(path).resolve().name} {os.stat(path).st_size}")
     for file in files:
         with contextlib.suppress(OSError):
-            found["files"][file] = of_bytes((home / file).read_bytes())
+            stamp["files"][file] = of_bytes((home / file).read_bytes())
     for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found["packages"][package] = metadata.version(package)
-    return found
+            stamp["packages"][package] = metadata.version(package)
+    return stamp
 
 
-def stamp(folder: str) -> dict[str, Any]:
-    """Of what this process has imported: the project's files, the kernel sources beside them, and its packages."""
-    from abreast.worker.origins import without_own_folders
-
-    home, modules = Path(folder), dict(sys.modules)
-    files: set[Path] = set()
-    for name, module in modules.items():
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and name.partition(".")[0] not in ("abreast", *sys.stdlib_module_names):
-            path = Path(file)
-            if not (path.is_relative_to(home) or (built := without_own_folders(file)) == file):
-                path = next(filter(Path.exists, (home / built, home / "src" / built)), path)
-            is_installed = path.is_relative_to(Path(os.__file__).parent) or {"site-packages", "dist-packages"} & {
-                *path.parts
-            }
-            files |= {path} if path.is_absolute() and not is_installed and name != "sitecustomize" else set()
-    files |= {own for place in {file.parent for file in files} for own in place.glob("*") if own.suffix in _NATIVE}
-    owners = metadata.packages_distributions()
-    packages = {package for name in modules.keys() - {"abreast"} for package in owners.get(name, ())}
-    return _stamp(home, sorted(str(file).removeprefix(f"{home}/") for file in files), sorted(packages))
+def file_prefix(benchmark: str, params: Mapping[str, Any], metric: str, device_facts: Mapping[str, Any]) -> str:
+    """Return the start of the name of the file that holds a case's winner."""
+    return digest([benchmark, params, metric, device_facts])
 
 
-def prefix(benchmark: str, params: Mapping[str, Any], metric: str, on: Mapping[str, Any]) -> str:
-    """Starts the name of the file of a case's winner."""
-    return digest([benchmark, params, metric, on])
-
-
-def read(file: Path) -> dict[str, Any]:
-    """Empty for a damaged or foreign file."""
+def read(file: Path) -> StoredWinner | None:
+    """Return the winner in a file, or None if the file is damaged or of another format."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        winner: dict[str, Any] = json.loads(file.read_bytes())
-        if (winner["format"], winner["version"]) == (FORMAT, VERSION):
+        winner: StoredWinner = json.loads(file.read_bytes())
+        if winner["format"] == FORMAT and winner["version"] == VERSION:
             return winner
-    return {}
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+    return None
 
 
 def tuned(
@@ -85,25 +121,29 @@ def tuned(
     metric: str = "time",
     project: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any] | None:
-    """The winning knobs of a case, or None unless it was tuned for this source, toolchain and device.
+    """Return the winning knobs of a case, or None unless it was tuned for this source, toolchain and device.
+
+    >>> knobs = abreast.tuned("matmul", {"n": 1024}) or {"tile": 16}
 
     `benchmark` is the function's name, or `FILE::NAME`. `project` defaults to the current folder or one above it.
     """
     file, _, name = getattr(benchmark, "__name__", benchmark).rpartition("::")
-    pattern = (
-        prefix(name, {key: Choice([value]).first() for key, value in (params or {}).items()}, metric, device())
-        + "-*.json"
-    )
+    plain_params = {key: plain_form(value) for key, value in (params or {}).items()}
+    pattern = f"{file_prefix(name, plain_params, metric, device())}-*.json"
     start = Path(project or ".").resolve()
     for home in (start, *start.parents):
-        found = [
-            winner
-            for winner in filter(None, map(read, (home / FOLDER).glob(pattern)))
-            if winner["file"].endswith(file)
-            and (own := winner["stamp"]) == _stamp(home, list(own["files"]), list(own["packages"]))
-        ]
-        if len(found) > 1:
-            raise UsageError(f"Several files have a benchmark {name}. Ask for '{found[0]['file']}::{name}', say.")
-        if found:
-            return {key: _tuples(own) for key, own in found[0]["knobs"].items()}
+        stored = filter(None, map(read, (home / FOLDER).glob(pattern)))
+        matches = [winner for winner in stored if winner["file"].endswith(file) and _still_holds(winner["stamp"], home)]
+        if len(matches) > 1:
+            raise UsageError(f"Several files have a benchmark {name}. Ask for '{matches[0]['file']}::{name}', say.")
+        if matches:
+            return {knob: _lists_as_tuples(value) for knob, value in matches[0]["knobs"].items()}
     return None
+
+
+def _still_holds(stamp: Stamp, home: Path) -> bool:
+    return stamp == _current_stamp(home, list(stamp["files"]), list(stamp["packages"]))
+
+
+def _lists_as_tuples(value: Any) -> Any:
+    return tuple(map(_lists_as_tuples, value)) if isinstance(value, list) else value

@@ -4,6 +4,7 @@ import logging
 import math
 import random
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from abreast.worker.space import Space
 
 STRATEGIES = ["surrogate", "random", "grid", "optuna", "opentuner"]
 EXAMPLE = Path(__file__).parents[3] / "examples/tuners/strategies.py"
+RELEASED_LOG = Path(__file__).with_name("trials-version-1.jsonl")
 DOMAINS = st.one_of(
     st.lists(st.one_of(st.integers(), st.text(max_size=80), st.none(), st.tuples(st.integers(0, 9))), min_size=1),
     st.builds(
@@ -34,12 +36,12 @@ DOMAINS = st.one_of(
 )
 
 
-def value(run):
+def best_value(run):
     return run.rows[0]["metrics"]["value"]["value"]
 
 
 @given(st.lists(DOMAINS, min_size=1, max_size=3), st.integers(0, 99))
-def test_whatever_a_space_offers_it_allows(domains, seed):
+def test_a_space_allows_every_configuration_that_it_offers(domains, seed):
     space = Space({f"k{n}": domain for n, domain in enumerate(domains)}, None, {})
     drawn = space.sample(5, seed)
     for config in [space.default(), *drawn, *space.neighbours(drawn[0], 5, seed)]:
@@ -54,7 +56,8 @@ def test_forbidden_and_repeated_configurations_are_never_tried(strategy):
         tried.clear()
         objective = lambda **knobs: tried.append(tuple(knobs.values())) or knobs["a"]  # noqa: E731
         abreast.tune(objective, space, constraint=lambda a: a % 2 == 0, trials=trials, strategy=strategy)
-        assert len(tried) == len(set(tried)) == count and all(a % 2 == 0 and b < a for a, b, _ in tried)
+        assert len(tried) == len(set(tried)) == count
+        assert all(a % 2 == 0 and b < a for a, b, _ in tried)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -74,7 +77,10 @@ def test_a_search_is_repeatable_and_leaves_no_trace(strategy, capfd):
         return abreast.tune(lambda a, b: a, space, trials=15, strategy=strategy).searches[0]["trials"]
 
     first, before = trials(), state()
-    assert (trials(), state(), list(Path().iterdir()), tuple(capfd.readouterr())) == (first, before, [], ("", ""))
+    assert trials() == first
+    assert state() == before
+    assert list(Path().iterdir()) == []
+    assert tuple(capfd.readouterr()) == ("", "")
 
 
 def test_the_surrogate_beats_random_search_in_a_space_too_large_to_list():
@@ -85,14 +91,14 @@ def test_the_surrogate_beats_random_search_in_a_space_too_large_to_list():
 
     space = {"rate": Float(1e-8, 1, log=True), "size": Integer(1, 10**12, log=True), "order": Permutation(range(8))}
     space |= {f"k{n}": range(10) for n in range(4)}
-    ours, theirs = (
-        np.mean([value(abreast.tune(cost, space, trials=60, strategy=name, seed=seed)) for seed in range(3)])
+    surrogate, at_random = (
+        np.mean([best_value(abreast.tune(cost, space, trials=60, strategy=name, seed=seed)) for seed in range(3)])
         for name in ("surrogate", "random")
     )
-    assert ours < 0.6 * theirs
+    assert surrogate < 0.6 * at_random
 
 
-def test_failures_teach_the_search():
+def test_the_search_learns_to_avoid_failures():
     run = abreast.tune(lambda a, b: b if a < 30 else math.nan, {"a": range(100), "b": range(100)}, trials=50)
     assert sum(trial["value"] is None for trial in run.searches[0]["trials"][10:]) < 16  # of 28 at random
 
@@ -106,16 +112,17 @@ def test_a_named_metric_is_maximised_and_a_log_resumes():
 
     for trials in (3, 9):
         run = abreast.tune(objective, {"a": range(5)}, trials=trials, metric="speed", maximize=True, log="t.jsonl")
-    assert (run.best, sorted(calls)) == ({"objective": {"a": 4}}, [0, 1, 2, 3, 4])
+    assert run.best == {"objective": {"a": 4}}
+    assert sorted(calls) == [0, 1, 2, 3, 4]
 
 
-def test_a_limit_in_time_alone():
+def test_max_time_alone_lifts_the_limit_on_trials():
     run = abreast.tune(lambda a: a, {"a": Float(0, 1)}, max_time=0.3, strategy="random")
     assert len(run.searches[0]["trials"]) > 50
 
 
 @pytest.mark.parametrize(
-    ("space", "options", "words"),
+    ("space", "options", "message"),
     [
         ({"a": []}, {}, "empty"),
         ({"a": 3}, {}, "Give a list"),
@@ -124,14 +131,15 @@ def test_a_limit_in_time_alone():
         ({"a": [1]}, {"constraint": lambda a: False}, "constraint allows"),
         ({"a": [1]}, {"strategy": "optun"}, "Did you mean 'optuna'"),
         ({"a": [1]}, {"trials": 0}, "trials"),
+        ({"a": [1]}, {"trails": 3}, "Did you mean 'trials'"),
         ({"a": [0]}, {"constraint": lambda a: 4 % a}, "fails for {.a.: 0}"),
         ({"a": [1]}, {"strategy": lambda _, measure: measure({"b": 1})}, "proposed b"),
         ({"a": Float(0, 1)}, {"strategy": "grid"}, "cannot cover"),
         ({"a": [1]}, {"log": __file__}, "not a log"),
     ],
 )
-def test_bad_input(space, options, words):
-    with pytest.raises(UsageError, match=words):
+def test_bad_input(space, options, message):
+    with pytest.raises(UsageError, match=message):
         abreast.tune(lambda a: a, space, **options)
 
 
@@ -141,7 +149,7 @@ def test_the_examples(capsys):
     assert "The best for cost is tile=32, unroll=4" in cli("tune", f"{EXAMPLE}:cost", "--strategy", "optuna").stdout
 
 
-def test_a_log_is_of_one_metric():
+def test_a_log_of_another_metric_is_refused():
     def search(metric):
         return abreast.tune(lambda a: {"x": a, "y": -a}, {"a": [1, 2]}, metric=metric, log="t.jsonl")
 
@@ -150,7 +158,7 @@ def test_a_log_is_of_one_metric():
         search("y")
 
 
-def test_a_log_is_of_one_closure():
+def test_a_log_of_another_closure_is_refused():
     def objective(goal):
         return lambda a: abs(a - goal)
 
@@ -159,6 +167,36 @@ def test_a_log_is_of_one_closure():
         abreast.tune(objective(4), {"a": range(5)}, log="log.jsonl")
 
 
-def test_the_first_search_draws_no_number_of_the_callers():
+def test_the_first_search_leaves_the_global_random_state_alone():
     code = "import abreast, random; was = random.getstate(); abreast.tune(lambda a: a, {'a': range(50)}, trials=12)"
     subprocess.run([sys.executable, "-c", f"{code}; assert random.getstate() == was"], check=True)
+
+
+def inverse(a):
+    return 1 / a
+
+
+def test_a_log_written_by_an_earlier_release_resumes():
+    """That release wrote the log for three trials of `inverse`, so the source of `inverse` must not change."""
+    shutil.copy(RELEASED_LOG, "log.jsonl")
+    [search] = abreast.tune(inverse, {"a": range(5)}, strategy="grid", log="log.jsonl").searches
+    assert search["resumed"] == 3
+    assert [trial["value"] for trial in search["trials"]] == [None, 1, 1 / 2, 1 / 3, 1 / 4]
+
+
+def test_ctrl_c_keeps_the_trials_so_far():
+    def objective(a):
+        if a == 3:
+            raise KeyboardInterrupt
+        return -a
+
+    with pytest.raises(abreast.Interrupted) as caught:
+        abreast.tune(objective, {"a": range(5)}, strategy="grid")
+    assert caught.value.run.ending == "interrupted"
+    assert caught.value.run.best == {"objective": {"a": 2}}
+
+
+def test_the_log_says_why_a_search_ended(caplog):
+    caplog.set_level(logging.INFO, "abreast")
+    abreast.tune(inverse, {"a": range(5)}, strategy="grid", trials=2)
+    assert "The search of inverse ends after 2 trials, because that is the limit on trials." in caplog.messages

@@ -1,6 +1,7 @@
 """`abreast tune` on benchmarks. Work that returns `Timed` gives exact figures from real workers."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -16,10 +17,12 @@ from helpers import cli, write
 import abreast
 from abreast.worker import winners
 
+pytestmark = pytest.mark.full  # Each test starts tens of worker processes.
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-def suite(body, knobs="{'tile': range(1, 9)}", arguments="tile=1", options=""):
+def write_benchmark(body, knobs="{'tile': range(1, 9)}", arguments="tile=1", options=""):
     lines = "".join(f"    {line}\n" for line in body.splitlines())
     head = "import abreast, itertools, os, pathlib, time\nfrom abreast import Timed, Work\n"
     Path("bench_it.py").write_text(f"{head}@abreast.benchmark(knobs={knobs}, {options})\ndef it({arguments}):\n{lines}")
@@ -29,29 +32,35 @@ def outcomes(run):
     return {trial["knobs"]["tile"]: trial["outcome"] for trial in run.searches[0]["trials"]}
 
 
-def winner(run):
+def winning_row(run):
     return next(row for row in run.rows if row["knobs"] == run.best["it"])
 
 
 def test_the_command_finds_reports_and_keeps_the_winner():
-    suite(
+    write_benchmark(
         "return lambda: Timed(1 + abs(tile - 5) + (kind is not float) / 2, 7)",
         "{'tile': range(1, 9), 'kind': [int, float]}",
         "kind, tile=1",
     )
-    done = cli("tune", "--trials", "99", "-o", "r.json", "-o", "r.html", "-o", "r.xlsx")
-    said = " ".join(done.stdout.split())
-    assert (done.returncode, "16 trials by surrogate" in said, "which knobs mattered" in said) == (0, True, True)
-    assert "The best for it is tile=5, kind=float, at 1.00 s: 5.50× as fast as the default (5.50 to 5.50)" in said
+    process = cli("tune", "--trials", "99", "-o", "r.json", "-o", "r.html", "-o", "r.xlsx")
+    printed = " ".join(process.stdout.split())
+    assert process.returncode == 0
+    assert "16 trials by surrogate" in printed
+    assert "which knobs mattered" in printed
+    assert "The best for it is tile=5, kind=float, at 1.00 s: 5.50× as fast as the default (5.50 to 5.50)" in printed
     run = abreast.open_run("r.json")
-    assert (run.best, next(iter(run.searches[0]["importance"]))) == ({"it": {"tile": 5, "kind": "float"}}, "tile")
-    assert (len(run.rows), run.rows[0]["variant"], abreast.tuned("it")) == (4, "default", run.best["it"])
+    assert run.best == {"it": {"tile": 5, "kind": "float"}}
+    assert next(iter(run.searches[0]["importance"])) == "tile"
+    assert len(run.rows) == 4
+    assert run.rows[0]["variant"] == "default"
+    assert abreast.tuned("it") == run.best["it"]
     assert "it: best so far" in Path("r.html").read_text()
     assert any(sheet._charts for sheet in openpyxl.load_workbook("r.xlsx"))
     assert run.to_dict() == json.loads(Path("r.json").read_text())
 
 
-def test_each_fault_fails_its_own_trial():
+def test_each_fault_fails_its_own_trial(caplog):
+    caplog.set_level(logging.INFO, "abreast")
     body = """
 if tile == 2: raise ValueError("no such tile")
 if tile == 3: os.abort()
@@ -62,23 +71,30 @@ if tile == 6:
     return lambda: Timed(0.01, 7) if next(calls) < 3 else time.sleep(99)
 if tile == 7: raise abreast.Skip("not here")
 return lambda: Timed({1: 2, 8: 1, 9: 9}[tile], 7)"""
-    suite(body, "{'tile': range(1, 10)}")
+    write_benchmark(body, "{'tile': range(1, 10)}")
     run = abreast.tune(strategy="grid", timeout=1, setup_timeout=2)
     kinds = ["ok", "error", "crash", "set-up timeout", "wrong output", "timeout", "skipped", "ok", "dropped"]
-    assert (outcomes(run), run.best, run.exit_status) == (dict(enumerate(kinds, 1)), {"it": {"tile": 8}}, 0)
+    assert outcomes(run) == dict(enumerate(kinds, 1))
+    assert run.best == {"it": {"tile": 8}}
+    assert run.exit_status == 0
     assert "no such tile" in repr(run)
+    assert "The trial tile=9 is dropped, because it is steady" in caplog.text
 
 
 def test_a_wrong_default_is_not_the_standard_where_there_is_a_reference():
-    suite("return Work(lambda: Timed(tile, tile > 1), reference=lambda: True)", "{'tile': [1, 2, 3]}")
+    write_benchmark("return Work(lambda: Timed(tile, tile > 1), reference=lambda: True)", "{'tile': [1, 2, 3]}")
     run = abreast.tune()
-    assert (outcomes(run)[1], run.best["it"], "as fast as" in repr(run)) == ("wrong output", {"tile": 2}, False)
+    assert outcomes(run)[1] == "wrong output"
+    assert run.best["it"] == {"tile": 2}
+    assert "as fast as" not in repr(run)
 
 
-def test_nothing_works():
-    suite("1 / 0", "{'tile': [1, 2]}")
+def test_a_search_in_which_nothing_works_fails():
+    write_benchmark("1 / 0", "{'tile': [1, 2]}")
     run = abreast.tune()
-    assert (run.exit_status, run.best, "No configuration of it worked" in repr(run)) == (3, {}, True)
+    assert run.exit_status == 3
+    assert run.best == {}
+    assert "No configuration of it worked" in repr(run)
 
 
 @pytest.mark.parametrize("order", [[1, 2, 3, 4, 5, 6], [6, 5, 4, 3, 2, 1]])
@@ -91,7 +107,7 @@ def work():
         machine = 1 + 3 * max(0, 1 - clock.tell() / 150)
     return Timed(machine * (1 + abs(tile - 2) / 10) * (3 if next(calls) < 8 else 1))
 return work"""
-    suite(body.replace("Timed(machine", "time.sleep(0.003) or Timed(machine"), f"{{'tile': {order}}}", "tile")
+    write_benchmark(body.replace("Timed(machine", "time.sleep(0.003) or Timed(machine"), f"{{'tile': {order}}}", "tile")
     run = abreast.tune(strategy="grid")
     assert min(run.searches[0]["trials"], key=lambda trial: trial["value"])["knobs"] == run.best["it"] == {"tile": 2}
 
@@ -101,10 +117,11 @@ def test_luck_in_the_search_is_not_reported():
 is_first = not (seen := pathlib.Path(f"seen{tile}")).exists()
 seen.touch()
 return lambda: Timed(0.1 if tile == 3 and is_first else {1: 4, 2: 2, 3: 3}[tile])"""
-    suite(body, "{'tile': [1, 2, 3]}")
+    write_benchmark(body, "{'tile': [1, 2, 3]}")
     run = abreast.tune(strategy="grid")
     assert min(trial["value"] for trial in run.searches[0]["trials"]) == pytest.approx(0.1)
-    assert (run.best["it"], winner(run)["metrics"]["time"]["ratio"]) == ({"tile": 2}, pytest.approx(0.5))
+    assert run.best["it"] == {"tile": 2}
+    assert winning_row(run)["metrics"]["time"]["ratio"] == pytest.approx(0.5)
 
 
 def test_inputs_are_restored_and_no_buffer_is_shared():
@@ -118,10 +135,10 @@ def work(x):
     out[part] = x[part]
     return Timed((5 - tile / 2) if is_fresh else 99, out)
 return Work(work, (np.random.default_rng().random(4),))"""
-    suite(body, "{'tile': [1, 2, 3, 4]}")
+    write_benchmark(body, "{'tile': [1, 2, 3, 4]}")
     run = abreast.tune(strategy="grid")
     assert outcomes(run) == {1: "ok", 2: "wrong output", 3: "wrong output", 4: "ok"}
-    assert winner(run)["metrics"]["time"]["mean"] == pytest.approx(3)
+    assert winning_row(run)["metrics"]["time"]["mean"] == pytest.approx(3)
 
 
 def test_a_winner_holds_for_its_source_toolchain_and_device(monkeypatch, tmp_path_factory):
@@ -134,23 +151,26 @@ def test_a_winner_holds_for_its_source_toolchain_and_device(monkeypatch, tmp_pat
     body = (
         f"import sys; sys.path.append({str(site)!r}); import kiln, lib\nreturn lambda: Timed(1 + abs(tile - lib.BEST))"
     )
-    suite(body, "{'tile': [1, 2]}", "n, tile=1", "params={'n': [4]}")
+    write_benchmark(body, "{'tile': [1, 2]}", "n, tile=1", "params={'n': [4]}")
     abreast.tune()
-    assert (abreast.tuned("it", {"n": 4}), abreast.tuned("it", {"n": 5})) == ({"tile": 2}, None)
+    assert abreast.tuned("it", {"n": 4}) == {"tile": 2}
+    assert abreast.tuned("it", {"n": 5}) is None
     for name in sources:
         write(".", {name: "BEST = 1"})
         assert abreast.tuned("it", {"n": 4}) is None
         write(".", sources)
     with monkeypatch.context() as other:
-        other.setattr(winners, "device", lambda found=winners.device(): found | {"gpus": ["another"]})  # noqa: B008
+        other.setattr(winners, "device", lambda device=winners.device(): device | {"gpus": ["another"]})  # noqa: B008
         assert abreast.tuned("it", {"n": 4}) is None
-    assert (abreast.tuned("bench_it.py::it", {"n": 4}), abreast.tune().searches[0]["resumed"]) == ({"tile": 2}, 2)
+    assert abreast.tuned("bench_it.py::it", {"n": 4}) == {"tile": 2}
+    assert abreast.tune().searches[0]["resumed"] == 2
     write(site, {"kiln.dist-info/METADATA": about.format(2)})
-    assert (abreast.tuned("it", {"n": 4}), abreast.tune().searches[0]["resumed"]) == (None, 0)
+    assert abreast.tuned("it", {"n": 4}) is None
+    assert abreast.tune().searches[0]["resumed"] == 0
 
 
 def test_a_killed_search_resumes():
-    suite("open('set-ups', 'a').write(f'{tile} ')\nreturn lambda: Timed(tile)", "{'tile': range(1, 500)}")
+    write_benchmark("open('set-ups', 'a').write(f'{tile} ')\nreturn lambda: Timed(tile)", "{'tile': range(1, 500)}")
     process = subprocess.Popen([sys.executable, "-m", "abreast", "tune", "--trials", "400"], stderr=subprocess.DEVNULL)
     while sum(file.read_text().count("\n") for file in Path().glob(".abreast/trials/*")) < 6:
         assert process.poll() is None
@@ -161,13 +181,14 @@ def test_a_killed_search_resumes():
     done = log.read_text().count("\n")
     log.write_text(log.read_text() + '\n{"knobs": {"ti')
     [search] = abreast.tune(trials=done + 2).searches
-    assert (search["resumed"], len({trial["knobs"]["tile"] for trial in search["trials"]})) == (done, done + 2)
+    assert search["resumed"] == done
+    assert len({trial["knobs"]["tile"] for trial in search["trials"]}) == done + 2
     assert abreast.tune(trials=1, fresh=True).searches[0]["resumed"] == 0
 
 
 def test_a_size_starts_from_its_neighbours_even_where_its_default_is_forbidden():
     options = "params={'n': [64, 32]}, constraint=lambda n, tile: tile <= n"
-    suite("return lambda: Timed(tile)", "{'tile': range(1, 33)}", "n, tile=64", options)
+    write_benchmark("return lambda: Timed(tile)", "{'tile': range(1, 33)}", "n, tile=64", options)
     first, second = abreast.tune(trials=4).searches
     assert second["trials"][0]["knobs"] == min(first["trials"], key=lambda trial: trial["value"])["knobs"]
 
@@ -178,42 +199,49 @@ note = lambda word: open("events", "a").write(word + " ")
 note("begin"); time.sleep(0.3); note("end")
 calls = itertools.count()
 return lambda: Timed(tile, (next(calls) > 1 and note("timed")) * 0)"""
-    suite(body, "{'tile': range(1, 8)}")
+    write_benchmark(body, "{'tile': range(1, 8)}")
     abreast.tune(jobs=3, strategy="grid")
-    active, seen = 0, Counter()
+    active = 0
+    events = Counter()
     for word in Path("events").read_text().split():
         active += {"begin": 1, "end": -1}.get(word, 0)
-        seen[word, active] += 1
-    assert seen["begin", 3] and {active for word, active in seen if word == "timed"} == {0}
+        events[word, active] += 1
+    assert events["begin", 3]
+    assert {active for word, active in events if word == "timed"} == {0}
 
 
-def test_other_metrics():
+def test_each_metric_has_its_own_winner():
     body = "return Work(lambda: Timed(tile, len(b'x' * (abs(tile - 2) * 30 << 20)) * 0), items=tile**2)"
-    suite(body, "{'tile': [1, 2, 3]}")
-    found = [abreast.tune(metric=name).best["it"]["tile"] for name in ("time", "peak_memory", "items_per_s")]
-    assert found == [1, 2, 3]
+    write_benchmark(body, "{'tile': [1, 2, 3]}")
+    best_tiles = [abreast.tune(metric=name).best["it"]["tile"] for name in ("time", "peak_memory", "items_per_s")]
+    assert best_tiles == [1, 2, 3]
     with pytest.raises(abreast.UsageError, match="flops"):
         abreast.tune(metric="gflop_per_s")
 
 
 def test_run_takes_the_first_of_each_kind_of_knob_and_set_fixes_one():
     knobs = "{'a': abreast.Float(1, 2), 'b': abreast.Permutation('xy'), 'tile': lambda a: [int(a) + 2, 1]}"
-    suite("assert b in [('x', 'y'), ('y', 'x')]\nreturn lambda: Timed(a * tile)", knobs, "a, b, tile")
+    write_benchmark("assert b in [('x', 'y'), ('y', 'x')]\nreturn lambda: Timed(a * tile)", knobs, "a, b, tile")
     assert abreast.run().rows[0]["metrics"]["time"]["mean"] == pytest.approx(3)
     assert abreast.tune(set={"a": 2}).best["it[a=2]"]["tile"] == 1
 
 
 def test_roofline(monkeypatch):
-    suite("return Work(lambda: Timed(0.5), flops=flops, bytes=1e9)", "{}", "flops", "params={'flops': [1e6, 1e13]}")
+    write_benchmark(
+        "return Work(lambda: Timed(0.5), flops=flops, bytes=1e9)", "{}", "flops", "params={'flops': [1e6, 1e13]}"
+    )
     monkeypatch.setenv("ABREAST_CACHE_DIR", str(Path("cache").resolve()))
     monkeypatch.setattr("abreast.commands.shared.roofline._QUIET", -9)
     busy = abreast.run()
-    assert ("bound" in busy.rows[0], "too busy" in busy.notes[0]) == (False, True)
+    assert "bound" not in busy.rows[0]
+    assert "too busy" in busy.notes[0]
     monkeypatch.setattr("abreast.commands.shared.roofline._QUIET", 9)
     run = abreast.run()
     moving, computing = run.rows
-    assert (moving["bound"]["limit"], computing["bound"]["limit"]) == ("memory", "compute")
-    assert 1e8 < moving["bound"]["bytes_per_s"] < 1e13 and 1e8 < moving["bound"]["flop_per_s"] < 1e14
+    assert moving["bound"]["limit"] == "memory"
+    assert computing["bound"]["limit"] == "compute"
+    assert 1e8 < moving["bound"]["bytes_per_s"] < 1e13
+    assert 1e8 < moving["bound"]["flop_per_s"] < 1e14
     shares = [row["metrics"]["share_of_bound"]["value"] for row in run.rows]
     assert shares == pytest.approx([2e11 / moving["bound"]["bytes_per_s"], 2e15 / moving["bound"]["flop_per_s"]])
     run.save("r.html")
@@ -229,38 +257,45 @@ def test_the_iree_example():
 
 
 def test_no_winner_where_trials_disagree_and_none_is_known_to_be_right():
-    suite(
+    write_benchmark(
         "return lambda: Timed(1 / tile, tile < 4)", "{'tile': [1, 2, 3, 4]}", options="constraint=lambda tile: tile > 1"
     )
     run = abreast.tune()
-    assert (run.best, abreast.tuned("it"), run.exit_status, "disagree" in repr(run)) == ({}, None, 3, True)
+    assert run.best == {}
+    assert abreast.tuned("it") is None
+    assert run.exit_status == 3
+    assert "disagree" in repr(run)
 
 
 def test_a_wrong_variant_is_not_tuned():
-    suite(
+    write_benchmark(
         "return lambda: Timed(tile, way == 'mine')", "{'tile': [1, 2]}", "way, tile", "variants={'way': ['np', 'mine']}"
     )
     run = abreast.tune(select="mine")
-    assert (run.best, run.exit_status, "Against np" in repr(run)) == ({}, 3, True)
+    assert run.best == {}
+    assert run.exit_status == 3
+    assert "Against np" in repr(run)
 
 
 def test_a_candidate_that_goes_wrong_after_a_few_calls_loses():
-    suite(
+    write_benchmark(
         "calls = itertools.count()\nreturn lambda: Timed(1 / tile, tile < 3 or next(calls) < 4)", "{'tile': [1, 2, 3]}"
     )
     assert abreast.tune().best["it"] == {"tile": 2}
 
 
 def test_a_run_that_is_out_of_time_leaves_the_winner_alone(monkeypatch):
-    suite("time.sleep(float(os.environ.get('PAUSE', 0)))\nreturn lambda: Timed(1 / tile)", "{'tile': [1, 2]}")
+    write_benchmark("time.sleep(float(os.environ.get('PAUSE', 0)))\nreturn lambda: Timed(1 / tile)", "{'tile': [1, 2]}")
     abreast.tune()
     monkeypatch.setenv("PAUSE", "0.7")
     run = abreast.tune(max_time=4)
-    assert (run.ending, run.best, abreast.tuned("it")) == ("out of time", {}, {"tile": 2})
+    assert run.ending == "out of time"
+    assert run.best == {}
+    assert abreast.tuned("it") == {"tile": 2}
 
 
 def test_trials_are_not_resumed_past_an_edit_or_a_raised_limit():
-    suite("if tile == 2: import fast\nreturn lambda: Timed(1 / tile)", "{'tile': [1, 2]}")
+    write_benchmark("if tile == 2: import fast\nreturn lambda: Timed(1 / tile)", "{'tile': [1, 2]}")
     write(".", {"fast.py": "1 / 0"})
     assert outcomes(abreast.tune())[2] == "error"
     write(".", {"fast.py": "import time; time.sleep(1)"})
@@ -277,18 +312,32 @@ def test_trials_read_the_time_of_real_calls_of_any_length():
     body = (
         "def spin(end):\n    while time.thread_time() < end: pass\nreturn lambda: spin(time.thread_time() + tile / 1e6)"
     )
-    suite(f"import time\n{body}", "{'tile': [1500, 600, 150, 20]}")
+    write_benchmark(f"import time\n{body}", "{'tile': [1500, 600, 150, 20]}")
     trials = abreast.tune(strategy="grid", threshold="30%").searches[0]["trials"]
     assert [trial["value"] * 1e6 for trial in trials[1:]] == pytest.approx([1500, 600, 150, 20], rel=0.5)
 
 
 def test_a_trials_rare_slow_calls_count():
     body = "calls = itertools.count(1)\nreturn lambda: Timed({1: 8, 5: 2}.get(tile) or (1 if next(calls) % 5 else 100))"
-    suite(body, "{'tile': range(1, 6)}")
+    write_benchmark(body, "{'tile': range(1, 6)}")
     assert abreast.tune(strategy="grid").best == {"it": {"tile": 5}}
 
 
 def test_a_result_that_cannot_be_compared_does_not_win():
-    suite("return lambda: Timed(1 / tile, map(abs, [1]) if tile == 3 else [1])", "{'tile': [1, 2, 3]}")
+    write_benchmark("return lambda: Timed(1 / tile, map(abs, [1]) if tile == 3 else [1])", "{'tile': [1, 2, 3]}")
     run = abreast.tune(strategy="grid")
-    assert (outcomes(run)[3], run.best) == ("wrong output", {"it": {"tile": 2}})
+    assert outcomes(run)[3] == "wrong output"
+    assert run.best == {"it": {"tile": 2}}
+
+
+def test_a_saved_timeout_is_tried_again_only_if_its_limit_is_different_or_unknown():
+    write_benchmark("if tile == 2: time.sleep(99)\nreturn lambda: Timed(tile)", "{'tile': [1, 2]}")
+
+    def resumed_trials():
+        return abreast.tune(setup_timeout=1).searches[0]["resumed"]
+
+    assert resumed_trials() == 0
+    assert resumed_trials() == 2
+    [log] = Path().glob(".abreast/trials/*")
+    log.write_text(log.read_text().replace(',"timeout":1.0', ""))  # as earlier releases wrote it
+    assert resumed_trials() == 1

@@ -8,31 +8,32 @@ import abreast
 from abreast.commands.shared.options import Paths, Python, option
 from abreast.commands.shared.suite_command import METERING, PREPARING, SELECTING, shared_command
 
-_Text = str | None
-
 
 @shared_command((*SELECTING, *PREPARING, *METERING, "cluster"))
 def command(
     path: Paths = None,
     trials: Annotated[
-        int | None, option("--trials", metavar="N", help="For each case. Default: 50, or until --max-time.")
+        int | None, option("--trials", metavar="N", help="Trials for each case. Default: 50, or until --max-time.")
     ] = None,
     strategy: Annotated[
         str, option("--strategy", metavar="NAME", help="surrogate, random, grid, optuna, opentuner or FILE.py:NAME.")
     ] = "surrogate",
     metric: Annotated[
-        _Text, option("--metric", metavar="NAME", help="time, peak_memory, device_memory or a rate. Default: time.")
+        str | None,
+        option("--metric", metavar="NAME", help="time, peak_memory, device_memory or a rate. Default: time."),
     ] = None,
     maximize: Annotated[bool, option("--maximize", help="Seek a plain objective's highest value.")] = False,
-    seed: Annotated[int, option("--seed", metavar="N", help="Of the strategy.")] = 0,
+    seed: Annotated[int, option("--seed", metavar="N", help="The strategy's random seed.")] = 0,
     jobs: Annotated[
         int | None, option("--jobs", metavar="N", help="Candidates to set up at once. Default: the cores, up to 4.")
     ] = None,
     setup_timeout: Annotated[
-        _Text, option("--setup-timeout", metavar="TIME", help="For a trial's set-up and first call.")
+        str | None, option("--setup-timeout", metavar="TIME", help="The limit for a trial's set-up and first call.")
     ] = None,
     fresh: Annotated[bool, option("--fresh", help="Start over, without the saved trials and winners.")] = False,
-    log: Annotated[_Text, option("--log", metavar="FILE", help="Keep a plain objective's trials, and resume.")] = None,
+    log: Annotated[
+        str | None, option("--log", metavar="FILE", help="Keep a plain objective's trials, and resume.")
+    ] = None,
     python: Python = None,
     **settings: Any,
 ) -> abreast.Run:
@@ -40,9 +41,20 @@ def command(
 
     Unless they are given, the timeouts are shortened to suit the default configuration.
     """
-    search = {"trials": trials, "strategy": strategy, "metric": metric, "maximize": maximize, "seed": seed}
-    running = {"jobs": jobs, "setup_timeout": setup_timeout, "fresh": fresh, "log": log, "python": python}
-    return abreast.tune(path, **search, **running, **settings)  # type: ignore[arg-type]
+    return abreast.tune(
+        path,
+        trials=trials,
+        strategy=strategy,
+        metric=metric,
+        maximize=maximize,
+        seed=seed,
+        jobs=jobs,
+        setup_timeout=setup_timeout,
+        fresh=fresh,
+        log=log,
+        python=python,
+        **settings,
+    )
 
 
 def register(app: typer.Typer) -> None:

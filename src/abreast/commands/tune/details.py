@@ -1,6 +1,6 @@
 """What `abreast tune` adds to a run."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from abreast.results.metrics import Direction
 
@@ -19,10 +19,13 @@ Outcome = Literal[
 
 
 class Trial(TypedDict):
+    """One configuration that a search tried, and what became of it."""
+
     knobs: dict[str, Any]
     outcome: Outcome
     value: float | None  # a quick estimate, good for ranking alone
     reason: str | None
+    timeout: NotRequired[float]  # the limit in seconds, on a trial that ran into it
 
 
 class SearchSummary(TypedDict):

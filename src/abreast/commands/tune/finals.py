@@ -1,67 +1,85 @@
 """Measures each case's finalists and its default afresh, side by side, and names the winner."""
 
+import logging
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from abreast.commands.shared import roofline
 from abreast.commands.shared.run import Run
 from abreast.commands.shared.session import SuiteSession
 from abreast.commands.tune.plan import config_label
-from abreast.commands.tune.trials import Limits, Trials
+from abreast.commands.tune.trials import TrialMeasurer, TrialTimeouts
 from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.process_pool import ProcessPool
-from abreast.results.metrics import MEMORY_METRICS, SIGNS
-from abreast.results.row import NO_VARIANT, Row, figure
+from abreast.results.row import NO_VARIANT, Row
+from abreast.results.verdicts import choose_winner
 from abreast.worker.protocol import CaseInfo, Failure
 from abreast.worker.space import Config
+from abreast.worker.winners import Stamp
 
-_FINALISTS = 3
+logger = logging.getLogger(__name__)
+
+_FINALISTS = 3  # The best trial is partly luck, so its closest rivals are measured again too.
 
 
 class WinningConfig(NamedTuple):
     case: CaseInfo
     name: str
     knobs: Config
-    stamp: dict[str, Any] | None
-
-
-def decide(
-    session: SuiteSession, pool: ProcessPool, comparisons: list[Comparison], metric: str
-) -> tuple[Run, list[WinningConfig]]:
-    run = session.measure(comparisons, pool)
-    pool.stop()
-    session.supervisor.deadline, winners = math.inf, []
-    for comparison, rows in zip(comparisons, run.comparisons(), strict=True):
-        if row := _winner(rows, metric, run.ending == "complete"):
-            trials = Trials(
-                pool, comparison, metric, Limits(None, None), session.location.home, session.supervisor.scratch
-            )
-            winners.append(
-                WinningConfig(comparison.variants[0].case, row["case"], row["knobs"], trials.stamp(row["knobs"]))
-            )
-    return roofline.add(session, run, comparisons, pool), winners
+    stamp: Stamp | None  # None if the configuration failed when it was set up for its stamp
 
 
 def finalists(case: CaseInfo, name: str, default: Config | None, ranked: list[Config]) -> list[Variant]:
-    """The default comes first, as the baseline, if it ran and was right."""
-    configs = [own for own in ranked if own == default] + [own for own in ranked if own != default][:_FINALISTS]
-    variants = [
+    """Return the best of the successful configurations as variants. The default is the baseline, if it succeeded."""
+    if not ranked:
+        return failed_search(case, name, "No trial succeeded.")
+    configs = [config for config in ranked if config != default][:_FINALISTS]
+    if default is not None and default in ranked:
+        configs.insert(0, default)
+    return [
         Variant(slot, case._replace(knobs=config), name, NO_VARIANT if config == default else config_label(config))
         for slot, config in enumerate(configs)
     ]
-    return variants or [Variant(0, case, name, NO_VARIANT, Failure("failed", "No trial succeeded."))]
 
 
-def _winner(rows: list[Row], name: str, is_complete: bool) -> Row | None:
-    """The best of those that are right. The default stays unless that is surely better."""
-    right = [row for row in rows if name in row["metrics"] and row["outputs"] != "differ"]
-    has_default = bool(right) and right[0]["variant"] == NO_VARIANT
-    if not right or not (has_default or (is_complete and all(row["outputs"] != "differ" for row in rows))):
+def failed_search(case: CaseInfo, name: str, reason: str) -> list[Variant]:
+    """Return what stands in for the finalists of a case that has none."""
+    return [Variant(0, case, name, NO_VARIANT, Failure("failed", reason))]
+
+
+def run_finals(
+    session: SuiteSession, pool: ProcessPool, comparisons: list[Comparison], metric: str
+) -> tuple[Run, list[WinningConfig]]:
+    """Measure the finalists, and return the run with the winner of each case that has one."""
+    run = session.measure(comparisons, pool)
+    pool.stop()
+    session.supervisor.deadline = math.inf  # A confirmed winner is stamped even if --max-time has run out.
+    winners = []
+    for comparison, rows in zip(comparisons, run.comparisons(), strict=True):
+        row = confirmed_winner(rows, metric, run.ending == "complete")
+        if row is None:
+            logger.info("%s has no confirmed winner.", comparison.id)
+            continue
+        logger.info("%s is won by %s.", comparison.id, row["variant"])
+        measurer = TrialMeasurer(
+            pool, comparison, metric, TrialTimeouts(), session.location.home, session.supervisor.scratch
+        )
+        knobs = row["knobs"]
+        winners.append(WinningConfig(comparison.variants[0].case, row["case"], knobs, measurer.stamp_of(knobs)))
+    return roofline.add(session, run, comparisons, pool), winners
+
+
+def confirmed_winner(rows: list[Row], metric: str, is_complete: bool) -> Row | None:
+    """Return the best finalist, or the default unless that finalist is surely better. Return None if it is unclear."""
+    winner = choose_winner(rows, metric)
+    if winner is None:
         return None
-    sign = SIGNS[right[0]["metrics"][name]["better"]]
-    best = min(right, key=lambda row: sign * (figure(row["metrics"][name]) or 0))
-    metric = best["metrics"][name]
-    ends = metric["interval"] or [(name in MEMORY_METRICS and metric["ratio"]) or 1]
-    if not has_default or all(sign * (end - 1) < 0 for end in ends):
-        return best
-    return right[0] if is_complete else None
+    default = rows[0]
+    is_default_right = default["variant"] == NO_VARIANT and choose_winner([default], metric) is not None
+    if not is_default_right:
+        # Without the default, finalists that disagree do not show which of them is wrong.
+        all_agree = all(row["outputs"] != "differ" for row in rows)
+        return winner.row if is_complete and all_agree else None
+    if winner.row is not default and default not in winner.ties:
+        return winner.row
+    return default if is_complete else None

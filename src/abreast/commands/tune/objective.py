@@ -7,24 +7,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from abreast.commands.shared.recorder import Recorder
-from abreast.commands.shared.run import Interrupted
+from abreast.commands.shared.recorder import Recorder, keeping_partial_results
+from abreast.commands.shared.resume import ResumeLog
 from abreast.commands.shared.settings import resolve
-from abreast.commands.tune.details import Trial
+from abreast.commands.tune.details import Outcome, Trial
 from abreast.commands.tune.plan import SearchPlan, config_label
 from abreast.commands.tune.result import TuneRun
-from abreast.commands.tune.search.log import Log
 from abreast.commands.tune.search.loop import Search
 from abreast.common.digests import digest
 from abreast.common.errors import Skip, UsageError, describe, suggest
-from abreast.common.progress import Progress, ProgressCallback
+from abreast.common.progress import ProgressCallback
 from abreast.common.redaction import redact
 from abreast.results.metrics import Direction
-from abreast.results.row import new_metric, new_row
+from abreast.results.row import failed_row, new_metric, new_row
 from abreast.results.run import Ending
+from abreast.worker.labels import label
+from abreast.worker.protocol import Failure
 from abreast.worker.signatures import signature_of
 from abreast.worker.space import Config, Space
-from abreast.worker.suites.case import label
 from abreast.worker.trees import SCALARS
 
 
@@ -34,74 +34,81 @@ def tune_objective(
     constraint: Callable[..., object] | None,
     plan: SearchPlan,
     maximize: bool,
-    log: Path | None,
+    log_file: Path | None,
     progress: ProgressCallback | None,
-    given: Mapping[str, Any],
+    given_settings: Mapping[str, Any],
 ) -> TuneRun:
     name = label(objective).strip("<>")
+    knobs = _checked_knobs(objective, name, knobs)
+    settings = resolve(None, given_settings)
+    if plan.setup_timeout or settings.timeout or (plan.jobs or 1) > 1:
+        raise UsageError("An objective runs in this process, so timeouts and jobs cannot apply. Make it a benchmark.")
+    recorder = Recorder(TuneRun, settings, None, progress)
+    space = Space(knobs, constraint, {})
+    better: Direction = "higher" if maximize else "lower"
+    log = None
+    if log_file:
+        subject = digest([name, _source(objective), plan.metric])
+        log = ResumeLog(log_file, Trial, steps="trials", subject=subject, fresh=plan.fresh)
+
+    def evaluate(configs: Sequence[Config]) -> Iterator[Trial]:
+        return (_trial(objective, config, space.values(config), plan.metric) for config in configs)
+
+    search = Search(name, space, evaluate, better, plan.max_trials, log, recorder.observe)
+    search.deadline = time.monotonic() + (settings.max_time or math.inf)
+    if log:
+        search.resume(log.earlier)
+
+    def save(ending: Ending) -> TuneRun:
+        searches = [plan.summarise(name, search, plan.metric or "value", unit="")]
+        if not (ranking := search.ranking()):
+            row = failed_row(name, Failure("failed", "No trial succeeded."))
+            return recorder.save(ending, rows=[row], searches=searches)
+        best = ranking[0]
+        metrics = {"value": new_metric("value", unit="", better=better, value=best["value"])}
+        row = new_row(name, metrics, variant=config_label(best["knobs"]), knobs=best["knobs"])
+        return recorder.save(ending, rows=[row], best={name: best["knobs"]}, searches=searches)
+
+    with keeping_partial_results(save) as attempt:
+        search.run(plan.strategy, plan.seed)
+    return save(attempt.ending)
+
+
+def _checked_knobs(objective: Callable[..., Any], name: str, knobs: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if not knobs or not isinstance(knobs, Mapping):
         raise UsageError(f"{name} needs a space, such as space={{'tile': [8, 16, 32]}}.")
     try:
         signature_of(objective).bind(**knobs)
     except TypeError as error:
         raise UsageError(f"{name} cannot be called with the knobs {', '.join(knobs)}: {error}.") from None
-    settings = resolve(None, given)
-    if plan.setup_timeout or settings.timeout or (plan.jobs or 1) > 1:
-        raise UsageError("An objective runs in this process, so timeouts and jobs cannot apply. Make it a benchmark.")
-    recorder, space = Recorder(TuneRun, settings, None, progress), Space(knobs, constraint, {})
-    better: Direction = "higher" if maximize else "lower"
-
-    def evaluate(configs: Sequence[Config]) -> Iterator[Trial]:
-        return (_trial(objective, config, space.values(config), plan.metric) for config in configs)
-
-    search = Search(
-        space, evaluate, better, Log(log, digest([name, _source(objective), plan.metric]), plan.fresh) if log else None
-    )
-    search.most, search.deadline = plan.trials, time.monotonic() + (settings.max_time or math.inf)
-    total = int(plan.trials) if plan.trials < math.inf else 0
-    search.observe = lambda: recorder.observe(Progress(name, len(search.trials), total, None, "trials"))
-    resumed = search.resume(None)
-
-    def conclude(ending: Ending) -> TuneRun:
-        account = plan.account(name, search, plan.metric or "value", "", better, resumed)
-        row, best = new_row(name, {}, status="failed", reason="No trial succeeded."), {}
-        for trial in search.ranking()[:1]:
-            best[name] = trial["knobs"]
-            metrics = {"value": new_metric("value", unit="", better=better, value=trial["value"])}
-            row = new_row(name, metrics, variant=config_label(trial["knobs"]), knobs=trial["knobs"])
-        return recorder.save(ending, rows=[row], best=best, searches=[account])
-
-    try:
-        search.run(plan.strategy, plan.seed)
-    except KeyboardInterrupt:
-        raise Interrupted(conclude("interrupted")) from None
-    return conclude("complete")
+    return knobs
 
 
 def _source(objective: Callable[..., Any]) -> str:
-    """With the plain values that it closes over."""
+    """Return the objective's source with the plain values that it closes over, or nothing if it has no source."""
     try:
-        closed = inspect.getclosurevars(objective).nonlocals if inspect.isfunction(objective) else {}
-        return inspect.getsource(objective) + repr([own for own in closed.values() if type(own) in SCALARS])
+        closure = inspect.getclosurevars(objective).nonlocals if inspect.isfunction(objective) else {}
+        return inspect.getsource(objective) + repr([value for value in closure.values() if type(value) in SCALARS])
     except OSError, TypeError, ValueError:
         return ""
 
 
-def _trial(objective: Callable[..., Any], config: Config, values: dict[str, Any], metric: str | None) -> Trial:
+def _trial(objective: Callable[..., Any], config: Config, arguments: dict[str, Any], metric: str | None) -> Trial:
     try:
-        result = objective(**values)
+        result = objective(**arguments)
     except Exception as error:
-        reason = redact(describe(error))
-        return Trial(knobs=config, outcome="skipped" if isinstance(error, Skip) else "error", value=None, reason=reason)
+        outcome: Outcome = "skipped" if isinstance(error, Skip) else "error"
+        return Trial(knobs=config, outcome=outcome, value=None, reason=redact(describe(error)))
     if isinstance(result, Mapping):
         if metric not in result:
-            raise UsageError(
-                f"The objective returns a dict, so `metric` must name a key. {suggest(metric or '', result)}"
-            )
+            hint = suggest(metric or "", result)
+            raise UsageError(f"The objective returns a dict, so `metric` must name a key. {hint}")
         result = result[metric]
     try:
-        if math.isfinite(value := float(result)):
-            return Trial(knobs=config, outcome="ok", value=value, reason=None)
+        value = float(result)
     except TypeError, ValueError:
-        pass
-    return Trial(knobs=config, outcome="error", value=None, reason=f"It returned {label(result)}, not a finite number.")
+        value = math.nan
+    if math.isfinite(value):
+        return Trial(knobs=config, outcome="ok", value=value, reason=None)
+    reason = f"The objective returned {label(result)}, not a finite number."
+    return Trial(knobs=config, outcome="error", value=None, reason=reason)

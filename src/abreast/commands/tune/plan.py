@@ -1,17 +1,16 @@
-"""What is asked of a search, and what is told of it afterwards."""
+"""What the user asks of a search, and the summary of it that a run keeps."""
 
 from typing import NamedTuple
 
 from abreast.commands.tune.details import SearchSummary
 from abreast.commands.tune.search.loop import Search
 from abreast.commands.tune.search.strategies import Driver, Strategy
-from abreast.results.metrics import Direction
+from abreast.worker.labels import label
 from abreast.worker.space import Config
-from abreast.worker.suites.case import label
 
 
 class SearchPlan(NamedTuple):
-    trials: float
+    max_trials: float  # infinite where only time limits the search
     seed: int
     strategy: str | Strategy | Driver
     metric: str | None
@@ -21,13 +20,12 @@ class SearchPlan(NamedTuple):
 
     @property
     def strategy_name(self) -> str:
-        own = self.strategy
-        return own if isinstance(own, str) else getattr(own, "__name__", type(own).__name__)
+        if isinstance(self.strategy, str):
+            return self.strategy
+        return getattr(self.strategy, "__name__", type(self.strategy).__name__)
 
-    def account(
-        self, case: str, search: Search, metric: str, unit: str, better: Direction, resumed: int
-    ) -> SearchSummary:
-        from abreast.commands.tune.search.surrogate import importance
+    def summarise(self, case: str, search: Search, metric: str, unit: str) -> SearchSummary:
+        from abreast.commands.tune.search.surrogate import importance  # It needs the extra `tune`.
 
         return SearchSummary(
             case=case,
@@ -35,12 +33,13 @@ class SearchPlan(NamedTuple):
             seed=self.seed,
             metric=metric,
             unit=unit,
-            better=better,
-            resumed=resumed,
-            importance=importance(search.known),
+            better=search.better,
+            resumed=search.resumed_count,
+            importance=importance(search.costs),
             trials=list(search.trials),
         )
 
 
 def config_label(config: Config) -> str:
+    """Return a configuration's name as a variant, such as `tile=16,unroll=4`."""
     return ",".join(f"{name}={label(value)}" for name, value in config.items())

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any
 
 from abreast.commands.tune.details import SearchSummary
 from abreast.reporting import charts, numbers, suites
@@ -11,96 +10,143 @@ from abreast.reporting.layout import Report
 from abreast.reporting.numbers import count
 from abreast.reporting.tables import SHARE, Cell, Column, Line, Table
 from abreast.results.metrics import SIGNS
-from abreast.results.row import NO_VARIANT, figure
+from abreast.results.row import NO_VARIANT, Row, figure
 from abreast.results.run import RunRecord
-from abreast.worker.suites.case import label
+from abreast.worker.labels import label
+from abreast.worker.space import Config
 
-_MOST_TOLD = 5
+_MAX_CASES_IN_CLOSING = 5
+_LOG_AXIS_RANGE = 16  # Values that span more than this factor are drawn on a logarithmic axis.
+_OUTCOME_LABELS = {"ok": "measured", "dropped": "dropped as clearly slower"}
 
 
-def knobs(config: dict[str, object]) -> str:
-    return ", ".join(f"{name}={label(value)}" for name, value in config.items())
-
-
-def report(run: RunRecord, searches: list[SearchSummary], winners: dict[str, dict[str, Any]]) -> Report:
-    said = suites.report(run)
-    every = [table for search in searches for table in (_outcomes(search), _importance(search)) if table.lines]
-    every.append(said.whole[0]._replace(title="Finalists" * bool(run.samples)))
-    return said._replace(
+def report(run: RunRecord, searches: list[SearchSummary], winners: dict[str, Config]) -> Report:
+    suite_report = suites.report(run)
+    tables = []
+    for search in searches:
+        if search["trials"]:
+            tables.append(_outcome_table(search))
+        if len(search["importance"]) > 1:
+            tables.append(_importance_table(search))
+    tables.append(suite_report.whole[0]._replace(title="Finalists" if run.samples else ""))
+    return suite_report._replace(
         heading="Tuning",
         closing=_closing(run, searches, winners),
         charts=partial(_charts, searches),
-        tables=every,
-        whole=every,
+        tables=tables,
+        whole=tables,
         scores=Table(),
         notes=suites.notes(run),
     )
 
 
-def _outcomes(search: SearchSummary) -> Table:
+def _knobs_text(config: Config) -> str:
+    return ", ".join(f"{name}={label(value)}" for name, value in config.items())
+
+
+def _outcome_table(search: SearchSummary) -> Table:
     lines = []
     for outcome, number in Counter(trial["outcome"] for trial in search["trials"]).most_common():
         first = next(trial for trial in search["trials"] if trial["outcome"] == outcome)
-        details = [f"{'Such as ' * (number > 1)}{knobs(first['knobs'])}: {first['reason']}"] if first["reason"] else []
-        name = {"ok": "measured", "dropped": "dropped as clearly slower"}.get(outcome, outcome)
+        details = []
+        if first["reason"]:
+            example = f"{_knobs_text(first['knobs'])}: {first['reason']}"
+            details.append(f"Such as {example}" if number > 1 else example)
+        name = _OUTCOME_LABELS.get(outcome, outcome)
         lines.append(Line(name, [Cell(f"{number:,}", number, digits=0)], details=details))
-    resumed = f", {search['resumed']:,} of them from an earlier run" if search["resumed"] else ""
-    title = f"{search['case']}: {count(len(search['trials']), 'trial')} by {search['strategy']}{resumed}"
+    title = f"{search['case']}: {count(len(search['trials']), 'trial')} by {search['strategy']}"
+    if search["resumed"]:
+        title += f", {search['resumed']:,} of them from an earlier run"
     return Table([Column("trials")], lines, title, "outcome")
 
 
-def _importance(search: SearchSummary) -> Table:
+def _importance_table(search: SearchSummary) -> Table:
     lines = [Line(name, [Cell(f"{share:.0%}", share, SHARE)]) for name, share in search["importance"].items()]
-    return Table([Column("importance")], lines * (len(lines) > 1), f"{search['case']}: which knobs mattered", "knob")
+    return Table([Column("importance")], lines, f"{search['case']}: which knobs mattered", "knob")
 
 
-def _closing(run: RunRecord, searches: list[SearchSummary], winners: dict[str, dict[str, Any]]) -> str:
-    told = [_verdict(run, search, winners) for search in searches]
-    rest = f" The table has {count(len(told) - _MOST_TOLD, 'more case')}." if len(told) > _MOST_TOLD else ""
-    rest += " The trials are saved, and the same command goes on from them." * bool(
-        run.ending != "complete" and run.sides
-    )
-    return " ".join(told[:_MOST_TOLD]) + rest if told else "Nothing was tuned."
+def _closing(run: RunRecord, searches: list[SearchSummary], winners: dict[str, Config]) -> str:
+    if not searches:
+        return "Nothing was tuned."
+    sentences = [_conclusion(run, search, winners) for search in searches[:_MAX_CASES_IN_CLOSING]]
+    if len(searches) > _MAX_CASES_IN_CLOSING:
+        sentences.append(f"The table has {count(len(searches) - _MAX_CASES_IN_CLOSING, 'more case')}.")
+    if run.ending != "complete" and run.sides:  # A plain objective has no sides, and saves nothing unless asked.
+        sentences.append("The trials are saved, and the same command goes on from them.")
+    return " ".join(sentences)
 
 
-def _verdict(run: RunRecord, search: SearchSummary, winners: dict[str, dict[str, Any]]) -> str:
+def _conclusion(run: RunRecord, search: SearchSummary, winners: dict[str, Config]) -> str:
     case = search["case"]
     rows = [row for row in run.rows if row["case"] == case]
-    if case not in winners or not (row := next((row for row in rows if row.get("knobs") == winners[case]), None)):
-        if not (good := [trial for trial in search["trials"] if trial["value"] is not None]):
-            return f"No configuration of {case} worked."
-        best = min(good, key=lambda trial: SIGNS[search["better"]] * (trial["value"] or 0))
-        guess = f" Its best trial was {knobs(best['knobs'])}." * (run.ending != "complete")
-        return f"No winner of {case} was confirmed.{guess}"
-    if row["variant"] == NO_VARIANT:
-        return f"Nothing surely beat the default of {case}, {knobs(winners[case])}."
-    metric = row["metrics"].get(search["metric"]) or row["metrics"]["value"]
-    text = f"The best for {case} is {knobs(winners[case])}, at {numbers.quantity(figure(metric) or 0, search['unit'])}"
-    if rows[0]["variant"] != NO_VARIANT or not metric["ratio"]:
+    winner = next((row for row in rows if case in winners and row.get("knobs") == winners[case]), None)
+    if winner is None:
+        return _conclusion_without_winner(run, search)
+    if winner["variant"] == NO_VARIANT:
+        return f"Nothing surely beat the default of {case}, {_knobs_text(winners[case])}."
+    return _conclusion_with_winner(search, winner, has_default=rows[0]["variant"] == NO_VARIANT)
+
+
+def _conclusion_without_winner(run: RunRecord, search: SearchSummary) -> str:
+    successful = [trial for trial in search["trials"] if trial["value"] is not None]
+    if not successful:
+        return f"No configuration of {search['case']} worked."
+    text = f"No winner of {search['case']} was confirmed."
+    if run.ending != "complete":
+        best = min(successful, key=lambda trial: SIGNS[search["better"]] * (trial["value"] or 0))
+        text += f" Its best trial was {_knobs_text(best['knobs'])}."
+    return text
+
+
+def _conclusion_with_winner(search: SearchSummary, winner: Row, has_default: bool) -> str:
+    metric = winner["metrics"].get(search["metric"]) or winner["metrics"]["value"]
+    quantity = numbers.quantity(figure(metric) or 0, search["unit"])
+    text = f"The best for {search['case']} is {_knobs_text(winner['knobs'])}, at {quantity}"
+    if not has_default or not metric["ratio"]:
         return f"{text}."
     if search["metric"] != "time":
         return f"{text}: {numbers.change(metric['ratio'], metric['interval'])} against the default."
-    ends = " to ".join(numbers.significant(1 / end) for end in reversed(metric["interval"] or []))
-    return f"{text}: {numbers.significant(1 / metric['ratio'])}× as fast as the default{f' ({ends})' if ends else ''}."
+    text += f": {numbers.significant(1 / metric['ratio'])}× as fast as the default"
+    if metric["interval"]:
+        low, high = metric["interval"]
+        text += f" ({numbers.significant(1 / high)} to {numbers.significant(1 / low)})"
+    return f"{text}."
 
 
-def _charts(searches: list[SearchSummary], said: Report) -> list[Chart]:
-    progress = filter(None, map(_best_so_far, searches[: charts.MOST_CHARTS]))
-    return [*progress, *charts.overview(said), *charts.rooflines(said)]
+def _charts(searches: list[SearchSummary], report: Report) -> list[Chart]:
+    progress_charts = filter(None, map(_best_so_far_chart, searches[: charts.MOST_CHARTS]))
+    return [*progress_charts, *charts.overview(report), *charts.rooflines(report)]
 
 
-def _best_so_far(search: SearchSummary) -> Chart | None:
-    good = [(n, trial, trial["value"]) for n, trial in enumerate(search["trials"], 1) if trial["value"] is not None]
-    if not good:
+def _best_so_far_chart(search: SearchSummary) -> Chart | None:
+    first_value = next((trial["value"] for trial in search["trials"] if trial["value"] is not None), None)
+    if first_value is None:
         return None
-    factor, unit = numbers.scale(good[0][2], search["unit"]) if search["unit"] in ("s", "B") else (1, search["unit"])
-    steps: list[Point] = []
-    for number, trial, value in good:
-        if not steps or (value / factor - steps[-1].y) * SIGNS[search["better"]] < 0:
-            steps += [steps[-1]._replace(x=number - 1)] if steps and steps[-1].x < number - 1 else []
-            text = f"{knobs(trial['knobs'])}: {numbers.quantity(value, search['unit'])}"
-            steps.append(Point(number, value / factor, "", text))
-    steps += [steps[-1]._replace(x=len(search["trials"]))] if steps[-1].x < len(search["trials"]) else []
-    axis = Axis(search["metric"] + f" ({unit})" * bool(unit), charts.is_wide([step.y for step in steps], 16))
+    factor = 1.0
+    unit = search["unit"]
+    if unit in ("s", "B"):
+        factor, unit = numbers.scale(first_value, unit)
+    points = _best_so_far_points(search, factor)
+    title = f"{search['metric']} ({unit})" if unit else search["metric"]
+    axis = Axis(title, charts.is_wide([point.y for point in points], _LOG_AXIS_RANGE))
     caption = "The search's own quick estimates. The finalists' figures are the ones to quote."
-    return Chart("lines", f"{search['case']}: best so far", Axis("trials"), axis, [Series("best", steps)], caption)
+    return Chart("lines", f"{search['case']}: best so far", Axis("trials"), axis, [Series("best", points)], caption)
+
+
+def _best_so_far_points(search: SearchSummary, factor: float) -> list[Point]:
+    """Return the corners of a staircase that steps at each trial that beat all the earlier ones."""
+    points: list[Point] = []
+
+    def extend_level_to(number: int) -> None:
+        if points and points[-1].x < number:
+            points.append(points[-1]._replace(x=number))
+
+    for number, trial in enumerate(search["trials"], 1):
+        if (value := trial["value"]) is None:
+            continue
+        if not points or (value / factor - points[-1].y) * SIGNS[search["better"]] < 0:
+            extend_level_to(number - 1)
+            text = f"{_knobs_text(trial['knobs'])}: {numbers.quantity(value, search['unit'])}"
+            points.append(Point(number, value / factor, "", text))
+    extend_level_to(len(search["trials"]))
+    return points

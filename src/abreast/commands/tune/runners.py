@@ -1,5 +1,7 @@
 """Where a search's trials and finals run: on this machine, or on the hosts of a cluster."""
 
+import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -9,8 +11,9 @@ from abreast.commands.shared.run import Run
 from abreast.commands.shared.session import SuiteSession
 from abreast.commands.tune import finals
 from abreast.commands.tune.details import Trial
+from abreast.commands.tune.finals import WinningConfig
 from abreast.commands.tune.result import TuneRun
-from abreast.commands.tune.trials import Limits, Trials
+from abreast.commands.tune.trials import TrialMeasurer, TrialTimeouts
 from abreast.common.errors import UsageError
 from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.engine import Budget, Engine
@@ -19,137 +22,165 @@ from abreast.results.metrics import MEMORY_METRICS
 from abreast.results.row import NO_VARIANT
 from abreast.worker.protocol import CaseInfo
 from abreast.worker.space import Config
+from abreast.worker.winners import Stamp
 
 if TYPE_CHECKING:
     from abreast.cluster.client import Cluster
 
-_MOST_JOBS = 4  # by default; a larger batch is chosen with less knowledge
+logger = logging.getLogger(__name__)
+
+_MAX_DEFAULT_JOBS = 4  # The strategy must choose a whole batch before it learns any of its results.
 
 
-class Problem(NamedTuple):
+class TuningProblem(NamedTuple):
     case: CaseInfo
     metric: str
-    limits: Limits
-    default: Config | None
+    timeouts: TrialTimeouts
+    default: Config | None  # None if the constraint forbids it
 
 
-class Prepared(NamedTuple):
-    stamp: dict[str, Any]
-    fault: str | None  # of the default, which is the standard for the trials
+class PreparedCase(NamedTuple):
+    stamp: Stamp
+    default_fault: str | None  # why the default, which the trials are checked against, is itself wrong
     setup_seconds: float
-    jobs: int  # configurations to set up at once
+    jobs: int  # how many configurations to set up at once
 
 
 class TrialRunner(Protocol):
     @property
-    def is_checked(self) -> bool:
+    def has_checked_outputs(self) -> bool:
         """Whether the trials' outputs could be judged."""
 
-    def prepare(self, problem: Problem, jobs: int | None) -> Prepared: ...
+    def prepare(self, problem: TuningProblem, jobs: int | None) -> PreparedCase:
+        """Measure the default of the next case. The trials that follow are of that case."""
 
-    def attempt(self, configs: Sequence[Config]) -> Iterator[Trial]: ...
+    def run_trials(self, configs: Sequence[Config]) -> Iterator[Trial]:
+        """Yield a trial of each configuration, not always in their order."""
 
-    def decide(self, comparisons: list[Comparison], metric: str) -> tuple[Run, list[finals.WinningConfig]]: ...
+    def run_finals(self, comparisons: list[Comparison], metric: str) -> tuple[Run, list[WinningConfig]]:
+        """Measure the finalists of all the cases, and return the run and the winners."""
 
 
 class LocalRunner:
     def __init__(self, session: SuiteSession, pool: ProcessPool) -> None:
-        self._session, self._pool = session, pool
+        self._session = session
+        self._pool = pool
 
     @property
-    def is_checked(self) -> bool:
-        return self._trials.is_checked
+    def has_checked_outputs(self) -> bool:
+        return self._measurer.has_checked_outputs
 
-    def prepare(self, problem: Problem, jobs: int | None) -> Prepared:
-        session, (case, metric, limits, default) = self._session, problem
-        comparison = session.comparison(case.id, [Variant(0, case, case.name, NO_VARIANT)], False)
-        trials = self._trials = Trials(
-            self._pool, comparison, metric, limits, session.location.home, session.supervisor.scratch
-        )
-        stamp = trials.prepare(default)
-        fault = self._against_first_variant(case) if default and not trials.has_reference else None
-        jobs = jobs or min(_MOST_JOBS, session.recorder.run.machine["cores"])
-        return Prepared(
-            stamp, fault, trials.setup_seconds, 1 if self._pool.is_crowded(trials.weight, jobs + 1) else jobs
-        )
-
-    def attempt(self, configs: Sequence[Config]) -> Iterator[Trial]:
-        return self._trials(configs)
-
-    def decide(self, comparisons: list[Comparison], metric: str) -> tuple[Run, list[finals.WinningConfig]]:
-        return finals.decide(self._session, self._pool, comparisons, metric)
-
-    def _against_first_variant(self, case: CaseInfo) -> str | None:
+    def prepare(self, problem: TuningProblem, jobs: int | None) -> PreparedCase:
         session = self._session
-        first = next(own for own in session.listed if (own.file, own.problem) == (case.file, case.problem))
+        case = problem.case
+        comparison = session.comparison(case.id, [Variant(0, case, case.name, NO_VARIANT)], False)
+        self._measurer = TrialMeasurer(
+            self._pool, comparison, problem.metric, problem.timeouts, session.location.home, session.supervisor.scratch
+        )
+        stamp = self._measurer.prepare(problem.default)
+        default_fault = None
+        if problem.default and not self._measurer.has_reference:
+            default_fault = self._difference_from_first_variant(case)
+        jobs = jobs or min(_MAX_DEFAULT_JOBS, session.recorder.run.machine["cores"])
+        if self._pool.is_short_of_memory(self._measurer.peak_memory, jobs + 1):  # The anchor is one more.
+            logger.info("%s sets its trials up one at a time, because more would not fit in memory.", case.id)
+            jobs = 1
+        return PreparedCase(stamp, default_fault, self._measurer.setup_seconds, jobs)
+
+    def run_trials(self, configs: Sequence[Config]) -> Iterator[Trial]:
+        return self._measurer.measure(configs)
+
+    def run_finals(self, comparisons: list[Comparison], metric: str) -> tuple[Run, list[WinningConfig]]:
+        return finals.run_finals(self._session, self._pool, comparisons, metric)
+
+    def _difference_from_first_variant(self, case: CaseInfo) -> str | None:
+        """Return how the case's output differs from that of its benchmark's first variant, if it does."""
+        session = self._session
+        first = next(other for other in session.listed if other.file == case.file and other.problem == case.problem)
         if first.id == case.id:
             return None
-        variants = [Variant(slot, own, own.name, own.variant or "") for slot, own in enumerate((first, case))]
-        (scratch := session.supervisor.scratch / f"variants-{id(case)}").mkdir()
-        comparisons = [session.comparison(case.id, variants, False)]
-        Engine(comparisons, self._pool.another(), Budget(smoke=True), scratch).measure(lambda _: None)
-        return f"Against {first.variant}: {variants[1].outputs_reason}" if variants[1].outputs == "differ" else None
+        baseline = Variant(0, first, first.name, first.variant or "")
+        variant = Variant(1, case, case.name, case.variant or "")
+        scratch = session.supervisor.scratch / f"variants-{id(case)}"
+        scratch.mkdir()
+        comparison = session.comparison(case.id, [baseline, variant], False)
+        Engine([comparison], self._pool.empty_copy(), Budget(smoke=True), scratch).measure(lambda _: None)
+        return f"Against {first.variant}: {variant.outputs_reason}" if variant.outputs == "differ" else None
 
 
-class _Batch(NamedTuple):
-    prepared: Prepared
-    is_checked: bool
-    anchor: Trial | None
+class _BatchResult(NamedTuple):
+    prepared: PreparedCase
+    has_checked_outputs: bool
+    anchor: Trial | None  # as this host measured it
     trials: list[Trial]
 
 
 class ClusterRunner:
-    """Every batch is timed beside the same anchor, so that hosts that differ in speed rank the trials alike."""
+    """Times every batch beside the same anchor configuration, so that hosts of different speeds rank trials alike."""
 
     def __init__(self, session: SuiteSession, cluster: Cluster, options: Mapping[str, Any]) -> None:
-        self._session, self._cluster, self._options = session, cluster, options
-        self.is_checked = False
+        self.has_checked_outputs = False
+        self._session = session
+        self._cluster = cluster
+        self._options = options
 
-    def _each[T](self, steps: Sequence[Callable[[LocalRunner], T]]) -> Iterator[T]:
-        options = hosts.options(self._session, self._options)
-        tasks = [partial(_on_a_host, options, step) for step in steps]
-        return (result for _, _, result in self._cluster.each(tasks, lambda: None))
+    def prepare(self, problem: TuningProblem, jobs: int | None) -> PreparedCase:
+        [result] = self._run_on_hosts([partial(_measure_batch, problem, jobs, problem.default, [])])
+        self.has_checked_outputs = result.has_checked_outputs
+        self._problem = problem
+        self._prepared = result.prepared
+        self._default_trial = result.anchor
+        self._anchor = result.anchor if result.anchor and result.anchor["value"] else None
+        if jobs == 1:
+            return result.prepared
+        return result.prepared._replace(jobs=result.prepared.jobs * len(self._cluster.hosts()))
 
-    def prepare(self, problem: Problem, jobs: int | None) -> Prepared:
-        [first] = self._each([partial(_batch, problem, jobs, problem.default, [])])
-        self._problem, self._prepared, self._default, self.is_checked = (
-            problem,
-            first.prepared,
-            first.anchor,
-            first.is_checked,
-        )
-        self._anchor = first.anchor if first.anchor and first.anchor["value"] else None
-        return first.prepared._replace(jobs=first.prepared.jobs * (1 if jobs == 1 else len(self._cluster.hosts())))
-
-    def attempt(self, configs: Sequence[Config]) -> Iterator[Trial]:
-        if self._default and list(configs) == [self._default["knobs"]]:
-            yield self._default
+    def run_trials(self, configs: Sequence[Config]) -> Iterator[Trial]:
+        if self._default_trial and list(configs) == [self._default_trial["knobs"]]:
+            yield self._default_trial
             return
-        jobs, anchor = self._prepared.jobs, self._anchor
-        size = jobs if anchor else len(configs)  # without one, only a single host's figures can be compared
-        batches = [configs[start : start + size] for start in range(0, len(configs), size)]
-        for found in self._each(
-            [partial(_batch, self._problem, jobs, anchor and anchor["knobs"], own) for own in batches]
-        ):
-            if found.prepared.stamp["device"] != self._prepared.stamp["device"]:
+        anchor = self._anchor
+        jobs = self._prepared.jobs
+        # Without an anchor, only a single host's times can be compared.
+        batches = itertools.batched(configs, jobs if anchor else len(configs), strict=False)
+        anchor_config = anchor["knobs"] if anchor else None
+        steps = [partial(_measure_batch, self._problem, jobs, anchor_config, batch) for batch in batches]
+        for result in self._run_on_hosts(steps):
+            if result.prepared.stamp["device"] != self._prepared.stamp["device"]:
                 raise UsageError(
-                    "The cluster's hosts differ in hardware, and the best knobs differ with it. Use alike ones."
+                    "The cluster's hosts differ in hardware, and the best knobs differ with it. Use identical hosts."
                 )
-            self.is_checked |= found.is_checked
-            usual, own = (trial and trial["value"] for trial in (anchor, found.anchor))
-            scale = usual / own if usual and own and self._problem.metric not in MEMORY_METRICS else 1.0
-            for trial in found.trials:
-                trial["value"] = trial["value"] and trial["value"] * scale
-                self._anchor = self._anchor or (trial if trial["outcome"] == "ok" else None)
+            self.has_checked_outputs |= result.has_checked_outputs
+            scale = self._host_scale(anchor, result.anchor)
+            for trial in result.trials:
+                if trial["value"]:
+                    trial["value"] *= scale
+                if self._anchor is None and trial["outcome"] == "ok":
+                    self._anchor = trial
                 yield trial
 
-    def decide(self, comparisons: list[Comparison], metric: str) -> tuple[Run, list[finals.WinningConfig]]:
-        [(run, winners)] = self._each([partial(LocalRunner.decide, comparisons=comparisons, metric=metric)])
-        self._session.recorder.run.notes.extend(run.notes)
+    def run_finals(self, comparisons: list[Comparison], metric: str) -> tuple[Run, list[WinningConfig]]:
+        [(run, winners)] = self._run_on_hosts([partial(LocalRunner.run_finals, comparisons=comparisons, metric=metric)])
+        for note in run.coded_notes():
+            self._session.recorder.run.add_note(*note)
         return run, winners
 
+    def _host_scale(self, anchor: Trial | None, anchor_on_host: Trial | None) -> float:
+        """Return the factor that makes a host's values comparable with those of the first host."""
+        if self._problem.metric in MEMORY_METRICS or anchor is None or anchor_on_host is None:
+            return 1.0
+        if anchor["value"] and anchor_on_host["value"]:
+            return anchor["value"] / anchor_on_host["value"]
+        return 1.0
 
-def _on_a_host[T](options: dict[str, Any], step: Callable[[LocalRunner], T]) -> T:
+    def _run_on_hosts[T](self, steps: Sequence[Callable[[LocalRunner], T]]) -> Iterator[T]:
+        options = hosts.options(self._session, self._options)
+        tasks = [partial(_run_step, options, step) for step in steps]
+        return (result for _, _, result in self._cluster.each(tasks, lambda: None))
+
+
+def _run_step[T](options: dict[str, Any], step: Callable[[LocalRunner], T]) -> T:
+    """Run one step on a host, in a session of its own that saves nothing."""
     python = options.pop("python")
     session = SuiteSession(TuneRun, options, None, tunes=True)
     session.recorder.home = None
@@ -158,12 +189,12 @@ def _on_a_host[T](options: dict[str, Any], step: Callable[[LocalRunner], T]) -> 
         return step(LocalRunner(session, pool))
 
 
-def _batch(
-    problem: Problem, jobs: int | None, anchor: Config | None, configs: Sequence[Config], rig: LocalRunner
-) -> _Batch:
-    prepared = rig.prepare(problem, jobs)
-    first = next(rig.attempt([anchor])) if anchor else None
-    trials = [
-        trial for n in range(0, len(configs), prepared.jobs) for trial in rig.attempt(configs[n : n + prepared.jobs])
-    ]
-    return _Batch(prepared, rig.is_checked, first, trials)
+def _measure_batch(
+    problem: TuningProblem, jobs: int | None, anchor: Config | None, configs: Sequence[Config], runner: LocalRunner
+) -> _BatchResult:
+    prepared = runner.prepare(problem, jobs)
+    anchor_trial = next(runner.run_trials([anchor])) if anchor else None
+    trials: list[Trial] = []
+    for batch in itertools.batched(configs, prepared.jobs, strict=False):
+        trials += runner.run_trials(batch)
+    return _BatchResult(prepared, runner.has_checked_outputs, anchor_trial, trials)

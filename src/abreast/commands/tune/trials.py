@@ -1,26 +1,25 @@
-"""Quick measurements of a benchmark's configurations, which rank them for a search.
+"""Runs the trials of a benchmark's configurations: sets each up, checks its output, and measures it quickly.
 
-Each gets a fresh process. A batch is set up in parallel, and then timed one at a time in alternation with an anchor,
-so that a machine that warms up or slows down favours none.
+Each trial gets a fresh process. A batch is set up in parallel, and then timed one trial at a time.
 """
 
 import itertools
-import math
-import statistics
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from abreast.commands.tune.details import Outcome, Trial
+from abreast.commands.tune.plan import config_label
+from abreast.commands.tune.trial_timer import TrialTimer
 from abreast.common.errors import UsageError
 from abreast.common.redaction import sanitize
 from abreast.engine.comparison import Comparison
-from abreast.engine.output_check import beyond
+from abreast.engine.output_diff import RandomOutputs, diff_outputs, random_inputs
 from abreast.engine.pool import WorkerFailed
 from abreast.engine.process_pool import ProcessPool
-from abreast.results.metrics import MEMORY_METRICS, RATES, spec_of
-from abreast.results.outputs import Tolerance, differences
+from abreast.results.metrics import MEMORY_METRICS, RATES
 from abreast.worker.protocol import (
     CallFunction,
     CapturedOutputs,
@@ -30,243 +29,236 @@ from abreast.worker.protocol import (
     OpenedCase,
     SharedInputs,
     Snapshot,
-    TimeCalls,
 )
 from abreast.worker.space import Config
-from abreast.worker.timer import UNROLL
+from abreast.worker.winners import Stamp
 
-METRICS = {
-    name: (spec_of(name).unit, spec_of(name).better)
-    for name in ("time", *MEMORY_METRICS, *(rate.metric for rate in RATES.values()))
-}
-_ROUNDS, _LEAST_ROUNDS, _BLOCK_SECONDS, _TRIAL_SECONDS = 9, 3, 0.006, 1.0
-_MOST_SAMPLES = 200
-_CLEARLY = 1.5  # times the best
+logger = logging.getLogger(__name__)
 
+TUNABLE_METRICS = ("time", *MEMORY_METRICS, *(rate.metric for rate in RATES.values()))
 
-class Limits(NamedTuple):
-    """Those that the user gave."""
-
-    setup: float | None
-    running: float | None
+# Unless the user gives timeouts, they follow from the first trial, so that a configuration that hangs costs little.
+# The factors are large, because a slow configuration must not be taken for a hung one.
+_CALL_TIMEOUT_FACTOR = 1000
+_MIN_CALL_TIMEOUT = 10.0
+_SETUP_TIMEOUT_FACTOR = 20
+_MIN_SETUP_TIMEOUT = 60.0
+_STAMP_TIMEOUT = 60.0
 
 
-class _Timing:
-    """Sizes a worker's blocks from the last."""
+class TrialTimeouts(NamedTuple):
+    """The limits that the user gave, in seconds."""
 
-    def __init__(self, slot: int, opened: OpenedCase) -> None:
-        self.slot, self._is_batchable, self.wall = slot, opened.batchable, max(opened.first.wall, 1e-4)
-
-    def request(self, cpu: int | None) -> TimeCalls:
-        calls = math.ceil(_BLOCK_SECONDS / max(self.wall, 1e-8))
-        if self.wall > 0.1:
-            return TimeCalls(1, 1, cpu)
-        if self._is_batchable and calls > _MOST_SAMPLES:
-            return TimeCalls(3, UNROLL * math.ceil(calls / 3 / UNROLL), cpu)
-        return TimeCalls(min(max(calls, 3), _MOST_SAMPLES), 1, cpu)
+    setup: float | None = None
+    calls: float | None = None
 
 
-class Trials:
+class _Setup(NamedTuple):
+    """A configuration that has been set up in a worker of its own, or has failed to."""
+
+    config: Config
+    slot: int
+    reply: OpenedCase | Failure
+
+
+class TrialMeasurer:
     def __init__(
-        self, pool: ProcessPool, comparison: Comparison, metric: str, limits: Limits, home: Path, scratch: Path
+        self, pool: ProcessPool, comparison: Comparison, metric: str, timeouts: TrialTimeouts, home: Path, scratch: Path
     ) -> None:
-        """`comparison` gives the case and its limits. Slot 0 is left to the caller."""
-        self._pool, self._case, self._metric = pool, comparison.variants[0].case, metric
+        """`comparison` gives the case and its timeout. Slot 0 is left to the caller."""
+        self.has_checked_outputs = False
+        self.has_reference = False
+        self.peak_memory = 0
+        self.setup_seconds = 0.0
+        self._pool = pool
+        self._case = comparison.variants[0].case
+        self._metric = metric
+        self._home = home
+        self._scratch = scratch
+        self._slots = itertools.count(1)
+        self._timer = TrialTimer(pool, may_drop=metric == "time")
         self._request = OpenCase(
             self._case.id, measure_memory=metric in MEMORY_METRICS, check=True, recheck=True, meter=comparison.meter
         )
-        self._timeout, self._setup_timeout = comparison.timeout, limits.setup or comparison.timeout
-        self._may_shorten, self._home, self._scratch = (not limits.running, not any(limits)), home, scratch
-        self._slots = itertools.count(1)
-        self._expected: Snapshot | None = None
-        self._noise: dict[str, bool] = {}
-        self._anchor: tuple[_Timing, float] | None = None
-        self._best: list[float] = []  # round by round, so that a cold start is compared with a cold start
-        self._default: tuple[Config, Trial] | None = None
-        self._first_stamp: dict[str, Any] | None = None
+        self._given_timeouts = timeouts
+        self._call_timeout = comparison.timeout
+        self._setup_timeout = timeouts.setup or comparison.timeout
+        self._default_trial: Trial | None = None
         self._is_default_right = True
-        self._is_steady: bool | None = None  # right work gives the same after it has been timed
-        self.is_checked = self.has_reference = False
-        self.weight, self.setup_seconds = 0, 0.0
+        self._first_stamp: Stamp | None = None
+        self._expected: Snapshot | None = None  # for a case without a reference
+        self._random_outputs = RandomOutputs()
+        self._is_stateless: bool | None = None  # whether right work gives the same output after it has been timed
 
-    def prepare(self, default: Config | None) -> dict[str, Any]:
+    def prepare(self, default: Config | None) -> Stamp:
         """Try the default, and return the stamp of what has been imported."""
         if default is not None:
-            self._default = default, self._establish(default)
-        self._is_default_right = bool(self._default and self._default[1]["value"] is not None)
-        return self._first_stamp or self._stamp(0)
+            self._default_trial = self._run_first_trial(default)
+        self._is_default_right = self._default_trial is not None and self._default_trial["value"] is not None
+        return self._first_stamp or self._read_stamp(0)
 
-    def _establish(self, config: Config) -> Trial:
-        """Learn the right result, and the usual times, from the first configuration that runs."""
-        began = time.monotonic()
-        [(slot, opened)] = self._open([config], measure_memory=True).items()
-        if isinstance(opened, OpenedCase) and (evidence := opened.captured):
-            self.setup_seconds = time.monotonic() - began
-            if self._may_shorten[0]:
-                self._timeout = min(self._timeout, max(10.0, 1000 * opened.first.wall))
-            if self._may_shorten[1]:
-                self._setup_timeout = min(self._setup_timeout, max(60.0, 20 * self.setup_seconds))
-            self._first_stamp, self.weight = self._stamp(slot), opened.peak_memory or 0
-            self.has_reference = evidence.reference is not None
-            if not self.has_reference:
-                self._expect(config, evidence)
-            if self._request.sharing:
-                self._pool.retire(slot)
-                [(slot, opened)] = self._open([config]).items()
-        return self._judge(config, slot, opened)
-
-    def stamp(self, config: Config) -> dict[str, Any] | None:
-        """Of all that this configuration imports."""
-        [(slot, opened)] = self._open([config]).items()
-        found = self._stamp(slot) if isinstance(opened, OpenedCase) else None
-        self._pool.stop()
-        return found
-
-    def _stamp(self, slot: int) -> Any:
-        return self._pool.ask(slot, CallFunction("abreast.worker.winners:stamp", str(self._home)), 60)
-
-    def _expect(self, default: Config, first: CapturedOutputs) -> None:
-        """A second set-up shows which inputs are random, to be handed to every trial, and which outputs."""
-
-        def again() -> CapturedOutputs:
-            [(slot, opened)] = self._open([default]).items()
-            self._pool.retire(slot)
-            return opened.captured if isinstance(opened, OpenedCase) and opened.captured else first
-
-        second = again()
-        if random := tuple(name for name in first.inputs if first.inputs[name] != second.inputs.get(name)):
-            path = self._scratch / f"trials-{id(self)}.inputs"
-            self._request = self._request._replace(sharing=SharedInputs(str(path), random))
-            first, second = again(), again()
-        self._expected = first.result
-        self._noise = {own.path: own.structural for own in differences(first.result, second.result, self._tolerance)}
-
-    @property
-    def _tolerance(self) -> Tolerance:
-        return Tolerance(self._case.rtol, self._case.atol, same_dtype=False)
-
-    def __call__(self, configs: Sequence[Config]) -> Iterator[Trial]:
-        if self._default and [self._default[0]] == list(configs):
-            yield self._default[1]
+    def measure(self, configs: Sequence[Config]) -> Iterator[Trial]:
+        """Yield a trial of each configuration. Those that ran out of memory beside others are tried again alone."""
+        remaining = list(configs)
+        if self._default_trial and remaining == [self._default_trial["knobs"]]:
+            yield self._default_trial
             return
-        configs, crowded = list(configs), []
-        while configs and not (self._expected or self.has_reference):
-            yield self._establish(configs.pop(0))
-        for config, (slot, opened) in zip(configs, self._open(configs).items(), strict=True):
-            if isinstance(opened, Failure) and opened.code == "memory" and len(configs) > 1:
-                crowded.append(config)
-                self._pool.retire(slot)
+        while remaining and not (self._expected or self.has_reference):
+            yield self._run_first_trial(remaining.pop(0))
+        out_of_memory = []
+        for setup in self._set_up(remaining):
+            if isinstance(setup.reply, Failure) and setup.reply.code == "memory" and len(remaining) > 1:
+                logger.info("The trial %s ran out of memory, and will be set up alone.", config_label(setup.config))
+                out_of_memory.append(setup.config)
+                self._pool.stop_worker(setup.slot)
             else:
-                yield self._judge(config, slot, opened)
-        for config in crowded:
-            yield from self([config])
+                yield self._run_trial(setup)
+        for config in out_of_memory:
+            yield from self.measure([config])
 
-    def _open(self, configs: Sequence[Config], **options: Any) -> dict[int, OpenedCase | Failure]:
-        requests = {next(self._slots): self._request._replace(knobs=config, **options) for config in configs}
-        return self._pool.ask_at_once(requests, self._case.file, self._setup_timeout)
+    def stamp_of(self, config: Config) -> Stamp | None:
+        """Return the stamp of all that a configuration imports, or None if its set-up fails."""
+        [setup] = self._set_up([config])
+        stamp = self._read_stamp(setup.slot) if isinstance(setup.reply, OpenedCase) else None
+        self._pool.stop()
+        return stamp
 
-    def _judge(self, config: Config, slot: int, opened: OpenedCase | Failure) -> Trial:
+    def _read_stamp(self, slot: int) -> Stamp:
+        request = CallFunction("abreast.worker.winners:stamp_of_imports", str(self._home))
+        stamp: Stamp = self._pool.ask(slot, request, _STAMP_TIMEOUT)
+        return stamp
+
+    def _set_up(self, configs: Sequence[Config], measure_memory: bool = False) -> list[_Setup]:
+        request = self._request._replace(measure_memory=measure_memory or self._request.measure_memory)
+        by_slot = {next(self._slots): config for config in configs}
+        requests = {slot: request._replace(knobs=config) for slot, config in by_slot.items()}
+        replies = self._pool.open_in_parallel(requests, self._case.file, self._setup_timeout)
+        return [_Setup(config, slot, replies[slot]) for slot, config in by_slot.items()]
+
+    # The first trial that runs.
+
+    def _run_first_trial(self, config: Config) -> Trial:
+        """Run a trial, and learn from it the right output and the usual times, unless its set-up fails."""
+        began = time.monotonic()
+        [setup] = self._set_up([config], measure_memory=True)
+        opened = setup.reply
+        if isinstance(opened, OpenedCase) and opened.captured:
+            self.setup_seconds = time.monotonic() - began
+            self._shorten_timeouts(opened.first.wall)
+            self._first_stamp = self._read_stamp(setup.slot)
+            self.peak_memory = opened.peak_memory or 0
+            self.has_reference = opened.captured.reference is not None
+            if not self.has_reference:
+                self._learn_expected_output(config, opened.captured)
+            if self._request.sharing:  # This set-up still has random inputs of its own.
+                self._pool.stop_worker(setup.slot)
+                [setup] = self._set_up([config])
+        return self._run_trial(setup)
+
+    def _shorten_timeouts(self, first_call_seconds: float) -> None:
+        if self._given_timeouts.calls:
+            return
+        call_timeout = max(_MIN_CALL_TIMEOUT, _CALL_TIMEOUT_FACTOR * first_call_seconds)
+        self._call_timeout = min(self._call_timeout, call_timeout)
+        if not self._given_timeouts.setup:
+            setup_timeout = max(_MIN_SETUP_TIMEOUT, _SETUP_TIMEOUT_FACTOR * self.setup_seconds)
+            self._setup_timeout = min(self._setup_timeout, setup_timeout)
+        logger.info("A trial gets %g s for its set-up and %g s for a block.", self._setup_timeout, self._call_timeout)
+
+    def _learn_expected_output(self, config: Config, first: CapturedOutputs) -> None:
+        """Set the configuration up again to see what is random. Random inputs are then handed to every trial."""
+
+        def capture_again() -> CapturedOutputs | None:
+            [setup] = self._set_up([config])
+            self._pool.stop_worker(setup.slot)
+            return setup.reply.captured if isinstance(setup.reply, OpenedCase) else None
+
+        second = capture_again() or first
+        if names := random_inputs(first, second):
+            path = self._scratch / f"trials-{id(self)}.inputs"
+            self._request = self._request._replace(sharing=SharedInputs(str(path), names))
+            unshared = first
+            first = capture_again() or unshared
+            second = capture_again() or unshared
+        self._expected = first.result
+        self._random_outputs.learn(self._case, first.result, second.result)
+
+    # Every trial.
+
+    def _run_trial(self, setup: _Setup) -> Trial:
+        """Check and measure a configuration that has been set up, and then end its worker unless it is the anchor."""
+        config, slot, opened = setup
         try:
             if isinstance(opened, Failure):
-                return _failed(config, opened, "set-up")
-            if wrong := self._wrong(opened):
-                is_sure = self.has_reference or self._is_default_right
-                return Trial(knobs=config, outcome="wrong output" if is_sure else "disagrees", value=None, reason=wrong)
-            outcome, value = self._measure(slot, opened)
-            if outcome == "ok" and (wrong := self._changed(slot, opened)):
-                return Trial(knobs=config, outcome="wrong output", value=None, reason=f"After more calls, {wrong}")
+                return _failed_trial(config, opened, "set-up timeout", self._setup_timeout)
+            assert opened.captured
+            if reason := self._output_fault(opened.captured):
+                is_surely_wrong = self.has_reference or self._is_default_right
+                outcome: Outcome = "wrong output" if is_surely_wrong else "disagrees"
+                return Trial(knobs=config, outcome=outcome, value=None, reason=reason)
+            outcome, value = self._measure_metric(config, slot, opened)
+            if outcome == "ok" and (reason := self._later_output_fault(slot, opened.captured)):
+                return Trial(knobs=config, outcome="wrong output", value=None, reason=f"After more calls, {reason}")
             return Trial(knobs=config, outcome=outcome, value=value, reason=None)
-        except WorkerFailed as failed:
-            return _failed(config, failed.failure, "run")
+        except WorkerFailed as error:
+            return _failed_trial(config, error.failure, "timeout", self._call_timeout)
         finally:
-            if not (self._anchor and self._anchor[0].slot == slot):
-                self._pool.retire(slot)
+            if not self._timer.is_anchor(slot):
+                self._pool.stop_worker(slot)
 
-    def _wrong(self, opened: OpenedCase) -> str | None:
-        assert opened.captured
-        result, expected = opened.captured.result, opened.captured.reference or self._expected
-        if not expected:
+    def _output_fault(self, captured: CapturedOutputs) -> str | None:
+        """Return what is wrong with a trial's first output, if anything is."""
+        expected = captured.reference or self._expected
+        if expected is None:
             return None
-        if expected.has_values and (strange := {*result.opaque} - {*expected.opaque}):
-            return f"It returns an object of type {min(strange)}, which cannot be compared."
-        self.is_checked |= expected.has_values and not self._noise
-        found = {own.path: own for own in itertools.islice(differences(expected, result, self._tolerance), 1000)}
-        return next(map(str, beyond(self._noise, found)), None)
+        if expected.has_values:
+            # An output that escapes the comparison must not win for being fast.
+            if new_types := set(captured.result.opaque) - set(expected.opaque):
+                return f"The work returns an object of type {min(new_types)}, which cannot be compared."
+            if not self._random_outputs.paths:
+                self.has_checked_outputs = True
+        differences = self._random_outputs.unexplained(diff_outputs(self._case, expected, captured.result))
+        return str(differences[0]) if differences else None
 
-    def _changed(self, slot: int, opened: OpenedCase) -> str | None:
-        """A stale cache or an accumulator may be right at first. Work that is meant to have state is let be."""
-        assert opened.captured
-        if not opened.captured.repeats or self._is_steady is False:
+    def _later_output_fault(self, slot: int, captured: CapturedOutputs) -> str | None:
+        """Return how the output has changed during the timing, as with a stale cache or an accumulator.
+
+        If that happens in the first trial, the work is meant to have state, and no trial is checked this way.
+        """
+        if not captured.repeats or self._is_stateless is False:
             return None
-        first = opened.captured.result._replace(parts={"output": opened.captured.result.parts["output"]})
-        found = next(
-            map(str, differences(first, self._pool.ask(slot, CaptureOutput(), self._timeout), self._tolerance)), None
-        )
-        if self._is_steady is None:
-            self._is_steady = found is None
-        return found if self._is_steady else None
+        first_output = captured.result._replace(parts={"output": captured.result.parts["output"]})
+        later_output = self._pool.ask(slot, CaptureOutput(), self._call_timeout)
+        differences = list(diff_outputs(self._case, first_output, later_output).values())
+        if self._is_stateless is None:
+            self._is_stateless = not differences
+        return str(differences[0]) if differences and self._is_stateless else None
 
-    def _measure(self, slot: int, opened: OpenedCase) -> tuple[Outcome, float]:
+    def _measure_metric(self, config: Config, slot: int, opened: OpenedCase) -> tuple[Outcome, float]:
         if self._metric in MEMORY_METRICS:
-            if (size := getattr(opened, self._metric)) is None:
+            size = opened.peak_memory if self._metric == "peak_memory" else opened.device_memory
+            if size is None:
                 raise UsageError(f"{self._metric} cannot be read for {self._case.name}. Choose another metric.")
             return "ok", size
-        outcome, seconds = self._time(_Timing(slot, opened))
-        for count, (name, per) in RATES.items():
-            if name == self._metric:
-                if count not in (opened.counts or {}):
-                    raise UsageError(f"The metric {name} needs Work({count}=...) in {self._case.name}.")
-                return outcome, (opened.counts or {})[count] / per / seconds
-        return outcome, seconds
-
-    def _block(self, timing: _Timing, cpu: int | None) -> tuple[float, int | None]:
-        block = self._pool.ask(timing.slot, timing.request(cpu), self._timeout)
-        timing.wall = block.wall
-        return max(statistics.fmean(block.seconds), 1e-12), block.cpu
-
-    def _round(self, own: _Timing) -> float:
-        seconds, cpu = self._block(own, None)
-        if self._anchor:
-            anchor, usual = self._anchor
-            try:
-                return seconds * usual / self._block(anchor, cpu)[0]
-            except WorkerFailed:  # which is not this trial's fault
-                self._pool.retire(anchor.slot)
-                self._anchor = None
-        return seconds
-
-    def _time(self, own: _Timing) -> tuple[Outcome, float]:
-        rounds: list[float] = []
-        end = time.monotonic() + _TRIAL_SECONDS
-        while len(rounds) < (_ROUNDS if time.monotonic() < end else _LEAST_ROUNDS):
-            rounds.append(self._round(own))
-            is_losing = self._best and all(a > _CLEARLY * b for a, b in zip(rounds, self._best, strict=False))
-            is_steady = len(rounds) > 1 and rounds[-1] > 0.8 * rounds[-2]
-            if is_losing and is_steady and self._metric == "time":
-                return "dropped", rounds[-1]
-        seconds = _settled(rounds)
-        if not self._best or seconds < _settled(self._best):
-            self._best = rounds
-        # A slow anchor would take most of the time. Each change passes one trial's luck on to the rest.
-        if not self._anchor or seconds < self._anchor[1] / 2:
-            if self._anchor:
-                self._pool.retire(self._anchor[0].slot)
-            self._anchor = own, seconds
-        return "ok", seconds
+        seconds, is_dropped = self._timer.time(slot, opened, self._call_timeout, config_label(config))
+        if self._metric == "time":
+            return "dropped" if is_dropped else "ok", seconds
+        count_name, rate = next(item for item in RATES.items() if item[1].metric == self._metric)
+        counts = opened.counts or {}
+        if count_name not in counts:
+            raise UsageError(f"The metric {self._metric} needs Work({count_name}=...) in {self._case.name}.")
+        return "ok", counts[count_name] / rate.per / seconds
 
 
-def _settled(rounds: Sequence[float]) -> float:
-    return statistics.median(rounds[len(rounds) // 3 :])
-
-
-def _failed(config: Config, failure: Failure, stage: str) -> Trial:
-    outcome: Outcome = "error"
+def _failed_trial(config: Config, failure: Failure, timeout_outcome: Outcome, timeout: float) -> Trial:
+    trial = Trial(knobs=config, outcome="error", value=None, reason=sanitize(failure.reason))
     if failure.status == "timeout":
-        outcome = "set-up timeout" if stage == "set-up" else "timeout"
+        trial["outcome"] = timeout_outcome
+        trial["timeout"] = timeout
     elif failure.status != "failed":
-        outcome = "skipped"
+        trial["outcome"] = "skipped"
     elif failure.code == "memory":
-        outcome = "out of memory"
+        trial["outcome"] = "out of memory"
     elif failure.code == "crash":
-        outcome = "crash"
-    return Trial(knobs=config, outcome=outcome, value=None, reason=sanitize(failure.reason))
+        trial["outcome"] = "crash"
+    return trial

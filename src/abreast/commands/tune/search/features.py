@@ -1,89 +1,124 @@
-"""Configurations as vectors, in which those that should perform alike lie close together."""
+"""Turns configurations into vectors, in which those that should perform alike lie close together."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from abreast.worker.space import Config
 
-_SIDE = 0.5  # the weight of what is derived from a value, against that of its order
-_FEW, _MOST_CATEGORIES, _MOST_FACTORS = 5, 64, 6
-Column = Callable[[list[Any]], Any]
+# A knob's values are spread from 0 to 1 by their order. The other features are scaled against that.
+_DERIVED_WEIGHT = 0.5  # for powers of two and areas, which matter less often than the order
+_CATEGORY_WEIGHT = 0.6  # Two categories differ in two features, so this sets them a little under 1 apart.
+_FEW_VALUES = 5
+_MAX_CATEGORIES = 64  # for one knob, which bounds the length of a vector
+_MAX_SIZE_KNOBS = 6  # With more, their pairs would outnumber the other features.
+_MAX_EXACT_INTEGER = 1 << 53  # in a float
+
+type Encoder = Callable[[list[Any]], ArrayLike]
+"""Computes one feature from a knob's value in each configuration."""
 
 
 class Features:
     def __init__(self, sample: Sequence[Config]) -> None:
-        """The sample shows which values each knob takes."""
-        columns = {name: [config[name] for config in sample] for name in sample[0]}
-        self._columns = [(name, column) for name, values in columns.items() for column in _columns(values)]
-        sizes = [name for name, values in columns.items() if _are_sizes(values) and len(set(values)) > 2]
+        """Choose the features. The sample shows which values each knob takes."""
+        self.knob_names = list(sample[0])
+        columns = self._columns(sample)
+        self._encoders = [(name, encoder) for name, values in columns.items() for encoder in _encoders(values)]
+        self.knob_of_feature = [name for name, _ in self._encoders]
+        """The knob behind each of the first features. Each later feature is the area of two knobs."""
+
         # Tiles and thread blocks act through their area.
-        self._pairs = list(itertools.combinations(sizes, 2)) if len(sizes) <= _MOST_FACTORS else []
-        self._spans = [np.ptp(_area(columns, pair)) or 1 for pair in self._pairs]
-        self.names = list(columns)
-        self.owners = [name for name, _ in self._columns]
-        """The knob behind each of the first features. The rest are of two knobs."""
+        sizes = [name for name, values in columns.items() if _are_sizes(values) and len(set(values)) > 2]
+        pairs = itertools.combinations(sizes, 2) if len(sizes) <= _MAX_SIZE_KNOBS else ()
+        self._area_ranges = {pair: np.ptp(_log_area(columns, pair)) or 1 for pair in pairs}
 
-    def __call__(self, configs: Sequence[Config]) -> Any:
-        columns = {name: [config[name] for config in configs] for name in self.names}
-        found = [column(columns[name]) for name, column in self._columns]
-        found += [_SIDE * _area(columns, pair) / span for pair, span in zip(self._pairs, self._spans, strict=True)]
-        return np.array(found or [np.zeros(len(configs))], float).T
+    def encode(self, configs: Sequence[Config]) -> NDArray[np.float64]:
+        """Return a matrix with one row for each configuration."""
+        columns = self._columns(configs)
+        features = [encoder(columns[name]) for name, encoder in self._encoders]
+        for pair, area_range in self._area_ranges.items():
+            features.append(_DERIVED_WEIGHT * _log_area(columns, pair) / area_range)
+        return np.array(features or [np.zeros(len(configs))], float).T
 
-
-def _numbers(values: list[Any]) -> Any:
-    return np.array([value if isinstance(value, (int, float)) else 0 for value in values], float)
-
-
-def _area(columns: dict[str, list[Any]], pair: tuple[str, str]) -> Any:
-    return sum(np.log(np.maximum(_numbers(columns[name]), 1)) for name in pair)
+    def _columns(self, configs: Sequence[Config]) -> dict[str, list[Any]]:
+        return {name: [config[name] for config in configs] for name in self.knob_names}
 
 
-def _are_sizes(values: list[Any]) -> bool:
-    return all(type(value) is int and 0 < value < 1 << 53 for value in values)
-
-
-def _twos(values: list[Any]) -> Any:
-    """The largest power of two that divides each."""
-    whole = np.clip(_numbers(values), 1, 1 << 53).astype(np.int64)
-    return whole & -whole
-
-
-def _columns(values: list[Any]) -> Iterator[Column]:
+def _encoders(values: list[Any]) -> Iterator[Encoder]:
+    """Yield the features of a knob that takes these values."""
     distinct = list({repr(value): value for value in values}.values())
     if len(distinct) < 2:
         return
     if all(isinstance(value, list) and len(value) == len(distinct[0]) for value in distinct):
-        yield from _of_lists(distinct)
+        yield from _list_encoders(distinct)
         return
-    numbers = sorted({value for value in distinct if isinstance(value, (int, float))})
+    numbers = sorted({value for value in distinct if isinstance(value, int | float)})
     if len(numbers) > 1:
-        yield lambda own: np.interp(_numbers(own), numbers, np.linspace(0, 1, len(numbers)))
-    sizes = [number for number in numbers if number]
-    if len(sizes) > 2 and _are_sizes(sizes) and (_twos(sizes) != sizes).any():
-        yield lambda own: _SIDE * (_twos(own) == _numbers(own))
-        if len(sizes) >= _FEW and (span := np.ptp(np.log2(_twos(sizes)))):
-            yield lambda own: _SIDE * np.log2(_twos(own)) / span
+        yield lambda column: np.interp(_as_numbers(column), numbers, np.linspace(0, 1, len(numbers)))
+    yield from _power_of_two_encoders([number for number in numbers if number])
+
     # A few small numbers from 0 are usually the names of methods, and have no order.
-    are_names = 2 < len(numbers) <= _FEW and numbers == list(range(len(numbers)))
-    named = distinct if are_names else [value for value in distinct if not isinstance(value, (int, float))]
-    for text in map(repr, named[:_MOST_CATEGORIES]):
-        yield lambda own, text=text: [0.6 * (repr(value) == text) for value in own]  # type: ignore[misc]
+    if 2 < len(numbers) <= _FEW_VALUES and numbers == list(range(len(numbers))):
+        categories = distinct
+    else:
+        categories = [value for value in distinct if not isinstance(value, int | float)]
+    for category in categories[:_MAX_CATEGORIES]:
+        yield partial(_is_category, repr(category))
 
 
-def _of_lists(distinct: list[list[Any]]) -> Iterator[Column]:
-    """An order is told by where each item stands, and any other list by its items."""
-    items = distinct[0]
-    if len(set(map(repr, items))) == len(items) and all(item in order for order in distinct for item in items):
-        for item in items:
-            yield lambda own, item=item: [  # type: ignore[misc]
-                order.index(item) / (len(items) - 1) if item in (order or ()) else 0 for order in own
-            ]
+def _power_of_two_encoders(sizes: list[Any]) -> Iterator[Encoder]:
+    """Where only some sizes are powers of two, yield which are, and how many factors of two each has."""
+    if len(sizes) <= 2 or not _are_sizes(sizes) or (_power_of_two_factors(sizes) == sizes).all():
         return
-    for place in range(len(items)):
-        for column in _columns([value[place] for value in distinct]):
-            yield lambda own, place=place, column=column: column(  # type: ignore[misc]
-                [value[place] if isinstance(value, list) and place < len(value) else None for value in own]
-            )
+    yield lambda column: _DERIVED_WEIGHT * (_power_of_two_factors(column) == _as_numbers(column))
+    exponent_range = np.ptp(np.log2(_power_of_two_factors(sizes)))
+    if len(sizes) >= _FEW_VALUES and exponent_range:
+        yield lambda column: _DERIVED_WEIGHT * np.log2(_power_of_two_factors(column)) / exponent_range
+
+
+def _list_encoders(distinct: list[list[Any]]) -> Iterator[Encoder]:
+    """Describe a permutation by the position of each item, and any other list by the item at each position."""
+    items = distinct[0]
+    has_distinct_items = len(set(map(repr, items))) == len(items)
+    if has_distinct_items and all(item in order for order in distinct for item in items):
+        for item in items:
+            yield partial(_position_of, item, len(items))
+        return
+    for index in range(len(items)):
+        for encoder in _encoders([value[index] for value in distinct]):
+            yield partial(_encode_item, encoder, index)
+
+
+def _is_category(category: str, column: list[Any]) -> list[float]:
+    return [_CATEGORY_WEIGHT if repr(value) == category else 0.0 for value in column]
+
+
+def _position_of(item: Any, length: int, column: list[Any]) -> list[float]:
+    return [order.index(item) / (length - 1) if order and item in order else 0.0 for order in column]
+
+
+def _encode_item(encoder: Encoder, index: int, column: list[Any]) -> ArrayLike:
+    return encoder([value[index] if isinstance(value, list) and index < len(value) else None for value in column])
+
+
+def _as_numbers(values: list[Any]) -> NDArray[np.float64]:
+    return np.array([value if isinstance(value, int | float) else 0 for value in values], float)
+
+
+def _log_area(columns: dict[str, list[Any]], pair: tuple[str, str]) -> NDArray[np.float64]:
+    first, second = (np.log(np.maximum(_as_numbers(columns[name]), 1)) for name in pair)
+    return np.asarray(first + second)
+
+
+def _are_sizes(values: list[Any]) -> bool:
+    return all(type(value) is int and 0 < value < _MAX_EXACT_INTEGER for value in values)
+
+
+def _power_of_two_factors(values: list[Any]) -> NDArray[np.int64]:
+    """Return the largest power of two that divides each value."""
+    integers = np.clip(_as_numbers(values), 1, _MAX_EXACT_INTEGER).astype(np.int64)
+    return integers & -integers

@@ -1,46 +1,62 @@
-"""What a strategy is, the plain ones, and all by name."""
+"""The interface of a strategy, the random and grid strategies, and the table of all the built-in ones."""
 
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from random import Random
-from typing import Any, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from abreast.common.errors import Unsupported, UsageError, require, suggest
 from abreast.worker.seeds import RandomState
 from abreast.worker.space import Config, Space
 
+# Each strategy's class within this package, and the packages that it needs.
 _BUILT_IN = {
     "surrogate": ("surrogate:Surrogate", ()),
-    "random": ("strategies:Shuffled", ()),
-    "grid": ("strategies:Grid", ()),
+    "random": ("strategies:RandomSearch", ()),
+    "grid": ("strategies:GridSearch", ()),
     "optuna": ("with_optuna:Optuna", ("optuna",)),
     "opentuner": ("with_opentuner:OpenTuner", ("opentuner",)),
 }
+_CONFIGS_PER_QUERY = 256  # The space may be in a worker, so configurations are fetched many at a time.
 
 
 @runtime_checkable
 class Strategy(Protocol):
     def ask(self) -> Config | None:
-        """The next configuration, or None to end the search."""
+        """Return the next configuration, or None to end the search."""
 
     def tell(self, config: Config, cost: float | None) -> None:
-        """Lower is better. None is for a configuration that failed or is forbidden."""
+        """Learn a configuration's cost. Lower is better, and None means that it failed or is forbidden."""
 
 
 Driver = Callable[[Space, Callable[[Config], float]], object]
 """An outside tuner with a loop of its own: it is given the space, and a function that measures."""
 
 
-def built_in(name: str) -> Callable[[Space, int, Any], Strategy]:
+class TrialCost(NamedTuple):
+    config: Config
+    cost: float  # infinite for a failure
+
+
+type TrialCosts = Mapping[str, TrialCost]
+"""Every trial so far, by its configuration's `repr`."""
+
+type StrategyFactory = Callable[[Space, int, TrialCosts], Strategy]
+"""Makes a strategy from the space, a seed, and the search's costs, which grow as it goes on."""
+
+
+def built_in(name: str) -> StrategyFactory:
     if name not in _BUILT_IN:
         raise UsageError(f"There is no strategy {name!r}. {suggest(name, _BUILT_IN)}")
-    place, packages = _BUILT_IN[name]
-    need(*packages)
-    with RandomState():  # some imports draw numbers
-        return pkgutil.resolve_name(f"abreast.commands.tune.search.{place}")  # type: ignore[no-any-return]
+    location, packages = _BUILT_IN[name]
+    require_packages(*packages)
+    with RandomState():  # Some imports draw random numbers.
+        factory: StrategyFactory = pkgutil.resolve_name(f"abreast.commands.tune.search.{location}")
+    return factory
 
 
-def need(*packages: str) -> None:
+def require_packages(*packages: str) -> None:
+    """Raise a UsageError unless these packages are installed, and scikit-learn, which every search needs."""
     try:
         require("scikit-learn", *packages)
     except Unsupported as error:
@@ -48,8 +64,11 @@ def need(*packages: str) -> None:
         raise UsageError(f"Tuning cannot start without abreast's extra `{extra}`. {error}") from None
 
 
-class _Blind:
-    _configs: Iterator[Config]
+class _FixedOrder:
+    """A strategy that proposes configurations in an order that their costs do not affect."""
+
+    def __init__(self, configs: Iterator[Config]) -> None:
+        self._configs = configs
 
     def ask(self) -> Config | None:
         return next(self._configs, None)
@@ -58,28 +77,34 @@ class _Blind:
         pass
 
 
-class Shuffled(_Blind):
-    def __init__(self, space: Space, seed: int, _: object = None) -> None:
-        self._configs = self._draws(space, Random(seed))
+class RandomSearch(_FixedOrder):
+    def __init__(self, space: Space, seed: int, costs: TrialCosts | None = None) -> None:
+        super().__init__(_random_configs(space, Random(seed)))
 
-    @staticmethod
-    def _draws(space: Space, draw: Random) -> Iterator[Config]:
-        if (listing := space.listing()) is not None:
-            yield from draw.sample(listing, len(listing))
+
+class GridSearch(_FixedOrder):
+    def __init__(self, space: Space, seed: int, costs: TrialCosts) -> None:
+        super().__init__(_grid_configs(space))
+
+
+def _random_configs(space: Space, rng: Random) -> Iterator[Config]:
+    """Yield configurations without repeats, until there are no more or a whole sample holds nothing new."""
+    if (configs := space.all_configs()) is not None:
+        yield from rng.sample(configs, len(configs))
+        return
+    yielded: set[str] = set()
+    while True:
+        sample = {repr(config): config for config in space.sample(_CONFIGS_PER_QUERY, rng.getrandbits(32))}
+        new_configs = [config for key, config in sample.items() if key not in yielded]
+        if not new_configs:
             return
-        seen: set[str] = set()
-        while new := {key: one for one in space.sample(256, draw.getrandbits(32)) if (key := repr(one)) not in seen}:
-            seen |= new.keys()
-            yield from new.values()
+        yielded.update(sample)
+        yield from new_configs
 
 
-class Grid(_Blind):
-    def __init__(self, space: Space, *_: object) -> None:
-        self._configs = self._walk(space)
-
-    @staticmethod
-    def _walk(space: Space) -> Iterator[Config]:
-        done = 0
-        while more := space.grid(2 * done + 256)[done:]:
-            done += len(more)
-            yield from more
+def _grid_configs(space: Space) -> Iterator[Config]:
+    """Yield the grid in order. Each query walks it from the start, so each asks for twice as much as the last."""
+    done = 0
+    while new_configs := space.grid(2 * done + _CONFIGS_PER_QUERY)[done:]:
+        done += len(new_configs)
+        yield from new_configs
