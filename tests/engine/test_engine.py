@@ -26,7 +26,7 @@ def test_the_verdict_follows_the_ratio(tmp_path, ratio, verdict):
     assert time_of(row)["ratio"] == pytest.approx(ratio, abs=0.01)
 
 
-@pytest.mark.parametrize("seconds", [5e-8, 3e-6, 2e-4, 0.03, 2, 60])
+@pytest.mark.parametrize("seconds", [pytest.param(5e-8, marks=pytest.mark.full), 3e-6, 2e-4, 0.03, 2, 60])
 def test_calls_of_any_length_are_measured_in_reasonable_time(tmp_path, seconds):
     pool = FakePool(lambda pool, slot, _: seconds * 1.1**slot)
     [row] = fake_ab(pool, tmp_path)

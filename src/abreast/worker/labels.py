@@ -9,7 +9,7 @@ from abreast.common.names import distinct
 from abreast.worker import tensors
 from abreast.worker.origins import without_own_folders
 
-_MAX_LABEL_LENGTH = 60
+_MAX_LABEL_LENGTH = 60  # A longer label would not fit in a table.
 _MAX_LISTED_ITEMS = 16  # A longer sequence is data, not a shape or a list of options.
 
 
@@ -22,21 +22,21 @@ class ParameterValue(NamedTuple):
     @property
     def plain(self) -> Any:
         """The value as JSON holds it."""
-        return plain(self.value, self.label)
+        return json_value(self.value, self.label)
 
 
 def _is_short_sequence(value: Any) -> bool:
     return type(value) in (tuple, list) and len(value) <= _MAX_LISTED_ITEMS
 
 
-def plain(value: Any, otherwise: str) -> Any:
-    """Return a number, None or a short sequence as JSON holds it, and `otherwise` for any other value."""
+def json_value(value: Any, fallback: str) -> Any:
+    """Return a number, None or a short sequence as JSON holds it, and `fallback` for any other value."""
     if tensors.is_a(value, "numpy", "number"):
         value = value.item()
     if _is_short_sequence(value):
-        return [plain(item, label(item)) for item in value]
+        return [json_value(item, label(item)) for item in value]
     fits_json = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
-    return value if fits_json else otherwise
+    return value if fits_json else fallback
 
 
 def label(value: Any) -> str:
@@ -50,7 +50,7 @@ def label(value: Any) -> str:
     else:
         text = without_own_folders(str(getattr(value, "__name__", value)))
     text = re.sub(r" (object )?at 0x[0-9a-fA-F]+", "", " ".join(text.split()))
-    text = text.encode(errors="backslashreplace").decode()
+    text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate.
     return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 1] + "…"
 
 

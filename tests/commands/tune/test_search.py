@@ -20,7 +20,12 @@ import abreast
 from abreast import Float, Integer, Permutation, UsageError
 from abreast.worker.space import Space
 
-STRATEGIES = ["surrogate", "random", "grid", "optuna", "opentuner"]
+STRATEGIES = [
+    "surrogate",
+    "random",
+    "grid",
+    *(pytest.param(name, marks=pytest.mark.full) for name in ("optuna", "opentuner")),
+]
 EXAMPLE = Path(__file__).parents[3] / "examples/tuners/strategies.py"
 RELEASED_LOG = Path(__file__).with_name("trials-version-1.jsonl")
 DOMAINS = st.one_of(
@@ -40,6 +45,7 @@ def best_value(run):
     return run.rows[0]["metrics"]["value"]["value"]
 
 
+@pytest.mark.full
 @given(st.lists(DOMAINS, min_size=1, max_size=3), st.integers(0, 99))
 def test_a_space_allows_every_configuration_that_it_offers(domains, seed):
     space = Space({f"k{n}": domain for n, domain in enumerate(domains)}, None, {})
@@ -83,6 +89,7 @@ def test_a_search_is_repeatable_and_leaves_no_trace(strategy, capfd):
     assert tuple(capfd.readouterr()) == ("", "")
 
 
+@pytest.mark.full
 def test_the_surrogate_beats_random_search_in_a_space_too_large_to_list():
     def cost(rate, size, order, **rest):
         if size > 10**8:
@@ -143,6 +150,7 @@ def test_bad_input(space, options, message):
         abreast.tune(lambda a: a, space, **options)
 
 
+@pytest.mark.full
 def test_the_examples(capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()][-2:] == ["Climber", "evolution"]
@@ -167,6 +175,7 @@ def test_a_log_of_another_closure_is_refused():
         abreast.tune(objective(4), {"a": range(5)}, log="log.jsonl")
 
 
+@pytest.mark.full
 def test_the_first_search_leaves_the_global_random_state_alone():
     code = "import abreast, random; was = random.getstate(); abreast.tune(lambda a: a, {'a': range(50)}, trials=12)"
     subprocess.run([sys.executable, "-c", f"{code}; assert random.getstate() == was"], check=True)
