@@ -5,17 +5,22 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
 from abreast.common.errors import AbreastError, Skip
+from abreast.common.names import without_params
+from abreast.common.redaction import sanitize
 from abreast.worker.api import Work
 
 if TYPE_CHECKING:
+    from abreast.commands.golden.actions import Subject
+    from abreast.commands.golden.outcome import GoldenOutcome
     from abreast.commands.golden.storage.folder import Folder
 
-_STATE = "golden"
+_OUTCOME_PROPERTY = "golden"
+"""A test's report carries each golden's state under this name, which is how it leaves an xdist worker."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,94 +39,10 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("golden_reason") and not config.getoption("golden_record"):
         raise pytest.UsageError("--golden-reason goes with --golden-record.")
     if config.getoption("golden_list"):
-        config.pluginmanager.register(_Lister(config))
-    if config.getoption("golden_record") and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Summary())
-
-
-@cache
-def _project(root: Path) -> tuple[Path, Folder]:
-    from abreast.commands.golden.actions import open_folder
-    from abreast.commands.shared.location import locate
-    from abreast.commands.shared.settings import resolve
-
-    home = locate([str(root / "conftest.py")], prefer_git=False).home
-    return home, open_folder(home, resolve(home, {}))
-
-
-def _place(path: Path) -> str:
-    """The same wherever pytest is started from."""
-    home, _ = _project(path.resolve().parent)
-    return path.resolve().relative_to(home).as_posix() if path.resolve().is_relative_to(home) else path.name
-
-
-class Golden:
-    def __init__(self, item: pytest.Item) -> None:
-        self._item = item
-        self._calls: Counter[str] = Counter()
-
-    def __call__(self, work: Callable[..., Any] | Work, /, *args: Any, **kwargs: Any) -> Any:
-        """Check `work(*args, **kwargs)` against its golden, and return what it gives for these arguments."""
-        __tracebackhide__ = True
-        return self._run(None, None, None, True, work, *args, **kwargs)
-
-    def using(
-        self,
-        name: str | None = None,
-        rtol: float | None = None,
-        atol: float | None = None,
-        finite_differences: bool = True,
-    ) -> Callable[..., Any]:
-        """The fixture with options. A `name` stands for the test's, so that its cases on several devices share one."""
-        return partial(self._run, name, rtol, atol, finite_differences)
-
-    def _run(
-        self,
-        name: str | None,
-        rtol: float | None,
-        atol: float | None,
-        slopes: bool,
-        given: Any,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        __tracebackhide__ = True
-        from abreast.commands.golden import actions
-        from abreast.commands.golden.storage.manifest import Owner
-        from abreast.results.outputs import Tolerance
-        from abreast.worker.goldens.replay import replay
-
-        item, option = self._item, self._item.config.getoption
-        if isinstance(given, Work) and (args or kwargs):
-            raise TypeError("A Work has its own arguments. Give it no others.")
-        work = given if isinstance(given, Work) else Work(given, args, kwargs)
-        file, test = _place(item.path), _name(item)
-        own = name or test
-        self._calls[own] += 1
-        golden = f"{file}::{own}" + (f"#{self._calls[own]}" if self._calls[own] > 1 else "")
-        owner = Owner("pytest", file, "" if name else test)  # any test in the file may use a name
-        subject = actions.Subject(golden, owner, partial(replay, work), Tolerance(rtol, atol), None, slopes)
-        _, folder = _project(item.path.resolve().parent)
-        try:
-            if option("golden_record"):
-                verdict = actions.record(
-                    folder, subject, option("golden_reason"), option("golden_new_inputs"), "--golden-reason"
-                )
-            else:
-                verdict = actions.check(folder, subject)
-        except (AbreastError, Skip) as error:
-            verdict = actions.GoldenOutcome("refused", str(error))
-        item.user_properties.append((_STATE, [verdict.state, str(item.path)]))
-        if verdict.state in ("differs", "missing", "refused"):
-            hint = " Record it with --golden-record." * (verdict.state == "missing")
-            raise AssertionError(f"{golden}: {verdict.text}{hint}")
-        return work.fn(*work.args, **work.kwargs)
-
-
-def _name(item: pytest.Item) -> str:
-    """Without the group that xdist appends to its id."""
-    return "::".join([*item.nodeid.partition("[")[0].split("::")[1:-1], item.name])
+        config.pluginmanager.register(_CollectionWriter(config))
+    is_xdist_worker = hasattr(config, "workerinput")
+    if config.getoption("golden_record") and not is_xdist_worker:
+        config.pluginmanager.register(_RecordingSummary())
 
 
 @pytest.fixture
@@ -130,37 +51,163 @@ def golden(request: pytest.FixtureRequest) -> Golden:
     return Golden(request.node)
 
 
-class _Summary:
+class _Options(NamedTuple):
+    name: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    finite_differences: bool = True
+
+
+class Golden:
+    """The value of the `golden` fixture."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+        self._call_counts: Counter[str] = Counter()
+
+    def __call__(self, work: Callable[..., Any] | Work, /, *args: Any, **kwargs: Any) -> Any:
+        """Check `work(*args, **kwargs)` against its golden, and return what it gives for these arguments."""
+        __tracebackhide__ = True
+        return self._run(_Options(), work, *args, **kwargs)
+
+    def using(
+        self,
+        name: str | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        finite_differences: bool = True,
+    ) -> Callable[..., Any]:
+        """Return the fixture with options, as in `golden.using(rtol=1e-3)(fn, x)`.
+
+        A `name` replaces the test's own, so that its cases on several devices can share one golden.
+        """
+        return partial(self._run, _Options(name, rtol, atol, finite_differences))
+
+    def _run(self, options: _Options, work: Callable[..., Any] | Work, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not isinstance(work, Work):
+            work = Work(work, args, kwargs)
+        elif args or kwargs:
+            raise TypeError("A Work has its own arguments. Give it no others.")
+        subject = self._subject(work, options)
+        outcome = self._record_or_check(subject)
+        self._item.user_properties.append((_OUTCOME_PROPERTY, [outcome.state, str(self._item.path)]))
+        if outcome.is_fault:
+            message = f"{subject.id}: {outcome.text}"
+            if outcome.state == "missing":
+                message += " Record it with --golden-record."
+            raise AssertionError(sanitize(message))
+        return work.fn(*work.args, **work.kwargs)
+
+    def _subject(self, work: Work, options: _Options) -> Subject:
+        from abreast.commands.golden.actions import Subject
+        from abreast.commands.golden.storage.manifest import Owner
+        from abreast.results.outputs import Tolerance
+        from abreast.worker.goldens.replay import replay
+
+        file = _project_relative_path(self._item.path)
+        test_name = _test_name(self._item)
+        name = options.name or test_name
+        self._call_counts[name] += 1
+        golden_id = f"{file}::{name}"
+        if self._call_counts[name] > 1:
+            golden_id += f"#{self._call_counts[name]}"
+        owner = Owner("pytest", file, "" if options.name else test_name)  # Any test in the file may use a name.
+        tolerance = Tolerance(options.rtol, options.atol)
+        return Subject(golden_id, owner, partial(replay, work), tolerance, checks_gradients=options.finite_differences)
+
+    def _record_or_check(self, subject: Subject) -> GoldenOutcome:
+        __tracebackhide__ = True
+        from abreast.commands.golden import actions
+        from abreast.commands.golden.outcome import GoldenOutcome
+
+        folder = _project_of(self._item.path).goldens
+        option = self._item.config.getoption
+        try:
+            if not option("golden_record"):
+                return actions.check(folder, subject)
+            return actions.record(
+                folder, subject, option("golden_reason"), option("golden_new_inputs"), "--golden-reason"
+            )
+        except (AbreastError, Skip) as error:
+            return GoldenOutcome("refused", str(error))
+
+
+class _Project(NamedTuple):
+    home: Path
+    goldens: Folder
+
+
+def _project_of(test_file: Path) -> _Project:
+    return _project_around(test_file.resolve().parent)
+
+
+@cache
+def _project_around(directory: Path) -> _Project:
+    from abreast.commands.golden.storage.folder import open_folder
+    from abreast.commands.shared.location import locate
+    from abreast.commands.shared.settings import resolve
+
+    home = locate([str(directory / "conftest.py")], prefer_git=False).home
+    return _Project(home, open_folder(home, resolve(home, {})))
+
+
+def _project_relative_path(test_file: Path) -> str:
+    """Return a path for the file that is the same wherever pytest is started from."""
+    home = _project_of(test_file).home
+    resolved = test_file.resolve()
+    return resolved.relative_to(home).as_posix() if resolved.is_relative_to(home) else test_file.name
+
+
+def _test_name(item: pytest.Item) -> str:
+    """Return the test's name with its classes, and without the group that xdist appends to its id."""
+    classes = without_params(item.nodeid).split("::")[1:-1]
+    return "::".join([*classes, item.name])
+
+
+class _RecordingSummary:
+    """Counts what was recorded and, once all tests are over, removes the tensors of replaced goldens."""
+
     def __init__(self) -> None:
-        self._states: Counter[str] = Counter()
-        self._replaced: set[Path] = set()
+        self._counts: Counter[str] = Counter()
+        self._files_with_replacements: set[Path] = set()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for name, value in report.user_properties if report.when == "call" else ():
-            if name == _STATE and isinstance(value, list):
-                self._states[value[0]] += 1
-                self._replaced |= {Path(value[1]).resolve().parent} if value[0] == "replaced" else set()
+        if report.when != "call":
+            return
+        for name, value in report.user_properties:
+            if name == _OUTCOME_PROPERTY and isinstance(value, list):
+                state, test_file = value
+                self._counts[state] += 1
+                if state == "replaced":
+                    self._files_with_replacements.add(Path(test_file))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for folder in {_project(place)[1].path: _project(place)[1] for place in self._replaced}.values():
-            folder.sweep()
-        if self._states:
-            terminalreporter.write_line(f"goldens: {', '.join(f'{n} {state}' for state, n in self._states.items())}")
+        folders = [_project_of(file).goldens for file in self._files_with_replacements]
+        distinct_folders = {folder.path: folder for folder in folders}
+        for folder in distinct_folders.values():
+            folder.remove_unused_tensors()
+        if self._counts:
+            counts = ", ".join(f"{count} {state}" for state, count in self._counts.items())
+            terminalreporter.write_line(f"goldens: {counts}")
 
 
-class _Lister:
+class _CollectionWriter:
+    """Writes the tests and files that pytest collected, for `abreast golden prune`."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._tests: list[tuple[str, str]] = []
         self._files: list[str] = []
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        file, name = _place(item.path), _name(item)
-        self._tests += [(file, name), (file, "")]
+        file = _project_relative_path(item.path)
+        self._tests.append((file, _test_name(item)))
+        self._tests.append((file, ""))  # This is the owner of the file's named goldens.
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed and report.nodeid.endswith(".py"):
-            self._files.append(_place(self._config.rootpath / report.nodeid))
+            self._files.append(_project_relative_path(self._config.rootpath / report.nodeid))
 
     def pytest_collection_finish(self) -> None:
         Path(self._config.getoption("golden_list")).write_text(json.dumps({"tests": self._tests, "files": self._files}))

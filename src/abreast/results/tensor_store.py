@@ -1,4 +1,4 @@
-"""Tensors on disk, as safetensors."""
+"""Reads and writes tensors in the safetensors format."""
 
 from pathlib import Path
 
@@ -14,12 +14,17 @@ _DTYPES |= {
     for code, name in {"F": "float", "I": "int", "U": "uint"}.items()
     for bits in (8, 16, 32, 64)
 }
+_COMPLEX_PARTS = {"complex128": "float64", "complex32": "float16"}
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Return the tensors in a file, by name."""
     try:
-        found = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
-        return {name: Tensor(_DTYPES[own["dtype"]], tuple(own["shape"]), bytes(own["data"])) for name, own in found}
+        entries = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        return {
+            name: Tensor(_DTYPES[entry["dtype"]], tuple(entry["shape"]), bytes(entry["data"]))
+            for name, entry in entries
+        }
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot read {path}: {error}.") from None
     except KeyError as error:
@@ -27,16 +32,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def serialise(tensor: Tensor) -> bytes:
-    """A file of one tensor. A dtype that the format lacks is stored as its parts."""
+    """Return the content of a file that holds one tensor. A dtype that the format lacks is stored as its parts."""
     dtype, shape = tensor.dtype, tensor.shape
-    if dtype not in _DTYPES.values():
-        parts = {"complex128": "float64", "complex32": "float16"}
-        dtype, shape = (parts[dtype], (*shape, 2)) if dtype in parts else ("uint8", (len(tensor.data),))
-    held = np.frombuffer(tensor.data, np.uint8)
-    described = safetensors.TensorSpec(dtype=dtype, shape=shape, data_ptr=held.ctypes.data, data_len=held.size)
-    return bytes(safetensors.serialize({"tensor": described}))
+    if dtype in _COMPLEX_PARTS:
+        dtype = _COMPLEX_PARTS[dtype]
+        shape = (*shape, 2)
+    elif dtype not in _DTYPES.values():
+        dtype = "uint8"
+        shape = (len(tensor.data),)
+    buffer = np.frombuffer(tensor.data, np.uint8)
+    spec = safetensors.TensorSpec(dtype=dtype, shape=shape, data_ptr=buffer.ctypes.data, data_len=buffer.size)
+    return bytes(safetensors.serialize({"tensor": spec}))
 
 
 def values(data: bytes) -> bytes:
-    """Of a file of one tensor."""
+    """Return the tensor's raw bytes from the content of a file that `serialise` made."""
     return bytes(safetensors.deserialize(data)[0][1]["data"])  # type: ignore[no-untyped-call]

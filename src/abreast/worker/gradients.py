@@ -5,166 +5,210 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from abreast.common.errors import describe
 from abreast.worker import inputs, tensors
 from abreast.worker.api import Timed, Work
 from abreast.worker.protocol import Tensor
 
-PREFIX, STEP = "gradient of ", "step of the weights"
+# Goldens store these two texts as the names of results.
+PREFIX = "gradient of "
+STEP = "step of the weights"
+
 Upstream = dict[str, Tensor] | None
-"""A golden's upstream gradients, by the number of their output. Those that it lacks are added."""
+"""A golden's upstream gradients, by the index of their output. Those that it lacks are made and added."""
+
+# Stored fingerprints depend on these numbers, so they must never change.
+_MODULUS = 2**31 - 1
+_MULTIPLIERS = (48271, 69621)  # Both are Park and Miller's, for the "minimal standard" random generator.
+_SALT_STRIDE = 7919  # This prime and the next only keep sequences apart.
+_IMAGINARY_OFFSET = 104729
 
 
 class NoGradients(Exception):
+    """The gradients could not be computed. `names` are those to report as absent."""
+
     def __init__(self, reason: str, names: Iterable[str] = ()) -> None:
-        self.reason, self.names = reason, list(names)
+        self.reason = reason
+        self.names = list(names)
 
 
 class Tap:
-    """Catches the gradients of a torch work's own backward pass, before its optimizer uses and clears them."""
+    """Records the gradients of a torch work's own backward pass, before its optimizer uses and clears them."""
 
     def __init__(self, work: Work) -> None:
         self.caught: dict[str, Any] = {}
-        self._before: dict[str, Any] = {}
-        self._leaves = {} if work.grad is False else torch_leaves(work)
-        self._hooks = [leaf.register_hook(partial(self._catch, path)) for path, leaf in self._leaves.items()]
+        self._weights_before: dict[str, Any] = {}
+        self._arguments = {} if work.grad is False else torch_leaves(work)
+        self._hooks = [tensor.register_hook(partial(self._record, path)) for path, tensor in self._arguments.items()]
 
-    def _catch(self, path: str, gradient: Any) -> None:
-        if gradient is not None:
-            if path not in self._before and self._leaves[path].is_leaf:
-                self._before[path] = _on_cpu(self._leaves[path])
-            copy = _on_cpu(gradient)
-            self.caught[path] = self.caught[path] + copy if path in self.caught else copy
+    def _record(self, path: str, gradient: Any) -> None:
+        if gradient is None:
+            return
+        if path not in self._weights_before and self._arguments[path].is_leaf:
+            self._weights_before[path] = _copy_to_cpu(self._arguments[path])
+        copy = _copy_to_cpu(gradient)
+        self.caught[path] = self.caught[path] + copy if path in self.caught else copy
 
     def close(self) -> dict[str, Any]:
+        """Stop recording, and return the gradients by name. There are none if the work ran no backward pass."""
         for hook in self._hooks:
             hook.remove()
-        return {PREFIX + path: self.caught.get(path) for path in self._leaves if self.caught}
+        if not self.caught:
+            return {}
+        return {PREFIX + path: self.caught.get(path) for path in self._arguments}
 
     def step(self) -> float:
-        """How far the call moved the leaves along their gradients.
+        """Return how far the call moved the weights along their gradients.
 
-        The new weights would raise false alarms: Adam makes a full step of a gradient that is rounding error.
+        Comparing the new weights would raise false alarms, because Adam takes a full step even where the gradient is
+        only rounding error.
         """
-        torch, total = sys.modules["torch"], 0.0
-        for path, was in self._before.items():
-            with contextlib.suppress(RuntimeError):  # it has been resized, or its dtype has no arithmetic
-                change = _on_cpu(self._leaves[path]).to_dense() - was.to_dense()
-                wide = torch.promote_types(change.dtype, torch.float32)
-                total += float((change.to(wide) * self.caught[path].to_dense().to(wide).conj()).real.nan_to_num().sum())
+        torch = sys.modules["torch"]
+        total = 0.0
+        for path, before in self._weights_before.items():
+            with contextlib.suppress(RuntimeError):  # The tensor was resized, or its dtype has no arithmetic.
+                change = _copy_to_cpu(self._arguments[path]).to_dense() - before.to_dense()
+                dtype = torch.promote_types(change.dtype, torch.float32)
+                gradient = self.caught[path].to_dense().to(dtype)
+                total += float((change.to(dtype) * gradient.conj()).real.nan_to_num().sum())
         return total
 
 
-def _on_cpu(tensor: Any) -> Any:
+def _copy_to_cpu(tensor: Any) -> Any:
     return tensor.detach().to("cpu", copy=True)
 
 
-def leaves(work: Work) -> dict[str, Any]:
-    """The arguments that have gradients, by their paths."""
-    for_jax = {path: part for path, part in inputs.parts(work) if work.grad and _is_jax_float(part)}
-    return {} if work.grad is False else for_jax or torch_leaves(work)
+def differentiable_arguments(work: Work) -> dict[str, Any]:
+    """Return the arguments that get gradients, by their paths. JAX arrays get them only with `grad=True`."""
+    if work.grad is False:
+        return {}
+    if work.grad and (arrays := {path: part for path, part in inputs.parts(work) if _is_jax_float(part)}):
+        return arrays
+    return torch_leaves(work)
+
+
+def torch_leaves(work: Work) -> dict[str, Any]:
+    """Return the torch arguments and module parameters that require gradients, by their paths."""
+    by_path: dict[str, Any] = {}
+    for path, part in inputs.parts(work):
+        if tensors.is_module(part):
+            by_path |= {f"{path}.{name}": weight for name, weight in part.named_parameters()}
+        elif tensors.is_torch(part):
+            by_path[path] = part
+    return {path: tensor for path, tensor in by_path.items() if tensor.requires_grad}
+
+
+def differentiable_outputs(output: Any, is_jax: bool) -> list[Any]:
+    """Return the tensors in an output that gradients flow back from."""
+    if is_jax:
+        return list(filter(_is_jax_float, sys.modules["jax"].tree_util.tree_leaves(output)))
+    outputs = [(path, part) for path, part in inputs.walk(output) if tensors.is_torch(part) and part.requires_grad]
+    outputs.sort(key=lambda item: item[0])  # The order of a dict's keys must not matter.
+    return [part for _, part in outputs]
 
 
 def gradients(work: Work, function: Callable[..., Any], output: Any, upstream: Upstream = None) -> dict[str, Any]:
-    """Named gradients, where `output` came from `function` on the work's arguments. None marks an absent one."""
-    own = leaves(work)
-    if work.grad and not own:
-        raise NoGradients("It asks for gradients, but no argument has any. Pass the model or tensors in args.")
-    if not work.grad and all(path.startswith("fn") for path in own):
-        return {}
-    names, is_reference = [PREFIX + path for path in own], function is not work.fn
+    """Return the gradients by name, with None for an absent one. `output` is what `function` gave for the work."""
+    by_path = differentiable_arguments(work)
+    if work.grad and not by_path:
+        raise NoGradients("The work asks for gradients, but no argument has any. Pass the model or tensors in args.")
+    if not work.grad and all(path.startswith("fn") for path in by_path):
+        return {}  # A module's parameters require gradients by default, which does not mean that they are wanted.
+    names = [PREFIX + path for path in by_path]
+    arguments = list(by_path.values())
+    is_reference = function is not work.fn
     try:
-        parts = list(own.values())
-        found = _jax(work, function, parts, upstream) if tensors.is_jax(parts[0]) else _torch(output, parts, upstream)
-    except Exception as error:  # work without a backward pass is still worth timing
-        raise NoGradients(f"Its backward pass raised {describe(error)}", () if is_reference else names) from None
-    if is_reference and all(gradient is None for gradient in found):
-        return {}  # a reference need not be differentiable
-    return dict(zip(names, found, strict=True))
+        if tensors.is_jax(arguments[0]):
+            values = _jax_gradients(work, function, arguments, upstream)
+        else:
+            values = _torch_gradients(output, arguments, upstream)
+    except Exception as error:  # Work without a backward pass is still worth timing.
+        raise NoGradients(f"The backward pass raised {describe(error)}", () if is_reference else names) from None
+    if is_reference and all(gradient is None for gradient in values):
+        return {}  # A reference need not be differentiable.
+    return dict(zip(names, values, strict=True))
 
 
 def keep(work: Work) -> Callable[[], None]:
-    """A function that puts `.grad` back as it is now, since work with its own backward pass adds to it."""
-    own = [leaf for leaf in torch_leaves(work).values() if leaf.is_leaf]
-    saved = [(leaf, None if leaf.grad is None else leaf.grad.clone()) for leaf in own]
+    """Return a function that restores each `.grad`, which work with its own backward pass adds to."""
+    saved = [(tensor, _clone(tensor.grad)) for tensor in torch_leaves(work).values() if tensor.is_leaf]
 
     def restore() -> None:
-        for leaf, gradient in saved:
-            leaf.grad = None if gradient is None else gradient.clone()
+        for tensor, gradient in saved:
+            tensor.grad = _clone(gradient)
 
     return restore
 
 
-def scramble(index: Any, salt: int) -> Any:
-    """Scrambled values between -1 and 1 for an int64 range, the same in any version of any library.
+def _clone(gradient: Any) -> Any:
+    return None if gradient is None else gradient.clone()
 
-    Ones would not do: the gradient of softmax under them is zero.
+
+def scramble(indices: Any, salt: int) -> Any:
+    """Return a pseudo-random value between -1 and 1 for each int64 index, the same in any version of any library."""
+    half = _MODULUS // 2
+    mixed = (indices + 1 + _SALT_STRIDE * salt) * _MULTIPLIERS[0] % _MODULUS
+    mixed = mixed * mixed % _MODULUS * _MULTIPLIERS[1] % _MODULUS
+    return (mixed - half) / half
+
+
+def upstream_values(output: Any, salt: int, arange: Callable[[int], Any]) -> Any:
+    """Return a flat upstream gradient for an output, in the library that `arange` is from.
+
+    The values are scrambled. All ones would hide faults: the gradient of softmax, for one, would be zero.
     """
-    mixed = (index + 1 + 7919 * salt) * 48271 % 2147483647
-    return (mixed * mixed % 2147483647 * 69621 % 2147483647 - 1073741823) / 1073741823
+    indices = arange(math.prod(output.shape))
+    if "complex" in str(output.dtype):
+        return scramble(indices, salt) + 1j * scramble(indices + _IMAGINARY_OFFSET, salt)
+    return scramble(indices, salt)
 
 
-def weights(end: Any, salt: int, arange: Callable[[int], Any]) -> Any:
-    """The upstream gradient of one of the `ends`, flat."""
-    index = arange(math.prod(end.shape))
-    return scramble(index, salt) + (1j * scramble(index + 104729, salt) if "complex" in str(end.dtype) else 0)
-
-
-def torch_leaves(work: Work) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for path, part in inputs.parts(work):
-        if tensors.is_module(part):
-            found |= {f"{path}.{name}": weight for name, weight in part.named_parameters()}
-        elif tensors.is_torch(part):
-            found[path] = part
-    return {path: leaf for path, leaf in found.items() if leaf.requires_grad}
-
-
-def ends(output: Any, is_jax: bool) -> list[Any]:
-    """The outputs that gradients flow back from."""
-    if is_jax:
-        return list(filter(_is_jax_float, sys.modules["jax"].tree_util.tree_leaves(output)))
-    found = [(path, part) for path, part in inputs.walk(output) if tensors.is_torch(part) and part.requires_grad]
-    return [part for _, part in sorted(found, key=lambda item: item[0])]  # whatever the order of a dict's keys
-
-
-def _stored(made: list[Any], upstream: Upstream) -> list[Any]:
+def _apply_stored_upstream(generated: list[Any], upstream: Upstream) -> list[Any]:
+    """Return the generated upstream gradients, refilled with the stored values where a golden has them."""
     if upstream is None:
-        return made
-    known = [upstream.setdefault(str(place), tensors.pack(tensor)) for place, tensor in enumerate(made)]  # type: ignore[arg-type]
-    return list(map(tensors.refill, made, known))
-
-
-def _torch(output: Any, parts: list[Any], upstream: Upstream) -> list[Any]:
-    torch, own = sys.modules["torch"], ends(output, False)
-    if not own:
-        return [None] * len(parts)
-    made = [
-        weights(end, salt, torch.arange).reshape(end.shape).to(end.device, end.dtype) for salt, end in enumerate(own)
+        return generated
+    return [
+        tensors.refill(tensor, upstream.setdefault(str(index), cast(Tensor, tensors.pack(tensor))))
+        for index, tensor in enumerate(generated)
     ]
-    return list(torch.autograd.grad(own, parts, _stored(made, upstream), allow_unused=True))
+
+
+def _torch_gradients(result: Any, arguments: list[Any], upstream: Upstream) -> list[Any]:
+    torch = sys.modules["torch"]
+    outputs = differentiable_outputs(result, is_jax=False)
+    if not outputs:
+        return [None] * len(arguments)
+    generated = [
+        upstream_values(output, index, torch.arange).reshape(output.shape).to(output.device, output.dtype)
+        for index, output in enumerate(outputs)
+    ]
+    return list(torch.autograd.grad(outputs, arguments, _apply_stored_upstream(generated, upstream), allow_unused=True))
 
 
 def _is_jax_float(value: Any) -> bool:
-    numpy = sys.modules["jax"].numpy if tensors.is_jax(value) else None
-    return numpy is not None and bool(numpy.issubdtype(value.dtype, numpy.inexact))
+    if not tensors.is_jax(value):
+        return False
+    jax_numpy = sys.modules["jax"].numpy
+    return bool(jax_numpy.issubdtype(value.dtype, jax_numpy.inexact))
 
 
-def _jax(work: Work, function: Callable[..., Any], parts: list[Any], upstream: Upstream) -> list[Any]:
+def _jax_gradients(work: Work, function: Callable[..., Any], arguments: list[Any], upstream: Upstream) -> list[Any]:
     jax, numpy = sys.modules["jax"], sys.modules["numpy"]
 
-    def call(*traced: Any) -> list[Any]:
-        swaps = dict(zip(map(id, parts), traced, strict=True))
-        given = (tuple(work.args), dict(work.kwargs))
-        args, kwargs = jax.tree_util.tree_map(lambda leaf: swaps.get(id(leaf), leaf), given)
+    def call(*tracers: Any) -> list[Any]:
+        tracer_by_id = dict(zip(map(id, arguments), tracers, strict=True))
+        originals = (tuple(work.args), dict(work.kwargs))
+        args, kwargs = jax.tree_util.tree_map(lambda leaf: tracer_by_id.get(id(leaf), leaf), originals)
         result = function(*args, **kwargs)
-        return ends(result.output if isinstance(result, Timed) else result, True)
+        return differentiable_outputs(result.output if isinstance(result, Timed) else result, is_jax=True)
 
-    own, pull_back = jax.vjp(call, *parts)
-    made = [
-        jax.numpy.asarray(weights(end, salt, numpy.arange).reshape(end.shape), end.dtype)
-        for salt, end in enumerate(own)
+    outputs, pull_back = jax.vjp(call, *arguments)
+    if not outputs:
+        return [None] * len(arguments)
+    generated = [
+        jax.numpy.asarray(upstream_values(output, index, numpy.arange).reshape(output.shape), output.dtype)
+        for index, output in enumerate(outputs)
     ]
-    return list(pull_back(_stored(made, upstream))) if own else [None] * len(parts)
+    return list(pull_back(_apply_stored_upstream(generated, upstream)))

@@ -1,4 +1,4 @@
-"""numpy, torch and JAX tensors, through whichever of those libraries the benchmark has imported."""
+"""Reads and writes numpy, torch and JAX tensors. It uses only the libraries that the benchmark has imported."""
 
 import ctypes
 import sys
@@ -8,9 +8,10 @@ from typing import Any
 from abreast.worker.protocol import Tensor
 
 
-def is_a(value: object, library: str, kind: str) -> bool:
-    found = getattr(sys.modules.get(library), kind, None)
-    return found is not None and isinstance(value, found)
+def is_a(value: object, library: str, class_name: str) -> bool:
+    """Return whether the value is an instance of a library's class, without importing that library."""
+    cls = getattr(sys.modules.get(library), class_name, None)
+    return cls is not None and isinstance(value, cls)
 
 
 def is_torch(value: object) -> bool:
@@ -34,44 +35,50 @@ def is_tensor(value: object) -> bool:
 
 
 def weights(module: Any) -> dict[str, Any]:
+    """Return a torch module's parameters and buffers, by name."""
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 def state(module: Any) -> dict[str, Any]:
-    """Its weights, less the buffers that its code computes and that no checkpoint holds."""
-    computed = {
+    """Return a module's weights without its non-persistent buffers, which its code computes."""
+    non_persistent = {
         f"{prefix}.{name}".lstrip(".")
-        for prefix, part in module.named_modules()
-        for name in getattr(part, "_non_persistent_buffers_set", ())
+        for prefix, submodule in module.named_modules()
+        for name in getattr(submodule, "_non_persistent_buffers_set", ())
     }
-    return {name: weight for name, weight in weights(module).items() if name not in computed}
+    return {name: weight for name, weight in weights(module).items() if name not in non_persistent}
 
 
-def pack(value: Any, take: Callable[[memoryview], bytes] = bytes) -> Tensor | list[Any] | Any:
-    """What `take` makes of a tensor's raw bytes in row-major order, or its items where they are not numbers."""
+def pack(value: Any, read: Callable[[memoryview], bytes] = bytes) -> Tensor | list[Any] | Any:
+    """Return a tensor as a `Tensor`, whose data is what `read` returns for its raw bytes in row-major order.
+
+    A tensor that is not one dense block of numbers, such as a sparse one, is returned as a list of its parts or items.
+    """
     if is_torch(value):
-        return _pack_torch(value, take)
+        return _pack_torch(value, read)
     if is_jax(value) and str(value.dtype).startswith("key<"):
         value = sys.modules["jax"].random.key_data(value)
     numpy = sys.modules["numpy"]
     if is_a(value, "numpy.ma", "MaskedArray"):
         return [value.filled(0), numpy.ma.getmaskarray(value)]
     array = numpy.asarray(value)
-    if array.dtype.kind not in "biufc" and not array.dtype.name.startswith(("bfloat", "float")):
+    is_numeric = array.dtype.kind in "biufc" or array.dtype.name.startswith(("bfloat", "float"))
+    if not is_numeric:
         return array.tolist()
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
-    if array.dtype.name in ("float128", "complex256"):  # their padding bytes are arbitrary
+    if array.dtype.name in ("float128", "complex256"):  # Their padding bytes are arbitrary.
         array = array.astype(float if array.dtype.kind == "f" else complex)
-    return Tensor(array.dtype.name, tuple(array.shape), take(array.ravel().view("uint8").data))
+    return Tensor(array.dtype.name, tuple(array.shape), read(array.ravel().view("uint8").data))
 
 
-def _pack_torch(tensor: Any, take: Callable[[memoryview], bytes]) -> Tensor | list[Any]:
+def _pack_torch(tensor: Any, read: Callable[[memoryview], bytes]) -> Tensor | list[Any]:
     if tensor.is_nested:
         return list(tensor.unbind())
     if tensor.is_meta:
         return [str(tensor.dtype), *tensor.shape]
-    tensor = tensor.detach().clone() if tensor._is_zerotensor() else tensor.detach()  # a gradient may have no storage
+    # A gradient that is all zeros may have no storage until it is cloned.
+    tensor = tensor.detach().clone() if tensor._is_zerotensor() else tensor.detach()
     if tensor.layout is sys.modules["torch"].sparse_coo or "sparse" in str(tensor.layout):
         tensor = tensor.to_sparse_coo().coalesce()
         return [list(tensor.shape), tensor.indices(), tensor.values()]
@@ -80,25 +87,26 @@ def _pack_torch(tensor: Any, take: Callable[[memoryview], bytes]) -> Tensor | li
     size = tensor.numel() * tensor.element_size()
     if size and not tensor.data_ptr():
         raise TypeError("a tensor subclass without storage")
-    data = take(memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b""))
+    memory = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b""
+    data = read(memoryview(memory))
     return Tensor(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 
-def _once(tensor: Any) -> tuple[Any, ...]:
-    """Indexes each element of an expanded view once, which is the only way to write to it."""
+def _unexpanded_index(tensor: Any) -> tuple[Any, ...]:
+    """Return an index that selects each stored element once. An expanded view cannot be written to otherwise."""
     return (*(slice(None if stride else 1) for stride in tensor.stride()), ...)
 
 
 def refill(value: Any, source: Tensor) -> Any:
-    """`value` with the contents of `source`: in place where it can be, which keeps its strides and device."""
+    """Return `value` with the contents of `source`. It is changed in place if possible, to keep its strides."""
     dtype = str(value.dtype).removeprefix("torch.")
     if (dtype, tuple(value.shape)) != (source.dtype, source.shape) or not source.data:
         return value
     if is_torch(value):
-        fresh = sys.modules["torch"].frombuffer(bytearray(source.data), dtype=value.dtype)
-        once = _once(value)
+        contents = sys.modules["torch"].frombuffer(bytearray(source.data), dtype=value.dtype)
+        index = _unexpanded_index(value)
         with sys.modules["torch"].inference_mode(value.is_inference()):
-            value.data[once].copy_(fresh.reshape(source.shape)[once])
+            value.data[index].copy_(contents.reshape(source.shape)[index])
         return value
     array = sys.modules["numpy"].frombuffer(source.data, value.dtype).reshape(source.shape)
     if is_jax(value):
@@ -110,7 +118,7 @@ def refill(value: Any, source: Tensor) -> Any:
 
 
 def keep(value: Any) -> Callable[[], object] | None:
-    """A function that puts the tensor's present contents back, if it can be overwritten at all."""
+    """Return a function that restores the tensor's present contents, or None if they cannot be overwritable."""
     if is_numpy(value) and value.flags.writeable:
         saved = value.copy()
         return lambda: value.__setitem__(Ellipsis, saved)
@@ -121,13 +129,13 @@ def keep(value: Any) -> Callable[[], object] | None:
 
 def _keep_torch(tensor: Any) -> Callable[[], object]:
     original = tensor.data
-    written = original[_once(tensor)]
-    saved = written.clone()
+    writable = original[_unexpanded_index(tensor)]
+    saved = writable.clone()
     inference_mode = sys.modules["torch"].inference_mode
 
     def restore() -> None:
         with inference_mode(tensor.is_inference()):
-            written.copy_(saved)
-            tensor.data = original  # undoes t_(), unsqueeze_() and resize_()
+            writable.copy_(saved)
+            tensor.data = original  # This undoes t_(), unsqueeze_() and resize_().
 
     return restore

@@ -16,20 +16,26 @@ from abreast.worker import tensors
 from abreast.worker.protocol import Opaque, Snapshot, Tensor, Tree
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_VALUE_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"}
 MAX_DEPTH = 100
-_LARGE = 32 << 20  # bytes
-_MAX_REPEATS = 10_000  # of containers that are reached by several paths, whose copies can grow exponentially
+"""Deeper containers are not copied, so that Python's recursion limit is never reached."""
+
+_MAX_REVISITS = 10_000
+"""A container that several paths reach is copied once for each. Without a limit, that can grow exponentially."""
+
+_ABRIDGE_BYTES = 32 << 20
+"""An abridged snapshot holds only a checksum of a tensor this large, because sending it would be slow."""
+
+_MODULES_COMPARED_AS_TEXT = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"}
 
 
 def fields(value: Any, private: bool = False) -> dict[str, Any] | None:
-    """The public contents of a record: a dataclass, an attrs or pydantic object, or a namespace."""
-    kind = type(value)
-    if dataclasses.is_dataclass(kind):
+    """Return the fields of a dataclass, an attrs or pydantic object or a namespace, and None for anything else."""
+    cls = type(value)
+    if dataclasses.is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(value) if field.compare or private]
-    elif hasattr(kind, "__attrs_attrs__"):
-        names = [field.name for field in kind.__attrs_attrs__]
-    elif hasattr(kind, "__pydantic_validator__") or isinstance(value, SimpleNamespace):
+    elif hasattr(cls, "__attrs_attrs__"):
+        names = [field.name for field in cls.__attrs_attrs__]
+    elif hasattr(cls, "__pydantic_validator__") or isinstance(value, SimpleNamespace):
         names = list(vars(value))
     else:
         return None
@@ -41,7 +47,7 @@ def is_sparse(value: object) -> bool:
 
 
 def key(value: Any) -> Any:
-    """A dict key or set member, as a builtin."""
+    """Return a dict key or a set member as a builtin value that is the same in every process."""
     if type(value) in SCALARS:
         return value
     if isinstance(value, tuple):
@@ -50,41 +56,49 @@ def key(value: Any) -> Any:
         return tuple(sorted(map(key, value), key=repr))
     if tensors.is_a(value, "numpy", "number"):
         return value.item()
-    return re.sub(r" at 0x[0-9a-f]+", "", str.__str__(value) if isinstance(value, str) else repr(value))
+    text = str.__str__(value) if isinstance(value, str) else repr(value)
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 class Copier:
-    """Copies values into trees, and remembers what it met."""
+    """Copies values into trees, and records whether any could be compared and which types could not."""
 
     def __init__(self, abridge_from: float = math.inf, modules: bool = False) -> None:
-        """A tensor of `abridge_from` bytes or more gets a checksum in place of its data."""
-        self.has_values = self.is_abridged = False
+        """A tensor of `abridge_from` bytes or more gets a checksum in place of its data.
+
+        With `modules`, a torch module is copied as its weights. Otherwise it is opaque.
+        """
+        self.has_values = False
+        self.is_abridged = False
         self.opaque: set[str] = set()
-        self._abridge_from, self._modules = abridge_from, modules
-        self._inside: set[int] = set()
+        self._abridge_from = abridge_from
+        self._copies_modules = modules
+        self._parent_ids: set[int] = set()
         self._parents: list[Any] = []
-        self._branches: dict[int, Any] = {}  # containers of containers, held so that their ids stay theirs
-        self._repeats = 0
+        # The containers seen so far that hold other containers. They are kept alive so that no id is reused.
+        self._visited: dict[int, Any] = {}
+        self._revisits = 0
 
     def copy(self, value: Any) -> Tree:
         if type(value) in SCALARS:
             self.has_values |= value is not None
             return value
-        if id(value) in self._inside or len(self._inside) > MAX_DEPTH:
-            return self._give_up(value)
-        self._repeats += id(value) in self._branches
-        if self._repeats > _MAX_REPEATS and id(value) in self._branches:
-            return self._give_up(value)
+        if id(value) in self._parent_ids or len(self._parent_ids) > MAX_DEPTH:
+            return self._as_opaque(value)
+        if id(value) in self._visited:
+            self._revisits += 1
+            if self._revisits > _MAX_REVISITS:
+                return self._as_opaque(value)
         if self._parents:
-            self._branches[id(self._parents[-1])] = self._parents[-1]
-        self._inside.add(id(value))
+            self._visited[id(self._parents[-1])] = self._parents[-1]
+        self._parent_ids.add(id(value))
         self._parents.append(value)
         try:
             return self._copy_object(value)
-        except (TypeError, ValueError, RuntimeError, AttributeError):  # an exotic kind of tensor or container
-            return self._give_up(value)
+        except (TypeError, ValueError, RuntimeError, AttributeError):  # It is an unusual tensor or container.
+            return self._as_opaque(value)
         finally:
-            self._inside.remove(id(self._parents.pop()))
+            self._parent_ids.remove(id(self._parents.pop()))
 
     def _copy_object(self, value: Any) -> Tree:
         if isinstance(value, (list, tuple, deque, range, array.array, ValuesView)):
@@ -93,29 +107,31 @@ class Copier:
                 return list(value)
             return [self.copy(item) for item in value]
         if isinstance(value, Mapping):
-            self.has_values |= not value
+            self.has_values |= not value  # An empty mapping is a result too.
             copied = {key(name): self.copy(item) for name, item in value.items()}
-            return copied if len(copied) == len(value) else self._give_up(value)
-        if tensors.is_jax(value) and value.is_deleted():  # donated to the call
+            # Keys that differ only in their address have become one.
+            return copied if len(copied) == len(value) else self._as_opaque(value)
+        if tensors.is_jax(value) and value.is_deleted():  # It was donated to the call.
             return None
         if tensors.is_a(value, "concurrent.futures", "Future") and value.done():
             return self.copy(value.result())
         if tensors.is_tensor(value):
-            packed = tensors.pack(value, self._take)
+            packed = tensors.pack(value, self._read)
             if not isinstance(packed, Tensor):
                 return self.copy(packed)
             self.has_values = True
             return packed
         simpler = self._simplify(value)
-        return self._give_up(value) if simpler is None else self.copy(simpler)
+        return self._as_opaque(value) if simpler is None else self.copy(simpler)
 
-    def _take(self, data: memoryview) -> bytes:
+    def _read(self, data: memoryview) -> bytes:
         if data.nbytes < self._abridge_from:
             return bytes(data)
         self.is_abridged = True
         return b"%d" % zlib.crc32(data)
 
     def _simplify(self, value: Any) -> Any:
+        """Return the value in types that can be copied, or None if its contents cannot be read."""
         library = type(value).__module__.partition(".")[0]
         if isinstance(value, enum.Enum):
             return value.name
@@ -123,16 +139,17 @@ class Copier:
             return sorted(map(key, value), key=repr)
         if isinstance(value, (bytes, bytearray, memoryview)):
             return bytes(memoryview(value))
-        if builtin := next((kind for kind in type(value).__mro__ if kind in (int, float, complex)), None):
+        if builtin := next((cls for cls in type(value).__mro__ if cls in (int, float, complex)), None):
             return builtin(value)
         if isinstance(value, str):
-            return "".join(value)
+            return "".join(value)  # `str()` would call a subclass's own `__str__`.
         if tensors.is_module(value):
-            return tensors.state(value) if self._modules else None
-        if library in _VALUE_MODULES:
+            return tensors.state(value) if self._copies_modules else None
+        if library in _MODULES_COMPARED_AS_TEXT:
             return str(value)
         if tensors.is_a(value, "pandas", "DataFrame"):
-            return {"index": value.index, "columns": [[name, own.__array__()] for name, own in value.items()]}
+            columns = [[name, column.__array__()] for name, column in value.items()]
+            return {"index": value.index, "columns": columns}
         if tensors.is_a(value, "pandas", "Series") and not tensors.is_a(value.index, "pandas", "RangeIndex"):
             return {"index": value.index, "values": value.__array__()}
         if is_sparse(value):
@@ -144,18 +161,20 @@ class Copier:
             return value.get()
         return value.__array__() if hasattr(type(value), "__array__") else fields(value)
 
-    def _give_up(self, value: object) -> Opaque:
+    def _as_opaque(self, value: object) -> Opaque:
         self.opaque.add(type(value).__name__)
         return Opaque(type(value).__name__)
 
 
 def snapshot(parts: dict[str, Any], abridge: bool = False) -> Snapshot:
-    copier = Copier(_LARGE if abridge else math.inf)
+    """Copy named values. With `abridge`, large tensors are replaced by checksums."""
+    copier = Copier(_ABRIDGE_BYTES if abridge else math.inf)
     trees = {name: copier.copy(value) for name, value in parts.items()}
     return Snapshot(trees, copier.has_values, tuple(sorted(copier.opaque)), copier.is_abridged)
 
 
 def checksum(value: Any, modules: bool = False) -> int:
+    """Return a checksum of a value's contents, which shows whether a call has changed them."""
     total = 0
 
     def write(data: bytes) -> None:
@@ -163,6 +182,6 @@ def checksum(value: Any, modules: bool = False) -> int:
         total = zlib.crc32(data, total)
 
     pickler = pickle.Pickler(SimpleNamespace(write=write), protocol=4)
-    pickler.fast = True  # no memo, so equal values give equal bytes whichever of them are one object
+    pickler.fast = True  # Without the memo, equal values give equal bytes even if some are the same object.
     pickler.dump(Copier(abridge_from=0, modules=modules).copy(value))
     return total

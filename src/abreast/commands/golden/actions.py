@@ -1,182 +1,226 @@
-"""Records and checks one golden at a time, wherever its work runs."""
+"""Records or checks one golden. The commands and the pytest fixture differ only in where the work runs."""
 
+import logging
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
+from abreast.commands.golden.calibration import GOLDEN_RTOL, calibrate
+from abreast.commands.golden.outcome import GoldenOutcome
 from abreast.commands.golden.storage import entries
-from abreast.commands.golden.storage.folder import Folder, Refused
-from abreast.commands.golden.storage.manifest import Manifest, Owner, Replacement, Stored
-from abreast.commands.shared.settings import Settings
+from abreast.commands.golden.storage.folder import Folder, RecordingRefused
+from abreast.commands.golden.storage.manifest import Manifest, Owner, Replacement, StoredTensor
 from abreast.common.errors import Skip, UsageError
-from abreast.environments.project import read_pyproject
+from abreast.common.redaction import sanitize
 from abreast.results.outputs import Tolerance
-from abreast.results.row import GoldenState
-from abreast.worker.goldens import leaves
-from abreast.worker.protocol import Replay, ReplayResult, Tensor
+from abreast.worker.goldens import constants, leaves
+from abreast.worker.protocol import Leaves, Replay, ReplayResult, Tensor
 
-Player = Callable[[Replay], ReplayResult]
-_TOLD = 3
+logger = logging.getLogger(__name__)
+
+ReplayFunction = Callable[[Replay], ReplayResult]
+_MAX_LISTED = 3
 
 
 class Subject(NamedTuple):
+    """A call that has a golden, or is to get one."""
+
     id: str
     owner: Owner
-    play: Player
-    tolerance: Tolerance = Tolerance()
-    play_elsewhere: Player | None = None  # in another process
-    checks_gradients: bool = True
+    play: ReplayFunction
+    tolerance: Tolerance = Tolerance()  # the user's
+    replay_in_other_process: ReplayFunction | None = None
+    checks_gradients: bool = True  # against finite differences
 
 
-class GoldenOutcome(NamedTuple):
-    state: GoldenState
-    text: str = ""
-    operators: dict[str, list[str]] | None = None
+def check(folder: Folder, subject: Subject, lists_operators: bool = False) -> GoldenOutcome:
+    """Run the call on its golden's inputs, and compare the results.
 
-
-def open_folder(home: Path, settings: Settings) -> Folder:
-    """setuptools would take a top-level goldens/ for a package, where it is left to find them by itself."""
-    places = [home / "goldens", home / "tests" / "goldens"]
-    usual = next(filter(Path.is_dir, places), places[_discovers_packages(home)])
-    return Folder(Path(settings.goldens or usual), settings.golden_size, settings.goldens_size)
-
-
-def _discovers_packages(home: Path) -> bool:
-    pyproject = read_pyproject(home)
-    own = pyproject.tool.get("setuptools", {})
-    find = own["packages"].get("find", {}) if isinstance(own.get("packages"), dict) else None
-    if (setup := home / "setup.py").is_file() and b"find_namespace_packages" in setup.read_bytes():
-        return True
-    if not pyproject.project or (pyproject.build_system and "setuptools" not in str(pyproject.build_system.requires)):
-        return False
-    if find is not None:
-        return find.get("namespaces", True) and "include" not in find and "." in find.get("where", ["."])
-    return not (own.keys() & {"packages", "py-modules", "package-dir"} or (home / "src").is_dir() or setup.is_file())
-
-
-def _told(faults: list[str]) -> str:
-    return "; ".join(faults[:_TOLD]) + (f"; and {len(faults) - _TOLD:,} more" if len(faults) > _TOLD else "")
-
-
-def _request(folder: Folder, subject: Subject, stored: Manifest | None) -> Replay:
-    if stored is None:
-        return Replay(subject.id, {}, {})
-    upstream = entries.tensors(stored.upstream, folder.values)
-    return Replay(
-        subject.id,
-        entries.tensors(stored.inputs, folder.values),
-        {k: v for k, v in upstream.items() if isinstance(v, Tensor)},
-    )
-
-
-def check(folder: Folder, subject: Subject, traces: bool = False) -> GoldenOutcome:
-    """Raises `Skip` for work that can have no golden, and `UsageError` for a golden that is damaged."""
+    Raise `Skip` for work that can have no golden, and `UsageError` for a golden that is damaged.
+    """
     stored = folder.read(subject.id)
-    played = subject.play(_request(folder, subject, stored)._replace(traces=traces))
     if stored is None:
-        _require_values(played)
-        return GoldenOutcome("missing", "It has no golden.")
-    if played.mismatches:
-        return GoldenOutcome("differs", f"Its arguments are not the golden's: {_told(played.mismatches)}.")
-    if stored.given != (given := _given(subject)):
-        was, now = (", ".join(f"{k} {v:g}" for k, v in own.items()) or "the usual" for own in (stored.given, given))
-        return GoldenOutcome("differs", f"Its tolerance is {now}, and the golden's is {was}.")
-    if faults := entries.faults(stored.results, folder.values, played.results):
-        return GoldenOutcome("differs", f"{_told(faults)}. {played.trouble or ''}".strip(), played.operators)
-    return GoldenOutcome("matches", "", played.operators)
+        _skip_if_nothing_to_compare(subject.play(_own_inputs(subject)._replace(traces=lists_operators)))
+        return GoldenOutcome("missing", "No golden has been recorded.")
+    replayed = subject.play(_stored_inputs(folder, stored, subject)._replace(traces=lists_operators))
+    if replayed.mismatches:
+        return GoldenOutcome("differs", f"The arguments are not the golden's: {_list_first(replayed.mismatches)}.")
+    tolerance = _as_dict(subject.tolerance)
+    if tolerance != stored.user_tolerance:
+        text = f"The tolerance is {_describe(tolerance)}, and the golden's is {_describe(stored.user_tolerance)}."
+        return GoldenOutcome("differs", text)
+    if faults := entries.faults(stored.results, folder.values, replayed.results):
+        return GoldenOutcome("differs", f"{_list_first(faults)}. {replayed.trouble or ''}".strip(), replayed.operators)
+    return GoldenOutcome("matches", "", replayed.operators)
 
 
-def _require_values(played: ReplayResult) -> None:
-    """Comparing nothing is not a match."""
-    if all(
-        isinstance(leaf, str) and (leaf == "None" or leaf.startswith(leaves.OPAQUE)) for leaf in played.results.values()
-    ):
-        raise Skip("It returns nothing that can be compared.")
+def record(folder: Folder, subject: Subject, reason: str | None, new_inputs: bool, reason_option: str) -> GoldenOutcome:
+    """Record the golden if it is missing. Replace one that differs only if there is a `reason`.
 
-
-def record(folder: Folder, subject: Subject, reason: str | None, new_inputs: bool, how: str) -> GoldenOutcome:
-    """`how` is the option that gives a reason."""
+    `reason_option` is the name of the option with which the user gives a reason.
+    """
     stored = folder.read(subject.id)
-    request, change = Replay(subject.id, {}, {}), "It has new inputs."
-    if stored and (not new_inputs or entries.entries(subject.play(request).inputs, {}, {}) == stored.inputs):
+    if stored is None:
+        logger.info("Recording %s, because it has no golden.", subject.id)
+        return _write(folder, subject, _own_inputs(subject), []) or GoldenOutcome("recorded")
+
+    request = _own_inputs(subject)
+    if new_inputs and entries.entries(subject.play(request).inputs, {}, {}) != stored.inputs:
+        change = "The inputs are new."
+    else:
         try:
-            if (verdict := check(folder, subject)).state == "matches":
+            outcome = check(folder, subject)
+            if outcome.state == "matches":
                 return GoldenOutcome("unchanged")
-            request, change = _request(folder, subject, stored), verdict.text
+            change = outcome.text
+            request = _stored_inputs(folder, stored, subject)
         except UsageError as damage:
             change = str(damage)
-    if stored and not (reason or "").strip():
-        return GoldenOutcome("differs", f"{change} To replace the golden, say why with {how}.")
-    played = subject.play(request._replace(studies=True, checks_gradients=subject.checks_gradients))
-    _require_values(played)
+    if not reason or not reason.strip():
+        return GoldenOutcome("differs", f"{change} To replace the golden, say why with {reason_option}.")
+    logger.info("Replacing the golden of %s, because it differs and a reason was given.", subject.id)
+    history = [*stored.history, Replacement(sanitize(reason), sanitize(change))]
+    return _write(folder, subject, request, history) or GoldenOutcome("replaced", change)
+
+
+def _own_inputs(subject: Subject) -> Replay:
+    """Return a request to run the work on the arguments that it was given."""
+    return Replay(subject.id, {}, {})
+
+
+def _stored_inputs(folder: Folder, stored: Manifest, subject: Subject) -> Replay:
+    """Return a request to run the work on the golden's inputs and upstream gradients."""
+    upstream = entries.tensors(stored.upstream, folder.values)
+    inputs = entries.tensors(stored.inputs, folder.values)
+    return Replay(subject.id, inputs, {index: leaf for index, leaf in upstream.items() if isinstance(leaf, Tensor)})
+
+
+def _write(folder: Folder, subject: Subject, request: Replay, history: list[Replacement]) -> GoldenOutcome | None:
+    """Run the work and store its golden. Return the refusal if its results cannot be trusted or are too large."""
+    replayed = subject.play(request._replace(studies=True, checks_gradients=subject.checks_gradients))
+    _skip_if_nothing_to_compare(replayed)
+    if replayed.wide is None:
+        logger.info("%s did not run in float64, so its tolerances follow from its dtype and scale alone.", subject.id)
     try:
-        made, files = _manifest(subject, played, [*stored.history, Replacement(reason or "", change)] if stored else [])
-        folder.write(made, files)
-    except Refused as refusal:
+        _require_comparable(replayed)
+        tolerances = calibrate(replayed.inputs, replayed.results, replayed.wide, subject.tolerance)
+        results = _repeatable_results(subject, replayed, tolerances)
+        _require_correct(replayed, tolerances, subject.tolerance)
+        folder.write(*_build_golden(subject, replayed, results, tolerances, history))
+    except RecordingRefused as refusal:
         return GoldenOutcome("refused", str(refusal))
-    return GoldenOutcome("replaced", change) if stored else GoldenOutcome("recorded")
+    return None
 
 
-def _given(subject: Subject) -> dict[str, float]:
-    return {name: own for name in ("rtol", "atol") if (own := getattr(subject.tolerance, name)) is not None}
+def _skip_if_nothing_to_compare(replayed: ReplayResult) -> None:
+    """Raise `Skip` if there are no values, because comparing nothing must not count as a match."""
+    if all(leaf == "None" or leaves.is_opaque(leaf) for leaf in replayed.results.values()):
+        raise Skip("The call returns nothing that can be compared.")
 
 
-def _manifest(subject: Subject, played: ReplayResult, history: list[Replacement]) -> tuple[Manifest, dict[str, bytes]]:
-    if played.trouble:
-        raise Refused(f"{played.trouble.rstrip('.')}. To leave gradients out, give Work grad=False.")
-    results = played.results
-    for path, leaf in results.items():
-        if isinstance(leaf, str) and leaf.startswith(leaves.OPAQUE):
-            raise Refused(f"{path} is {leaf}, which cannot be compared. Return its values instead.")
-    tolerances = entries.calibrate(played.inputs, results, played.wide, subject.tolerance)
-    repeats = list(played.repeats)
-    if subject.play_elsewhere:
-        if (elsewhere := subject.play_elsewhere(Replay(subject.id, played.inputs, played.upstream))).mismatches:
-            raise Refused(f"Its arguments differ from process to process: {_told(elsewhere.mismatches)}.")
-        repeats.append(elsewhere.results)
-    results, *repeats = entries.settle_step([results, *repeats], tolerances)
+def _require_comparable(replayed: ReplayResult) -> None:
+    if replayed.trouble:
+        raise RecordingRefused(f"{replayed.trouble.rstrip('.')}. To leave gradients out, give Work grad=False.")
+    for path, leaf in replayed.results.items():
+        if leaves.is_opaque(leaf):
+            raise RecordingRefused(f"{path} is {leaf}, which cannot be compared. Return its values instead.")
+
+
+def _repeatable_results(subject: Subject, replayed: ReplayResult, tolerances: dict[str, Tolerance]) -> Leaves:
+    """Return the results to store, or refuse if another seed or another process gives different ones."""
+    calls = [replayed.results, *replayed.repeats]
+    if subject.replay_in_other_process:
+        other = subject.replay_in_other_process(Replay(subject.id, replayed.inputs, replayed.upstream))
+        if other.mismatches:
+            raise RecordingRefused(f"The arguments differ from process to process: {_list_first(other.mismatches)}.")
+        calls.append(other.results)
+    results, *repeats = entries.without_varying_step(calls, tolerances)
     for repeat in repeats:
-        if faults := leaves.mismatches(results, repeat) or entries.unlike(results, repeat, tolerances):
-            raise Refused(
-                f"It is nondeterministic: on the same inputs, {faults[0]}. Pass random values in as arguments."
+        if faults := leaves.mismatches(results, repeat) or entries.value_differences(results, repeat, tolerances):
+            raise RecordingRefused(
+                f"The call is nondeterministic: on the same inputs, {faults[0]}. Pass random values in as arguments."
             )
-    if played.reference is not None and (faults := _against_reference(played, tolerances, subject.tolerance)):
-        raise Refused(f"It contradicts its reference: {_told(faults)}.")
-    if played.contradiction:
-        raise Refused(f"{played.contradiction} If that is meant, turn finite differences off.")
+    return results
+
+
+def _require_correct(replayed: ReplayResult, tolerances: dict[str, Tolerance], user_tolerance: Tolerance) -> None:
+    """Refuse results that contradict the work's reference, or gradients that contradict finite differences."""
+    if faults := _reference_faults(replayed, tolerances, user_tolerance):
+        raise RecordingRefused(f"The result contradicts its reference: {_list_first(faults)}.")
+    if replayed.contradiction:
+        raise RecordingRefused(f"{replayed.contradiction} If that is intended, turn finite differences off.")
+
+
+def _reference_faults(replayed: ReplayResult, tolerances: dict[str, Tolerance], user_tolerance: Tolerance) -> list[str]:
+    """Compare the results with the reference's, which may have other dtypes, no gradients and no side effects."""
+    reference = replayed.reference
+    if reference is None:
+        return []
+    if unshared := _output_paths(reference) ^ _output_paths(replayed.results):
+        return [f"{min(unshared)} is in only one of them"]
+    reference_tolerances = {}
+    if replayed.wide_reference:
+        # The reference's error is known, so an inaccurate result need not be judged by its own error.
+        inputs = replayed.inputs
+        tolerances = calibrate(inputs, replayed.results, replayed.wide, user_tolerance, allows_inaccuracy=False)
+        reference_tolerances = calibrate(inputs, reference, replayed.wide_reference, user_tolerance)
+
+    combined = {}
+    for path, tolerance in tolerances.items():
+        rtol, atol = tolerance.rtol or 0.0, tolerance.atol or 0.0
+        expected = reference.get(path)
+        if rtol and user_tolerance.rtol is None and isinstance(expected, Tensor):
+            # A reference in a less precise dtype widens both parts of the tolerance.
+            factor = max(1.0, GOLDEN_RTOL.get(expected.dtype, 0.0) / rtol)
+            rtol *= factor
+            atol *= factor
+        reference_atol = reference_tolerances.get(path, Tolerance()).atol or 0.0
+        combined[path] = Tolerance(rtol, max(atol, reference_atol), same_dtype=False)
+    return entries.value_differences(reference, replayed.results, combined)
+
+
+def _output_paths(results: Leaves) -> set[str]:
+    return {path for path in results if re.match(r"output\b", path)}
+
+
+def _build_golden(
+    subject: Subject,
+    replayed: ReplayResult,
+    results: Leaves,
+    tolerances: dict[str, Tolerance],
+    history: list[Replacement],
+) -> tuple[Manifest, dict[str, bytes]]:
+    """Return the manifest and the tensor files."""
     files: dict[str, bytes] = {}
-    small = {path: tensor for path, tensor in played.upstream.items() if len(tensor.data) <= entries.WHOLE}
-    upstream = entries.entries(dict(small), {}, files)
-    made = Manifest(
+    # A large upstream gradient is not stored, because a check can make the same one again.
+    small = {
+        index: tensor for index, tensor in replayed.upstream.items() if len(tensor.data) <= constants.MAX_WHOLE_BYTES
+    }
+    upstream = entries.entries(small, {}, files)
+    manifest = Manifest(
         id=subject.id,
         owner=subject.owner,
-        inputs=entries.entries(played.inputs, {}, files),
-        upstream={path: entry for path, entry in upstream.items() if isinstance(entry, Stored)},
+        inputs=entries.entries(replayed.inputs, {}, files),
+        upstream={index: entry for index, entry in upstream.items() if isinstance(entry, StoredTensor)},
         results=entries.entries(results, tolerances, files),
-        given=_given(subject),
-        operators=played.operators or {},
+        user_tolerance=_as_dict(subject.tolerance),
+        operators=replayed.operators or {},
         history=history,
     )
-    return made, files
+    return manifest, files
 
 
-def _against_reference(played: ReplayResult, tolerances: dict[str, Tolerance], given: Tolerance) -> list[str]:
-    """It may be of another dtype, and need not have gradients or the same side effects."""
-    assert played.reference is not None
-    wanted, got = (
-        {path for path in side if re.match(r"output\b", path)} for side in (played.reference, played.results)
-    )
-    if wanted != got:
-        return [f"{min(wanted ^ got)} is in only one of them"]
-    lenient, of_reference = {}, {}
-    if played.wide_reference:  # then a sloppy result need not be judged by its own errors
-        tolerances = entries.calibrate(played.inputs, played.results, played.wide, given, is_trusted=False)
-        of_reference = entries.calibrate(played.inputs, played.reference, played.wide_reference, given)
-    for path, own in tolerances.items():
-        theirs = played.reference.get(path)
-        floor = entries.FLOORS.get(theirs.dtype, 0.0) if isinstance(theirs, Tensor) and given.rtol is None else 0.0
-        more = max(1.0, floor / own.rtol) if own.rtol else 1.0
-        atol = max((own.atol or 0) * more, of_reference.get(path, Tolerance()).atol or 0)
-        lenient[path] = Tolerance((own.rtol or 0) * more, atol, False)
-    return entries.unlike(played.reference, played.results, lenient)
+def _as_dict(tolerance: Tolerance) -> dict[str, float]:
+    parts = {"rtol": tolerance.rtol, "atol": tolerance.atol}
+    return {name: value for name, value in parts.items() if value is not None}
+
+
+def _describe(tolerance: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:g}" for name, value in tolerance.items()) or "the default"
+
+
+def _list_first(faults: list[str]) -> str:
+    listed = faults[:_MAX_LISTED]
+    if len(faults) > _MAX_LISTED:
+        listed.append(f"and {len(faults) - _MAX_LISTED:,} more")
+    return "; ".join(listed)

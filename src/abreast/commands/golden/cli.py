@@ -9,32 +9,36 @@ from abreast.commands.shared.options import Format, Paths, Python, option
 from abreast.commands.shared.suite_command import PREPARING, SELECTING, shared_command
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Stored outputs and gradients.")
-_RUNNING = (*SELECTING, *PREPARING, "fail_on")
+_RUN_OPTIONS = (*SELECTING, *PREPARING, "fail_on")
 
 
 @app.command()
-@shared_command(_RUNNING)
+@shared_command(_RUN_OPTIONS)
 def record(
     path: Paths = None,
     reason: Annotated[
-        str | None, option("--reason", metavar="TEXT", help="Replace those that differ, and keep why.")
+        str | None, option("--reason", metavar="TEXT", help="Replace the goldens that differ, and store this reason.")
     ] = None,
     new_inputs: Annotated[bool, option("--new-inputs", help="With a reason, record on the present inputs.")] = False,
     no_finite_differences: Annotated[
-        bool, option("--no-finite-differences", help="Take gradients that are not the true ones on purpose.")
+        bool, option("--no-finite-differences", help="Accept gradients that are inexact on purpose.")
     ] = False,
     python: Python = None,
     **settings: Any,
 ) -> abreast.Run:
     """Record the goldens that are missing."""
-    slopes = not no_finite_differences
     return abreast.record_goldens(
-        path, reason=reason, new_inputs=new_inputs, finite_differences=slopes, python=python, **settings
+        path,
+        reason=reason,
+        new_inputs=new_inputs,
+        finite_differences=not no_finite_differences,
+        python=python,
+        **settings,
     )
 
 
 @app.command()
-@shared_command(_RUNNING)
+@shared_command(_RUN_OPTIONS)
 def check(path: Paths = None, python: Python = None, **settings: Any) -> abreast.Run:
     """Run each benchmark on its golden's inputs, and compare the results."""
     return abreast.check_goldens(path, python=python, **settings)
@@ -49,7 +53,7 @@ def diff(
     ] = None,
     **_: Any,
 ) -> abreast.Run:
-    """Tell what this branch changed in the goldens, as Markdown unless --format says otherwise."""
+    """Show what this branch changed in the goldens, as Markdown unless --format says otherwise."""
     return abreast.diff_goldens(path, base=base)
 
 
@@ -64,7 +68,7 @@ def coverage(path: Paths = None, python: Python = None, **settings: Any) -> abre
 @shared_command(PREPARING, judge=False)
 def prune(
     path: Paths = None,
-    dry_run: Annotated[bool, option("--dry-run", help="Only list them.")] = False,
+    dry_run: Annotated[bool, option("--dry-run", help="List the goldens, and remove nothing.")] = False,
     python: Python = None,
     **settings: Any,
 ) -> abreast.Run:

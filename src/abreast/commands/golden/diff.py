@@ -1,101 +1,172 @@
 """`abreast golden diff`: what a branch did to the goldens."""
 
+import io
+import logging
 import subprocess
 from collections.abc import Sequence
 
-from abreast.commands.golden.actions import GoldenOutcome, open_folder
+from abreast.commands.golden.outcome import GoldenOutcome, golden_row
 from abreast.commands.golden.result import GoldenDiffRun
 from abreast.commands.golden.storage import entries, manifest
-from abreast.commands.golden.storage.folder import TENSORS, Folder, values_in
-from abreast.commands.golden.storage.manifest import Manifest, Stored
-from abreast.commands.golden.suite import row_of
+from abreast.commands.golden.storage.entries import TensorReader
+from abreast.commands.golden.storage.folder import open_folder, tensor_path, verified_values
+from abreast.commands.golden.storage.manifest import Manifest, Replacement, StoredTensor
 from abreast.commands.shared.location import locate
 from abreast.commands.shared.recorder import Recorder
 from abreast.commands.shared.settings import Paths, resolve, texts
 from abreast.common.errors import UsageError
 from abreast.environments.git import Git
 from abreast.results.outputs import Tolerance
-from abreast.worker.goldens import leaves
+from abreast.results.sides import SideFacts
+from abreast.worker.goldens import constants, leaves
+from abreast.worker.protocol import Leaves
+
+logger = logging.getLogger(__name__)
+
+_MAX_LISTED_TENSORS = 3
+_MAX_LISTED_CHANGES = 5
 
 
-def diff_goldens(path: Paths = None, *, base: str | None = None) -> GoldenDiffRun:
-    """The working tree's goldens against those of `base`: by default, the merge base with the default branch."""
+def diff(path: Paths, base: str | None) -> GoldenDiffRun:
+    """Return a row for each golden that differs between `base` and the working tree."""
     root, home, git = locate(texts(path or [], "path"), prefer_git=True)
     if git is None:
         raise UsageError(f"{root} is not in a git repository.")
     settings = resolve(home, {"smoke": True})
-    folder, fork = open_folder(home, settings), git.base(base, git.revision("HEAD").commit)
+    folder = open_folder(home, settings)
+    revision = git.base(base, git.revision("HEAD").commit)
     if not folder.path.is_relative_to(root):
         raise UsageError(f"The goldens in {folder.path} are outside the repository, so git has no earlier ones.")
-    place = folder.path.relative_to(root).as_posix()
-    names = [
-        name for name in git.records("ls-tree", "-r", "--name-only", fork.commit, "--", place) if name.endswith(".json")
+    label = f"{revision.name} ({revision.commit[:7]})"
+    logger.info("Comparing the working tree's goldens with those of %s.", label)
+
+    committed = _CommittedGoldens(git, revision.commit, folder.path.relative_to(root).as_posix())
+    old = {golden.id: golden for golden in committed.manifests()}
+    new = {golden.id: golden for golden in folder.manifests().values()}
+    rows = []
+    for golden_id in sorted(old.keys() | new.keys()):
+        if golden_id not in new:
+            outcome = GoldenOutcome("removed")
+        elif golden_id not in old:
+            outcome = GoldenOutcome("added", _list_tensors(new[golden_id]))
+        elif old[golden_id] != new[golden_id]:
+            outcome = _describe_replacement(old[golden_id], new[golden_id], committed.values, folder.values)
+        else:
+            continue
+        rows.append(golden_row(golden_id, outcome))
+    sides = [SideFacts(label=label, commit=revision.commit), SideFacts(label="working tree")]
+    return Recorder(GoldenDiffRun, settings, None, None).save("complete", rows=rows, sides=sides)
+
+
+class _CommittedGoldens:
+    """The folder of goldens as one commit has it."""
+
+    def __init__(self, git: Git, commit: str, folder: str) -> None:
+        self._git = git
+        self._commit = commit
+        self._folder = folder
+
+    def manifests(self) -> list[Manifest]:
+        names = self._git.records("ls-tree", "-r", "--name-only", self._commit, "--", self._folder)
+        files = [name for name in names if name.endswith(".json")]
+        return list(map(manifest.decode, self._read(files), files, strict=True))
+
+    def values(self, name: str) -> bytes:
+        [content] = self._read([f"{self._folder}/{tensor_path(name)}"])
+        return verified_values(content, name)
+
+    def _read(self, files: Sequence[str]) -> list[bytes]:
+        """Return the files' contents from one git process. A file that the commit lacks is empty."""
+        request = "".join(f"{self._commit}:{file}\n" for file in files).encode()
+        command = ["git", "cat-file", "--batch"]
+        process = subprocess.run(command, input=request, cwd=self._git.folder, capture_output=True, check=True)
+        reply = io.BytesIO(process.stdout)
+        contents = []
+        for _ in files:
+            size = reply.readline().split()[-1]  # The header ends in the size, or in "missing".
+            if size.isdigit():
+                contents.append(reply.read(int(size)))
+                reply.readline()
+            else:
+                contents.append(b"")
+        return contents
+
+
+def _list_tensors(golden: Manifest) -> str:
+    tensors = [
+        f"{path} {entry.dtype}{list(entry.shape)}"
+        for path, entry in golden.results.items()
+        if isinstance(entry, StoredTensor)
     ]
-    before = {own.id: own for own in map(manifest.decode, _contents(git, fork.commit, names), names, strict=True)}
-    after = {own.id: own for own in folder.manifests().values()}
-
-    def old_values(name: str) -> bytes:
-        return values_in(_contents(git, fork.commit, [f"{place}/{TENSORS}/{name}.safetensors"])[0], name)
-
-    verdicts = {golden: GoldenOutcome("removed") for golden in before.keys() - after.keys()}
-    verdicts |= {golden: GoldenOutcome("added", _outline(after[golden])) for golden in after.keys() - before.keys()}
-    for golden in before.keys() & after.keys():
-        if before[golden] != after[golden]:
-            verdicts[golden] = _change(before[golden], after[golden], old_values, folder)
-    recorder = Recorder(GoldenDiffRun, settings, None, None)
-    rows = [row_of(golden, verdicts[golden], case=golden) for golden in sorted(verdicts)]
-    label = f"{fork.name} ({fork.commit[:7]})"
-    return recorder.save(
-        "complete", rows=rows, sides=[{"label": label, "commit": fork.commit}, {"label": "working tree"}]
-    )
+    text = ", ".join(tensors[:_MAX_LISTED_TENSORS])
+    if len(tensors) > _MAX_LISTED_TENSORS:
+        text += f" and {len(tensors) - _MAX_LISTED_TENSORS} more"
+    return text
 
 
-def _contents(git: Git, commit: str, names: Sequence[str]) -> list[bytes]:
-    asked = "".join(f"{commit}:{name}\n" for name in names).encode()
-    answer = subprocess.run(
-        ["git", "cat-file", "--batch"], input=asked, cwd=git.folder, capture_output=True, check=True
-    ).stdout
-    found, start = [], 0
-    for _ in names:
-        end = answer.index(b"\n", start) + 1
-        size = answer[start:end].split()[-1]
-        found.append(answer[end : end + int(size)] if size.isdigit() else b"")
-        start = end + int(size) + 1 if size.isdigit() else end
-    return found
-
-
-def _outline(made: Manifest) -> str:
-    shown = [f"{path} {own.dtype}{list(own.shape)}" for path, own in made.results.items() if isinstance(own, Stored)]
-    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
-
-
-def _change(old: Manifest, new: Manifest, old_values: entries.Values, folder: Folder) -> GoldenOutcome:
-    """Worked out from the files, since a manifest's own account may have been edited or left out."""
-    added = new.history[len(old.history) :] if new.history[: len(old.history)] == old.history else new.history
-    told = [f"Reason: {change.reason.rstrip('.')}." for change in added]
-    is_explained = bool(told)
+def _describe_replacement(
+    old: Manifest, new: Manifest, read_old: TensorReader, read_new: TensorReader
+) -> GoldenOutcome:
+    """Work out the changes from the files, because the manifest's own history may have been edited."""
+    replacements = _new_replacements(old, new)
+    sentences = [f"Reason: {replacement.reason.rstrip('.')}." for replacement in replacements]
     try:
-        was, now = entries.tensors(old.results, old_values), entries.tensors(new.results, folder.values)
+        old_results = entries.tensors(old.results, read_old)
+        new_results = entries.tensors(new.results, read_new)
     except UsageError as damage:
-        return GoldenOutcome("replaced" if is_explained else "unexplained", " ".join([*told, str(damage)]))
-    if old.inputs != new.inputs:
-        shapes = leaves.mismatches(*(entries.tensors(own.inputs, lambda _: b"") for own in (old, new)))
-        told.append(f"Its arguments changed: {'; '.join(shapes[:3])}." if shapes else "It has new inputs.")
-    changes = leaves.mismatches(was, now)
-    for path, entry in new.results.items():
-        if isinstance(entry, Stored) and isinstance(earlier := old.results.get(path), Stored):
-            if (
-                old.inputs == new.inputs
-                and (entry.digest or earlier.digest)
-                and (entry.file, entry.digest) != (earlier.file, earlier.digest)
-            ):
-                changes.append(f"{path}: its fingerprint changed, and its mean from {earlier.mean} to {entry.mean}")
-            elif old.inputs == new.inputs and (entry.dtype, entry.shape) == (earlier.dtype, earlier.shape):
-                changes += entries.unlike({path: was[path]}, now, {path: Tolerance(earlier.rtol, earlier.atol)})
-            if entry.rtol > earlier.rtol or (
-                entry.atol > earlier.atol and (entry.file == earlier.file or entry.atol > 10 * earlier.atol)
-            ):
-                former = f"rtol {earlier.rtol:g}, atol {earlier.atol:g}"
-                changes.append(f"{path}: its tolerance grew from {former} to {entry.rtol:g}, {entry.atol:g}")
-    told += [f"{text}." for text in changes[:5]] + [f"{len(changes) - 5} more changed."] * (len(changes) > 5)
-    return GoldenOutcome("replaced" if is_explained else "unexplained", " ".join(told))
+        sentences.append(str(damage))
+    else:
+        if old.inputs != new.inputs:
+            sentences.append(_describe_new_inputs(old, new))
+        changes = _result_changes(old, new, old_results, new_results)
+        sentences += [f"{change}." for change in changes[:_MAX_LISTED_CHANGES]]
+        if len(changes) > _MAX_LISTED_CHANGES:
+            sentences.append(f"{len(changes) - _MAX_LISTED_CHANGES} more changed.")
+    return GoldenOutcome("replaced" if replacements else "unexplained", " ".join(sentences))
+
+
+def _new_replacements(old: Manifest, new: Manifest) -> list[Replacement]:
+    if new.history[: len(old.history)] == old.history:
+        return new.history[len(old.history) :]
+    return new.history  # The golden was deleted and recorded again, so all of its history is new.
+
+
+def _describe_new_inputs(old: Manifest, new: Manifest) -> str:
+    def no_values(_: str) -> bytes:
+        return b""
+
+    if mismatches := leaves.mismatches(entries.tensors(old.inputs, no_values), entries.tensors(new.inputs, no_values)):
+        return f"The arguments changed: {'; '.join(mismatches[:_MAX_LISTED_TENSORS])}."
+    return "The inputs are new."
+
+
+def _result_changes(old: Manifest, new: Manifest, old_results: Leaves, new_results: Leaves) -> list[str]:
+    changes = leaves.mismatches(old_results, new_results)
+    has_same_inputs = old.inputs == new.inputs  # Otherwise the values are expected to differ.
+    for path, after in new.results.items():
+        before = old.results.get(path)
+        if not (isinstance(before, StoredTensor) and isinstance(after, StoredTensor)):
+            continue
+        if has_same_inputs and _has_new_fingerprint(before, after):
+            changes.append(f"{path}: its fingerprint changed, and its mean from {before.mean} to {after.mean}")
+        elif has_same_inputs and (before.dtype, before.shape) == (after.dtype, after.shape):
+            tolerance = Tolerance(before.rtol, before.atol)
+            changes += entries.value_differences({path: old_results[path]}, new_results, {path: tolerance})
+        if _has_wider_tolerance(before, after):
+            changes.append(
+                f"{path}: its tolerance grew from rtol {before.rtol:g}, atol {before.atol:g} "
+                f"to {after.rtol:g}, {after.atol:g}"
+            )
+    return changes
+
+
+def _has_new_fingerprint(before: StoredTensor, after: StoredTensor) -> bool:
+    return bool(before.digest or after.digest) and (before.file, before.digest) != (after.file, after.digest)
+
+
+def _has_wider_tolerance(before: StoredTensor, after: StoredTensor) -> bool:
+    if after.rtol > before.rtol:
+        return True
+    if after.file == before.file:
+        return after.atol > before.atol
+    return after.atol > constants.TOLERANCE_GROWTH_TO_REPORT * before.atol

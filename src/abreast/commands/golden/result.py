@@ -12,15 +12,17 @@ class GoldenRun(Run, frozen=True, kw_only=True):
     kind: str = "golden"
 
     def own_findings(self) -> Findings:
-        found = super().own_findings()
-        found["golden"] = [row["id"] for row in self.rows if row.get("golden") in ("missing", "refused")]
-        return found
+        findings = super().own_findings()
+        findings["golden"] = [row["id"] for row in self.rows if row.get("golden") in ("missing", "refused")]
+        return findings
 
     def report(self) -> Report:
         return report.check_report(self)
 
 
 class GoldenDiffRun(Run, frozen=True, kw_only=True):
+    """The goldens that a branch added, removed or changed."""
+
     kind: str = "golden diff"
 
     def report(self) -> Report:
@@ -28,6 +30,8 @@ class GoldenDiffRun(Run, frozen=True, kw_only=True):
 
 
 class GoldenPruneRun(Run, frozen=True, kw_only=True):
+    """The goldens whose benchmark or test is gone."""
+
     kind: str = "golden prune"
 
     def report(self) -> Report:
@@ -35,10 +39,12 @@ class GoldenPruneRun(Run, frozen=True, kw_only=True):
 
 
 class GoldenCoverageRun(Run, frozen=True, kw_only=True):
+    """A row for each torch operator, whose `params` count the goldens that run it."""
+
     kind: str = "golden coverage"
 
     def report(self) -> Report:
-        return report.coverage(self)
+        return report.coverage_report(self)
 
 
 RUN_TYPES = [GoldenRun, GoldenDiffRun, GoldenPruneRun, GoldenCoverageRun]

@@ -1,4 +1,7 @@
-"""Arguments and results as flat tables, from a path such as `output['scores'][0]` to a tensor or a short text."""
+"""Arguments and results as flat tables, from a path such as `output['scores'][0]` to a tensor or a short text.
+
+These paths and texts are written to a golden's manifest, so credentials are masked here.
+"""
 
 import array
 import math
@@ -8,87 +11,155 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from abreast.common.redaction import redact
 from abreast.worker import tensors, trees
+from abreast.worker.goldens import constants
 from abreast.worker.protocol import Leaves, Opaque, Tensor, Tree
 from abreast.worker.suites.case import label
 
-OPAQUE = "an object of type "
-_LONG = 16
-_FLOAT = re.compile(r"-?\d+\.\d{8,}(e[-+]\d+)?")
+_OPAQUE_PREFIX = "an object of type "
+_COMPUTED_FLOAT = re.compile(r"-?\d+\.\d{8,}(e[-+]\d+)?")  # Nobody types this many digits.
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
+_CHECKSUM = re.compile(r" \(\d+ characters, [0-9a-f]{8}\)$")
+_MAY_HOLD_CREDENTIALS = re.compile("['\":=]")  # This quick test rules out most paths and all numbers.
+_MAX_CREDENTIAL_LENGTH = 10_000  # Searching all of a long text would be slow, and only its start is kept.
 
 
-class Describer(trees.Copier):
-    """For arguments, of which a function or a dtype is known by its name."""
+class ArgumentCopier(trees.Copier):
+    """Copies arguments. A function or a dtype is kept by its name, and paths and devices only as such."""
 
     def copy(self, value: Any) -> Tree:
-        if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value) and "\n" not in value):
-            return Opaque("a path")  # which differs from run to run
+        if _is_path(value):
+            return Opaque("a path")  # A temporary file's path differs from run to run.
         if tensors.is_a(value, "torch", "device") or (isinstance(value, str) and _DEVICE.fullmatch(value)):
             return Opaque("a device")
         tree = super().copy(value)
         return Opaque(label(value)) if isinstance(tree, Opaque) else tree
 
 
+def _is_path(value: object) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value) and "\n" not in value)
+
+
 def flatten(parts: Mapping[str, Tree], are_results: bool) -> Leaves:
-    """A result's floats become tensors, so that they get a tolerance."""
-    return {path: leaf for name, part in parts.items() for path, leaf in _leaves(part, name, are_results)}
+    """Return the leaves of named trees. The floats in results become tensors, so that they get a tolerance."""
+    return {
+        mask_credentials(path): leaf for name, part in parts.items() for path, leaf in _walk(part, name, are_results)
+    }
 
 
-def _leaves(tree: Tree, path: str, is_result: bool) -> Iterator[tuple[str, Tensor | str]]:
-    kinds = set(map(type, tree)) if isinstance(tree, list) else {type(tree)}
+def _walk(tree: Tree, path: str, is_result: bool) -> Iterator[tuple[str, Tensor | str]]:
     if isinstance(tree, Tensor):
         yield path, tree
     elif isinstance(tree, Opaque):
-        yield path, OPAQUE * is_result + tree.kind
-    elif is_result and kinds in ({float}, {complex}) and (not isinstance(tree, list) or len(tree) >= _LONG):
-        items = tree if isinstance(tree, list) else [tree]
-        numbers = items if kinds == {float} else [part for item in items for part in (item.real, item.imag)]
-        shape = (len(items),) if items is tree else ()
-        yield path, Tensor("float64" if kinds == {float} else "complex128", shape, array.array("d", numbers).tobytes())
-    elif tree and (isinstance(tree, dict) or (isinstance(tree, list) and not _is_plain(kinds, is_result))):
-        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _leaves(item, f"{path}[{key!r}]", is_result)
+        yield path, _OPAQUE_PREFIX + tree.kind if is_result else mask_argument(path, tree.kind)
+    elif is_result and (tensor := _floats_as_tensor(tree)):
+        yield path, tensor
+    elif isinstance(tree, dict) and tree:
+        for key, item in tree.items():
+            yield from _walk(item, f"{path}[{key!r}]", is_result)
+    elif isinstance(tree, list) and not _is_stored_as_text(tree, is_result):
+        for index, item in enumerate(tree):
+            yield from _walk(item, f"{path}[{index}]", is_result)
     else:
-        text = ascii(tree)
-        yield (
-            path,
-            text if len(text) <= 100 else f"{text[:60]}... ({len(text)} characters, {zlib.crc32(text.encode()):08x})",
-        )
+        text = _as_text(tree)
+        yield path, text if is_result else mask_argument(path, text)
 
 
-def _is_plain(kinds: set[type], is_result: bool) -> bool:
-    return kinds <= trees.SCALARS and not (is_result and kinds & {float, complex})
+def _floats_as_tensor(tree: Tree) -> Tensor | None:
+    """Return a float, a complex number, or a long list of either as a tensor, and None for anything else."""
+    is_list = isinstance(tree, list)
+    if is_list and len(tree) < constants.MIN_TENSOR_LIST_LENGTH:
+        return None
+    items = tree if is_list else [tree]
+    shape = (len(items),) if is_list else ()
+    types = set(map(type, items))
+    if types == {float}:
+        return Tensor("float64", shape, array.array("d", items).tobytes())
+    if types == {complex}:
+        parts = [part for item in items for part in (item.real, item.imag)]
+        return Tensor("complex128", shape, array.array("d", parts).tobytes())
+    return None
 
 
-def with_tensors(tree: Tree, path: str, stored: Leaves) -> Tree:
-    """The tree with the stored tensors in place of its own."""
+def _is_stored_as_text(items: list[Tree], is_result: bool) -> bool:
+    types = set(map(type, items))
+    needs_tolerance = is_result and types & {float, complex}
+    return types <= trees.SCALARS and not needs_tolerance
+
+
+def _as_text(value: Tree) -> str:
+    text = ascii(value)
+    if len(text) <= constants.MAX_TEXT_LENGTH:
+        return mask_credentials(text)
+    # Masking comes first, because a credential that was cut short can no longer be recognised.
+    start = redact(text[:_MAX_CREDENTIAL_LENGTH])[: constants.SHORTENED_TEXT_LENGTH]
+    return f"{start}...{_checksum(text)}"
+
+
+def mask_credentials(text: str) -> str:
+    """Return a path or a text without its credentials.
+
+    A masked text ends in a checksum of the original. Otherwise a change to the hidden part would pass as a match.
+    """
+    if not _MAY_HOLD_CREDENTIALS.search(text) or _CHECKSUM.search(text):
+        return text
+    masked = redact(text)
+    return text if masked == text else masked + _checksum(text)
+
+
+def mask_argument(path: str, text: str) -> str:
+    """Mask an argument's text. A string is masked whole if its name, such as `api_key`, marks it as a credential."""
+    name = path.rstrip("']")
+    is_string = text.startswith(("'", '"', "b'", 'b"'))
+    if not is_string or not redact(f"{name}=value").endswith("=***"):
+        return mask_credentials(text)
+    checksum = _CHECKSUM.search(text)
+    return "***" + (checksum[0] if checksum else _checksum(text))
+
+
+def _checksum(text: str) -> str:
+    return f" ({len(text)} characters, {zlib.crc32(text.encode()):08x})"
+
+
+def is_opaque(leaf: Tensor | str) -> bool:
+    """Return whether a result is an object whose contents abreast cannot read."""
+    return isinstance(leaf, str) and leaf.startswith(_OPAQUE_PREFIX)
+
+
+def with_stored_tensors(tree: Tree, path: str, stored: Leaves) -> Tree:
+    """Return the tree with the stored tensors in place of its own."""
     if isinstance(tree, Tensor):
-        return stored[path]
+        return stored[mask_credentials(path)]
     if isinstance(tree, dict):
-        return {key: with_tensors(item, f"{path}[{key!r}]", stored) for key, item in tree.items()}
-    if isinstance(tree, list) and not set(map(type, tree)) <= trees.SCALARS:
-        return [with_tensors(item, f"{path}[{place}]", stored) for place, item in enumerate(tree)]
+        return {key: with_stored_tensors(item, f"{path}[{key!r}]", stored) for key, item in tree.items()}
+    if isinstance(tree, list) and not _is_stored_as_text(tree, is_result=False):
+        return [with_stored_tensors(item, f"{path}[{index}]", stored) for index, item in enumerate(tree)]
     return tree
 
 
-def _told(leaf: Tensor | str) -> str:
+def mismatches(expected: Leaves, actual: Leaves) -> list[str]:
+    """Return the differences in structure, shapes, dtypes and texts. The values in tensors are not compared."""
+    messages = [
+        f"{path} is missing, expected {_describe(leaf)}" for path, leaf in expected.items() if path not in actual
+    ]
+    for path, leaf in actual.items():
+        if path not in expected:
+            messages.append(f"{path} is new: {_describe(leaf)}")
+        elif not _texts_match(_describe(leaf), _describe(expected[path])):
+            messages.append(f"{path} is {_describe(leaf)}, expected {_describe(expected[path])}")
+    return messages
+
+
+def _describe(leaf: Tensor | str) -> str:
     return f"{leaf.dtype} tensor {list(leaf.shape)}" if isinstance(leaf, Tensor) else leaf
 
 
-def _are_alike(one: str, other: str) -> bool:
-    """A float argument that was computed may differ in its last bits from machine to machine."""
-    if one == other or not (_FLOAT.fullmatch(one) and _FLOAT.fullmatch(other)):
-        return one == other
-    return math.isclose(float(one), float(other), rel_tol=1e-6)
-
-
-def mismatches(expected: Leaves, actual: Leaves) -> list[str]:
-    """Of all but the tensors' values."""
-    found = [f"{path} is missing, expected {_told(leaf)}" for path, leaf in expected.items() if path not in actual]
-    for path, leaf in actual.items():
-        if path not in expected:
-            found.append(f"{path} is new: {_told(leaf)}")
-        elif not _are_alike(_told(leaf), _told(expected[path])):
-            found.append(f"{path} is {_told(leaf)}, expected {_told(expected[path])}")
-    return found
+def _texts_match(first: str, second: str) -> bool:
+    if first == second:
+        return True
+    if _COMPUTED_FLOAT.fullmatch(first) and _COMPUTED_FLOAT.fullmatch(second):
+        return math.isclose(float(first), float(second), rel_tol=constants.FLOAT_ARGUMENT_RTOL)
+    # The checksums decide, because older goldens hold the start of a long text without masking.
+    first_checksum, second_checksum = _CHECKSUM.search(first), _CHECKSUM.search(second)
+    return bool(first_checksum and second_checksum and first_checksum[0] == second_checksum[0])

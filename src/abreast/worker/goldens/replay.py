@@ -1,113 +1,90 @@
-"""One call of a work on stored inputs. The caller's tensors and modules are left as they were."""
+"""Runs a work on a golden's stored inputs."""
 
-import contextlib
-import copy
 import dataclasses
-import inspect
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import functools
 
 from abreast.common.errors import Skip
-from abreast.worker import gradients, inputs, restoring, tensors, trees, waiting
-from abreast.worker.api import Timed, Work
-from abreast.worker.capture import OutputCapture
+from abreast.worker import gradients, inputs, tensors
+from abreast.worker.api import Work
 from abreast.worker.goldens import leaves
-from abreast.worker.protocol import Leaves, Replay, ReplayResult, Tensor
+from abreast.worker.goldens.calls import call, preserving_inputs, replace_tensors
+from abreast.worker.protocol import Leaves, Replay, ReplayResult, Tensor, Tree
 
-
-class Outcome(NamedTuple):
-    results: Leaves
-    output: Any
-    trouble: str | None  # with its gradients
+_PLACEHOLDER = getattr(functools, "Placeholder", object())  # Python 3.14 and later have it.
 
 
 def replay(work: Work, request: Replay) -> ReplayResult:
-    while isinstance(own := work.fn, partial) and not work.reference:
-        work = dataclasses.replace(
-            work, fn=own.func, args=(*own.args, *work.args), kwargs=own.keywords | {**work.kwargs}
-        )
-    if not inputs.named(work) and not request.inputs:
-        raise Skip("It has no arguments for a golden to hold. Return abreast.Work(fn, args=...).")
-    if request.device:
-        work = _moved(work, request.device)
-    if work.grad is None and gradients.torch_leaves(work):
-        work = dataclasses.replace(work, grad=True)  # those of a module's parameters too
-    with kept(work) as keeper:
-        work = keeper.work()
-        tree = _tree(work)
-        given = leaves.flatten(tree, False)
-        mismatches = leaves.mismatches(request.inputs, given) if request.inputs else []
-        if request.inputs and not mismatches and given != request.inputs:
-            work = _adopted(work, tree, request.inputs)
-            given = leaves.flatten(_tree(work), False)
-            mismatches = [
-                f"the stored values of {path} cannot be put into it, so it must be the same in every run"
-                for path, leaf in given.items()
-                if isinstance(leaf, Tensor) and leaf != request.inputs[path]
-            ]
+    """Call the work on the request's inputs, or on its own if the request has none."""
+    work = _prepare(work, request)
+    with preserving_inputs(work) as keeper:
+        work, arguments, mismatches = _load_inputs(keeper.work(), request.inputs)
         upstream = {} if mismatches else dict(request.upstream)
+        result = ReplayResult(arguments, mismatches, {}, upstream, None)
         if mismatches and not request.studies:
-            return ReplayResult(given, mismatches, {}, upstream, None)
+            return result
         if request.studies or request.traces:
-            from abreast.worker.goldens import study
+            from abreast.worker.goldens.study import study  # It imports numpy, which a plain check does not need.
 
-            return study.study(work, request, ReplayResult(given, mismatches, {}, upstream, None))
-        results, _, trouble = call(work, work.fn, upstream)
-        return ReplayResult(given, [], results, upstream, trouble)
-
-
-@contextlib.contextmanager
-def kept(work: Work) -> Iterator[restoring.Keeper]:
-    keeper, restore_gradients = restoring.Keeper(work, inputs.named(work), modules=True), gradients.keep(work)
-    try:
-        yield keeper
-    finally:
-        keeper.restore()
-        restore_gradients()
+            return study(work, request, result)
+        results, gradient_error = call(work, work.fn, upstream)
+        return result._replace(results=results, trouble=gradient_error)
 
 
-def call(work: Work, function: Callable[..., Any], upstream: dict[str, Tensor], through: Any = None) -> Outcome:
-    """Upstream gradients that are not given are made, and added. `through` is a context round the function alone."""
-    with kept(work) as keeper:
-        own = keeper.work()
-        watch = OutputCapture(own, function, upstream)
-        try:
-            with through or contextlib.nullcontext():
-                output = function(*own.args, **own.kwargs)
-                output = waiting.finish(output) if inspect.isawaitable(output) else output
-        except BaseException:
-            watch.tap.close()
-            raise
-        output = output.output if isinstance(output, Timed) else output
-        snapshot = watch.snapshot(output, watch.overwritten(), keeper.work)
-        return Outcome(leaves.flatten(snapshot.parts, True), output, watch.notes[0].text if watch.notes else None)
+def _prepare(work: Work, request: Replay) -> Work:
+    work = _unwrap_partials(work)
+    if not inputs.named(work) and not request.inputs:
+        raise Skip("The call has no arguments for a golden to hold. Return abreast.Work(fn, args=...).")
+    if request.device:
+        work = _move_to_device(work, request.device)
+    if work.grad is None and gradients.torch_leaves(work):
+        work = dataclasses.replace(work, grad=True)  # This also asks for the gradients of a module's parameters.
+    return work
 
 
-def _tree(work: Work) -> dict[str, Any]:
-    return {name: leaves.Describer(modules=True).copy(value) for name, value in inputs.named(work).items()}
+def _unwrap_partials(work: Work) -> Work:
+    """Turn what a `functools.partial` has bound into arguments of the work, so that the golden stores it."""
+    while isinstance(partial := work.fn, functools.partial) and not work.reference:
+        remaining = iter(work.args)
+        bound = [next(remaining, value) if value is _PLACEHOLDER else value for value in partial.args]
+        kwargs = {**partial.keywords, **work.kwargs}
+        work = dataclasses.replace(work, fn=partial.func, args=(*bound, *remaining), kwargs=kwargs)
+    return work
 
 
-def _adopted(work: Work, tree: dict[str, Any], stored: Leaves) -> Work:
-    own = inputs.named(work)
-    changes = {name: inputs.adopt(own[name], leaves.with_tensors(tree[name], name, stored), False) for name in own}
-    return inputs.replaced(work, changes)
-
-
-def _moved(work: Work, device: str) -> Work:
+def _move_to_device(work: Work, device: str) -> Work:
     for _, part in inputs.parts(work):
         if tensors.is_module(part):
             part.to(device)
-    found = [part for _, part in inputs.parts(work) if tensors.is_torch(part)]
-    return substituted(work, found, [part.detach().to(device).requires_grad_(part.requires_grad) for part in found])
+    originals = [part for _, part in inputs.parts(work) if tensors.is_torch(part)]
+    moved = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in originals]
+    return replace_tensors(work, originals, moved)
 
 
-def substituted(work: Work, old: Sequence[Any], new: Sequence[Any]) -> Work:
-    """The work with other tensors among its arguments, whose containers are copied."""
-    parts = [part for _, part in inputs.walk((work.args, work.kwargs), private=True)]
-    memo = {
-        id(part): part for part in parts if not isinstance(part, (list, tuple, dict, deque)) and not trees.fields(part)
+def _load_inputs(work: Work, stored: Leaves) -> tuple[Work, Leaves, list[str]]:
+    """Put the stored values into the work's tensors.
+
+    Return the work, its arguments as leaves, and the ways in which these are not the stored ones.
+    """
+    argument_trees = _argument_trees(work)
+    arguments = leaves.flatten(argument_trees, are_results=False)
+    if not stored or arguments == stored:
+        return work, arguments, []
+    if mismatches := leaves.mismatches(stored, arguments):
+        return work, arguments, mismatches
+
+    refilled = {
+        name: inputs.adopt(value, leaves.with_stored_tensors(argument_trees[name], name, stored), False)
+        for name, value in inputs.named(work).items()
     }
-    args, kwargs = copy.deepcopy((list(work.args), dict(work.kwargs)), memo | dict(zip(map(id, old), new, strict=True)))
-    return dataclasses.replace(work, args=args, kwargs=kwargs)
+    work = inputs.replaced(work, refilled)
+    arguments = leaves.flatten(_argument_trees(work), are_results=False)
+    mismatches = [
+        f"the stored values of {path} cannot be put into it, so it must be the same in every run"
+        for path, leaf in arguments.items()
+        if isinstance(leaf, Tensor) and leaf != stored[path]
+    ]
+    return work, arguments, mismatches
+
+
+def _argument_trees(work: Work) -> dict[str, Tree]:
+    return {name: leaves.ArgumentCopier(modules=True).copy(value) for name, value in inputs.named(work).items()}

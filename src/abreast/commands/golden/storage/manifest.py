@@ -1,41 +1,45 @@
-"""A golden's text: one line for each argument and result, so that a change to it can be read."""
+"""A golden's JSON file. It has one line for each argument and result, so that a change is easy to review."""
 
 import json
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from abreast.common.errors import UsageError
+from abreast.worker.goldens.leaves import mask_argument, mask_credentials
 
 FORMAT = "abreast-golden"
 VERSION = 1
 
 
-class Stored(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A tensor. A result also has its tolerance, and figures for its reviewers."""
+class StoredTensor(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A tensor's entry. A result also has its tolerance, and a summary of its values for reviewers."""
 
     dtype: str
     shape: tuple[int, ...]
-    least: str | None = None
+    minimum: str | None = msgspec.field(name="least", default=None)
     mean: str | None = None
-    most: str | None = None
+    maximum: str | None = msgspec.field(name="most", default=None)
     rtol: float = 0.0
     atol: float = 0.0
-    digest: str | None = None  # of what must be exact, in a fingerprint
-    file: str | None = None  # in tensors/: its values or, with a digest, its sketch
+    digest: str | None = None  # only a fingerprint has one
+    file: str | None = None  # in tensors/, with the values or a fingerprint's sums
 
 
 class Replacement(msgspec.Struct, frozen=True):
-    reason: str
-    change: str
+    """One time that a golden was replaced."""
+
+    reason: str  # the user's words
+    change: str  # how the results differed
 
 
 class Owner(msgspec.Struct, frozen=True):
-    """What must still exist for the golden to be of use."""
+    """The benchmark or test that a golden belongs to. `golden prune` removes the golden when it is gone."""
 
     kind: Literal["benchmark", "pytest"]
     file: str  # relative to the project
-    name: str
+    name: str  # empty if any test in the file may use the golden
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,53 +47,68 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     id: str
     owner: Owner
-    inputs: dict[str, Stored | str]
-    upstream: dict[str, Stored] = {}
-    results: dict[str, Stored | str]
-    given: dict[str, float] = {}  # the tolerances that its author chose
-    operators: dict[str, list[str]] = {}
+    inputs: dict[str, StoredTensor | str]
+    upstream: dict[str, StoredTensor] = {}  # the gradients that are fed into the backward pass
+    results: dict[str, StoredTensor | str]
+    user_tolerance: dict[str, float] = msgspec.field(name="given", default_factory=dict)
+    operators: dict[str, list[str]] = {}  # torch's, under `forward` and `backward`
     history: list[Replacement] = []
 
     @property
     def files(self) -> set[str]:
+        """The names of the tensor files that this golden needs."""
         entries = [*self.inputs.values(), *self.upstream.values(), *self.results.values()]
-        return {entry.file for entry in entries if isinstance(entry, Stored) and entry.file}
+        return {entry.file for entry in entries if isinstance(entry, StoredTensor) and entry.file}
 
 
 def encode(manifest: Manifest) -> bytes:
-    def part(name: str, value: Any) -> str:
-        if name == "history" and value:
-            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
-        if isinstance(value, dict) and value and name != "owner":
-            return (
-                "{\n"
-                + ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
-                + "\n  }"
-            )
-        return json.dumps(value)
-
-    parts = [f'  "{name}": {part(name, value)}' for name, value in msgspec.to_builtins(manifest).items()]
-    return ("{\n" + ",\n".join(parts) + "\n}\n").encode()
+    fields = [f'  "{name}": {_encode_field(name, value)}' for name, value in msgspec.to_builtins(manifest).items()]
+    return ("{\n" + ",\n".join(fields) + "\n}\n").encode()
 
 
-class _Heading(msgspec.Struct):
+def _encode_field(name: str, value: Any) -> str:
+    """Return a field as JSON, with each item of a collection on its own line."""
+    if isinstance(value, list) and value:
+        lines = [f"    {json.dumps(item)}" for item in value]
+        return "[\n" + ",\n".join(lines) + "\n  ]"
+    if isinstance(value, dict) and value and name != "owner":
+        lines = [f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + "\n  }"
+    return json.dumps(value)
+
+
+class _Header(msgspec.Struct):
     format: object = None
     version: object = None
 
 
-def decode(data: bytes, name: object) -> Manifest:
+def decode(data: bytes, file: Path | str) -> Manifest:
+    """Parse a manifest, or raise a `UsageError` that names the file and says what is wrong with it."""
     try:
         text = data.decode("utf-8-sig")
-        heading = msgspec.json.decode(text, type=_Heading)
-        if (heading.format, heading.version) == (FORMAT, VERSION):
-            return msgspec.json.decode(text, type=Manifest)
+        header = msgspec.json.decode(text, type=_Header)
+        if (header.format, header.version) == (FORMAT, VERSION):
+            return _with_masked_credentials(msgspec.json.decode(text, type=Manifest))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        cause = (
-            "it has an unresolved merge conflict. Take either side, and record again" if b"\n=======" in data else error
-        )
-        raise UsageError(f"The golden {name} cannot be read: {cause}.") from None
-    if heading.format != FORMAT:
-        raise UsageError(f"{name} is among the goldens, but is not one.")
+        cause = str(error)
+        if b"\n=======" in data:
+            cause = "it has an unresolved merge conflict. Take either side, and record again"
+        raise UsageError(f"The golden {file} cannot be read: {cause}.") from None
+    if header.format != FORMAT:
+        raise UsageError(f"{file} is in the folder of goldens, but is not a golden.")
     raise UsageError(
-        f"The golden {name} has format version {heading.version!r}, and this abreast reads {VERSION}. Upgrade abreast."
+        f"The golden {file} has format version {header.version!r}, and this abreast reads {VERSION}. Upgrade abreast."
     )
+
+
+def _with_masked_credentials(manifest: Manifest) -> Manifest:
+    """Mask what an older abreast stored in full, so that it compares equal to the masked values of a new call."""
+    inputs = {
+        mask_credentials(path): mask_argument(path, entry) if isinstance(entry, str) else entry
+        for path, entry in manifest.inputs.items()
+    }
+    results = {
+        mask_credentials(path): mask_credentials(entry) if isinstance(entry, str) else entry
+        for path, entry in manifest.results.items()
+    }
+    return msgspec.structs.replace(manifest, inputs=inputs, results=results)
