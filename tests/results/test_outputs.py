@@ -4,16 +4,14 @@ import decimal
 import enum
 import pickle
 
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from abreast.results.outputs import Tolerance, decode, differences
+from abreast.results.outputs import Tolerance, differences
 from abreast.worker import trees
 
 X = np.random.default_rng(0).standard_normal((64, 64)).astype("float32")
@@ -26,9 +24,9 @@ def compare(expected, actual, **tolerance):
     return [str(difference) for difference in differences(*snapshots, Tolerance(**tolerance))]
 
 
-def changed(array, place, value):
+def changed(array, index, value):
     copy = array.copy()
-    copy[place] = value
+    copy[index] = value
     return copy
 
 
@@ -44,25 +42,17 @@ def test_a_value_matches_a_copy_of_itself(value, same_dtype):
 
 
 @given(nested, nested, st.booleans())
-def test_any_two_values_can_be_compared(one, other, same_dtype):
-    assert compare([one, "a"], [other, "b"], same_dtype=same_dtype)[-1] == "output[1]: 'b', expected 'a'"
+def test_any_two_values_can_be_compared(first, second, same_dtype):
+    assert compare([first, "a"], [second, "b"], same_dtype=same_dtype)[-1] == "output[1]: 'b', expected 'a'"
 
 
 @given(st.integers(-25, 25), st.integers(0, X.size - 1))
-def test_tolerance_follows_the_scale(exponent, place):
+def test_tolerance_follows_the_scale(exponent, index):
     scaled = X.ravel() * np.float32(10.0**exponent)
     assert compare(scaled, np.nextafter(scaled, np.float32("inf"))) == []
     assert compare(scaled, scaled * 0)
     assert compare(scaled, scaled * np.float32(1.001))
-    assert f"at [{place}]" in compare(scaled, changed(scaled, place, scaled[place] + 10.0**exponent / 100))[0]
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
-def test_another_correct_formula_passes_and_a_wrong_one_does_not(dtype):
-    x = torch.from_numpy(X).to(dtype)
-    assert compare(x.softmax(1), x.exp() / x.exp().sum(1, keepdim=True)) == []
-    assert compare(x @ x, x[:, :32] @ x[:32] + x[:, 32:] @ x[32:]) == []
-    assert compare(x.softmax(1), x.softmax(0))
+    assert f"at [{index}]" in compare(scaled, changed(scaled, index, scaled[index] + 10.0**exponent / 100))[0]
 
 
 @pytest.mark.parametrize(
@@ -93,8 +83,6 @@ def test_another_correct_formula_passes_and_a_wrong_one_does_not(dtype):
         (np.array([1 + 1j]), np.array([1 - 1j]), "max error 2"),
         (pd.DataFrame({"a": [1.0]}), pd.DataFrame({"a": [2.0]}), "max error 1"),
         (scipy.sparse.eye(3), 2 * scipy.sparse.eye(3), "max error 1"),
-        (torch.eye(3).to_sparse(), 2 * torch.eye(3).to_sparse(), "max error 1"),
-        (jnp.ones(3, jnp.bfloat16), 2 * jnp.ones(3, jnp.bfloat16), "max error 1"),
         (object(), None, "None, expected object"),
     ],
 )
@@ -107,10 +95,7 @@ def test_differences(expected, actual, message):
     [
         (X, np.asfortranarray(X)),
         (X, X.astype(">f4")),
-        (X, torch.from_numpy(X.T.copy()).T.requires_grad_()),
-        (X, jnp.asarray(X)),
         (changed(X, (0, 0), np.nan), changed(X, (0, 0), -np.nan)),
-        (np.zeros((0, 3)), torch.zeros(0, 3, dtype=torch.float64)),
         (0.1 + 0.2, 0.3),
         ((3000849.0, 0.1), (3000846.25, 0.1)),
         ([1.0, 1e-17], [1.0, -2e-17]),
@@ -120,7 +105,6 @@ def test_differences(expected, actual, message):
         ({"a": 1, "b": 2}, collections.OrderedDict(b=2, a=1)),
         (Record(1, "cached"), Record(1)),
         (enum.Enum("Colour", "red").red, enum.Enum("Colour", "red").red),
-        (torch.tensor([1 + 1j]).conj(), torch.tensor([1 - 1j])),
     ],
 )
 def test_matches(expected, actual):
@@ -128,7 +112,7 @@ def test_matches(expected, actual):
 
 
 def test_variants_may_differ_in_dtype_and_container():
-    assert compare(X.astype("float64"), torch.from_numpy(X).bfloat16(), same_dtype=False) == []
+    assert compare(X.astype("float64"), X.astype("float16"), same_dtype=False) == []
     assert compare(X.tolist(), X, same_dtype=False) == []
     assert compare(X.tolist(), X.T, same_dtype=False)
 
@@ -139,13 +123,19 @@ def test_given_tolerances_replace_the_defaults():
     assert compare(X, np.nextafter(X, 9), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16"])
-def test_narrow_floats_are_decoded_as_torch_does(dtype):
-    tensor = torch.arange(256).byte().view(getattr(torch, dtype))
-    np.testing.assert_array_equal(decode(trees.snapshot({"": tensor}).parts[""]), tensor.float().numpy())
-
-
-def test_what_cannot_be_looked_into_is_named_and_is_no_evidence():
+def test_opaque_objects_are_named_and_do_not_count_as_values():
     loop = []
     loop.append(loop)
     assert trees.snapshot({"output": [None, object(), loop]})[1:3] == (False, ("list", "object"))
+
+
+@pytest.mark.parametrize("convert", [str, str.encode])
+@pytest.mark.parametrize(
+    ("actual", "message"),
+    [("https://me:hunter3@example.org/a", "a credential differs"), ("https://you:hunter2@example.org/b", "b'")],
+)
+def test_an_excerpt_of_a_text_holds_no_password(convert, actual, message):
+    [difference] = compare(convert("https://me:hunter2@example.org/a"), convert(actual))
+    assert message in difference
+    assert "hunter" not in difference
+    assert "2@" not in difference

@@ -10,30 +10,31 @@ def outputs(run, variant="head"):
     return {name: row["outputs"] for name, row in rows(run, variant).items()}
 
 
+@pytest.mark.full
 def test_inputs_are_the_same_and_are_restored(repo):
     benchmark = """
         import abreast, lib, os, random
         import numpy as np
 
-        def free(function, *args, **options):
+        def untimed(function, *args, **options):
             return abreast.Work(lambda *given: abreast.Timed(1.0, function(*given)), args=args, **options)
 
         @abreast.benchmark
         def seeded():
             x = [random.random(), np.random.rand()]
-            return free(lambda: x)
+            return untimed(lambda: x)
 
         @abreast.benchmark
         def unseeded():
-            return free(lambda *x: x, np.random.default_rng().random(5), os.urandom(4), {"n": os.urandom(4)})
+            return untimed(lambda *x: x, np.random.default_rng().random(5), os.urandom(4), {"n": os.urandom(4)})
 
         @abreast.benchmark
         def made_by_the_project():
-            return free(np.sum, lib.data())
+            return untimed(np.sum, lib.data())
 
         @abreast.benchmark
         def encoded_by_each_side():
-            return free(lib.decode, lib.encode(np.arange(20)))
+            return untimed(lib.decode, lib.encode(np.arange(20)))
 
         @abreast.benchmark
         def a_setting_is_not_an_input():
@@ -44,27 +45,27 @@ def test_inputs_are_the_same_and_are_restored(repo):
             def sort(array, items):
                 assert array[0] == items["list"][0] == 3
                 array.sort(), items["list"].sort()
-            return free(sort, np.array([3, 1, 2]), {"list": [3, 1, 2]})
+            return untimed(sort, np.array([3, 1, 2]), {"list": [3, 1, 2]})
 
         @abreast.benchmark
         def wrong_in_place():
-            return free(lib.scale, np.ones(3))
+            return untimed(lib.scale, np.ones(3))
 
         @abreast.benchmark
         def wrong_from_the_second_call():
-            return free(lib.cached)
+            return untimed(lib.cached)
 
         @abreast.benchmark
         def stateful():
-            return free(iter(range(10**9)).__next__)
+            return untimed(iter(range(10**9)).__next__)
 
         @abreast.benchmark
         def mended():
-            return free(lambda: lib.BLOCK, reference=lambda: 2)
+            return untimed(lambda: lib.BLOCK, reference=lambda: 2)
 
         @abreast.benchmark
         def nothing():
-            return free(lambda: None)
+            return untimed(lambda: None)
     """
     library = """
         import numpy as np
@@ -80,23 +81,22 @@ def test_inputs_are_the_same_and_are_restored(repo):
     """
     repo.change(benchmark, library.format(1), library.format(2))
     run = abreast.ab()
-    found = outputs(run)
-    assert [name for name in found if found[name] != "match"] == [
+    agreements = outputs(run)
+    assert [name for name in agreements if agreements[name] != "match"] == [
         "a_setting_is_not_an_input",
         "wrong_in_place",
         "wrong_from_the_second_call",
         "nothing",
     ]
-    assert (found["wrong_in_place"], found["wrong_from_the_second_call"], found["nothing"]) == (
-        "differ",
-        "differ",
-        "unchecked",
-    )
+    assert agreements["wrong_in_place"] == "differ"
+    assert agreements["wrong_from_the_second_call"] == "differ"
+    assert agreements["nothing"] == "unchecked"
     assert rows(run)["a_setting_is_not_an_input"]["verdict"] == "worse"
     assert outputs(run, "base")["mended"] == "differ"
     assert {row["status"] for row in run.rows} == {"ok"}
 
 
+@pytest.mark.full
 def test_torch_outputs_and_gradients(repo):
     benchmark = """
         import abreast, lib, torch
@@ -136,7 +136,7 @@ def test_torch_outputs_and_gradients(repo):
     """
     repo.change(benchmark, before, after)
     run = abreast.ab(smoke=True)
-    assert [name for name, found in outputs(run).items() if found != "differ"] == [
+    assert [name for name, agreement in outputs(run).items() if agreement != "differ"] == [
         "function[name=right]",
         "module",
         "in_place",
@@ -146,6 +146,7 @@ def test_torch_outputs_and_gradients(repo):
     assert run.exit_status == 1
 
 
+@pytest.mark.full
 def test_jax_gradients():
     benchmark = """
         import abreast, jax, jax.numpy as jnp
@@ -186,12 +187,13 @@ def test_variants_keep_their_own_data_and_meet_the_reference():
     assert (run.rows[-1]["outputs_reason"], run.exit_status) == ("against the reference, 1.1, expected 1", 1)
 
 
+@pytest.mark.full
 def test_awkward_arguments_and_state(repo):
     benchmark = """
         import abreast, dataclasses, lib, tempfile
         import numpy as np, pandas as pd
 
-        def free(function, *args):
+        def untimed(function, *args):
             return abreast.Work(lambda *given: abreast.Timed(1.0, function(*given)), args=args)
 
         @abreast.benchmark(params={"file": [lib.__file__]})
@@ -202,14 +204,14 @@ def test_awkward_arguments_and_state(repo):
         def temporary_file():
             with tempfile.TemporaryDirectory() as folder:
                 np.save(path := folder + "/x.npy", np.arange(3))
-                yield free(np.load, path)
+                yield untimed(np.load, path)
 
         @abreast.benchmark
         def frame():
             def sort(table):
                 assert table.a.iloc[0] == 3
                 table.sort_values("a", inplace=True)
-            return free(sort, pd.DataFrame({"a": [3, 1, 2]}))
+            return untimed(sort, pd.DataFrame({"a": [3, 1, 2]}))
 
         @dataclasses.dataclass
         class Cache:
@@ -222,40 +224,41 @@ def test_awkward_arguments_and_state(repo):
                 cache.keys.append(1)
                 cache._used += 1
                 return cache.keys[cache._used - 1]
-            return free(add, Cache([]))
+            return untimed(add, Cache([]))
 
         @abreast.benchmark
         def tangled():
             deep = shared = [1]
             for level in range(2000):
                 deep, shared = [deep], [shared, shared] if level < 40 else shared
-            return free(lambda *given: 1, deep, shared)
+            return untimed(lambda *given: 1, deep, shared)
 
         @abreast.benchmark
         def wrong_state():
             cache = [0]
-            return free(lambda: cache.append(lib.N) or cache[-2])
+            return untimed(lambda: cache.append(lib.N) or cache[-2])
 
         @abreast.benchmark
         def random_but_not_a_number():
-            return free(lambda: np.random.rand(5) * (1 if lib.N == 1 else np.nan))
+            return untimed(lambda: np.random.rand(5) * (1 if lib.N == 1 else np.nan))
 
         @abreast.benchmark
         def wrong_beside_random():
-            return free(lambda: (lib.N / 10, np.random.rand()))
+            return untimed(lambda: (lib.N / 10, np.random.rand()))
 
         @abreast.benchmark
         def iterator():
-            return free(sum, iter([1, 2]))
+            return untimed(sum, iter([1, 2]))
     """
     repo.change(benchmark, "N = 1", "N = 5")
-    found = rows(abreast.ab())
-    assert found["own_path[file=lib.py]"]["metrics"]["time"]["ratio"] == pytest.approx(5)
-    assert "uses up the iterator" in found.pop("iterator")["reason"]
-    assert {row["status"] for row in found.values()} == {"ok"}
-    assert [row["outputs"] for row in found.values()] == ["unchecked", *["match"] * 4, *["differ"] * 3]
+    by_name = rows(abreast.ab())
+    assert by_name["own_path[file=lib.py]"]["metrics"]["time"]["ratio"] == pytest.approx(5)
+    assert "uses up the iterator" in by_name.pop("iterator")["reason"]
+    assert {row["status"] for row in by_name.values()} == {"ok"}
+    assert [row["outputs"] for row in by_name.values()] == ["unchecked", *["match"] * 4, *["differ"] * 3]
 
 
+@pytest.mark.full
 def test_training_steps(repo):
     benchmark = """
         import abreast, lib, torch
@@ -311,14 +314,15 @@ def test_training_steps(repo):
         "SLOPE = {}\ndef right(y): return y * y\ndef wrong_backward(y): return y.detach() + SLOPE * (y - y.detach())"
     )
     repo.change(benchmark, library.format(1), library.format(3))
-    found = outputs(abreast.ab(smoke=True))
-    assert [name for name, agreement in found.items() if agreement != "differ"] == [
+    agreements = outputs(abreast.ab(smoke=True))
+    assert [name for name, agreement in agreements.items() if agreement != "differ"] == [
         "train[forward=right]",
         "drawn_otherwise",
     ]
-    assert list(found.values()).count("match") == 2
+    assert list(agreements.values()).count("match") == 2
 
 
+@pytest.mark.full
 def test_large_outputs_are_judged_like_small_ones(repo):
     benchmark = """
         import abreast, lib, numpy as np
@@ -339,18 +343,20 @@ def test_large_outputs_are_judged_like_small_ones(repo):
         given = same
     """
     repo.change(benchmark, library.format(0), library.format(1))
-    found = {row["params"]["name"]: row for row in rows(abreast.ab(smoke=True)).values()}
-    assert {name: row["outputs"] for name, row in found.items()} == {
+    by_name = {row["params"]["name"]: row for row in rows(abreast.ab(smoke=True)).values()}
+    assert {name: row["outputs"] for name, row in by_name.items()} == {
         **dict.fromkeys(["same", "rounded", "given", "drawn"], "match"),
         **dict.fromkeys(["wrong", "wrong_at_first"], "differ"),
     }
-    assert "max error 1 at [7]" in found["wrong"]["outputs_reason"]
+    assert "max error 1 at [7]" in by_name["wrong"]["outputs_reason"]
     assert only(abreast.ab(select="drawn"))["outputs"] == "unchecked"
 
 
-def test_a_smoke_test_knows_randomness(repo):
+def test_a_smoke_test_leaves_random_outputs_unchecked(repo):
     repo.change("import abreast, lib, os\n@abreast.benchmark\ndef it(): return lambda: os.urandom(8)", "", "# Hm")
-    assert (outputs(run := abreast.ab(smoke=True)), run.exit_status) == ({"it": "unchecked"}, 0)
+    run = abreast.ab(smoke=True)
+    assert outputs(run) == {"it": "unchecked"}
+    assert run.exit_status == 0
 
 
 @pytest.mark.parametrize(
@@ -360,6 +366,7 @@ def test_a_smoke_test_knows_randomness(repo):
         ("test_it.py", "def test_old(benchmark): benchmark(f)\ndef test_new(benchmark): benchmark(g, h)"),
     ],
 )
+@pytest.mark.full
 def test_a_new_import_does_not_hide_a_files_older_cases(repo, name, cases):
     repo.commit({"lib.py": "def f(): return 1"})
     files = {"lib.py": "def f(): return 2\ndef g(x): return x", "more.py": "h = 3"}
@@ -369,6 +376,7 @@ def test_a_new_import_does_not_hide_a_files_older_cases(repo, name, cases):
     assert "cannot import name 'g' from 'lib'" in run.rows[2]["reason"]
 
 
+@pytest.mark.full
 def test_memory_that_cases_share_is_charged_to_each(repo):
     benchmark = """
         import abreast, functools, lib
@@ -381,4 +389,4 @@ def test_memory_that_cases_share_is_charged_to_each(repo):
     """
     repo.change(benchmark, "MIB = 10", "MIB = 100")
     memories = [row["metrics"]["peak_memory"] for row in rows(abreast.ab()).values()]
-    assert [(own["verdict"], round(own["value"] / 2**20)) for own in memories].count(("worse", 100)) >= 1
+    assert [(memory["verdict"], round(memory["value"] / 2**20)) for memory in memories].count(("worse", 100)) >= 1

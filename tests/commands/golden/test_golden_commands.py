@@ -1,11 +1,13 @@
 """`abreast golden` and the pytest fixture, as users run them."""
 
 import json
+import logging
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 import uv
 from helpers import cli, contents, pyproject, pythonpath, write
 
@@ -50,10 +52,13 @@ def pytest_run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
+@pytest.mark.full
 def test_a_benchmarks_golden_from_recording_to_review(repo):
     repo.commit({"benchmarks/bench_it.py": SUITE} | library(2))
     missing = cli("golden", "check")
-    assert (missing.returncode, missing.stdout.count("MISSING"), Path("goldens").exists()) == (1, 2, False)
+    assert missing.returncode == 1
+    assert missing.stdout.count("MISSING") == 2
+    assert not Path("goldens").exists()
     assert states(abreast.record_goldens()) == ["recorded", "recorded", "skipped"]
     before = contents("goldens")
     assert (cli("golden", "record").returncode, cli("golden", "check", "--device", "other").returncode) == (0, 0)
@@ -67,15 +72,19 @@ def test_a_benchmarks_golden_from_recording_to_review(repo):
     next(Path("goldens").glob("*/scale_n=5*")).unlink()
     abreast.record_goldens()
     text = cli("golden", "diff").stdout
-    assert "Reason: A &lt;b&gt;new&lt;/b&gt; factor. output: max error" in text and "3 of 3 differ" in text
-    assert (text.index("CHANGED WITHOUT A REASON") < text.index("Reason:"), "1 replaced" in text) == (True, True)
+    assert "Reason: A &lt;b&gt;new&lt;/b&gt; factor. output: max error" in text
+    assert "3 of 3 differ" in text
+    assert text.index("CHANGED WITHOUT A REASON") < text.index("Reason:")
+    assert "1 replaced" in text
 
 
 def test_what_differs_from_process_to_process_is_refused():
     work = "lambda x: x + os.getpid()"
     write(".", {"bench_it.py": f"import abreast, os\n@abreast.benchmark\ndef one(): return abreast.Work({work}, (1,))"})
     run = abreast.record_goldens("bench_it.py")
-    assert (states(run), "nondeterministic" in repr(run), run.exit_status) == (["refused"], True, 1)
+    assert states(run) == ["refused"]
+    assert "nondeterministic" in repr(run)
+    assert run.exit_status == 1
 
 
 def test_a_crash_fails_its_case_alone():
@@ -84,14 +93,14 @@ def test_a_crash_fails_its_case_alone():
     assert states(abreast.record_goldens("bench_it.py")) == ["failed", "recorded"]
 
 
-def test_the_fixture(repo, monkeypatch):
+@pytest.mark.full
+def test_the_fixture_records_checks_and_replaces(repo, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", pythonpath(repo.path))
     repo.commit({"tests/test_it.py": TESTS} | library(2))
-    assert (
-        "3 failed" in (done := pytest_run()).stdout,
-        "--golden-record" in done.stdout,
-        Path("goldens").exists(),
-    ) == (True, True, False)
+    printed = pytest_run().stdout
+    assert "3 failed" in printed
+    assert "--golden-record" in printed
+    assert not Path("goldens").exists()
     assert "goldens: 6 recorded" in pytest_run("--golden-record", "-n", "2").stdout
     assert pytest_run(cwd="tests").returncode == 0
     repo.write(library(3))
@@ -101,6 +110,7 @@ def test_the_fixture(repo, monkeypatch):
     assert (pytest_run().returncode, len(list(Path("goldens/tensors").iterdir()))) == (0, tensors)
 
 
+@pytest.mark.full
 def test_only_what_a_full_collection_lacks_is_pruned(repo, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", pythonpath(repo.path))
     files = dict.fromkeys(["tests/test_it.py", "tests/test_skips.py", "tests/test_gone.py"], TESTS)
@@ -123,6 +133,7 @@ def test_only_what_a_full_collection_lacks_is_pruned(repo, monkeypatch):
     assert (abreast.check_goldens().exit_status, len(list(Path("goldens").glob("*/*.json")))) == (0, 11)
 
 
+@pytest.mark.full
 def test_coverage_of_any_namespace():
     suite = """
         import abreast, torch
@@ -149,6 +160,7 @@ def test_coverage_of_any_namespace():
     assert "Not exercised in mine: unused." in repr(run)
 
 
+@pytest.mark.full
 def test_goldens_stay_out_of_a_wheel_whose_packages_are_found_by_themselves(repo):
     files = {"pyproject.toml": pyproject(), "lib/__init__.py": library(2)["lib.py"], "benchmarks/bench_it.py": SUITE}
     repo.commit(files)
@@ -157,3 +169,50 @@ def test_goldens_stay_out_of_a_wheel_whose_packages_are_found_by_themselves(repo
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         assert [name for name in wheel.namelist() if "dist-info" not in name] == ["lib/__init__.py"]
     assert Path("tests/goldens/tensors").is_dir()
+
+
+def test_ctrl_c_keeps_the_goldens_that_were_recorded():
+    def interrupt_after_one(progress):
+        if progress.decided == 1:
+            raise KeyboardInterrupt
+
+    write(".", {"benchmarks/bench_it.py": SUITE} | library(2))
+    with pytest.raises(abreast.Interrupted) as interrupted:
+        abreast.record_goldens(pythonpath=".", progress=interrupt_after_one)
+    assert states(interrupted.value.run) == ["recorded"]
+    [saved] = Path(".abreast/runs").glob("*.json")
+    assert abreast.open_run(saved).ending == "interrupted"
+
+
+def test_decisions_are_logged(caplog):
+    write(".", {"benchmarks/bench_it.py": SUITE} | library(2))
+    with caplog.at_level(logging.DEBUG, "abreast"):
+        abreast.record_goldens(pythonpath=".", select="n=3")
+    assert "goldens, because that is the default." in caplog.text
+    assert "Recording bench_it.py::scale[n=3], because it has no golden." in caplog.text
+    assert "output gets rtol 1e-10" in caplog.text
+
+
+def test_a_file_that_cannot_be_read_stops_pruning():
+    write(".", {"benchmarks/bench_it.py": SUITE} | library(2))
+    abreast.record_goldens(pythonpath=".", select="n=3")
+    before = contents("goldens")
+    file = Path("benchmarks/bench_it.py")
+    file.unlink()
+    file.symlink_to(file.name)
+    with pytest.raises(abreast.AbreastError, match="Nothing was pruned"):
+        abreast.prune_goldens()
+    assert contents("goldens") == before
+
+
+@pytest.mark.parametrize(
+    "name", ["record_goldens", "check_goldens", "diff_goldens", "golden_coverage", "prune_goldens"]
+)
+def test_an_unknown_keyword_gets_a_suggestion(name):
+    with pytest.raises(abreast.UsageError, match="Did you mean 'path'"):
+        getattr(abreast, name)(paths=".")
+
+
+def test_pruning_takes_no_selection():
+    with pytest.raises(abreast.UsageError, match="select"):
+        abreast.prune_goldens(select="scale")

@@ -22,6 +22,8 @@ from abreast.commands.golden.storage.manifest import Owner
 from abreast.worker import tensors
 from abreast.worker.goldens.replay import replay
 
+pytestmark = pytest.mark.full
+
 STORED = Path(__file__).parents[2] / "formats" / "goldens-1"
 
 
@@ -65,9 +67,13 @@ class Scaled(torch.autograd.Function):
 def test_the_stored_inputs_are_replayed_and_the_callers_are_left_alone():
     assert record(torch.nn.Linear(4, 3), random(2, 4)).state == "recorded"
     before, net, x = contents("goldens"), torch.nn.Linear(4, 3), random(2, 4)
-    kept = [tensor.detach().clone() for tensor in (x, net.weight)]
-    assert (check(net, x).state, record(net, x, reason="None needed").state) == ("matches", "unchanged")
-    assert (contents("goldens"), x.equal(kept[0]), net.weight.equal(kept[1]), x.grad) == (before, True, True, None)
+    originals = [tensor.detach().clone() for tensor in (x, net.weight)]
+    assert check(net, x).state == "matches"
+    assert record(net, x, reason="None needed").state == "unchanged"
+    assert contents("goldens") == before
+    assert x.equal(originals[0])
+    assert net.weight.equal(originals[1])
+    assert x.grad is None
     assert list(manifest()["results"]) == [
         "output",
         "gradient of args[0]",
@@ -104,10 +110,11 @@ def test_tiny_outputs_do_not_pass_as_zeros():
     assert check(lambda x: x * 0, torch.randn(9)).state == "differs"
 
 
-def test_softmaxs_gradient_is_not_lost():
+def test_a_lost_gradient_of_softmax_is_caught():
     record(lambda x: x.softmax(0), random(9))
-    verdict = check(lambda x: x.softmax(0).detach() + 0 * x, random(9))
-    assert verdict.text.startswith("gradient of args[0]: max error") and "9 of 9 differ" in verdict.text
+    outcome = check(lambda x: x.softmax(0).detach() + 0 * x, random(9))
+    assert outcome.text.startswith("gradient of args[0]: max error")
+    assert "9 of 9 differ" in outcome.text
 
 
 @pytest.mark.parametrize(
@@ -121,7 +128,7 @@ def test_softmaxs_gradient_is_not_lost():
         (lambda x, n: (x + 0, n + 1), "output[1] is 6, expected 5"),
     ],
 )
-def test_structure_comes_first(changed, text):
+def test_a_change_of_structure_is_reported_before_values(changed, text):
     record(lambda x, n: (x + 0, n), random(3), 5)
     assert text in check(changed, random(3), 5).text
 
@@ -132,10 +139,10 @@ def test_structure_comes_first(changed, text):
 def test_other_arguments_fail(args):
     record(lambda x, *_: x + 1, torch.ones(3), 2, "cuda")
     assert check(lambda x, *_: x + 1, torch.ones(3), 2, "cpu").state == "matches"
-    assert check(lambda x, *_: x + 1, *args).text.startswith("Its arguments are not the golden's")
+    assert check(lambda x, *_: x + 1, *args).text.startswith("The arguments are not the golden's")
 
 
-def test_comparing_nothing_is_no_golden():
+def test_a_call_that_returns_nothing_is_skipped():
     with pytest.raises(abreast.common.errors.Skip):
         record(lambda x: None, torch.ones(1))
 
@@ -172,7 +179,7 @@ def test_work_in_place():
     assert [check(lambda x, by=by: x.mul_(by), torch.randn(4)).state for by in (2, 3)] == ["matches", "differs"]
 
 
-def test_jaxs_gradients():
+def test_jax_gradients_are_checked():
     @jax.custom_jvp
     def wrong(x):
         return jax.numpy.sin(x)
@@ -187,10 +194,8 @@ def test_jaxs_gradients():
 def test_replacing_needs_a_reason_which_is_kept_with_the_change():
     record(lambda x: x * 2, torch.ones(4))
     before = contents("goldens")
-    assert ("--reason" in record(lambda x: x * 3, torch.ones(4), reason=" ").text, contents("goldens")) == (
-        True,
-        before,
-    )
+    assert "--reason" in record(lambda x: x * 3, torch.ones(4), reason=" ").text
+    assert contents("goldens") == before
     assert record(lambda x: x * 3, torch.ones(4), reason="Now thrice").state == "replaced"
     assert manifest()["history"] == [
         {"reason": "Now thrice", "change": "output: max error 1 at [0] (3, expected 2); 4 of 4 differ."}
@@ -216,8 +221,10 @@ def only_float32(x):
     ],
 )
 def test_what_is_refused_leaves_no_file(work, text):
-    verdict = record(work)
-    assert (verdict.state, text in verdict.text, contents(".")) == ("refused", True, {}), verdict
+    outcome = record(work)
+    assert outcome.state == "refused"
+    assert text in outcome.text
+    assert contents(".") == {}
 
 
 def test_kinks_and_wider_references_are_no_contradiction():
@@ -255,25 +262,15 @@ def test_a_large_output_is_a_small_fingerprint():
 
 
 @given(st.integers(0, 2**32), st.integers(0, 39_999), st.sampled_from([np.nan, np.inf, 0.0]), st.floats(1e-10, 1e10))
-def test_a_fingerprint_takes_rounding_and_catches_one_element(seed, place, wrong, scale):
-    draw = np.random.default_rng(seed)
-    values = (scale * draw.uniform(1, 2, 40_000) * draw.choice([-1, 1], 40_000)).astype("float32")
+def test_a_fingerprint_allows_rounding_and_catches_one_wrong_element(seed, index, wrong, scale):
+    rng = np.random.default_rng(seed)
+    values = (scale * rng.uniform(1, 2, 40_000) * rng.choice([-1, 1], 40_000)).astype("float32")
     tolerance = (2e-5, 3e-5 * scale)
-    digest, sketch = fingerprint.take(tensors.pack(values), *tolerance)
-    values *= (1 + draw.normal(0, 1e-6, 40_000)).astype("float32")
-    assert fingerprint.fault(tensors.pack(values), *tolerance, digest, sketch.data) is None
-    values[place] = wrong
-    assert fingerprint.fault(tensors.pack(values), *tolerance, digest, sketch.data)
-
-
-@given(st.text(min_size=1, max_size=300), st.text(min_size=1, max_size=300))
-def test_each_name_has_a_safe_file_of_its_own(one, other):
-    first, second = (folder().file_of(f"a.py::{name}") for name in (one, other))
-    assert (str(first).lower() == str(second).lower(), len(first.parts), len(first.name) < 100) == (
-        one == other,
-        3,
-        True,
-    )
+    digest, sums = fingerprint.compute(tensors.pack(values), *tolerance)
+    values *= (1 + rng.normal(0, 1e-6, 40_000)).astype("float32")
+    assert fingerprint.compare(tensors.pack(values), *tolerance, digest, sums.data) is None
+    values[index] = wrong
+    assert fingerprint.compare(tensors.pack(values), *tolerance, digest, sums.data)
 
 
 @pytest.mark.parametrize(
@@ -321,7 +318,7 @@ def test_a_loss_that_has_mostly_cancelled_is_not_taken_for_zero():
     assert scaled == ["matches", "differs", "differs", "differs"]
 
 
-def test_float64_keeps_its_tolerance_for_whole_numbers_and_gets_room_at_zero():
+def test_float64_keeps_its_tolerance_for_whole_numbers_and_allows_rounding_at_zero():
     x = np.random.default_rng(1).normal(size=99)
     record(lambda x: (np.arange(3.0), (x - x.mean()).sum()), x)
     assert state(lambda x: (np.arange(3.0), (x - x.mean())[::-1].cumsum()[-1]), (x,)) == "matches"
@@ -387,11 +384,12 @@ MASK = torch.tensor([-torch.inf] + [0.0] * 15)
 )
 def test_finite_differences_reach_complex_masked_and_missing_gradients(work, dtype, state):
     torch.manual_seed(0)
-    verdict = record(work, torch.randn(16, dtype=dtype, requires_grad=True))
-    assert (verdict.state, "finite differences" in verdict.text) == (state, state == "refused")
+    outcome = record(work, torch.randn(16, dtype=dtype, requires_grad=True))
+    assert outcome.state == state
+    assert ("finite differences" in outcome.text) == (state == "refused")
 
 
-def test_jax_has_its_own_conjugate():
+def test_finite_differences_follow_jax_convention_for_complex_gradients():
     x = jax.numpy.asarray(np.arange(1, 9) * (1 + 0.5j), "complex64")
     assert record(Work(lambda x: jax.numpy.fft.fft(x * x), (x,), grad=True)).state == "recorded"
 
@@ -415,7 +413,7 @@ def test_a_training_step_must_update_the_weights(momentum):
     assert states == ["matches", "differs", "matches" if momentum else "differs"]
 
 
-def test_a_sloppy_result_does_not_set_its_own_tolerance():
+def test_an_inaccurate_result_does_not_set_its_own_tolerance():
     torch.manual_seed(0)
     rows = torch.rand(4000, 8).half()
     assert "its reference" in record(Work(sum, (rows,), reference=lambda x: x.float().sum(0).half())).text
@@ -424,13 +422,12 @@ def test_a_sloppy_result_does_not_set_its_own_tolerance():
         return (q @ k.mT / 32**0.5).softmax(-1) @ v
 
     given = tuple(torch.randn(3, 2, 16, 32).bfloat16())
-    assert (
-        record(Work(attention, given, reference=lambda *x: attention(*(own.float() for own in x)))).state == "recorded"
-    )
+    work = Work(attention, given, reference=lambda *x: attention(*(tensor.float() for tensor in x)))
+    assert record(work).state == "recorded"
     assert check(lambda *x: 1.1 * attention(*x), *given).state == "differs"
 
 
-def test_a_whole_total_of_whole_numbers_is_exact():
+def test_a_float_sum_of_integers_is_compared_exactly():
     record(lambda cents: float(cents.sum()), np.full(1000, 1000))
     assert check(lambda cents: cents.sum() + 1.0, np.full(1000, 1000)).state == "differs"
 
@@ -448,14 +445,14 @@ def test_a_buffer_that_the_code_computes_is_not_replayed():
     assert [check(Masked(diagonal), torch.randn(4, 4)).state for diagonal in (0, 1)] == ["matches", "differs"]
 
 
-def test_right_work_is_not_refused():
+def test_correct_work_is_not_refused():
     torch.manual_seed(0)
     attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
     given = tuple((2 * torch.randn(3, 2, 4, 64, 32)).half())
-    works = [Work(attend, given, reference=lambda *x: attend(*(own.float() for own in x)))]
+    works = [Work(attend, given, reference=lambda *x: attend(*(tensor.float() for tensor in x)))]
 
     def distil(student, teacher, x):
         return (student(x) - torch.no_grad()(teacher)(x)).square().mean()
 
     works.append(Work(distil, (torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.randn(2, 4))))
-    assert [record(work, name=str(place)).text for place, work in enumerate(works)] == ["", ""]
+    assert [record(work, name=str(index)).text for index, work in enumerate(works)] == ["", ""]
