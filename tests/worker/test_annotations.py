@@ -74,6 +74,7 @@ def test_an_asv_setup():
     assert [row["status"] for row in abreast.run(smoke=True).rows] == ["ok"]
 
 
+@pytest.mark.full
 def test_an_objective():
     def cost(tile: Integral) -> numbers.Real:
         return abs(tile - 2)

@@ -55,6 +55,7 @@ SUITE = """
 """
 
 
+@pytest.mark.full
 def test_a_suite_runs_unchanged(repo, tmp_path, monkeypatch):
     monkeypatch.setenv("LOG", str(tmp_path / "log"))
     files = {"cases/__init__.py": "", "cases/common.py": "class Base: timeout = 5", "cases/suite.py": SUITE}
@@ -64,8 +65,8 @@ def test_a_suite_runs_unchanged(repo, tmp_path, monkeypatch):
     )
     repo.write({"lib.py": "FACTOR = 2"})
     run = abreast.ab(threshold="50%", max_pairs=5)
-    found = rows(run)
-    assert {name: row["reason"] or next(iter(row["metrics"])) for name, row in found.items()} == {
+    head_rows = rows(run)
+    assert {name: row["reason"] or next(iter(row["metrics"])) for name, row in head_rows.items()} == {
         "Sizes.time_consume[n=1,param2=a]": "time",
         "Sizes.time_consume[n=2,param2=a]": "too even",
         "Sizes.time_consume[n=3,param2=a]": "The suite skips these parameters.",
@@ -74,17 +75,20 @@ def test_a_suite_runs_unchanged(repo, tmp_path, monkeypatch):
         "timeraw_sleep": "time",
         "track_zero": "value",
     }
-    tracked = found["Cached.track_value"]["metrics"]["value"]
-    assert (tracked["value"], tracked["ratio"], tracked["verdict"]) == (80, 2, "worse")
-    assert (found["track_zero"]["verdict"], found["track_zero"]["metrics"]["value"]["ratio"]) == ("worse", None)
-    assert found["peakmem_bytes"]["metrics"]["peak_memory"]["ratio"] == pytest.approx(2, abs=0.1)
-    assert found["peakmem_bytes"]["verdict"] == "worse"
+    tracked = head_rows["Cached.track_value"]["metrics"]["value"]
+    assert tracked["value"] == 80
+    assert tracked["ratio"] == 2
+    assert tracked["verdict"] == "worse"
+    assert head_rows["track_zero"]["verdict"] == "worse"
+    assert head_rows["track_zero"]["metrics"]["value"]["ratio"] is None
+    assert head_rows["peakmem_bytes"]["metrics"]["peak_memory"]["ratio"] == pytest.approx(2, abs=0.1)
+    assert head_rows["peakmem_bytes"]["verdict"] == "worse"
     assert (tmp_path / "log").read_text().count("cached") == 2
     assert repo.git("status", "--porcelain") == "M lib.py"
 
 
 @pytest.mark.parametrize("path", [None, ".", "asv.conf.json", "benchmarks", "benchmarks/bench_it.py"])
-def test_it_is_found_by_its_configuration(path):
+def test_a_suite_is_found_by_its_configuration(path):
     write(".", {"asv.conf.json": "{}", "benchmarks/__init__.py": "", "benchmarks/bench_it.py": "def time_it(): pass"})
     assert only(abreast.run(path, smoke=True), "default")["id"] == "bench_it.py::time_it"
 
@@ -103,7 +107,8 @@ def test_asvs_own_decorators_and_object_sizes():
     write(".", {"asv.conf.json": "{}", "benchmarks/suite.py": suite})
     size, later = abreast.run().rows
     assert size["metrics"]["value"]["value"] == pytest.approx(8000, abs=100)
-    assert (later["status"], later["reason"]) == ("skipped", "later")
+    assert later["status"] == "skipped"
+    assert later["reason"] == "later"
 
 
 def test_a_broken_configuration():
@@ -112,11 +117,12 @@ def test_a_broken_configuration():
         abreast.run()
 
 
-def test_a_dear_setup_is_repeated_only_where_calls_depend_on_it():
+@pytest.mark.full
+def test_a_slow_setup_is_repeated_only_where_calls_depend_on_it():
     suite = """
         import time
 
-        class Dear:
+        class SlowSetup:
             params = ["steady", "cached", "used up"]
 
             def setup(self, kind):

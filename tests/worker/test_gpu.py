@@ -1,4 +1,4 @@
-"""GPU timing: its logic on a simulated card, and its truth on a real one where there is one."""
+"""GPU timing. Its logic is tested on a simulated card, and its figures on a real one if there is one."""
 
 import contextlib
 import shutil
@@ -23,12 +23,18 @@ from abreast.worker.protocol import GpuTiming
 needs_gpu = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="There is no NVIDIA GPU.")
 
 
-class Card:
+class FakeCuda:
     """`torch.cuda` with two devices, of which the second is in use. Time passes only in kernels."""
 
     def __init__(self):
-        self.now, self.stray, self.cold, self.captured, self.waited, self.device = 0.0, 0.0, False, None, [], 0
-        self.is_initialized, self.device_count = lambda: True, lambda: 2
+        self.now = 0.0
+        self.other_stream_seconds = 0.0
+        self.cold = False
+        self.captured = None
+        self.waited = []
+        self.device = 0
+        self.is_initialized = lambda: True
+        self.device_count = lambda: 2
         self.memory_reserved = lambda index: index
         self.Stream = self.current_stream = lambda: SimpleNamespace(wait_stream=lambda _: None)
         self.stream = lambda _: contextlib.nullcontext()
@@ -50,7 +56,7 @@ class Card:
 
     def synchronize(self, index=None):
         self.waited.append(index)
-        time.sleep(self.stray)
+        time.sleep(self.other_stream_seconds)
 
     def Event(self, enable_timing):
         event = SimpleNamespace(synchronize=lambda: None, elapsed_time=lambda end: (end.at - event.at) * 1e3)
@@ -70,7 +76,7 @@ class Card:
 
 @pytest.fixture
 def card(monkeypatch):
-    cuda = Card()
+    cuda = FakeCuda()
     empty = lambda *_, **__: SimpleNamespace(zero_=cuda.flush)  # noqa: E731
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, empty=empty, int32=None))
     return cuda
@@ -79,7 +85,9 @@ def card(monkeypatch):
 @pytest.mark.parametrize("timer", ["events", "graph"])
 @pytest.mark.parametrize(("l2", "seconds"), [("warm", 1e-5), ("cold", 3e-5)])
 def test_only_the_work_lies_between_the_events(card, timer, l2, seconds):
-    assert (gpu.metered(card.kernel, GpuTiming(timer, l2), True)().seconds, card.device) == (approx(seconds), 1)
+    timed_call = gpu.timed_by_events(card.kernel, GpuTiming(timer, l2), may_repeat=True)
+    assert timed_call().seconds == approx(seconds)
+    assert card.device == 1
 
 
 def test_the_device_in_use_is_the_one_waited_for(card):
@@ -88,12 +96,12 @@ def test_the_device_in_use_is_the_one_waited_for(card):
 
 
 def test_work_that_events_would_miss_is_refused(card):
-    card.stray = 0.002
+    card.other_stream_seconds = 0.002
     with pytest.raises(abreast.Unsupported, match="other streams"):
-        gpu.metered(card.kernel, GpuTiming("events"), True)
+        gpu.timed_by_events(card.kernel, GpuTiming("events"), may_repeat=True)
 
 
-def test_nvml_gives_this_processs_memory_and_this_cards_throttling(monkeypatch):
+def test_nvml_gives_the_memory_of_one_process_and_the_throttling_of_one_card(monkeypatch):
     processes = [SimpleNamespace(pid=7, usedGpuMemory=100), SimpleNamespace(pid=8, usedGpuMemory=10**10)]
     monkeypatch.setattr(gpus, "_handles", lambda: ["a", "b"])
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda handle: processes * (handle == "b"))
@@ -101,7 +109,9 @@ def test_nvml_gives_this_processs_memory_and_this_cards_throttling(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetClockInfo", lambda handle, _: {"a": 200, "b": 1400}[handle])
     reasons = pynvml.nvmlClocksEventReasonSwThermalSlowdown | pynvml.nvmlClocksEventReasonGpuIdle
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda _: reasons)
-    assert (gpus.memory_of(7), gpus.memory_of(9), gpus.clock("GPU-b")) == (100, None, (1400, {"heat"}))
+    assert gpus.memory_of(7) == 100
+    assert gpus.memory_of(9) is None
+    assert gpus.clock("GPU-b") == (1400, {"heat"})
 
 
 def test_torch_tensorrt_must_make_an_engine():
@@ -112,6 +122,7 @@ def test_torch_tensorrt_must_make_an_engine():
         torch_tensorrt._left(*torch_tensorrt._parts([whole]))
 
 
+@pytest.mark.full
 def test_a_graph_is_not_captured_in_a_graph():
     run = abreast.model(
         doubler(), backend="cudagraph,compile:reduce-overhead", device="cuda", timer="graph", smoke=True
@@ -143,14 +154,17 @@ KERNELS = """
 """
 
 
+@pytest.mark.full
 @needs_gpu
 @pytest.mark.parametrize("timer", ["wall", "events", "graph"])
 def test_twice_the_cycles_take_twice_the_time(timer):
     write(".", {"bench_it.py": KERNELS})
     _, double = abreast.run(select="spin", timer=timer).rows
-    assert (double["metrics"]["time"]["ratio"], double["runtime"]["timer"]) == (approx(2, rel=0.03), timer)
+    assert double["metrics"]["time"]["ratio"] == approx(2, rel=0.03)
+    assert double["runtime"]["timer"] == timer
 
 
+@pytest.mark.full
 @needs_gpu
 def test_a_neighbours_memory_changes_nothing():
     write(".", {"bench_it.py": KERNELS})
@@ -161,6 +175,7 @@ def test_a_neighbours_memory_changes_nothing():
     assert row["metrics"]["device_memory"]["value"] == approx(2 * 2**24, rel=0.01)
 
 
+@pytest.mark.full
 @needs_gpu
 def test_tf32_is_a_precision_of_its_own():
     write(".", {"nets.py": NETS})

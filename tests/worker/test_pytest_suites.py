@@ -55,8 +55,10 @@ TESTS = """
     def test_ordinary():
         raise AssertionError
 """
+REWORDED_IMPORT = "try: import absent\nexcept ImportError as error: raise ImportError('Install it') from error\n"
 
 
+@pytest.mark.full
 def test_a_suite_runs_unchanged(repo, tmp_path, monkeypatch):
     monkeypatch.setenv("LOG", str(tmp_path / "log"))
     options = "[pytest]\naddopts = -n2 --benchmark-skip --benchmark-autosave --benchmark-columns min -m 'not benchmark'"
@@ -77,42 +79,55 @@ def test_a_suite_runs_unchanged(repo, tmp_path, monkeypatch):
         "test_skipped": ("skipped", "unchecked"),
     }
     plain = rows(run)["test_plain[2]"]
-    assert (plain["id"], plain["params"]) == ("tests/test_it.py::test_plain[2]", {"n": 2})
+    assert plain["id"] == "tests/test_it.py::test_plain[2]"
+    assert plain["params"] == {"n": 2}
     assert "assert benchmark(lambda: lib.ANSWER) == 1 (test_it.py:" in rows(run)["test_asserts"]["reason"]
     assert contents(repo.path) == before
     events = (tmp_path / "log").read_text().splitlines()
-    assert len(events) == len(set(events)) == 2 * sum("down" in event for event in events)
+    assert len(events) == len(set(events))
+    assert len(events) == 2 * sum("down" in event for event in events)
 
 
-@pytest.mark.parametrize("place", ["tests/test_it.py", "test_it.py", "lib/test_it.py", "lib/tests/test_it.py"])
-def test_each_side_is_measured_wherever_the_tests_stand(repo, place):
+@pytest.mark.parametrize("path", ["tests/test_it.py", "test_it.py", "lib/test_it.py", "lib/tests/test_it.py"])
+@pytest.mark.full
+def test_each_side_is_measured_wherever_the_tests_are(repo, path):
     test = "import abreast, lib\ndef test_cost(benchmark): benchmark(lambda: abreast.Timed(lib.COST * {}))"
     packages = {"lib/__init__.py": "COST = 1", "lib/tests/__init__.py": "", "conftest.py": "import lib"}
-    repo.commit({**packages, place: test.format(1)})
-    repo.write({"lib/__init__.py": "COST = 2", place: test.format(5)})
-    run = abreast.ab(place)
+    repo.commit({**packages, path: test.format(1)})
+    repo.write({"lib/__init__.py": "COST = 2", path: test.format(5)})
+    run = abreast.ab(path)
     assert [row["metrics"]["time"]["mean"] for row in run.rows] == pytest.approx([5, 10])
 
 
+@pytest.mark.full
 def test_pytest_is_added_to_an_environment_that_lacks_it(tmp_path):
     write(".", {"tests/test_it.py": "def test_it(benchmark): benchmark(int)"})
     run = abreast.run("tests", python=make_venv(tmp_path / "bare"), smoke=True)
-    assert (run.exit_status, "pytest-benchmark" in run.sides[0]["added_packages"]) == (0, True)
+    assert run.exit_status == 0
+    assert "pytest-benchmark" in run.sides[0]["added_packages"]
 
 
 @pytest.mark.parametrize(
-    ("files", "reason"),
+    ("files", "reason", "code"),
     [
-        ({"tests/conftest.py": "import absent"}, "No module named 'absent'"),
-        ({"tests/test_it.py": "import absent\ndef test_it(benchmark): pass"}, "No module named 'absent'"),
-        ({"tests/test_it.py": "def test_it(benchmark, absent): pass"}, "No fixture 'absent'"),
-        ({"pytest.ini": "[pytest]\naddopts = --absent"}, "unrecognized arguments: --absent"),
+        ({"tests/conftest.py": "import absent"}, "No module named 'absent'", "missing-package"),
+        (
+            {"tests/test_it.py": "import absent\ndef test_it(benchmark): pass"},
+            "No module named 'absent'",
+            "missing-package",
+        ),
+        ({"tests/test_it.py": "def test_it(benchmark, absent): pass"}, "No fixture 'absent'", "error"),
+        ({"tests/conftest.py": REWORDED_IMPORT}, "Install it", "missing-package"),
+        ({"tests/test_it.py": REWORDED_IMPORT + "def test_it(benchmark): pass"}, "Install it", "missing-package"),
+        ({"pytest.ini": "[pytest]\naddopts = --absent"}, "unrecognized arguments: --absent", "error"),
     ],
 )
-def test_what_pytest_cannot_run_says_why(files, reason):
+def test_what_pytest_cannot_run_says_why(files, reason, code):
     write(".", {"tests/test_it.py": "def test_it(benchmark): benchmark(int)", **files})
     row = only(abreast.run("tests", smoke=True), "default")
-    assert (row["status"], reason in row["reason"]) == ("failed", True)
+    assert row["status"] == "failed"
+    assert reason in row["reason"]
+    assert row["reason_code"] == code
 
 
 def test_wrapped_fixtures_other_file_names_and_deselected_tests():
@@ -123,5 +138,5 @@ def test_wrapped_fixtures_other_file_names_and_deselected_tests():
         "tests/speed.py": "import pytest\n@pytest.mark.slow\ndef test_slow(benchmark): benchmark(int)",
     }
     write(".", files)
-    found = rows(abreast.run(smoke=True), "default")
-    assert {name: row["status"] for name, row in found.items()} == {"test_wrapped": "ok", "test_slow": "skipped"}
+    rows_by_name = rows(abreast.run(smoke=True), "default")
+    assert {name: row["status"] for name, row in rows_by_name.items()} == {"test_wrapped": "ok", "test_slow": "skipped"}

@@ -11,7 +11,10 @@ from abreast.common.errors import UsageError, suggest
 from abreast.worker.signatures import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-MAX_CASES = 100_000  # for one benchmark
+MAX_CASES = 100_000
+"""The most cases that one benchmark may have. Larger grids are refused before they fill the memory."""
+COUNT_FIELDS = ("items", "flops", "bytes")
+"""The fields of `Work` that count what one call does."""
 Axes = Mapping[str, Iterable[Any]]
 
 
@@ -39,19 +42,20 @@ class Work:
             )
         if not isinstance(self.args, (tuple, list)):
             raise UsageError(f"args must be a tuple, not a {type(self.args).__name__}. Write args=(x,).")
-        for name in ("flops", "bytes", "items"):
-            if (count := getattr(self, name)) is not None and not 0 <= float(count) < math.inf:
+        for name in COUNT_FIELDS:
+            count = getattr(self, name)
+            if count is not None and not 0 <= float(count) < math.inf:
                 raise UsageError(f"{name} cannot be {count!r}. Give the count for one call.")
 
 
 class Timed(NamedTuple):
-    """What work that times itself returns."""
+    """Work that times itself returns this, as in `return abreast.Timed(seconds, output)`."""
 
     seconds: float
     output: Any = None
 
 
-class Benchmark(NamedTuple):
+class BenchmarkOptions(NamedTuple):
     """The options of a decorated function, which carries them as `__abreast__`."""
 
     params: dict[str, list[Any]]
@@ -94,17 +98,21 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
     `params` say which problem, and make one case for each combination. `variants` say which way, and are
     compared side by side with the first as the baseline. `knobs` are for `abreast tune` to search.
     `group` and `weight` place each of its cases in the suite score. `golden=False` keeps them out of the goldens.
+
+        @abreast.benchmark(params={"n": [1_000, 100_000]})
+        def sorting(n):
+            data = [random.random() for _ in range(n)]
+            return abreast.Work(sorted, args=(data,), items=n)
     """
-    if unknown := sorted(options.keys() - set(Benchmark._fields)):
-        raise UsageError(f"@benchmark has no option {unknown[0]!r}. {suggest(unknown[0], Benchmark._fields)}")
-    threshold, timeout = options.get("threshold"), options.get("timeout")
-    spec = Benchmark(
+    known = BenchmarkOptions._fields
+    if unknown := sorted(options.keys() - set(known)):
+        raise UsageError(f"@benchmark has no option {unknown[0]!r}. {suggest(unknown[0], known)}")
+    threshold = options.get("threshold")
+    timeout = options.get("timeout")
+    parsed = BenchmarkOptions(
         params=_axes(options.get("params"), "params"),
         variants=_axes(options.get("variants"), "variants"),
-        knobs={
-            name: listed(own, name) if isinstance(own, Iterator) else own
-            for name, own in (options.get("knobs") or {}).items()
-        },
+        knobs=_knobs(options.get("knobs") or {}),
         constraint=options.get("constraint"),
         threshold=None if threshold is None else units.fraction(threshold),
         timeout=None if timeout is None else units.duration(timeout, "timeout"),
@@ -116,14 +124,20 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
     )
 
     def mark(target: F) -> F:
-        _check_names(target, [*spec.params, *spec.variants, *spec.knobs])
-        target.__abreast__ = spec  # type: ignore[attr-defined]
+        _check_names(target, [*parsed.params, *parsed.variants, *parsed.knobs])
+        target.__abreast__ = parsed  # type: ignore[attr-defined]
         return target
 
     return mark if function is None else mark(function)
 
 
+def _knobs(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the knobs with each iterator read into a list, because every case needs its values."""
+    return {name: listed(knob, name) if isinstance(knob, Iterator) else knob for name, knob in given.items()}
+
+
 def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
+    """Check the option `params` or `variants`, and return a list of values for each name."""
     if given is not None and not isinstance(given, Mapping):
         raise UsageError(f"{option} must map names to lists, as in {option}={{'n': [1, 2]}}.")
     axes = {}
@@ -137,26 +151,33 @@ def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
 
 
 def listed(values: Iterable[Any], name: str) -> list[Any]:
-    """A set's order would change from process to process."""
-    if len(found := list(itertools.islice(values, MAX_CASES + 1))) > MAX_CASES:
+    """Return the values as a list, or refuse them if there are too many."""
+    items = list(itertools.islice(values, MAX_CASES + 1))
+    if len(items) > MAX_CASES:
         raise UsageError(f"{name} has more values than the limit, {MAX_CASES:,}.")
-    return sorted(found, key=repr) if isinstance(values, (set, frozenset)) else found
+    if isinstance(values, (set, frozenset)):
+        items.sort(key=repr)  # A set's order changes from process to process.
+    return items
 
 
 def amount(given: float | None, option: str) -> float | None:
-    if given is not None and not (isinstance(given, (int, float)) and 0 <= given < math.inf):
+    """Return an option's value as a float, or refuse it if it is not a finite number of zero or more."""
+    if given is None:
+        return None
+    if not (isinstance(given, (int, float)) and 0 <= given < math.inf):
         raise UsageError(f"{option} cannot be {given!r}. Give a number that is zero or more.")
-    return None if given is None else float(given)
+    return float(given)
 
 
 def _check_names(function: Callable[..., Any], names: list[str]) -> None:
+    """Check that each name of a param, variant or knob is given once, and is a parameter of the function."""
     if not callable(function):
         raise UsageError("@benchmark takes its options by name, as in @benchmark(params={'n': [1, 2]}).")
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UsageError(f"{twice[0]!r} stands in more than one of params, variants and knobs. Keep one.")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"{repeated[0]!r} appears in more than one of params, variants and knobs. Keep one.")
     signature = signature_of(function)
     try:
         signature.bind_partial(**dict.fromkeys(names))
     except TypeError as error:
-        label = getattr(function, "__name__", "The benchmark")
-        raise UsageError(f"{label}{signature} {error}. Add it as a parameter.") from None
+        function_name = getattr(function, "__name__", "The benchmark")
+        raise UsageError(f"{function_name}{signature} {error}. Add it as a parameter.") from None

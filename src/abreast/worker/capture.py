@@ -1,4 +1,4 @@
-"""Gathers the evidence that a case's outputs are judged by, around its first call."""
+"""Captures all that a call produces: its output, the arguments and buffers that it overwrites, and its gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,54 +10,67 @@ from abreast.worker.protocol import Snapshot
 
 
 class OutputCapture:
-    """Watches one call of a work's function, or of its reference."""
+    """Captures one call of a work's function, or of its reference. Create it before the call."""
 
     def __init__(self, work: Work, function: Callable[..., Any], upstream: gradients.Upstream = None) -> None:
-        self._work, self._function, self._upstream = work, function, upstream
-        self._before = checksums(work)
-        self._buffers = {name: trees.checksum(buffer) for name, buffer in _buffers(work).items()}
+        self._work = work
+        self._function = function
+        self._upstream = upstream
+        self._argument_checksums = checksums(work)
+        self._buffer_checksums = {name: trees.checksum(buffer) for name, buffer in _module_buffers(work).items()}
         self.tap = gradients.Tap(work)
         self.notes: list[Note] = []
 
     def overwritten(self) -> list[str]:
-        return [name for name, now in checksums(self._work).items() if now != self._before[name]]
+        """Return the names of the arguments that the call changed."""
+        return [name for name, checksum in checksums(self._work).items() if checksum != self._argument_checksums[name]]
 
     def is_restored(self, work: Work) -> bool:
-        return checksums(work) == self._before
+        """Return whether the work's arguments are as they were before the call."""
+        return checksums(work) == self._argument_checksums
 
     def snapshot(
-        self, output: Any, overwritten: list[str], intact: Callable[[], Work], abridge: bool = False
+        self, output: Any, overwritten: list[str], original_work: Callable[[], Work], abridge: bool = False
     ) -> Snapshot:
-        """`intact` gives the work with its JAX arguments as they were."""
-        tapped = self.tap.close()
-        parts = results(self._work, output, overwritten)
-        if tapped and self._function is self._work.fn:  # a reference need not have an optimizer
+        """Return what the call produced. `original_work` returns the work with any donated JAX arrays replaced."""
+        caught_gradients = self.tap.close()
+        parts = output_and_overwritten(self._work, output, overwritten)
+        if caught_gradients and self._function is self._work.fn:  # A reference need not have an optimizer.
             parts[gradients.STEP] = self.tap.step()
-        now = _buffers(self._work)
-        parts |= {
-            name: now[name] for name, was in self._buffers.items() if name in now and trees.checksum(now[name]) != was
-        }
+        parts |= self._changed_buffers()
         try:
-            parts |= tapped or gradients.gradients(intact(), self._function, output, self._upstream)
-        except gradients.NoGradients as absent:
-            self.notes.append(Note("no-gradients", absent.reason))
-            parts |= dict.fromkeys(absent.names)
+            parts |= caught_gradients or gradients.gradients(original_work(), self._function, output, self._upstream)
+        except gradients.NoGradients as error:
+            self.notes.append(Note("no-gradients", error.reason))
+            parts |= dict.fromkeys(error.names)
         return trees.snapshot(parts, abridge)
+
+    def _changed_buffers(self) -> dict[str, Any]:
+        buffers = _module_buffers(self._work)
+        return {
+            name: buffers[name]
+            for name, checksum in self._buffer_checksums.items()
+            if name in buffers and trees.checksum(buffers[name]) != checksum
+        }
 
 
 def checksums(work: Work, modules: bool = False) -> dict[str, int]:
+    """Return a checksum for each argument. With `modules`, the weights of torch modules count too."""
     return {name: trees.checksum(value, modules) for name, value in inputs.named(work).items()}
 
 
-def results(work: Work, output: Any, overwritten: list[str]) -> dict[str, Any]:
+def output_and_overwritten(work: Work, output: Any, overwritten: list[str]) -> dict[str, Any]:
+    """Return the output and the overwritten arguments by name. If there is no output, those arguments stand for it."""
     arguments = inputs.named(work)
     written = {name: arguments[name] for name in overwritten}
-    if output is None and written:  # in-place work: what it wrote is its result
-        return {"output": written if len(written) > 1 else next(iter(written.values()))}
-    return {"output": output, **written}
+    if output is not None or not written:
+        return {"output": output, **written}
+    if len(written) == 1:
+        return {"output": written[overwritten[0]]}
+    return {"output": written}
 
 
-def _buffers(work: Work) -> dict[str, Any]:
-    """Of torch modules: running statistics and caches."""
+def _module_buffers(work: Work) -> dict[str, Any]:
+    """Return the buffers of the torch modules among the arguments, such as running statistics and caches."""
     modules = [(path, part) for path, part in inputs.parts(work) if tensors.is_module(part)]
     return {f"{path}.{name}": buffer for path, module in modules for name, buffer in module.named_buffers()}

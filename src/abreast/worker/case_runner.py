@@ -1,249 +1,326 @@
-"""One set-up of one case: its first call, which is weighed and checked, and then its timed calls."""
+"""Runs a case that has been set up: first one call whose memory and outputs are recorded, and then the timed calls."""
 
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from abreast.common.errors import UsageError
 from abreast.common.notes import Note
 from abreast.worker import capture, gpu, gradients, inputs, origins, restoring, tensors, timer, trees, waiting
-from abreast.worker.api import Timed, Work
+from abreast.worker.api import COUNT_FIELDS, Timed, Work
 from abreast.worker.capture import OutputCapture
-from abreast.worker.protocol import Block, CapturedOutputs, GpuTiming, OpenCase, OpenedCase, Snapshot, TimeCalls
-from abreast.worker.system import memory, processor
+from abreast.worker.protocol import (
+    Block,
+    CapturedOutputs,
+    GpuTiming,
+    OpenCase,
+    OpenedCase,
+    ProfileTimes,
+    Snapshot,
+    TimeCalls,
+    TrackedValue,
+)
+from abreast.worker.system import processor
+from abreast.worker.system.memory import PeakMemoryMeter
 
 SECOND_OUTPUT = "second call's output"
-_RECHECK_UNDER = 1.0  # seconds
-_DEAR_RENEWAL = 0.01  # seconds
-_ALIKE = 1.25
+"""The name of that part of a `Snapshot`."""
+
+_SLOW_CALL_SECONDS = 1.0  # A slower call is not repeated just to check its second output.
+_SLOW_SETUP_SECONDS = 0.01  # A quicker set-up costs too little to be worth leaving out.
+_SETUP_PROBES = 2  # The quicker of two calls is compared, so that one slow call does not decide.
+_SIMILAR_TIME_RATIO = 1.25  # Single calls are noisy, so times within this ratio count as equal.
 
 
 class Job(NamedTuple):
-    """A work, with what other tools' suites ask of it besides."""
+    """A `Work`, with the further rules that its suite has for calling it."""
 
     work: Work
-    renew: Callable[[], Work] | None = None  # before each call but the first
-    after: Callable[[], object] | None = None  # after each call
-    must_renew: bool = True  # even where that is dear and changes nothing
-    keeps_output: bool = False  # its first result is wanted afterwards
-    repeatable: bool = True  # may be called more than once for a set-up
-    peak_memory: Callable[[], int] | None = None  # for work in another process
-    value: Callable[[Any], tuple[float, str]] | None = None  # reads a figure and its unit off the result
+    repeat_setup: Callable[[], Work] | None = None  # runs before each call but the first, and returns the new work
+    after_call: Callable[[], object] | None = None
+    must_repeat_setup: bool = True  # even where the set-up is slow and does not change the time of a call
+    keeps_output: bool = False  # the suite wants the first call's output afterwards
+    repeatable: bool = True  # it may be called more than once for each set-up
+    read_peak_memory: Callable[[], int] | None = None  # for work that runs in another process
+    read_value: Callable[[Any], TrackedValue] | None = None  # for a benchmark whose output is its figure
 
 
 class CaseRunner:
-    def __init__(self, job: Job, seed: Callable[[int], None], level_heap: Callable[[], None] = lambda: None) -> None:
-        self._job, self._work, self._seed, self._level_heap = job, job.work, seed, level_heap
-        self._keeper = restoring.Keeper(job.work, ())
+    """Answers the requests about one open case. Call `open` first."""
+
+    def __init__(self, job: Job, seed: Callable[[int], None], realign_heap: Callable[[], None] = lambda: None) -> None:
+        self._job = job
+        self._work = job.work
+        self._seed = seed
+        self._realign_heap = realign_heap
+        self._saved_arguments = restoring.Keeper(job.work, ())
+        self._overwritten: list[str] = []
         self._notes: list[Note] = []
-        self._shape = timer.Shape()
-        self._renews = True
-        self._overwritten: Any = ()
-        self._flush: Callable[[], object] = lambda: None
+        self._call_style = timer.CallStyle()
+        self._repeats_setup = True
+        self._flush_l2: Callable[[], object] = lambda: None
         self.output: Any = None
 
-    def open(self, request: OpenCase, scale: memory.PeakMemoryMeter | None) -> OpenedCase:
+    def open(self, request: OpenCase, memory_meter: PeakMemoryMeter | None) -> OpenedCase:
+        """Make the first call, and prepare the timer for the later ones."""
         job = self._job
         work = inputs.share(job.work, request.sharing) if request.sharing else job.work
         waiting.drain(inputs.named(work))
-        if scale:
-            scale.set_up()
-        kept = inputs.named(work) if request.check else () if job.renew else request.overwritten
-        self._keeper = restoring.Keeper(work, kept, modules=request.check and work.reference is not None)
-        self._work = self._keeper.work()
-        evidence = None
-        if request.check:
-            first, peak, evidence = self._checked_call(request, scale)
-        else:
-            first, peak = self._first_call(request, scale)
-            self._after()
+        if memory_meter:
+            memory_meter.after_setup()
+        self._save_arguments(work, request)
 
-        is_on_gpu = bool(gpu.devices()) and not self._shape.self_timed
-        self._timer = self._make_timer(work, request.meter if is_on_gpu and job.repeatable else GpuTiming())
-        counts = {name: getattr(work, name) for name in ("items", "flops", "bytes")}
-        value = job.value(self.output) if job.value else None
+        captured = None
+        if request.check:
+            first, peak_memory, captured = self._checked_first_call(request, memory_meter)
+        else:
+            first, peak_memory = self._first_call(request, memory_meter)
+            self._after_call()
+
+        is_on_gpu = bool(gpu.devices()) and not self._call_style.is_self_timed
+        gpu_timing = request.meter if is_on_gpu and job.repeatable else GpuTiming()
+        self._timer = self._make_timer(work, gpu_timing)
+        value = job.read_value(self.output) if job.read_value else None
         if not job.keeps_output:
             self.output = None
+        if job.read_peak_memory and request.measure_memory:
+            peak_memory = job.read_peak_memory()
         return OpenedCase(
             first=first,
-            peak_memory=job.peak_memory() if job.peak_memory and request.measure_memory else peak,
+            peak_memory=peak_memory,
             value=value,
-            counts={name: float(count) for name, count in counts.items() if count is not None},
+            counts=_stated_counts(work),
             batchable=self._timer.batchable,
             repeatable=job.repeatable,
-            renewable=job.renew is not None,
-            renewal_is_needless=request.probe and not job.must_renew and self._is_renewal_needless(first),
-            captured=evidence,
+            renewable=job.repeat_setup is not None,
+            renewal_is_needless=request.probe and not job.must_repeat_setup and self._can_skip_setup(first),
+            captured=captured,
             notes=tuple(self._notes),
-            device_memory=scale.device.peak if scale else None,
-            runtime=gpu.facts(request.meter if job.repeatable else GpuTiming()) if is_on_gpu else None,
-            dtype=_dtype(work),
+            device_memory=memory_meter.device.peak if memory_meter else None,
+            runtime=gpu.runtime(gpu_timing) if is_on_gpu else None,
+            dtype=_first_float_dtype(work),
         )
 
-    def _make_timer(self, work: Work, meter: GpuTiming) -> timer.Timer:
-        job = self._job
-        prepare = self._prepare if job.renew or self._keeper else None
-        if meter.timer != "wall":
-            if prepare:
-                prepare()
-            timed = Work(gpu.metered(lambda: self._work.fn(*self._work.args, **self._work.kwargs), meter, not prepare))
-            before = (lambda: self._prepare() and timed) if prepare else None
-            return timer.Timer(timed, timer.Shape(self_timed=True), before, job.after)
-        if meter.l2 == "cold":
-            self._flush, prepare = gpu.flusher(), self._prepare
-        return timer.Timer(self._work if prepare else work, self._shape, prepare, job.after)
-
     def time(self, request: TimeCalls) -> Block:
-        self._renews = request.renew
-        if self._timer.prepare(request.batch):
-            self._level_heap()  # for the buffers that the calls allocate
-        cpu = processor.settle_on(request.cpu)
+        self._repeats_setup = request.renew
+        if self._timer.compile_loop(request.batch):
+            self._realign_heap()  # Compiling has moved the place where the calls' buffers would start.
+        cpu = processor.move_to_core(request.cpu)
         return self._timer.time(request.samples, request.batch)._replace(cpu=cpu)
 
-    def profile(self, calls: int) -> dict[tuple[str, str], float]:
+    def profile(self, calls: int) -> ProfileTimes:
         from abreast.worker import profiles
 
-        self._timer.prepare(1)
-        return profiles.take(lambda: self._timer.run(calls, 1))
+        self._timer.compile_loop(1)
+        return profiles.profile(lambda: self._timer.run(calls, 1))
 
-    def look(self, abridge: bool = False) -> Snapshot:
-        again = self._prepare()
-        output = capture.results(again, self._call(again.fn)[0], self._overwritten)["output"]
-        found = trees.snapshot({"output": output}, abridge)
-        self._after()
-        return found
+    def capture_output(self, abridge: bool = False) -> Snapshot:
+        """Make one more call, and return its output."""
+        work = self._before_call()
+        output = capture.output_and_overwritten(work, self._call(work.fn)[0], self._overwritten)["output"]
+        snapshot = trees.snapshot({"output": output}, abridge)
+        self._after_call()
+        return snapshot
 
     def restore(self) -> None:
-        """Leave the arguments as they were given."""
-        self._work = self._keeper.restore()
+        """Put the arguments back as they were given."""
+        self._work = self._saved_arguments.restore()
 
-    def _prepare(self) -> Work:
-        if not self._job.renew:
+    def _save_arguments(self, work: Work, request: OpenCase) -> None:
+        """Copy the arguments that may have to be restored."""
+        names: Iterable[str]
+        if request.check:
+            names = inputs.named(work)  # Only the first call will show which ones it overwrites.
+        elif self._job.repeat_setup:
+            names = ()
+        else:
+            names = request.overwritten
+        self._saved_arguments = restoring.Keeper(work, names, modules=request.check and work.reference is not None)
+        self._work = self._saved_arguments.work()
+
+    def _make_timer(self, work: Work, gpu_timing: GpuTiming) -> timer.CallTimer:
+        needs_preparing = bool(self._job.repeat_setup) or not self._saved_arguments.is_empty
+        if gpu_timing.timer != "wall":
+            return self._make_device_timer(gpu_timing, needs_preparing)
+        if gpu_timing.l2 == "cold":
+            self._flush_l2 = gpu.make_l2_flush()
+            needs_preparing = True
+        if needs_preparing:
+            return timer.CallTimer(self._work, self._call_style, self._before_call, self._job.after_call)
+        return timer.CallTimer(work, self._call_style, None, self._job.after_call)
+
+    def _make_device_timer(self, gpu_timing: GpuTiming, needs_preparing: bool) -> timer.CallTimer:
+        def call() -> Any:
+            return self._work.fn(*self._work.args, **self._work.kwargs)
+
+        def before_call() -> Work:
+            self._before_call()
+            return timed_work
+
+        if needs_preparing:
+            self._before_call()
+        timed_work = Work(gpu.timed_by_events(call, gpu_timing, may_repeat=not needs_preparing))
+        style = timer.CallStyle(is_self_timed=True)
+        return timer.CallTimer(timed_work, style, before_call if needs_preparing else None, self._job.after_call)
+
+    def _before_call(self) -> Work:
+        """Give the next call the same start as the first, and return its work."""
+        if not self._job.repeat_setup:
             self.restore()
-        elif self._renews:
-            self._work = self._job.renew()
-        self._flush()
-        for wait in waiting.device_waits():
-            wait(None)
+        elif self._repeats_setup:
+            self._work = self._job.repeat_setup()
+        self._flush_l2()
+        waiting.wait_for_devices()
         return self._work
 
-    def _after(self) -> None:
-        if self._job.after:
-            self._job.after()
+    def _after_call(self) -> None:
+        if self._job.after_call:
+            self._job.after_call()
 
     def _call(self, function: Callable[..., Any]) -> tuple[Any, Block]:
-        """One call of a function whose shape is not known yet."""
-        arrays = waiting.jax_arrays()  # held, so that no new array takes the id of an old one
+        """Call a function whose `CallStyle` is not known yet, and return its output and its time."""
+        old_arrays = waiting.jax_arrays()  # They are held, so that no new array takes the id of an old one.
         activity = processor.activity()
-        cpu, start = time.thread_time(), time.perf_counter()
+        cpu_start = time.thread_time()
+        start = time.perf_counter()
         result = function(*self._work.args, **self._work.kwargs)
-        wall = time.perf_counter() - start
-        if awaited := inspect.isawaitable(result):
+        seconds = time.perf_counter() - start
+        is_awaited = inspect.isawaitable(result)
+        if is_awaited:
             result = waiting.finish(result)
-        shape = timer.Shape(awaited, isinstance(result, Timed), waiting.waits_for(result, set(map(id, arrays))))
-        for wait in shape.waits:
+        waits = waiting.waits_for(result, set(map(id, old_arrays)))
+        style = timer.CallStyle(is_awaited, isinstance(result, Timed), waits)
+        for wait in waits:
             wait(result)
-        if shape.awaited or shape.waits:
-            wall = time.perf_counter() - start
-        if shape.self_timed:
-            wall, result = timer.own_reading(result), result.output
-        reading = timer.block([wall], [time.thread_time() - cpu], 1, processor.activity().since(activity), shape)
+        if is_awaited or waits:
+            seconds = time.perf_counter() - start
+        if style.is_self_timed:
+            seconds = timer.reported_seconds(result)
+            result = result.output
+        cpu_seconds = time.thread_time() - cpu_start
+        block = timer.make_block([seconds], [cpu_seconds], 1, processor.activity().since(activity), style)
         if function is self._work.fn:
-            self._shape = shape
-        return result, reading
+            self._call_style = style
+        return result, block
 
-    def _first_call(self, request: OpenCase, scale: memory.PeakMemoryMeter | None) -> tuple[Block, int | None]:
+    def _first_call(self, request: OpenCase, memory_meter: PeakMemoryMeter | None) -> tuple[Block, int | None]:
+        """Make the first call, and return its time and its peak memory."""
         self._seed(request.seed)
-        processor.settle_on(None)
-        if scale:
-            scale.before_call(copied=request.check)
-        self.output, reading = self._call(self._work.fn)
-        return reading, scale.after_call() if scale else None
+        processor.move_to_core(None)
+        if memory_meter:
+            memory_meter.before_call(trim=request.check)  # Copying the arguments has left free pages behind.
+        self.output, block = self._call(self._work.fn)
+        return block, memory_meter.after_call() if memory_meter else None
 
-    def _checked_call(
-        self, request: OpenCase, scale: memory.PeakMemoryMeter | None
+    def _checked_first_call(
+        self, request: OpenCase, memory_meter: PeakMemoryMeter | None
     ) -> tuple[Block, int | None, CapturedOutputs]:
-        job, work = self._job, self._work
-        given, restore_gradients = capture.checksums(work, modules=True), gradients.keep(work)
-        watch = OutputCapture(work, work.fn)
+        """Make the first call, and return its time, its peak memory and all that it produced."""
+        job = self._job
+        work = self._work
+        input_checksums = capture.checksums(work, modules=True)
+        restore_gradients = gradients.keep(work)
+        output_capture = OutputCapture(work, work.fn)
         try:
-            first, peak = self._first_call(request, scale)
+            first, peak_memory = self._first_call(request, memory_meter)
         except BaseException:
-            watch.tap.close()  # in `measure`, the tensors are the caller's
+            output_capture.tap.close()  # In `abreast.measure`, the hooks are on the caller's own tensors.
             raise
-        peak = None if watch.tap.caught else peak  # the copies of its gradients are not the work's memory
-        overwritten = self._overwritten = watch.overwritten()
+        if output_capture.tap.caught:
+            peak_memory = None  # It would include our copies of the gradients.
+        self._overwritten = output_capture.overwritten()
         abridge = request.abridge and not work.reference
-        result = watch.snapshot(None if job.value else self.output, overwritten, self._keeper.work, abridge)
-        self._notes += watch.notes
-        self._refuse_lazy_work()
+        output = None if job.read_value else self.output
+        result = output_capture.snapshot(output, self._overwritten, self._saved_arguments.work, abridge)
+        self._notes += output_capture.notes
+        self._check_for_lazy_work()
 
         reference = None
         if work.reference:
-            self.restore()
-            restore_gradients()
-            self._seed(request.seed)
-            other = OutputCapture(self._work, work.reference)
-            expected, _ = self._call(work.reference)
-            reference = other.snapshot(expected, other.overwritten(), self._keeper.work)
-            self.restore()
-            restore_gradients()
-        self._after()
-        self._keeper.narrow(() if job.renew else overwritten)
-        if self._keeper and job.repeatable and not watch.is_restored(self._prepare()):
-            self._notes.append(
-                Note(
-                    "not-restored",
-                    "It overwrites an argument that cannot be restored, so later calls get other inputs.",
-                )
-            )
+            reference = self._capture_reference(work.reference, request.seed, restore_gradients)
+        self._after_call()
+        self._saved_arguments.keep_only(() if job.repeat_setup else self._overwritten)
+        self._check_restoring(output_capture)
 
-        repeats = False
-        # A cache that is filled wrongly, or a wrong update of state, shows only from the second call on.
-        if request.recheck and job.repeatable and result.has_values and first.wall < _RECHECK_UNDER:
-            second = self.look(result.is_abridged).parts["output"]
-            repeats = second == result.parts["output"]
-            result.parts[SECOND_OUTPUT] = result.parts["output"] if repeats else second
-        return first, peak, CapturedOutputs(given, tuple(overwritten), result, reference, origins.facts(), repeats)
+        is_repeated = False
+        if request.recheck and job.repeatable and result.has_values and first.wall < _SLOW_CALL_SECONDS:
+            is_repeated = self._add_second_output(result)
+        captured = CapturedOutputs(
+            input_checksums, tuple(self._overwritten), result, reference, origins.import_facts(), is_repeated
+        )
+        return first, peak_memory, captured
 
-    def _refuse_lazy_work(self) -> None:
-        """Two ways of timing nothing."""
+    def _capture_reference(
+        self, reference: Callable[..., Any], seed: int, restore_gradients: Callable[[], object]
+    ) -> Snapshot:
+        """Return what the reference produces from the arguments and the seed that the first call had."""
+        self.restore()
+        restore_gradients()
+        self._seed(seed)
+        output_capture = OutputCapture(self._work, reference)
+        output, _ = self._call(reference)
+        snapshot = output_capture.snapshot(output, output_capture.overwritten(), self._saved_arguments.work)
+        self.restore()
+        restore_gradients()
+        return snapshot
+
+    def _add_second_output(self, result: Snapshot) -> bool:
+        """Add the output of a second call to the result, and return whether it equals that of the first.
+
+        A cache that is filled wrongly, or a wrong update of state, shows only from the second call on.
+        """
+        first = result.parts["output"]
+        second = self.capture_output(result.is_abridged).parts["output"]
+        is_equal = bool(second == first)
+        result.parts[SECOND_OUTPUT] = first if is_equal else second  # pickle sends a repeated object only once.
+        return is_equal
+
+    def _check_restoring(self, output_capture: OutputCapture) -> None:
+        if self._saved_arguments.is_empty or not self._job.repeatable:
+            return
+        if not output_capture.is_restored(self._before_call()):
+            text = "The work overwrites an argument that cannot be restored, so later calls get other inputs."
+            self._notes.append(Note("not-restored", text))
+
+    def _check_for_lazy_work(self) -> None:
+        """Warn of a returned generator and refuse a used-up iterator, since the timed calls would then do nothing."""
         if inspect.isgenerator(self.output) or inspect.isasyncgen(self.output):
-            self._notes.append(
-                Note("generator", "It returns a generator, whose body is not timed. Consume it in the work.")
-            )
+            text = "The work returns a generator, whose body is not timed. Consume it in the work."
+            self._notes.append(Note("generator", text))
+        if not self._job.repeatable or self._job.repeat_setup:
+            return
         for name, value in inputs.named(self._work).items():
-            if self._job.repeatable and not self._job.renew and restoring.is_used_up(value):
+            if restoring.is_used_up(value):
                 raise UsageError(f"The first call uses up the iterator in {name}. Pass a list, or make it in the work.")
 
-    def _is_renewal_needless(self, first: Block) -> bool:
-        fresh, repeated = [], []
-        for _ in range(2):
-            began = time.perf_counter()
-            self._prepare()
-            if time.perf_counter() - began < max(_DEAR_RENEWAL, first.wall):
+    def _can_skip_setup(self, first: Block) -> bool:
+        """Return whether the set-up is slow, and a call takes as long without a new set-up as with one."""
+        with_setup: list[float] = []
+        without_setup: list[float] = []
+        for _ in range(_SETUP_PROBES):
+            start = time.perf_counter()
+            self._before_call()
+            if time.perf_counter() - start < max(_SLOW_SETUP_SECONDS, first.wall):
                 return False
-            fresh += self._call(self._work.fn)[1].seconds
+            with_setup += self._call(self._work.fn)[1].seconds
             try:
-                repeated += self._call(self._work.fn)[1].seconds
-            except Exception:  # the call used its state up
+                without_setup += self._call(self._work.fn)[1].seconds
+            except Exception:  # The call before it used up the state that the set-up made.
                 return False
-        return 1 / _ALIKE < min(repeated) / max(min(fresh), 1e-9) < _ALIKE
+        ratio = min(without_setup) / max(min(with_setup), 1e-9)
+        return 1 / _SIMILAR_TIME_RATIO < ratio < _SIMILAR_TIME_RATIO
 
 
-def _dtype(work: Work) -> str:
-    dtypes = (str(own.dtype).removeprefix("torch.") for own in inputs.named(work).values() if tensors.is_tensor(own))
-    return next((dtype for dtype in dtypes if dtype.startswith(("float", "bfloat"))), "float32")
+def _stated_counts(work: Work) -> dict[str, float]:
+    counts = {name: getattr(work, name) for name in COUNT_FIELDS}
+    return {name: float(count) for name, count in counts.items() if count is not None}
 
 
-def as_work(made: object) -> Work:
-    """What a benchmark returned, as a Work."""
-    if isinstance(made, Work):
-        return made
-    if not callable(made):
-        raise UsageError(
-            f"The benchmark returned {type(made).__name__}, but must return the work to time. "
-            "Write `return lambda: f(x)` or `return abreast.Work(f, args=(x,))`."
-        )
-    return Work(made)
+def _first_float_dtype(work: Work) -> str:
+    for argument in inputs.named(work).values():
+        if tensors.is_tensor(argument):
+            dtype = str(argument.dtype).removeprefix("torch.")
+            if dtype.startswith(("float", "bfloat")):
+                return dtype
+    return "float32"

@@ -1,4 +1,4 @@
-"""Times and weighs work on NVIDIA GPUs, through torch, and only once the work itself has started to use one."""
+"""Measures time and memory on NVIDIA GPUs through torch, but only once the work itself has started to use one."""
 
 import sys
 import time
@@ -8,12 +8,15 @@ from typing import Any
 
 from abreast.common.errors import Unsupported
 from abreast.worker.api import Timed
-from abreast.worker.protocol import GpuTiming
+from abreast.worker.protocol import GpuTiming, Runtime
 
-_FLUSH_BYTES = 256 << 20
-_LEAD_CYCLES = 200_000  # about 0.1 ms, in which the host queues the work behind the first event
-_GRAPH_SECONDS, _GRAPH_CALLS = 1e-3, 500
-_STRAY_SECONDS = 2e-4
+_L2_FLUSH_BYTES = 256 << 20  # This is what `triton.testing.do_bench` writes.
+_LEAD_IN_CYCLES = 200_000  # About 0.1 ms, during which the host queues the work, so that its launch is not timed.
+_GRAPH_WARMUP_CALLS = 3  # torch asks for a few calls on a side stream before a capture.
+_GRAPH_SECONDS = 1e-3  # A graph repeats the call for this long, so that its own launch is a small share.
+_MAX_GRAPH_CALLS = 500
+_TRIAL_CALLS = 3  # The shortest wait of these counts, so that one delay of the host does not refuse the work.
+_IDLE_SYNC_SECONDS = 2e-4  # Synchronizing with an idle device takes less than this.
 
 
 def _cuda() -> Any:
@@ -21,112 +24,144 @@ def _cuda() -> Any:
 
 
 def devices() -> list[int]:
-    """Those in use. Touching another would create a context on it."""
-    if not hasattr(sys.modules.get("torch"), "cuda") or not _cuda().is_initialized():
+    """Return the indexes of the CUDA devices that torch is using."""
+    return devices_in_use(getattr(sys.modules.get("torch"), "cuda", None))
+
+
+def devices_in_use(backend: Any) -> list[int]:
+    """Return the devices in use of `torch.cuda` or `torch.xpu`. Touching another one would create a context on it."""
+    if not backend or not backend.is_initialized():
         return []
-    used = [index for index in range(_cuda().device_count()) if _cuda().memory_reserved(index)]
-    return used or [_cuda().current_device()]
+    used = [index for index in range(backend.device_count()) if backend.memory_reserved(index)]
+    return used or [backend.current_device()]
 
 
-def facts(meter: GpuTiming) -> dict[str, Any]:
+def runtime(timing: GpuTiming) -> Runtime:
+    """Return what a row records about the GPUs in use and about how they are timed."""
     used = devices()
-    return {
-        "device": ",".join(f"cuda:{index}" for index in used),
-        "gpu": _cuda().get_device_name(used[0]),
-        "uuid": f"GPU-{_cuda().get_device_properties(used[0]).uuid}",
-        **meter._asdict(),
-    }
+    return Runtime(
+        device=",".join(f"cuda:{index}" for index in used),
+        gpu=_cuda().get_device_name(used[0]),
+        uuid=f"GPU-{_cuda().get_device_properties(used[0]).uuid}",
+        timer=timing.timer,
+        l2=timing.l2,
+    )
 
 
 def peak_reserved() -> int | None:
-    return sum(map(_cuda().max_memory_reserved, used)) if (used := devices()) else None
+    """Return the most bytes that torch has reserved on the GPUs, or None if it uses none."""
+    used = devices()
+    return sum(map(_cuda().max_memory_reserved, used)) if used else None
 
 
 class DeviceMemoryMeter:
-    """Weighs by torch's own account of this process, which no neighbour on the card can change."""
+    """Measures the GPU memory that a set-up keeps, plus the most that the first call adds.
+
+    It reads torch's own count for this process, which other processes on the card cannot change.
+    """
 
     def __init__(self) -> None:
-        self._start, self._kept = self._held(), 0
+        self._start_bytes = _allocated_bytes()
+        self._setup_bytes = 0
         self.peak: int | None = None
 
-    def _held(self) -> int:
-        return sum(_cuda().memory_allocated(index) for index in devices())
-
-    def set_up(self) -> None:
-        self._kept = max(0, self._held() - self._start)
+    def after_setup(self) -> None:
+        self._setup_bytes = max(0, _allocated_bytes() - self._start_bytes)
 
     def before_call(self) -> None:
-        self._start = self._held()
+        self._start_bytes = _allocated_bytes()
         for index in devices():
             _cuda().reset_peak_memory_stats(index)
 
     def after_call(self) -> None:
         if used := devices():
-            self.peak = self._kept + max(0, sum(map(_cuda().max_memory_allocated, used)) - self._start)
+            call_bytes = sum(map(_cuda().max_memory_allocated, used)) - self._start_bytes
+            self.peak = self._setup_bytes + max(0, call_bytes)
 
 
-def flusher() -> Callable[[], object]:
-    """A function that empties the L2 cache of each device in use."""
+def _allocated_bytes() -> int:
+    return sum(_cuda().memory_allocated(index) for index in devices())
+
+
+def make_l2_flush() -> Callable[[], object]:
+    """Return a function that empties the L2 cache of each device in use."""
     torch = sys.modules["torch"]
-    buffers = [torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=f"cuda:{index}") for index in devices()]
-    return lambda: [buffer.zero_() for buffer in buffers]
+    buffers = [torch.empty(_L2_FLUSH_BYTES // 4, dtype=torch.int32, device=f"cuda:{index}") for index in devices()]
+
+    def flush() -> None:
+        for buffer in buffers:
+            buffer.zero_()
+
+    return flush
 
 
 def captured(call: Callable[[], Any], times: int = 1) -> Callable[[], Any]:
-    """A function that replays so many calls from a CUDA graph."""
+    """Capture so many calls in a CUDA graph, and return a function that replays it."""
     cuda = _cuda()
-    graph, stream = cuda.CUDAGraph(), cuda.Stream()
+    graph = cuda.CUDAGraph()
+    stream = cuda.Stream()
     stream.wait_stream(cuda.current_stream())
     with cuda.stream(stream):
-        for _ in range(3):
+        for _ in range(_GRAPH_WARMUP_CALLS):
             call()
     cuda.current_stream().wait_stream(stream)
     with cuda.graph(graph):
         for _ in range(times):
             result = call()
 
-    def replay(inputs: object = call) -> Any:  # the graph holds only their addresses
+    def replay(keep_alive: object = call) -> Any:  # The graph holds only the addresses of the call's inputs.
         graph.replay()
         return result
 
     return replay
 
 
-def metered(call: Callable[[], Any], meter: GpuTiming, may_repeat: bool) -> Callable[[], Timed]:
-    """The call, timed by events on the device. Work that they would not see is refused."""
-    if len(used := devices()) > 1:
+def timed_by_events(call: Callable[[], Any], timing: GpuTiming, may_repeat: bool) -> Callable[[], Timed]:
+    """Return a function that times the call with CUDA events. Work that the events would miss is refused.
+
+    `may_repeat` says that calls can follow each other with nothing restored in between.
+    """
+    used = devices()
+    if len(used) > 1:
         raise Unsupported("Device events time one GPU, and this work uses several. Give --timer wall.")
     cuda = _cuda()
     cuda.set_device(used[0])
-    start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-    lead = flusher() if meter.l2 == "cold" else partial(cuda._sleep, _LEAD_CYCLES)
+    start = cuda.Event(enable_timing=True)
+    end = cuda.Event(enable_timing=True)
+    lead_in = make_l2_flush() if timing.l2 == "cold" else partial(cuda._sleep, _LEAD_IN_CYCLES)
 
     def timed(run: Callable[[], Any], calls: int = 1) -> Timed:
-        lead()
+        lead_in()
         start.record()
         run()
         end.record()
         end.synchronize()
         return Timed(start.elapsed_time(end) / 1e3 / calls)
 
-    strays = []
-    for _ in range(3):
-        seconds = timed(call).seconds
-        began = time.perf_counter()
-        cuda.synchronize()
-        strays.append(time.perf_counter() - began)
-    if min(strays) > _STRAY_SECONDS:
-        raise Unsupported("It leaves work on other streams, which device events would miss. Give --timer wall.")
-    if meter.timer == "events":
+    call_seconds = _check_single_stream(partial(timed, call))
+    if timing.timer == "events":
         return partial(timed, call)
-    calls = (
-        max(1, min(int(_GRAPH_SECONDS / max(seconds, 1e-9)), _GRAPH_CALLS)) if may_repeat and meter.l2 == "warm" else 1
-    )
+    calls = 1
+    if may_repeat and timing.l2 == "warm":
+        calls = max(1, min(int(_GRAPH_SECONDS / max(call_seconds, 1e-9)), _MAX_GRAPH_CALLS))
     return partial(timed, captured(call, calls), calls)
 
 
+def _check_single_stream(timed_call: Callable[[], Timed]) -> float:
+    """Refuse work that is still running after its end event, and return the seconds of the last trial call."""
+    sync_seconds = []
+    for _ in range(_TRIAL_CALLS):
+        call_seconds = timed_call().seconds
+        start = time.perf_counter()
+        _cuda().synchronize()
+        sync_seconds.append(time.perf_counter() - start)
+    if min(sync_seconds) > _IDLE_SYNC_SECONDS:
+        raise Unsupported("The work runs kernels on other streams, which device events would miss. Give --timer wall.")
+    return call_seconds
+
+
 def set_tf32(enabled: bool) -> None:
-    """Allows or forbids TF32 in torch's float32 matrix products, convolutions and recurrent layers."""
+    """Allow or forbid TF32 in torch's float32 matrix products, convolutions and recurrent layers."""
     import torch
 
     # torch raises when it reads one of these older flags and finds that `fp32_precision` disagrees, and `torch.export`
@@ -138,7 +173,7 @@ def set_tf32(enabled: bool) -> None:
 
 
 def uses_tf32() -> bool:
-    """Returns whether torch allows TF32 for any operator on a GPU, whichever of its flags the model's code has set."""
+    """Return whether torch allows TF32 for any operator on a GPU, whichever of its flags the model's code has set."""
     import torch
 
     if operators := _fp32_precision_settings(torch):
@@ -147,7 +182,7 @@ def uses_tf32() -> bool:
 
 
 def _fp32_precision_settings(torch: Any) -> list[Any]:
-    """Returns the objects that hold each GPU operator's `fp32_precision`. An older torch has none."""
+    """Return the objects that hold each GPU operator's `fp32_precision`. An older torch has none."""
     if not hasattr(torch.backends, "fp32_precision"):
         return []
     return [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]

@@ -1,4 +1,4 @@
-"""A work's explicit arguments: naming them, looking inside them, and taking over the baseline's."""
+"""Names a work's explicit arguments, looks inside them, and replaces their data with the baseline's."""
 
 import dataclasses
 import os
@@ -10,110 +10,147 @@ from abreast.worker import tensors, trees
 from abreast.worker.api import Work
 from abreast.worker.protocol import Opaque, SharedInputs, Tensor, Tree, receive, send
 
-# Anything shorter is a setting rather than data. A change in a setting may be the change under test.
-_DATA_ITEMS, _DATA_CHARACTERS = 16, 256
+# A shorter list or text is a setting rather than data. Each side keeps its own, since it may be the change under test.
+_MIN_DATA_ITEMS = 16
+_MIN_DATA_CHARACTERS = 256
+_MAX_PATH_LENGTH = 4096  # PATH_MAX
 
 
 def named(work: Work) -> dict[str, Any]:
-    """The arguments by name, and the torch module that is called, if one is."""
-    arguments = {f"args[{place}]": value for place, value in enumerate(work.args)}
+    """Return the arguments under names such as `args[0]`. A torch module that is called is included, as `fn`."""
+    arguments = {f"args[{index}]": value for index, value in enumerate(work.args)}
     arguments |= {f"kwargs[{name!r}]": value for name, value in work.kwargs.items()}
-    if tensors.is_module(owner := getattr(work.fn, "__self__", work.fn)):
-        arguments["fn"] = owner
+    called_object = getattr(work.fn, "__self__", work.fn)
+    if tensors.is_module(called_object):
+        arguments["fn"] = called_object
     return arguments
 
 
 def replaced(work: Work, changes: dict[str, Any]) -> Work:
+    """Return the work with new values for the arguments that `changes` names."""
     values = list((named(work) | changes).values())
     kwargs = dict(zip(work.kwargs, values[len(work.args) :], strict=False))
     return dataclasses.replace(work, args=values[: len(work.args)], kwargs=kwargs)
 
 
 def parts(work: Work) -> list[tuple[str, Any]]:
-    return [found for name, value in named(work).items() for found in walk(value, name)]
+    """Return each container, tensor or object in the work's arguments, with its path."""
+    return [part for name, value in named(work).items() for part in walk(value, name)]
 
 
 def walk(value: Any, path: str = "", private: bool = False) -> Iterator[tuple[str, Any]]:
-    """The value and each container, tensor or object inside it, once, with its path."""
-    seen, waiting = set(), [(path, value, 0)]
-    while waiting:
-        path, value, depth = waiting.pop()
-        if type(value) in trees.SCALARS or id(value) in seen or depth > trees.MAX_DEPTH:
+    """Yield the value and each container, tensor or object inside it, once, with its path."""
+    visited_ids = set()
+    stack = [(path, value, 0)]
+    while stack:
+        path, value, depth = stack.pop()
+        if type(value) in trees.SCALARS or id(value) in visited_ids or depth > trees.MAX_DEPTH:
             continue
-        seen.add(id(value))
+        visited_ids.add(id(value))
         yield path, value
-        if isinstance(value, (list, tuple, deque)):
-            children: dict[Any, Any] = {} if set(map(type, value)) <= trees.SCALARS else dict(enumerate(value))
-        else:
-            children = value if isinstance(value, dict) else trees.fields(value, private) or {}
-        inner = [(name, child) for name, child in children.items() if type(child) not in trees.SCALARS]
-        waiting += [(f"{path}[{trees.key(name)!r}]", child, depth + 1) for name, child in reversed(inner)]
+        children = [item for item in _children(value, private).items() if type(item[1]) not in trees.SCALARS]
+        stack += [(f"{path}[{trees.key(name)!r}]", child, depth + 1) for name, child in reversed(children)]
+
+
+def _children(value: Any, private: bool) -> dict[Any, Any]:
+    if isinstance(value, (list, tuple, deque)):
+        if set(map(type, value)) <= trees.SCALARS:  # This saves enumerating a long list of numbers.
+            return {}
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return value
+    return trees.fields(value, private) or {}
 
 
 def set_fields(record: object, values: dict[str, Any]) -> None:
+    """Set the fields of a record, even of a frozen one."""
     for name, value in values.items():
-        object.__setattr__(record, name, value)  # a frozen record too
+        object.__setattr__(record, name, value)
 
 
 def share(work: Work, sharing: SharedInputs) -> Work:
-    """The work on the baseline's inputs."""
-    own = named(work)
+    """Return the work with the baseline's inputs. The baseline comes first, finds no file, and writes its own."""
+    arguments = named(work)
     if not os.path.exists(sharing.path):
         with open(sharing.path, "wb") as file:
-            send(file, trees.Copier(modules=True).copy(own))
+            send(file, trees.Copier(modules=True).copy(arguments))
         return work
     with open(sharing.path, "rb") as file:
-        theirs = receive(file)
-    steady = [value for name, value in own.items() if name not in sharing.random]
-    modules = [part for _, part in walk(steady) if tensors.is_module(part)]
-    before = [(trees.checksum([*one.parameters()]), [*map(tensors.keep, one.buffers())]) for one in modules]
-    shared = {name: adopt(own[name], theirs[name], name in sharing.random) for name in own.keys() & theirs}
-    # Where the parameters were alike, other buffers are the doing of the code under test: a mask or a table.
-    for module, (checksum, restorers) in zip(modules, before, strict=True):
-        for restore in filter(None, restorers) if checksum == trees.checksum([*module.parameters()]) else ():
-            restore()
+        baseline = receive(file)
+
+    deterministic = [value for name, value in arguments.items() if name not in sharing.random]
+    modules = [part for _, part in walk(deterministic) if tensors.is_module(part)]
+    checksums = [_parameter_checksum(module) for module in modules]
+    buffer_restorers = [list(filter(None, map(tensors.keep, module.buffers()))) for module in modules]
+    shared = {
+        name: adopt(arguments[name], baseline[name], name in sharing.random) for name in arguments.keys() & baseline
+    }
+    for module, checksum, restorers in zip(modules, checksums, buffer_restorers, strict=True):
+        # If the parameters were equal already, a buffer that differs, such as a mask, comes from the code under test.
+        if checksum == _parameter_checksum(module):
+            for restore in restorers:
+                restore()
     return replaced(work, shared)
 
 
-def _is_address(value: object) -> bool:
-    """A path leads to a side's own files, or to a folder that lasts for one set-up."""
-    if not isinstance(value, str) or len(value) > 4096:
-        return False
-    return (os.path.isabs(value) or "://" in value or os.path.exists(value)) and "\n" not in value
+def _parameter_checksum(module: Any) -> int:
+    return trees.checksum(list(module.parameters()))
 
 
-def adopt(own: Any, theirs: Tree, random: bool) -> Any:
-    """`own` with the data of `theirs`, in place where it can be."""
-    if tensors.is_tensor(own):
-        return tensors.refill(own, theirs) if isinstance(theirs, Tensor) else own
-    if isinstance(theirs, (Tensor, Opaque)):
-        return own
-    if tensors.is_module(own) and isinstance(theirs, dict):
-        adopt(tensors.weights(own), theirs, random)
-        return own
-    if isinstance(own, (str, bytes, bytearray)):
-        is_data = isinstance(theirs, str if isinstance(own, str) else bytes) and (
-            random or len(theirs) >= _DATA_CHARACTERS
-        )
-        return type(own)(theirs) if is_data and not _is_address(own) else own
-    if type(own) in trees.SCALARS:  # a random integer is more likely a port or a handle than data
-        return theirs if random and type(own) is type(theirs) is float else own
-    if isinstance(own, (list, tuple)) and isinstance(theirs, list):
-        return _adopt_items(own, theirs, random)
-    if isinstance(own, dict) and isinstance(theirs, dict):
-        for name in own.keys() & theirs.keys():
-            own[name] = adopt(own[name], theirs[name], random)
-    elif (record := trees.fields(own)) and isinstance(theirs, dict):
-        set_fields(own, adopt(record, theirs, random))
-    return own
+def adopt(value: Any, source: Tree, is_random: bool) -> Any:
+    """Return `value` with the data of `source`, which is written in place where possible.
+
+    Paths and small settings are left as they are. `is_random` says that the value differs between two set-ups of the
+    same code, so that even a small one is data.
+    """
+    if tensors.is_tensor(value):
+        return tensors.refill(value, source) if isinstance(source, Tensor) else value
+    if isinstance(source, (Tensor, Opaque)):
+        return value
+    if tensors.is_module(value) and isinstance(source, dict):
+        adopt(tensors.weights(value), source, is_random)
+        return value
+    if isinstance(value, (str, bytes, bytearray)):
+        return _adopt_text(value, source, is_random)
+    if type(value) in trees.SCALARS:
+        # A random integer is more likely a port or a handle than data.
+        return source if is_random and type(value) is float and type(source) is float else value
+    if isinstance(value, (list, tuple)) and isinstance(source, list):
+        return _adopt_items(value, source, is_random)
+    if isinstance(value, dict) and isinstance(source, dict):
+        for name in value.keys() & source.keys():
+            value[name] = adopt(value[name], source[name], is_random)
+    elif (fields := trees.fields(value)) and isinstance(source, dict):
+        set_fields(value, adopt(fields, source, is_random))
+    return value
 
 
-def _adopt_items(own: list[Any] | tuple[Any, ...], theirs: list[Tree], random: bool) -> Any:
-    kinds, is_long = set(map(type, own)) | set(map(type, theirs)), len(theirs) >= _DATA_ITEMS
-    if kinds <= trees.SCALARS and (is_long or (random and len(kinds) == 1)) and not any(map(_is_address, own[:1])):
-        items = theirs
-    elif len(own) == len(theirs):
-        items = [adopt(mine, other, random or is_long) for mine, other in zip(own, theirs, strict=True)]
+def _adopt_text(text: str | bytes | bytearray, source: Any, is_random: bool) -> Any:
+    source_type = str if isinstance(text, str) else bytes
+    if not isinstance(source, source_type) or _is_path_or_url(text):
+        return text
+    if is_random or len(source) >= _MIN_DATA_CHARACTERS:
+        return type(text)(source)  # type: ignore[arg-type]
+    return text
+
+
+def _adopt_items(sequence: list[Any] | tuple[Any, ...], source: list[Tree], is_random: bool) -> Any:
+    item_types = set(map(type, sequence)) | set(map(type, source))
+    is_long = len(source) >= _MIN_DATA_ITEMS
+    is_data = is_long or (is_random and len(item_types) == 1)
+    holds_paths = bool(sequence) and _is_path_or_url(sequence[0])
+    if item_types <= trees.SCALARS and is_data and not holds_paths:
+        items = source
+    elif len(sequence) == len(source):
+        items = [adopt(item, other, is_random or is_long) for item, other in zip(sequence, source, strict=True)]
     else:
-        return own
-    return type(own)(*items) if hasattr(own, "_fields") else type(own)(items)
+        return sequence
+    is_named_tuple = hasattr(sequence, "_fields")
+    return type(sequence)(*items) if is_named_tuple else type(sequence)(items)
+
+
+def _is_path_or_url(value: object) -> bool:
+    """These are never shared, because they lead to a side's own files, or to a folder that lasts for one set-up."""
+    if not isinstance(value, str) or len(value) > _MAX_PATH_LENGTH or "\n" in value:
+        return False
+    return os.path.isabs(value) or "://" in value or os.path.exists(value)

@@ -1,15 +1,17 @@
-"""Reads back what this process has really imported."""
+"""Reads back where this process's modules really came from, and refuses any that belong to another side."""
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from abreast.common.errors import AbreastError
 from abreast.common.libraries import side_finder
+from abreast.worker.protocol import ImportFacts
 
 _FRAMEWORKS = ("numpy", "torch", "jax")
-_inspected: set[str] = set()
-_modules: dict[str, str] = {}
+_checked_modules: set[str] = set()
+_project_modules: dict[str, str] = {}  # the file or folder of each top-level module
 
 
 class WrongOrigin(AbreastError):
@@ -17,44 +19,67 @@ class WrongOrigin(AbreastError):
 
 
 def without_own_folders(name: str) -> str:
-    """A case that is named after one of the project's files must have the same name on every side."""
-    for folder in (
-        sorted(finder.rules["paths"], key=len, reverse=True) if os.sep in name and (finder := side_finder()) else ()
-    ):
-        name = name.replace(folder + os.sep, "")
+    """Return the text without this side's folders, so that a case named after a file has one name on every side."""
+    if os.sep in name and (finder := side_finder()):
+        for folder in sorted(finder.rules["paths"], key=len, reverse=True):
+            name = name.replace(folder + os.sep, "")
     return name
 
 
-def facts() -> dict[str, Any]:
-    """Where the side's own modules came from, and the frameworks' versions. Refuses a module from elsewhere."""
-    finder = side_finder()
-    for name in (sys.modules.keys() - _inspected) if finder else ():
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if isinstance(file, str) and os.path.isabs(file):
-            _inspect(finder, name, file)
-        _inspected.add(name)
-    loaded = {name: sys.modules[name] for name in (*_FRAMEWORKS, *_modules) if name in sys.modules}
-    versions = {name: vars(module).get("__version__") for name, module in loaded.items()}
-    found: dict[str, Any] = {
-        "modules": dict(_modules),
-        "versions": {name: "".join(text) for name, text in versions.items() if isinstance(text, str)},
-    }
+def import_facts() -> ImportFacts:
+    """Return the origins of the project's modules, and the versions in use. Raise `WrongOrigin` if one is wrong."""
+    if finder := side_finder():
+        _check_new_modules(finder)
+    facts = ImportFacts(modules=dict(_project_modules), versions=_versions([*_FRAMEWORKS, *_project_modules]))
     if torch := sys.modules.get("torch"):
-        found["torch_threads"] = torch.get_num_threads()
-    return found
+        facts["torch_threads"] = torch.get_num_threads()
+    return facts
 
 
-def _inspect(finder: Any, name: str, file: str) -> None:
-    rules = finder.rules
-    pinned = rules["pins"].get(name)
-    elsewhere = pinned and not file.startswith(tuple(folder + os.sep for folder in [*pinned, rules["tree"]]))
-    if elsewhere or (finder.own(file) != file and os.path.basename(file) != "conftest.py"):
+def _versions(module_names: Iterable[str]) -> dict[str, str]:
+    versions = {}
+    for name in module_names:
+        version = _attribute_of(name, "__version__")
+        if isinstance(version, str):
+            versions[name] = "".join(version)  # torch's is a subclass of str, which the engine could not unpickle.
+    return versions
+
+
+def _attribute_of(module_name: str, attribute: str) -> object:
+    """Read a module's attribute without running its `__getattr__`, which may import more."""
+    return getattr(sys.modules.get(module_name), "__dict__", {}).get(attribute)
+
+
+def _check_new_modules(finder: Any) -> None:
+    for name in sys.modules.keys() - _checked_modules:
+        file = _attribute_of(name, "__file__")
+        if isinstance(file, str) and os.path.isabs(file):
+            _check_origin(finder, name, file)
+            _record_if_in_project(finder.rules, name, file)
+        _checked_modules.add(name)
+
+
+def _check_origin(finder: Any, name: str, file: str) -> None:
+    pinned_folders = finder.rules["pins"].get(name)
+    breaks_pin = pinned_folders and not _is_inside(file, [*pinned_folders, finder.rules["tree"]])
+    is_in_other_checkout = finder.path_on_side(file) != file and os.path.basename(file) != "conftest.py"
+    if breaks_pin or is_in_other_checkout:
         raise WrongOrigin(
             f"{name} was imported from {file}, which is not this side's code, so the comparison would be "
             "wrong. Remove the import hook or .pth file that loads it, or name its package with --project."
         )
-    ours = file.startswith(tuple(folder + os.sep for folder in rules["paths"])) or name in rules["installed"]
-    top = name.partition(".")[0]
-    is_outermost = name == top or (top not in _modules and not getattr(sys.modules.get(top), "__file__", None))
-    if ours and is_outermost and top != "abreast" and not file.startswith(tuple(rules["benchmarks"])):
-        _modules[top] = os.path.dirname(file) if file.endswith("__init__.py") else file
+
+
+def _record_if_in_project(rules: dict[str, Any], name: str, file: str) -> None:
+    package = name.partition(".")[0]
+    if package == "abreast" or file.startswith(tuple(rules["benchmarks"])):
+        return
+    if not _is_inside(file, rules["paths"]) and name not in rules["installed"]:
+        return
+    # A namespace package has no file, so the first of its modules stands for it.
+    if name == package or (package not in _project_modules and not getattr(sys.modules.get(package), "__file__", None)):
+        _project_modules[package] = os.path.dirname(file) if file.endswith("__init__.py") else file
+
+
+def _is_inside(file: str, folders: Iterable[str]) -> bool:
+    return file.startswith(tuple(folder + os.sep for folder in folders))

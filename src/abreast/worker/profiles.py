@@ -1,4 +1,4 @@
-"""Where some calls spend their time: by Python function, and by torch operator."""
+"""Measures where some calls spend their time, by Python function and by torch operator."""
 
 import os
 import sys
@@ -7,57 +7,75 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.common.libraries import is_library
+from abreast.worker.protocol import ProfileTimes
 
-_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<abreast")
+_ABREAST_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<abreast")
+# Time goes to the innermost function of the highest rank, so the project's functions get that of their libraries.
+_ABREAST_RANK, _LIBRARY_RANK, _PROJECT_RANK = range(3)
 
 
-def take(calls: Callable[[], object]) -> dict[tuple[str, str], float]:
-    """Seconds by kind and name. The calls are made once for each kind."""
-    found = {("function", name): seconds for name, seconds in _functions(calls).items()}
-    if (torch := sys.modules.get("torch")) and not torch.autograd._profiler_enabled():
-        found |= {("operator", name): seconds for name, seconds in _operators(torch, calls).items()}
-    return found
+class _Function(NamedTuple):
+    name: str
+    rank: int
+
+
+def profile(make_calls: Callable[[], object]) -> ProfileTimes:
+    """Return the seconds by function and by operator. `make_calls` runs once for each of the two."""
+    times = {("function", name): seconds for name, seconds in _function_times(make_calls).items()}
+    torch = sys.modules.get("torch")
+    if torch and not torch.autograd._profiler_enabled():
+        times |= {("operator", name): seconds for name, seconds in _operator_times(torch, make_calls).items()}
+    return times
 
 
 @cache
-def _about(code: CodeType, file: str) -> tuple[str, int]:
-    """Its name, and its claim to time: 2 for the project's code, 1 for a library's and 0 for abreast's."""
-    owner = getattr(code, "co_qualname", code.co_name)
-    while owner.endswith(("comp>", "<genexpr>")) and ".<locals>." in owner:
-        owner = owner.rpartition(".<locals>.")[0]
-    return f"{owner} ({os.path.basename(file)})", 0 if file.startswith(_OURS) else 1 if is_library(file) else 2
+def _describe(code: CodeType, file: str) -> _Function:
+    """`file` is part of the cache's key, because equal code in two files compares equal."""
+    name = getattr(code, "co_qualname", code.co_name)
+    while name.endswith(("comp>", "<genexpr>")) and ".<locals>." in name:  # A comprehension is part of its function.
+        name = name.rpartition(".<locals>.")[0]
+    if file.startswith(_ABREAST_FILES):
+        rank = _ABREAST_RANK
+    elif is_library(file):
+        rank = _LIBRARY_RANK
+    else:
+        rank = _PROJECT_RANK
+    return _Function(f"{name} ({os.path.basename(file)})", rank)
 
 
-def _functions(calls: Callable[[], object]) -> dict[str, float]:
-    """Time in a library goes to the innermost of the project's functions, which is where a change would be."""
-    spent: defaultdict[str, float] = defaultdict(float)
-    stack, clock = [("", 0)], time.perf_counter
-    last = clock()
+def _function_times(make_calls: Callable[[], object]) -> dict[str, float]:
+    """Return the seconds by function. A library's time goes to its caller in the project, where a change would be."""
+    times: defaultdict[str, float] = defaultdict(float)
+    stack = [_Function("", _ABREAST_RANK)]  # for each open frame, the function that gets its time
+    clock = time.perf_counter
+    last_event = clock()
 
-    def watch(frame: FrameType, event: str, _: object) -> None:
-        nonlocal last
-        spent[stack[-1][0]] += clock() - last
+    def on_event(frame: FrameType, event: str, _: object) -> None:
+        nonlocal last_event
+        current = stack[-1]
+        times[current.name] += clock() - last_event
         if event == "call":
-            own = _about(frame.f_code, frame.f_code.co_filename)
-            stack.append(own if own[1] >= max(stack[-1][1], 1) else stack[-1])
+            called = _describe(frame.f_code, frame.f_code.co_filename)
+            stack.append(called if called.rank >= max(current.rank, _LIBRARY_RANK) else current)
         elif event == "return" and len(stack) > 1:
             stack.pop()
-        last = clock()
+        last_event = clock()
 
-    sys.setprofile(watch)
+    sys.setprofile(on_event)
     try:
-        calls()
+        make_calls()
     finally:
         sys.setprofile(None)
-    return {name: seconds for name, seconds in spent.items() if name}
+    return {name: seconds for name, seconds in times.items() if name}
 
 
-def _operators(torch: Any, calls: Callable[[], object]) -> dict[str, float]:
-    """Without the operators that each one calls. On a GPU, with its kernels."""
-    with torch.autograd.profiler.profile(use_device="cuda" if torch.cuda.is_initialized() else None) as profile:
-        calls()
-    events = [event for event in profile.key_averages() if "::" in event.key and " " not in event.key]
-    return {event.key: (event.self_cpu_time_total + event.self_device_time_total) / 1e6 for event in events}
+def _operator_times(torch: Any, make_calls: Callable[[], object]) -> dict[str, float]:
+    """Return each operator's seconds, with its GPU kernels and without the operators that it calls."""
+    with torch.autograd.profiler.profile(use_device="cuda" if torch.cuda.is_initialized() else None) as profiler:
+        make_calls()
+    # An operator has a name such as `aten::add`. The other events are kernels and autograd's own steps.
+    operators = [event for event in profiler.key_averages() if "::" in event.key and " " not in event.key]
+    return {event.key: (event.self_cpu_time_total + event.self_device_time_total) / 1e6 for event in operators}

@@ -1,17 +1,29 @@
-"""The requests that a worker answers, and its replies.
+"""The messages that the engine and a worker process exchange.
 
-    Load  -> Listing   once, to import the benchmark files
-    Open  -> Opened    set a case up and call it for the first time
-    Time  -> Block     time some calls of the open case; any number of times
-    Look  -> Snapshot  the output of one more call of the open case
-    Profile -> dict    where some calls of the open case spend their time
-    Close -> Closed    clean up after the open case
-    Replay -> Replayed set a case up, run it on a golden's inputs, and clean up
-    Consult -> anything  call a method of a case's space of knobs
-    Call  -> anything  call one of abreast's own functions, such as a model's export
+The engine sends one request and waits for its reply. The first request is always `LoadSuite`.
 
-A `Failure` may answer any of them, and ends the open case. Messages are pickled over a pair of pipes. They
-hold builtins and the types of this module alone, so the two ends may run different Pythons and libraries.
+    Request         Reply          The worker
+    LoadSuite       CaseListing    imports the benchmark files
+
+  While no case is open:
+    OpenCase        OpenedCase     sets a case up and calls it once; the case is then open
+    Replay          ReplayResult   sets a case up, runs it on a golden's inputs, and cleans up
+    QuerySpace      any value      calls a method of a case's space of knobs
+
+  While a case is open:
+    TimeCalls       Block          times some calls
+    CaptureOutput   Snapshot       makes one more call and returns its output
+    Profile         ProfileTimes   makes some calls under a profiler
+    CloseCase       ClosedCase     cleans up after the case
+
+  At either time:
+    CallFunction    any value      calls one of abreast's own functions, such as a model's export
+
+The reply to any request may be a `Failure`. If the open case caused it, that case is closed. The worker exits when
+the engine closes the pipe of requests. `serve.py` is the worker's end, and `engine/worker_process.py` is the engine's.
+
+Messages are pickled. They hold only builtins and abreast's own types, so the two ends may run different versions of
+Python and of any library.
 """
 
 import pickle
@@ -20,74 +32,21 @@ from typing import IO, Any, Literal, NamedTuple, TypedDict
 
 from abreast.common.notes import Note
 
-Form = Literal["abreast", "asv", "pytest", "command", "model"]
+_PICKLE_PROTOCOL = 5  # The default differs between the versions of Python that the two ends may run.
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    pickle.dump(message, pipe, protocol=_PICKLE_PROTOCOL)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Any:
+    return pickle.load(pipe)
+
+
+# Failures, which may answer any request.
+
 Status = Literal["ok", "failed", "timeout", "unsupported", "skipped"]
-Tree = Any
-"""A result without its classes: builtin scalars, `Tensor` and `Opaque`, in lists and dicts."""
-
-
-class Tensor(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    data: bytes
-
-
-Leaves = dict[str, Tensor | str]
-"""A tree's tensors, and its other values as text, by their paths."""
-
-
-class Opaque(NamedTuple):
-    """Stands for an object that abreast cannot look into."""
-
-    kind: str
-
-
-class Snapshot(NamedTuple):
-    """What a call gave: its `output`, and by name any overwritten arguments and gradients."""
-
-    parts: dict[str, Tree]
-    has_values: bool
-    opaque: tuple[str, ...]
-    is_abridged: bool = False  # its large tensors hold checksums, so it can only be found identical to another
-
-
-class SuiteFile(NamedTuple):
-    form: Form
-    label: str  # starts the ids of its cases
-    path: str  # the shell command, for that form
-    package: str = ""  # the benchmark folder of an asv suite
-    is_forgiven: bool = False  # for importing what this side lacks
-
-
-class LoadSuite(NamedTuple):
-    files: tuple[SuiteFile, ...]
-    fixed: dict[str, Any]  # values for knobs and params
-    pytest_args: tuple[str, ...]
-    scratch: str  # a folder of this side's own, which lasts for the run
-    tree: str  # where commands run
-    tunes: bool = False  # so that a case counts even where its default knobs are forbidden
-
-
-class CaseInfo(NamedTuple):
-    id: str
-    name: str
-    file: str
-    params: dict[str, Any]
-    problem: str  # the name without the benchmark's own variants
-    variant: str | None = None
-    metric: Literal["time", "peak_memory", "value"] = "time"
-    threshold: float | None = None
-    timeout: float | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    settable: tuple[str, ...] = ()
-    group: str | None = None
-    weight: float | None = None
-    has_golden: bool = True
-    has_knobs: bool = False
-    knobs: dict[str, Any] | None = None  # in place of its defaults
-
-
 FailureCode = Literal[
     "error",  # the case raised an exception
     "crash",  # its process died
@@ -103,6 +62,180 @@ FailureCode = Literal[
     "not-measured",  # the run ended before its turn
     "requests",  # no request of a load test succeeded
 ]
+
+
+class Failure(NamedTuple):
+    """Programs test the `status` and the `code`. Only people read the `reason`."""
+
+    status: Status
+    reason: str
+    code: FailureCode = "error"
+
+
+# The user's values, in a form that needs none of the user's libraries.
+
+Tree = Any
+"""A value without its classes: builtin scalars, `Tensor` and `Opaque`, nested in lists and dicts."""
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class Opaque(NamedTuple):
+    """Stands for an object that abreast cannot look into."""
+
+    kind: str  # the name of its class
+
+
+Leaves = dict[str, Tensor | str]
+"""A flattened `Tree`, by path. Each leaf that is not a tensor is written as text."""
+
+
+class Snapshot(NamedTuple):
+    """Everything that one call produced."""
+
+    parts: dict[str, Tree]  # "output", and by name any overwritten arguments and gradients
+    has_values: bool  # whether there is anything to compare
+    opaque: tuple[str, ...]  # the classes of the objects that were left out
+    is_abridged: bool = False  # large tensors hold only a checksum, so they can be equal but not close
+
+
+# LoadSuite -> CaseListing
+
+Form = Literal["abreast", "asv", "pytest", "command", "model"]
+"""How a benchmark file is written. Each has a module in `worker/suites/`."""
+CaseMetric = Literal["time", "peak_memory", "value"]
+
+
+class SuiteFile(NamedTuple):
+    form: Form
+    label: str  # the part of its cases' ids before "::"
+    path: str  # for a shell command, the command itself
+    package: str = ""  # the benchmark folder of an asv suite
+    is_forgiven: bool = False  # an import that this side lacks fails only the cases that use it
+
+
+class LoadSuite(NamedTuple):
+    """Asks the worker to import these files and list their cases."""
+
+    files: tuple[SuiteFile, ...]
+    fixed: dict[str, Any]  # the values that `--set` gives to knobs and params
+    pytest_args: tuple[str, ...]
+    scratch: str  # a temporary folder for this side, which lasts for the whole run
+    tree: str  # the folder in which shell commands run
+    tunes: bool = False  # also list the cases whose default knobs break their constraint
+
+
+class CaseInfo(NamedTuple):
+    """Describes a case. An option that is None is left to the run's settings."""
+
+    id: str  # bench_attention.py::attention[seq=128,impl=tiled]
+    name: str  # attention[seq=128,impl=tiled]
+    file: str  # bench_attention.py
+    params: dict[str, Any]  # as JSON holds them
+    problem: str  # attention[seq=128], which is the name without the benchmark's variants
+    variant: str | None = None  # tiled
+    metric: CaseMetric = "time"
+    threshold: float | None = None
+    timeout: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    settable: tuple[str, ...] = ()  # the names that `--set` may give
+    group: str | None = None  # for the suite score, like `weight`
+    weight: float | None = None
+    has_golden: bool = True
+    has_knobs: bool = False
+    knobs: dict[str, Any] | None = None  # values to use in place of the defaults
+
+
+class CaseListing(NamedTuple):
+    cases: list[CaseInfo]
+    failures: dict[str, Failure]  # the files that could not be imported, by label
+
+
+# TimeCalls -> Block
+
+
+class TimeCalls(NamedTuple):
+    """Asks for `samples` timings, each of `batch` consecutive calls."""
+
+    samples: int
+    batch: int  # 1, or a multiple of `timer.UNROLL`
+    cpu: int | None = None  # the core to start on
+    renew: bool = True  # repeat the set-up before each call, in suites that ask for that
+
+
+class Block(NamedTuple):
+    """The samples that one request took."""
+
+    seconds: list[float]  # the mean time of a call, for each sample
+    batch: int  # the number of calls in a sample
+    wall: float  # the seconds for one call, including any untimed work around it
+    disturbed: bool  # other processes took time that cannot be subtracted
+    cpu: int | None = None  # the core that it started on
+
+
+# OpenCase -> OpenedCase
+
+
+class SharedInputs(NamedTuple):
+    """A file of the baseline's inputs. A worker writes its own there if the file is missing, and else reads them."""
+
+    path: str
+    random: tuple[str, ...] = ()  # the arguments that differ even between two set-ups of the baseline
+
+
+class GpuTiming(NamedTuple):
+    """How work on a GPU is timed."""
+
+    timer: Literal["wall", "events", "graph"] = "wall"
+    l2: Literal["warm", "cold"] = "warm"
+
+
+class OpenCase(NamedTuple):
+    """Asks the worker to set a case up and to call it for the first time."""
+
+    id: str
+    layout: int = 0  # the seed for the padding of the heap
+    seed: int = 0  # the seed of the global random generators, for the first call
+    measure_memory: bool = False  # read the peak memory of the first call
+    check: bool = False  # return `CapturedOutputs`
+    recheck: bool = False  # also capture the output of a second call
+    abridge: bool = False  # send checksums for large tensors, unless the work has a reference
+    probe: bool = False  # find out whether repeating the set-up changes the time of a call
+    overwritten: tuple[str, ...] = ()  # the arguments to restore before each call, as an earlier check found
+    sharing: SharedInputs | None = None
+    meter: GpuTiming = GpuTiming()
+    knobs: dict[str, Any] | None = None  # values to use in place of the defaults
+
+
+class ImportFacts(TypedDict, total=False):
+    """What a worker has really imported. These keys become part of its side's `SideFacts`."""
+
+    modules: dict[str, str]  # where each of the project's top-level modules came from
+    versions: dict[str, str]  # of those modules, and of numpy, torch and JAX
+    torch_threads: int
+
+
+class CapturedOutputs(NamedTuple):
+    """What the engine needs to decide whether a case's outputs are right."""
+
+    inputs: dict[str, int]  # a checksum for each argument, taken before the call
+    overwritten: tuple[str, ...]  # the arguments that the call changed
+    result: Snapshot
+    reference: Snapshot | None  # what the work's `reference` produced
+    facts: ImportFacts
+    repeats: bool = False  # a second call gave exactly the same output
+
+
+class TrackedValue(NamedTuple):
+    """The figure that a benchmark returns in place of being timed, as asv's `track_` benchmarks do."""
+
+    value: float
+    unit: str
 
 
 class Runtime(TypedDict, total=False):
@@ -124,143 +257,95 @@ class Runtime(TypedDict, total=False):
     burstiness: float | str
 
 
-class Failure(NamedTuple):
-    """Programs test the `status` and the `code`. Only people read the `reason`."""
+class OpenedCase(NamedTuple):
+    """What the set-up and the first call showed."""
 
-    status: Status
-    reason: str
-    code: FailureCode = "error"
-
-
-class CaseListing(NamedTuple):
-    cases: list[CaseInfo]
-    failures: dict[str, Failure]  # by file label
-
-
-class SharedInputs(NamedTuple):
-    """A file of the baseline's inputs: whoever finds it missing writes it, and the others take it over."""
-
-    path: str
-    random: tuple[str, ...] = ()  # arguments that differ even between two set-ups of the baseline
+    first: Block  # the time of the first call
+    peak_memory: int | None = None  # bytes
+    value: TrackedValue | None = None
+    counts: dict[str, float] | None = None  # the work's `items`, `flops` and `bytes`, where it states them
+    batchable: bool = True  # several calls may be timed as one sample
+    repeatable: bool = True  # it may be called again without a new set-up
+    renewable: bool = False  # its suite repeats the set-up before each call
+    renewal_is_needless: bool = False  # its set-up is slow, and calls take as long without a new one
+    captured: CapturedOutputs | None = None
+    notes: tuple[Note, ...] = ()
+    device_memory: int | None = None  # bytes
+    runtime: Runtime | None = None  # only for work on a GPU
+    dtype: str = "float32"  # of its first floating-point argument
 
 
-class GpuTiming(NamedTuple):
-    """How work on a GPU is timed."""
-
-    timer: Literal["wall", "events", "graph"] = "wall"
-    l2: Literal["warm", "cold"] = "warm"
+# The other requests about the open case.
 
 
-class CallFunction(NamedTuple):
-    function: str  # module:name
-    argument: object
+class CaptureOutput(NamedTuple):
+    """Asks for a `Snapshot` of one more call."""
+
+
+class Profile(NamedTuple):
+    """Asks where this many calls spend their time."""
+
+    calls: int
+
+
+ProfileTimes = dict[tuple[str, str], float]
+"""The seconds for all the calls, by kind ("function" or "operator") and name."""
+
+
+class CloseCase(NamedTuple):
+    """Asks the worker to clean up after the open case."""
+
+
+class ClosedCase(NamedTuple):
+    """Says that the clean-up succeeded."""
+
+
+# Replay -> ReplayResult
+
+
+class Replay(NamedTuple):
+    """Asks the worker to run a case on a golden's inputs."""
+
+    id: str
+    inputs: Leaves  # if empty, the work keeps its own
+    upstream: dict[str, Tensor]  # the gradients that the backward pass starts from; missing ones are made
+    device: str | None = None  # move the arguments there first
+    traces: bool = False  # list the torch operators that it runs
+    studies: bool = False  # make the extra calls that recording a golden needs
+    checks_gradients: bool = True  # compare its gradients with finite differences
+
+
+class ReplayResult(NamedTuple):
+    inputs: Leaves
+    mismatches: list[str]  # how the work's arguments differ from the stored ones
+    results: Leaves
+    upstream: dict[str, Tensor]
+    trouble: str | None  # why its gradients could not be computed
+    operators: dict[str, list[str]] | None = None
+    # The rest come from the extra calls for recording.
+    repeats: Sequence[Leaves] = ()  # the results under other seeds
+    wide: Leaves | None = None  # the results in float64
+    reference: Leaves | None = None  # the results of the work's `reference`
+    wide_reference: Leaves | None = None  # and those in float64
+    contradiction: str | None = None  # how finite differences disagree with its gradients
+
+
+# Requests whose reply is whatever the function returns.
 
 
 class QuerySpace(NamedTuple):
+    """Asks the worker to call a method of a case's `Space`, which may hold the user's own functions."""
+
     id: str
     method: str
     arguments: tuple[Any, ...]
 
 
-class OpenCase(NamedTuple):
-    id: str
-    layout: int = 0  # seeds the padding of the heap
-    seed: int = 0  # seeds the first call
-    measure_memory: bool = False  # read peak memory
-    check: bool = False  # return Evidence
-    recheck: bool = False  # and look at a second call's output too
-    abridge: bool = False  # unless there is a reference to compare with
-    probe: bool = False  # find out whether renewal is needless
-    overwritten: tuple[str, ...] = ()  # arguments to restore before each call
-    sharing: SharedInputs | None = None
-    meter: GpuTiming = GpuTiming()
-    knobs: dict[str, Any] | None = None
+class CallFunction(NamedTuple):
+    """Asks the worker to call one of abreast's functions inside the measured environment."""
+
+    function: str  # module:name
+    argument: object
 
 
-class CapturedOutputs(NamedTuple):
-    inputs: dict[str, int]  # a checksum for each argument
-    overwritten: tuple[str, ...]
-    result: Snapshot
-    reference: Snapshot | None
-    facts: dict[str, Any]
-    repeats: bool = False  # a second call gave the very same
-
-
-class Block(NamedTuple):
-    seconds: list[float]  # for one call, in each sample
-    batch: int  # calls in a sample
-    wall: float  # for one call, with any untimed work around it
-    disturbed: bool  # other processes took time that cannot be subtracted
-    cpu: int | None = None  # the core that it started on
-
-
-class OpenedCase(NamedTuple):
-    first: Block
-    peak_memory: int | None = None
-    value: tuple[float, str] | None = None
-    counts: dict[str, float] | None = None
-    batchable: bool = True
-    repeatable: bool = True
-    renewable: bool = False  # its suite repeats the set-up before each call
-    renewal_is_needless: bool = False  # its set-up is dear, and calls take as long without a new one
-    captured: CapturedOutputs | None = None
-    notes: tuple[Note, ...] = ()
-    device_memory: int | None = None
-    runtime: dict[str, Any] | None = None  # of work on a GPU
-    dtype: str = "float32"  # of its first floating-point argument
-
-
-class TimeCalls(NamedTuple):
-    samples: int
-    batch: int
-    cpu: int | None = None  # the core to start on
-    renew: bool = True  # repeat the set-up before each call, in suites that ask for it
-
-
-class CaptureOutput(NamedTuple):
-    pass
-
-
-class Profile(NamedTuple):
-    calls: int
-
-
-class CloseCase(NamedTuple):
-    pass
-
-
-class ClosedCase(NamedTuple):
-    pass
-
-
-class Replay(NamedTuple):
-    id: str
-    inputs: Leaves  # empty: the work's own
-    upstream: dict[str, Tensor]
-    device: str | None = None  # to move the arguments to
-    traces: bool = False  # its torch operators
-    studies: bool = False  # as for recording
-    checks_gradients: bool = True
-
-
-class ReplayResult(NamedTuple):
-    inputs: Leaves
-    mismatches: list[str]  # between the work's arguments and the stored ones
-    results: Leaves
-    upstream: dict[str, Tensor]
-    trouble: str | None  # with its gradients
-    operators: dict[str, list[str]] | None = None
-    repeats: Sequence[Leaves] = ()
-    wide: Leaves | None = None  # in float64
-    reference: Leaves | None = None
-    wide_reference: Leaves | None = None
-    contradiction: str | None = None  # by finite differences
-
-
-def send(pipe: IO[bytes], message: object) -> None:
-    pickle.dump(message, pipe, protocol=5)
-    pipe.flush()
-
-
-def receive(pipe: IO[bytes]) -> Any:
-    return pickle.load(pipe)
+Request = LoadSuite | OpenCase | Replay | QuerySpace | TimeCalls | CaptureOutput | Profile | CloseCase | CallFunction

@@ -6,7 +6,8 @@ import inspect
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from abreast.worker import inputs, tensors, trees
@@ -16,47 +17,50 @@ Restore = Callable[[], object]
 
 
 class Keeper:
-    """Remembers what the named arguments hold now."""
+    """Saves what the named arguments hold now, so that it can be put back after a call."""
 
     def __init__(self, work: Work, names: Iterable[str], modules: bool = False) -> None:
-        """With `modules`, torch modules' weights are kept too, until `narrow`."""
+        """With `modules`, the weights of torch modules are saved too, until `keep_only` is called."""
         self._work = work
-        self._in_place: dict[str, list[Restore]] = {}
-        self._weights: list[Restore] = []
-        self._originals: dict[str, Any] = {}  # JAX arrays cannot be written to, but a call can use them up
+        self._restorers: dict[str, list[Restore]] = {}
+        self._weight_restorers: list[Restore] = []
+        # A JAX array cannot be written to, but a call can donate it. So calls get copies of these arguments.
+        self._jax_arguments: dict[str, Any] = {}
         arguments = inputs.named(work)
         for name in names:
             parts = [part for _, part in inputs.walk(arguments[name], private=True)]
             if any(map(tensors.is_jax, parts)):
-                self._originals[name] = arguments[name]
+                self._jax_arguments[name] = arguments[name]
             else:
-                self._in_place[name] = list(filter(None, map(_keep, parts)))
-            weights = [
-                w for part in parts if modules and tensors.is_module(part) for w in tensors.weights(part).values()
-            ]
-            self._weights += filter(None, map(tensors.keep, weights))
+                self._restorers[name] = list(filter(None, map(_save, parts)))
+            if modules:
+                for module in filter(tensors.is_module, parts):
+                    self._weight_restorers += filter(None, map(tensors.keep, tensors.weights(module).values()))
 
-    def __bool__(self) -> bool:
-        return bool(self._in_place or self._originals)
+    @property
+    def is_empty(self) -> bool:
+        return not self._restorers and not self._jax_arguments
 
-    def narrow(self, names: Iterable[str]) -> None:
-        self._weights = []
-        self._in_place = {name: self._in_place[name] for name in names if name in self._in_place}
-        self._originals = {name: self._originals[name] for name in names if name in self._originals}
+    def keep_only(self, names: Collection[str]) -> None:
+        """Drop the saved weights, and the copies of all other arguments."""
+        self._weight_restorers = []
+        self._restorers = {name: self._restorers[name] for name in names if name in self._restorers}
+        self._jax_arguments = {name: self._jax_arguments[name] for name in names if name in self._jax_arguments}
 
     def work(self) -> Work:
-        """With copies for arguments that cannot be put back in place."""
-        if not self._originals:
+        """Return the work, with new copies of the arguments that cannot be restored in place."""
+        if not self._jax_arguments:
             return self._work
         jax = sys.modules["jax"]
-        fresh = {
+        copies = {
             name: jax.block_until_ready(jax.tree_util.tree_map(_copy_leaf, value))
-            for name, value in self._originals.items()
+            for name, value in self._jax_arguments.items()
         }
-        return inputs.replaced(self._work, fresh)
+        return inputs.replaced(self._work, copies)
 
     def restore(self) -> Work:
-        for restorers in (*self._in_place.values(), self._weights):
+        """Put the saved contents back, and return the work for the next call."""
+        for restorers in (*self._restorers.values(), self._weight_restorers):
             for restore in restorers:
                 restore()
         return self.work()
@@ -66,27 +70,37 @@ def _copy_leaf(leaf: Any) -> Any:
     return leaf.copy() if tensors.is_jax(leaf) or tensors.is_numpy(leaf) else leaf
 
 
-def _keep(value: Any) -> Restore | None:
+def _save(value: Any) -> Restore | None:
+    """Return a function that puts the value's present contents back, or None if that cannot be done."""
     if isinstance(value, (list, bytearray, array.array)):
-        items: Any = value[:]
-        return lambda: value.__setitem__(slice(None), items)
-    if isinstance(value, (dict, set, deque)):
-        saved: Any = dict(value) if isinstance(value, dict) else list(value)
-        fill = value.extend if isinstance(value, deque) else value.update
-        return lambda: (value.clear(), fill(saved))
-    if record := trees.fields(value, private=True):
-        return lambda: inputs.set_fields(value, record)
+        return partial(value.__setitem__, slice(None), value[:])
+    if isinstance(value, dict):
+        return partial(_refill, value, dict(value))
+    if isinstance(value, (set, deque)):
+        return partial(_refill, value, list(value))
+    if fields := trees.fields(value, private=True):
+        return partial(inputs.set_fields, value, fields)
     if tensors.is_a(value, "pandas", "DataFrame") or tensors.is_a(value, "pandas", "Series"):
         table = value.copy()
         return lambda: value.__init__(table.copy())
     if trees.is_sparse(value):
         state = copy.deepcopy(vars(value))
-        return lambda: (vars(value).clear(), vars(value).update(copy.deepcopy(state)))
+        return lambda: _refill(vars(value), copy.deepcopy(state))
     return tensors.keep(value)
 
 
+def _refill(container: dict[Any, Any] | set[Any] | deque[Any], contents: Any) -> None:
+    container.clear()
+    if isinstance(container, deque):
+        container.extend(contents)
+    else:
+        container.update(contents)
+
+
 def is_used_up(value: object) -> bool:
-    """Whether this is an iterator that has nothing left, or one of which that cannot be ruled out."""
+    """Return whether the value is an iterator that has nothing left, or may have nothing left."""
     if inspect.isgenerator(value):
         return value.gi_frame is None
-    return isinstance(value, (map, zip, filter)) or (isinstance(value, Iterator) and not operator.length_hint(value, 1))
+    if isinstance(value, (map, zip, filter)):  # These cannot be asked without taking an item.
+        return True
+    return isinstance(value, Iterator) and operator.length_hint(value, 1) == 0

@@ -7,50 +7,51 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_SEEDERS = {"numpy.random": "seed", "torch": "manual_seed"}
-_current = 0
+_SEED_FUNCTIONS = {"numpy.random": "seed", "torch": "manual_seed"}
+_current_seed = 0
 
 
 def seed(value: int) -> None:
     """Seed the global generators of Python, numpy and torch, those imported later included."""
-    global _current
-    _current = value
+    global _current_seed
+    _current_seed = value
     random.seed(value)
-    for name, function in _SEEDERS.items():
+    for name, function in _SEED_FUNCTIONS.items():
         if module := sys.modules.get(name):
             getattr(module, function)(value)
 
 
 class SeedOnImport:
-    """An import hook, for libraries that a benchmark imports only in its set-up."""
+    """An import hook that seeds numpy and torch, for benchmarks that import them only in their set-up."""
 
     def __init__(self) -> None:
-        self._finding = False
+        self._is_finding = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _SEEDERS or self._finding:
+        if name not in _SEED_FUNCTIONS or self._is_finding:
             return None
-        self._finding = True
+        self._is_finding = True  # The search below comes through this hook again.
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._finding = False
+            self._is_finding = False
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
             def execute_and_seed(module: ModuleType) -> None:
                 execute(module)
-                getattr(module, _SEEDERS[name])(_current)
+                getattr(module, _SEED_FUNCTIONS[name])(_current_seed)
 
             spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
         return spec
 
 
 class RandomState:
-    """Puts the global random generators back as they were."""
+    """A context that puts the global random generators back as they were before it."""
 
     def __enter__(self) -> None:
-        numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+        numpy = sys.modules.get("numpy.random")
+        torch = sys.modules.get("torch")
         self._states = [(random.setstate, random.getstate())]
         if numpy:
             self._states.append((numpy.set_state, numpy.get_state()))

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Returns the function's signature, even if an annotation uses a name that is not defined at run time.
+    """Return the function's signature, even if an annotation uses a name that is not defined at run time.
 
     From Python 3.14, `inspect.signature` evaluates annotations. By default it raises NameError for a name that is
     imported under `TYPE_CHECKING`.

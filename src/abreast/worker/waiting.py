@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
 
-from abreast.worker import inputs, tensors
+from abreast.worker import gpu, inputs, tensors
 
 Wait = Callable[[Any], object]
+"""A function that takes the result of a call, and returns once that call's work has finished."""
 
 
 @cache
@@ -18,7 +19,7 @@ def _event_loop() -> Any:
 
 
 def finish(awaitable: Awaitable[Any]) -> Any:
-    """Await on the one loop that set-up and work share."""
+    """Await on the one event loop that the set-up and the work share, and return the result."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
@@ -26,59 +27,78 @@ def finish(awaitable: Awaitable[Any]) -> Any:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
-    else:  # a notebook's loop holds this thread
-        with ThreadPoolExecutor(1) as helper:
-            return helper.submit(_event_loop().run_until_complete, awaitable).result()
+    else:  # Another loop, such as a notebook's, is running in this thread.
+        with ThreadPoolExecutor(1) as executor:
+            return executor.submit(_event_loop().run_until_complete, awaitable).result()
     return _event_loop().run_until_complete(awaitable)
 
 
-def _futures(result: Any) -> list[Any]:
-    found = inputs.walk(result) if "concurrent.futures" in sys.modules else ()
-    return [part for _, part in found if tensors.is_a(part, "concurrent.futures", "Future")]
-
-
 def jax_arrays() -> list[Any]:
+    """Return all the JAX arrays that exist in this process."""
     return sys.modules["jax"].live_arrays() if "jax" in sys.modules else []
 
 
-def waits_for(result: Any, arrays_before: set[int]) -> list[Wait]:
-    """What must follow each call of work that gave this result, so that the clock stops when it is done."""
+def waits_for(result: Any, old_array_ids: set[int]) -> list[Wait]:
+    """Return what must follow each call of work that gave this result, so that the clock stops when it is done."""
     waits: list[Wait] = []
-    if _futures(result):
-        waits.append(lambda returned: [future.result() for future in _futures(returned)])
-    if tensors.is_jax(result):
-        waits.append(lambda array: array.block_until_ready())
-    elif made := {id(array) for array in jax_arrays()} - arrays_before:
-        jax = sys.modules["jax"]
-        if made <= {id(leaf) for leaf in jax.tree_util.tree_leaves(result)}:
-            waits.append(jax.block_until_ready)
-        else:  # the work keeps its arrays somewhere else
-            waits.append(lambda _: jax.block_until_ready(jax_arrays()))
-    return waits + device_waits()
+    if _futures_in(result):
+        waits.append(_wait_for_futures)
+    if jax_wait := _jax_wait(result, old_array_ids):
+        waits.append(jax_wait)
+    return waits + _device_waits()
 
 
-def device_waits() -> list[Wait]:
-    waits: list[Wait] = []
-    torch = sys.modules.get("torch")
-    for backend in (getattr(torch, name, None) for name in ("cuda", "xpu")):
-        if backend and backend.is_initialized():
-            # Only the devices in use: touching another would create a context on it.
-            used = [index for index in range(backend.device_count()) if backend.memory_reserved(index)]
-            waits += [_ignoring(backend.synchronize, index) for index in used or [backend.current_device()]]
-    if torch and sys.platform == "darwin" and torch.backends.mps.is_available():
-        waits.append(_ignoring(torch.mps.synchronize))
-    if (cupy := sys.modules.get("cupy")) and cupy.get_default_memory_pool().total_bytes():
-        waits.append(_ignoring(cupy.cuda.runtime.deviceSynchronize))
-    return waits
+def wait_for_devices() -> None:
+    for wait in _device_waits():
+        wait(None)
 
 
 def drain(arguments: Any) -> None:
-    """Let what set-up has started finish before a clock starts."""
-    for wait in device_waits():
-        wait(None)
+    """Wait for the computations that a set-up has started, so that they are not timed as part of a call."""
+    wait_for_devices()
     if "jax" in sys.modules:
-        sys.modules["jax"].block_until_ready([p for _, p in inputs.walk(arguments) if tensors.is_jax(p)])
+        sys.modules["jax"].block_until_ready([part for _, part in inputs.walk(arguments) if tensors.is_jax(part)])
 
 
-def _ignoring(function: Callable[..., object], *args: object) -> Wait:
+def _futures_in(result: Any) -> list[Any]:
+    if "concurrent.futures" not in sys.modules:
+        return []
+    return [part for _, part in inputs.walk(result) if tensors.is_a(part, "concurrent.futures", "Future")]
+
+
+def _wait_for_futures(result: Any) -> None:
+    for future in _futures_in(result):
+        future.result()
+
+
+def _jax_wait(result: Any, old_array_ids: set[int]) -> Wait | None:
+    """Return the cheapest wait that covers all the JAX arrays that the call made, or None if it made none."""
+    if tensors.is_jax(result):
+        return lambda array: array.block_until_ready()
+    new_array_ids = set(map(id, jax_arrays())) - old_array_ids
+    if not new_array_ids:
+        return None
+    jax = sys.modules["jax"]
+    if new_array_ids <= set(map(id, jax.tree_util.tree_leaves(result))):
+        wait_for_result: Wait = jax.block_until_ready
+        return wait_for_result
+    return lambda _: jax.block_until_ready(jax_arrays())  # The work keeps its arrays somewhere else.
+
+
+def _device_waits() -> list[Wait]:
+    """Return a wait for each device that torch or CuPy is using."""
+    waits: list[Wait] = []
+    torch = sys.modules.get("torch")
+    for name in ("cuda", "xpu"):
+        backend: Any = getattr(torch, name, None)
+        waits += [_as_wait(backend.synchronize, index) for index in gpu.devices_in_use(backend)]
+    if torch and sys.platform == "darwin" and torch.backends.mps.is_available():
+        waits.append(_as_wait(torch.mps.synchronize))
+    cupy = sys.modules.get("cupy")
+    if cupy and cupy.get_default_memory_pool().total_bytes():
+        waits.append(_as_wait(cupy.cuda.runtime.deviceSynchronize))
+    return waits
+
+
+def _as_wait(function: Callable[..., object], *args: object) -> Wait:
     return lambda _: function(*args)

@@ -1,7 +1,7 @@
-"""Steers the imports of a worker, and of any Python that it starts, to its own side's code.
+"""Directs the imports of a worker, and of any Python that it starts, to its own side's code.
 
 This folder is all that abreast puts on PYTHONPATH. Python runs this file after the environment's `.pth` files,
-so the finder below stands ahead of those that editable installs add. ABREAST_IMPORTS holds its rules:
+so the finder below comes before those that editable installs add. ABREAST_IMPORTS holds its rules:
 
     paths      folders to search ahead of site-packages: the side's build, its dependencies, its source
     pins       module name -> the only folders that it may come from
@@ -24,84 +24,133 @@ from types import ModuleType
 from typing import Any
 
 
-def _within(path: str, folders: Iterable[str]) -> str | None:
+def _enclosing_folder(path: str, folders: Iterable[str]) -> str | None:
+    """Return the first of the folders that is the path or contains it."""
     return next((folder for folder in folders if (path + os.sep).startswith(folder + os.sep)), None)
 
 
+def _missing_from_side(name: str, advice: str = "") -> ModuleNotFoundError:
+    """Return the error for a module that the project has in another checkout, but not on this side."""
+    error = ModuleNotFoundError(f"No module named {name!r} in this side's source{advice}", name=name)
+    # `suites/import_failures.py` reads this. A subclass would change the name that users see in the message.
+    error.is_project_module = True  # type: ignore[attr-defined]
+    return error
+
+
 class SideFinder:
+    """An import hook that finds the project's modules in this side's code, and never in another checkout."""
+
     def __init__(self, rules: dict[str, Any]) -> None:
         self.rules = rules
         self._pins: dict[str, list[str]] = rules["pins"]
-        self._known: dict[str, str] = {}
+        self._paths_on_side: dict[str, str] = {}
 
-    def own(self, path: str) -> str:
-        """The side's counterpart of a path in another checkout. Any other path is its own."""
-        if path not in self._known or not os.path.isabs(path):
-            real = os.path.realpath(path)
-            shared = _within(real, self.rules["exempt"]) or "site-packages" in real.split(os.sep)
-            checkout = None if shared else _within(real, self.rules["checkouts"])
-            self._known[path] = self.rules["tree"] + real[len(checkout) :] if checkout else path
-        return self._known[path]
+    def path_on_side(self, path: str) -> str:
+        """Return this side's counterpart of a path in another checkout. Any other path is returned as it is."""
+        # A relative path is looked up every time, because the current folder can change.
+        if path not in self._paths_on_side or not os.path.isabs(path):
+            self._paths_on_side[path] = self._translate(path)
+        return self._paths_on_side[path]
+
+    def _translate(self, path: str) -> str:
+        real_path = os.path.realpath(path)
+        if _enclosing_folder(real_path, self.rules["exempt"]) or "site-packages" in real_path.split(os.sep):
+            return path
+        if checkout := _enclosing_folder(real_path, self.rules["checkouts"]):
+            tree: str = self.rules["tree"]
+            return tree + real_path[len(checkout) :]
+        return path
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Return where this side has the module, or None to leave the search to Python's usual finders."""
         if name in sys.builtin_module_names or name == "conftest":
             return None
-        given = [os.fspath(entry) for entry in (sys.path if path is None else path)]
         if name in self.rules["installed"]:
-            folders = [p for p in self.rules["installed"][name] if p not in self.rules["paths"] or "-packages" in p]
-            return spec if (spec := PathFinder.find_spec(name, folders)) and spec.loader else None
+            return self._find_installed(name)
         if name in self._pins:
             spec = PathFinder.find_spec(name, self._pins[name])
             if spec is None:
-                raise ModuleNotFoundError(f"No module named {name!r} in this side's source", name=name)
-            if spec.loader is not None:  # a namespace package has parts elsewhere too
-                return self._unlinked(spec)
-        search = self._pins.get(name, []) + [self.own(entry) for entry in given]
-        if search == given and not (path and name.partition(".")[0] in self._pins):
-            found = PathFinder.find_spec(name, [p for p in given if _within(p, self.rules["benchmarks"])])
-            return spec if found and (spec := self._unlinked(found)) is not found else None
-        spec = PathFinder.find_spec(name, search)
-        if spec is None and (other := PathFinder.find_spec(name, given)) and other.loader:
-            raise ModuleNotFoundError(
-                f"No module named {name!r} in this side's source. If a build makes it, give --build", name=name
-            )
-        return spec and self._unlinked(spec)
+                raise _missing_from_side(name)
+            if spec.loader is not None:  # Otherwise it is a namespace package, which has parts elsewhere too.
+                return self._spec_on_side(spec)
 
-    def _unlinked(self, spec: ModuleSpec) -> ModuleSpec:
-        """The side's own file, where this one is a symbolic link into another checkout."""
-        if spec.origin and spec.has_location and (own := self.own(spec.origin)) != spec.origin:
-            return spec_from_file_location(spec.name, own) or spec
+        usual_folders = [os.fspath(entry) for entry in (sys.path if path is None else path)]
+        side_folders = self._pins.get(name, []) + [self.path_on_side(folder) for folder in usual_folders]
+        is_in_pinned_package = bool(path) and name.partition(".")[0] in self._pins
+        if side_folders == usual_folders and not is_in_pinned_package:
+            return self._find_linked_from_benchmarks(name, usual_folders)
+        if spec := PathFinder.find_spec(name, side_folders):
+            return self._spec_on_side(spec)
+        other_spec = PathFinder.find_spec(name, usual_folders)
+        if other_spec and other_spec.loader:  # The usual finders would take it from the other checkout.
+            raise _missing_from_side(name, ". If a build makes it, give --build")
+        return None
+
+    def _find_installed(self, name: str) -> ModuleSpec | None:
+        folders = [
+            folder
+            for folder in self.rules["installed"][name]
+            if folder not in self.rules["paths"] or "-packages" in folder
+        ]
+        spec = PathFinder.find_spec(name, folders)
+        return spec if spec and spec.loader else None
+
+    def _find_linked_from_benchmarks(self, name: str, folders: list[str]) -> ModuleSpec | None:
+        """Find a module among the benchmarks that is a symbolic link into another checkout."""
+        benchmark_folders = [folder for folder in folders if _enclosing_folder(folder, self.rules["benchmarks"])]
+        spec = PathFinder.find_spec(name, benchmark_folders)
+        if spec is None:
+            return None
+        spec_on_side = self._spec_on_side(spec)
+        return None if spec_on_side is spec else spec_on_side
+
+    def _spec_on_side(self, spec: ModuleSpec) -> ModuleSpec:
+        """Return the spec of this side's own file, if this spec's file is a symbolic link into another checkout."""
+        if spec.origin and spec.has_location:
+            file = self.path_on_side(spec.origin)
+            if file != spec.origin:
+                return spec_from_file_location(spec.name, file) or spec
         return spec
 
 
 def _also_read_installed_bytecode() -> None:
-    """Bytecode is written to abreast's cache, and Python would then compile all of torch again to put it there."""
-    read, prefix = SourceFileLoader.get_data, sys.pycache_prefix or "none"
+    """Let Python use a library's own `__pycache__` when abreast's bytecode cache lacks a file.
+
+    Without this, Python would compile all of torch again to put it into that cache.
+    """
+    cache_folder = sys.pycache_prefix
+    if not cache_folder:
+        return
+    read = SourceFileLoader.get_data
 
     def get_data(self: SourceFileLoader, path: str) -> bytes:
         try:
             return read(self, path)
         except FileNotFoundError:
             folder, name = os.path.split(path)
-            if not folder.startswith(prefix):
+            if not folder.startswith(cache_folder):
                 raise
-            return read(self, os.path.join(folder[len(prefix) :], "__pycache__", name))
+            return read(self, os.path.join(folder[len(cache_folder) :], "__pycache__", name))
 
     SourceFileLoader.get_data = get_data  # type: ignore[assignment, method-assign]
 
 
+def _run_hidden_sitecustomize() -> None:
+    """Take this folder off `sys.path`, and run the environment's own `sitecustomize`, which this file hides."""
+    this_folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != this_folder]
+    spec = PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        spec.loader.exec_module(module_from_spec(spec))
+
+
 def _install() -> None:
     _also_read_installed_bytecode()
-    here = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
-    # The environment's own sitecustomize, which this one hides.
-    hidden = PathFinder.find_spec("sitecustomize")
-    if hidden and hidden.loader:
-        hidden.loader.exec_module(module_from_spec(hidden))
+    _run_hidden_sitecustomize()
     rules = json.loads(os.environ["ABREAST_IMPORTS"])
-    libraries = [place for place, entry in enumerate(sys.path) if entry.endswith("-packages")]
-    first = libraries[0] if libraries else len(sys.path)
-    sys.path[first:first] = rules["paths"]
+    # The side's folders go after the standard library, and before site-packages.
+    position = next((index for index, entry in enumerate(sys.path) if entry.endswith("-packages")), len(sys.path))
+    sys.path[position:position] = rules["paths"]
     sys.meta_path.insert(0, SideFinder(rules))
 
 

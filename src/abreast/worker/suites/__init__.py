@@ -1,42 +1,46 @@
-"""The forms in which benchmarks are written. Each module turns files of its form into `Case`s."""
+"""The formats in which benchmarks are written. Each has a module here that turns its files into `Case`s."""
 
 import contextlib
-from collections.abc import Callable
 from importlib import import_module
 
 from abreast.worker import seeds
 from abreast.worker.protocol import Failure, LoadSuite
-from abreast.worker.suites.case import Case, failure
-from abreast.worker.suites.missing_imports import forgiving
+from abreast.worker.suites.case import Case, ServeCases, failure
+from abreast.worker.suites.missing_imports import allowing_missing_imports
 
-_READERS = {"abreast": "native", "asv": "asv", "command": "command", "model": "model"}
+# Each of these modules has a function `cases(file, request)`. pytest is apart, because it loads all its files at once.
+_MODULE_OF_FORMAT = {"abreast": "native", "asv": "asv", "command": "command", "model": "model"}
 
 
-def host(load: LoadSuite, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
-    """Import the files, then call `serve` with their cases. pytest's tests exist only for as long as it runs."""
+def load_and_serve(request: LoadSuite, serve: ServeCases) -> None:
+    """Import the files, and call `serve` with their cases.
+
+    The cases cannot simply be returned, because pytest's tests exist only while pytest is running.
+    """
     with contextlib.ExitStack() as importing:
-        importing.enter_context(forgiving(file.path for file in load.files if file.is_forgiven))
+        importing.enter_context(allowing_missing_imports(file.path for file in request.files if file.is_forgiven))
+        cases, failures = _load_without_pytest(request)
 
-        def imported(cases: list[Case], failures: dict[str, Failure]) -> None:
+        def serve_all(tests: list[Case], test_failures: dict[str, Failure]) -> None:
             importing.close()
-            serve(cases, failures)
+            serve(cases + tests, failures | test_failures)
 
-        _host(load, imported)
+        if any(file.form == "pytest" for file in request.files):
+            from abreast.worker.suites import pytest_benchmark
+
+            pytest_benchmark.collect_and_serve(request, serve_all)
+        else:
+            serve_all([], {})
 
 
-def _host(load: LoadSuite, serve: Callable[[list[Case], dict[str, Failure]], None]) -> None:
+def _load_without_pytest(request: LoadSuite) -> tuple[list[Case], dict[str, Failure]]:
     cases: list[Case] = []
     failures: dict[str, Failure] = {}
-    for file in load.files:
-        if file.form in _READERS:
+    for file in request.files:
+        if file.form in _MODULE_OF_FORMAT:
             seeds.seed(0)
             try:
-                cases += import_module(f"{__name__}.{_READERS[file.form]}").cases(file, load)
+                cases += import_module(f"{__name__}.{_MODULE_OF_FORMAT[file.form]}").cases(file, request)
             except BaseException as error:
                 failures[file.label] = failure(error)
-    if any(file.form == "pytest" for file in load.files):
-        from abreast.worker.suites import pytest_benchmark
-
-        pytest_benchmark.host(load, lambda tests, broken: serve(cases + tests, failures | broken))
-    else:
-        serve(cases, failures)
+    return cases, failures

@@ -1,6 +1,5 @@
 """Suites written for airspeed velocity, with asv's rules for names, attributes, set-up and skipping."""
 
-import contextlib
 import copy
 import importlib
 import importlib.util
@@ -16,187 +15,243 @@ import textwrap
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from abreast.common import units
-from abreast.common.errors import Skip
+from abreast.common.errors import Skip, Unsupported
+from abreast.common.names import CaseId
 from abreast.worker import seeds
 from abreast.worker.api import Timed, Work, listed
 from abreast.worker.case_runner import Job
-from abreast.worker.protocol import CaseInfo, Failure, LoadSuite, SuiteFile
+from abreast.worker.protocol import CaseInfo, CaseMetric, Failure, LoadSuite, SuiteFile, TrackedValue
 from abreast.worker.signatures import signature_of
-from abreast.worker.suites.case import Case, Ended, Hold, case_name, combinations
+from abreast.worker.suites.case import Case, CaseEnded, MeasureJob, case_name, combinations
 
-METRICS: dict[str, Literal["time", "peak_memory", "value"]] = {
+METRICS: dict[str, CaseMetric] = {
     "time": "time",
     "timeraw": "time",
     "peakmem": "peak_memory",
     "mem": "value",
     "track": "value",
 }
-_NAME = re.compile(r"(timeraw|time|peakmem|mem|track)_.|(Timeraw|Time|PeakMem|Mem|Track)[A-Z_].")
-_RAW = "import sys, timeit; print(); print(timeit.timeit(sys.argv[1], sys.argv[2], number=1))"
+"""The metric of each kind of benchmark."""
+_BENCHMARK_NAME = re.compile(r"(timeraw|time|peakmem|mem|track)_.|(Timeraw|Time|PeakMem|Mem|Track)[A-Z_].")
+_TIMERAW_SCRIPT = "import sys, timeit; print(); print(timeit.timeit(sys.argv[1], sys.argv[2], number=1))"
+_ASV_DEFAULT_TIMEOUT = 60  # seconds
+_CACHE_FILE = "cache.pickle"
+
+_Hook = Callable[..., Any]
 
 
-class Found(NamedTuple):
-    """A benchmark function, or a method with its class."""
+class _Definition(NamedTuple):
+    """Where a benchmark is defined: as a function of a module, or as a method of one of its classes."""
 
     module: Any
-    owner: type | None
+    suite_class: type | None
     attribute: str
 
-    def sources(self) -> list[Any]:
-        """Where attributes are looked up, nearest first, on a new instance. The first is the benchmark."""
-        if self.owner is None:
+    def new_scopes(self) -> list[Any]:
+        """Return the objects in which asv looks up attributes: the benchmark, a new instance if any, and the module."""
+        if self.suite_class is None:
             return [getattr(self.module, self.attribute), self.module]
-        instance = self.owner()
+        instance = self.suite_class()
         return [getattr(instance, self.attribute), instance, self.module]
 
 
-def cases(file: SuiteFile, load: LoadSuite) -> Iterator[Case]:
-    parts = os.path.relpath(file.path, os.path.dirname(file.package)).removesuffix(".py").split(os.sep)
-    module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+def cases(file: SuiteFile, request: LoadSuite) -> Iterator[Case]:
+    path = os.path.relpath(file.path, os.path.dirname(file.package))
+    module = importlib.import_module(path.removesuffix(".py").replace(os.sep, ".").removesuffix(".__init__"))
     for name, member in list(vars(module).items()):
         if name.startswith("_"):
             continue
         if inspect.isfunction(member):
-            yield from _expand(file, load, name, member, Found(module, None, name))
+            yield from _cases_of(file, request, name, member, _Definition(module, None, name))
         elif inspect.isclass(member) and not inspect.isabstract(member):
-            for attribute, method in inspect.getmembers(member, _is_routine):
-                yield from _expand(file, load, f"{name}.{attribute}", method, Found(module, member, attribute))
-
-
-def _is_routine(member: object) -> bool:
-    return inspect.isfunction(member) or inspect.ismethod(member)
-
-
-def _attribute(sources: list[Any], name: str, default: Any = None) -> Any:
-    return next((value for s in sources if (value := getattr(s, name, None)) is not None), default)
-
-
-def _hooks(sources: list[Any], name: str) -> list[Callable[..., Any]]:
-    found = [getattr(source, key) for source in sources for key in dir(source) if key.lower() == name]
-    return [hook for hook in found if callable(hook)]
+            for attribute, method in inspect.getmembers(member, _is_function_or_method):
+                definition = _Definition(module, member, attribute)
+                yield from _cases_of(file, request, f"{name}.{attribute}", method, definition)
 
 
 def kind_of(name: str) -> str | None:
-    """`time`, `timeraw`, `peakmem`, `mem` or `track`, by a benchmark's dotted name."""
-    match = _NAME.match(name.rpartition(".")[2])
+    """Return `time`, `timeraw`, `peakmem`, `mem` or `track` for a benchmark's dotted name, and None for any other."""
+    match = _BENCHMARK_NAME.match(name.rpartition(".")[2])
     return (match[1] or match[2]).lower() if match else None
 
 
-def _expand(file: SuiteFile, load: LoadSuite, name: str, function: Any, found: Found) -> Iterator[Case]:
+def _is_function_or_method(member: object) -> bool:
+    return inspect.isfunction(member) or inspect.ismethod(member)
+
+
+def _attribute(scopes: list[Any], name: str, default: Any = None) -> Any:
+    """Return the attribute from the nearest scope that sets it."""
+    for scope in scopes:
+        if (value := getattr(scope, name, None)) is not None:
+            return value
+    return default
+
+
+def _hooks(scopes: list[Any], name: str) -> list[_Hook]:
+    """Return each scope's function of this name, the nearest first. asv also accepts spellings such as `setUp`."""
+    members = [getattr(scope, key) for scope in scopes for key in dir(scope) if key.lower() == name]
+    return list(filter(callable, members))
+
+
+def _cases_of(file: SuiteFile, request: LoadSuite, name: str, function: Any, definition: _Definition) -> Iterator[Case]:
+    """Yield a case for each combination of a function's params, if it is a benchmark."""
     name = getattr(function, "benchmark_name", name)
-    if not (kind := kind_of(name)) or getattr(function, "skip_benchmark", False):
+    kind = kind_of(name)
+    if not kind or getattr(function, "skip_benchmark", False):
         return
-    sources = found.sources()
-    params = list(_attribute(sources, "params", []))
-    if params and not isinstance(params[0], (tuple, list)):
+    scopes = definition.new_scopes()
+    timeout = _timeout(scopes)
+    for combination in combinations(name, _axes(name, scopes)):
+        full_name = case_name(name, combination)
+        info = CaseInfo(
+            id=str(CaseId(file.label, full_name)),
+            name=full_name,
+            file=file.label,
+            params={key: choice.plain for key, choice in combination.items()},
+            problem=full_name,
+            metric=METRICS[kind],
+            timeout=timeout,
+        )
+        values = tuple(choice.value for choice in combination.values())
+        yield Case(info, partial(_run, definition, kind, values, request.scratch))
+
+
+def _axes(benchmark_name: str, scopes: list[Any]) -> dict[str, list[Any]]:
+    """Return the values of each param. A param with no name is numbered, and so is one whose name is repeated."""
+    params = list(_attribute(scopes, "params", []))
+    if params and not isinstance(params[0], (tuple, list)):  # It is the values of a single param.
         params = [params]
-    names = [str(key) for key in _attribute(sources, "param_names", [])][: len(params)]
-    names += [f"param{place + 1}" for place in range(len(names), len(params))]
-    names = [key if names.count(key) == 1 else f"{key}{place + 1}" for place, key in enumerate(names)]
-    # asv's limit is on a process that measures for a few seconds, so it only ever lengthens abreast's own.
-    timeout = _attribute(sources, "timeout")
-    timeout = float(timeout) if isinstance(timeout, (int, float)) and timeout > 60 else None
-    for chosen in combinations(name, dict(zip(names, (listed(own, name) for own in params), strict=True))):
-        full_name = case_name(name, chosen)
-        plain = {key: choice.plain for key, choice in chosen.items()}
-        info = CaseInfo(f"{file.label}::{full_name}", full_name, file.label, plain, full_name, None, METRICS[kind])
-        values = tuple(choice.value for choice in chosen.values())
-        yield Case(info._replace(timeout=timeout), partial(_run, found, kind, values, load.scratch))
+    names = [str(name) for name in _attribute(scopes, "param_names", [])][: len(params)]
+    names += [f"param{index + 1}" for index in range(len(names), len(params))]
+    names = [name if names.count(name) == 1 else f"{name}{index + 1}" for index, name in enumerate(names)]
+    return {name: listed(values, benchmark_name) for name, values in zip(names, params, strict=True)}
 
 
-def _run(found: Found, kind: str, values: tuple[Any, ...], scratch: str, hold: Hold) -> None:
-    sources = found.sources()
-    if values in _attribute(sources, "skip_params", []):
+def _timeout(scopes: list[Any]) -> float | None:
+    """Return the suite's timeout if it asks for more than asv's default.
+
+    asv's limit is on a process that measures for a few seconds, so a shorter one would be too tight here.
+    """
+    timeout = _attribute(scopes, "timeout")
+    if isinstance(timeout, (int, float)) and timeout > _ASV_DEFAULT_TIMEOUT:
+        return float(timeout)
+    return None
+
+
+def _run(definition: _Definition, kind: str, values: tuple[Any, ...], scratch: str, measure: MeasureJob) -> None:
+    scopes = definition.new_scopes()
+    if values in _attribute(scopes, "skip_params", []):
         raise Skip("The suite skips these parameters.")
-    setups, teardowns = _hooks(sources, "setup")[::-1], _hooks(sources, "teardown")
-    cache = _enter_folder(sources, setups, scratch)
+    setups = _hooks(scopes, "setup")[::-1]  # The module's runs first.
+    teardowns = _hooks(scopes, "teardown")
+    cache = _enter_working_folder(scopes, setups, scratch)
     args = values if cache is None else (cache, *values)
-    call = partial(sources[0], *args)
-    work = Work(partial(_time_raw, call, _attribute(sources, "env", {})) if kind == "timeraw" else call)
+    call = partial(scopes[0], *args)
+    work = Work(partial(_time_in_new_process, call, _attribute(scopes, "env", {})) if kind == "timeraw" else call)
 
-    def run_all(hooks: list[Callable[..., Any]]) -> Work:
+    def run_hooks(hooks: list[_Hook]) -> None:
         for hook in hooks:
             hook(*args)
+
+    def repeat_setup() -> Work:
+        run_hooks(teardowns + setups)
         return work
 
     try:
-        run_all(setups)
+        run_hooks(setups)
     except NotImplementedError as error:
-        raise Skip(str(error) or "Its setup raised NotImplementedError.") from None
+        raise Skip(str(error) or "The benchmark's setup raised NotImplementedError.") from None
     try:
-        if kind in ("track", "mem"):
-            read = _size if kind == "mem" else partial(_tracked, sources)
-            hold(Job(work, repeatable=False, value=read))
-        else:  # as in asv, each timed call meets freshly set-up state
-            renew = partial(run_all, teardowns + setups) if setups else None
-            insists = not renew or kind == "peakmem" or bool(_attribute(sources, "number"))
-            hold(Job(work, renew, must_renew=insists, repeatable=kind != "peakmem"))
+        measure(_make_job(kind, work, scopes, repeat_setup if setups else None))
     except NotImplementedError as error:
-        if type(error).__name__ != "SkipNotImplemented":
+        if type(error).__name__ != "SkipNotImplemented":  # asv_runner's class, which need not be installed
             raise
         raise Skip(str(error)) from None
     finally:
-        run_all(teardowns)
+        run_hooks(teardowns)
 
 
-def _enter_folder(sources: list[Any], setups: list[Callable[..., Any]], scratch: str) -> Any:
-    """Change to the benchmark's working folder. Returns what `setup_cache`, run once for a side, gave."""
-    make = _attribute(sources, "setup_cache")
-    if make is None:
+def _make_job(kind: str, work: Work, scopes: list[Any], repeat_setup: Callable[[], Work] | None) -> Job:
+    if kind == "track":
+        return Job(work, repeatable=False, read_value=partial(_tracked_value, scopes))
+    if kind == "mem":
+        return Job(work, repeatable=False, read_value=_object_size)
+    if kind == "peakmem":
+        return Job(work, repeat_setup, repeatable=False)
+    # As in asv, each timed call follows a new set-up. A suite insists on that by setting `number`.
+    may_skip_setup = repeat_setup is not None and not _attribute(scopes, "number")
+    return Job(work, repeat_setup, must_repeat_setup=not may_skip_setup)
+
+
+def _enter_working_folder(scopes: list[Any], setups: list[_Hook], scratch: str) -> Any:
+    """Change to the benchmark's working folder, and return what its `setup_cache` gave, if it has one.
+
+    `setup_cache` runs once for each side. The benchmarks that share it also share the folder that it ran in.
+    """
+    setup_cache = _attribute(scopes, "setup_cache")
+    if setup_cache is None:
         os.chdir(tempfile.mkdtemp(dir=scratch))
         return None
-    code = inspect.unwrap(make).__code__
+    code = inspect.unwrap(setup_cache).__code__
     folder = os.path.join(scratch, f"cache-{zlib.crc32(code.co_filename.encode())}-{code.co_firstlineno}")
     os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
-    if not os.path.exists("cache.pickle"):
-        for setup in setups:
-            if not inspect.ismethod(setup) and _takes_nothing(setup):
-                setup()
-        try:
-            data = pickle.dumps(make())
-        except NotImplementedError as error:
-            raise Skip(str(error) or "Its setup_cache raised NotImplementedError.") from None
-        with open("cache.pickle", "wb") as file:
-            file.write(data)
-        seeds.seed(0)
-    with open("cache.pickle", "rb") as stored:
-        return pickle.load(stored)
+    if not os.path.exists(_CACHE_FILE):
+        _write_cache(setup_cache, setups)
+        seeds.seed(0)  # The set-up must draw the same numbers whether or not this process made the cache.
+    with open(_CACHE_FILE, "rb") as file:
+        return pickle.load(file)
 
 
-def _takes_nothing(function: Callable[..., Any]) -> bool:
-    with contextlib.suppress(TypeError):
+def _write_cache(setup_cache: _Hook, setups: list[_Hook]) -> None:
+    for setup in setups:
+        if not inspect.ismethod(setup) and _needs_no_arguments(setup):
+            setup()
+    try:
+        data = pickle.dumps(setup_cache())
+    except NotImplementedError as error:
+        raise Skip(str(error) or "The benchmark's setup_cache raised NotImplementedError.") from None
+    with open(_CACHE_FILE, "wb") as file:
+        file.write(data)
+
+
+def _needs_no_arguments(function: _Hook) -> bool:
+    try:
         signature_of(function).bind()
-        return True
-    return False
+    except TypeError:
+        return False
+    return True
 
 
-def _tracked(sources: list[Any], result: Any) -> tuple[float, str]:
+def _tracked_value(scopes: list[Any], result: Any) -> TrackedValue:
     if isinstance(result, dict) and "samples" in result:
         result = sum(result["samples"]) / len(result["samples"])
     if result is None or math.isnan(result):
-        raise Skip(f"It returned {result}.")
+        raise Skip(f"The benchmark returned {result}.")
     if math.isinf(result):
-        raise Ended(Failure("failed", f"It returned {result}."))
-    return units.normalise(float(result), str(_attribute(sources, "unit", "unit")))
+        raise CaseEnded(Failure("failed", f"The benchmark returned {result}."))
+    return TrackedValue(*units.normalise(float(result), str(_attribute(scopes, "unit", "unit"))))
 
 
-def _size(result: Any) -> tuple[float, str]:
+def _object_size(result: Any) -> TrackedValue:
+    """Return the size of a shallow copy of the result, as asv's `mem_` benchmarks do."""
     if not importlib.util.find_spec("pympler"):
-        raise Ended(Failure("unsupported", "mem_ benchmarks need pympler: pip install pympler"))
+        raise Unsupported("mem_ benchmarks need pympler: pip install pympler")
     from pympler.asizeof import asizeof
 
-    return float(asizeof([result, copy.copy(result)]) - asizeof([result, result])), "B"
+    return TrackedValue(float(asizeof([result, copy.copy(result)]) - asizeof([result, result])), "B")
 
 
-def _time_raw(source: Callable[[], Any], variables: dict[str, Any]) -> Timed:
-    code = source()
-    statements = map(textwrap.dedent, code if isinstance(code, tuple) else (code, ""))
+def _time_in_new_process(benchmark: Callable[[], Any], variables: dict[str, Any]) -> Timed:
+    """Time a `timeraw_` benchmark, which returns the source to time, or that and the source of its set-up."""
+    code = benchmark()
+    sources = map(textwrap.dedent, code if isinstance(code, tuple) else (code, ""))
     environment = os.environ | {str(name): str(value) for name, value in variables.items()}
-    done = subprocess.run([sys.executable, "-c", _RAW, *statements], capture_output=True, text=True, env=environment)
-    if done.returncode:
-        raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
-    return Timed(float(done.stdout.split()[-1]))
+    command = [sys.executable, "-c", _TIMERAW_SCRIPT, *sources]
+    process = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if process.returncode:
+        raise RuntimeError(process.stderr.strip().rpartition("\n")[2])
+    return Timed(float(process.stdout.split()[-1]))

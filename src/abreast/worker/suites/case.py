@@ -1,4 +1,4 @@
-"""What every form of suite produces, and how its cases are named."""
+"""The `Case` that every format of suite produces, how it is named, and how its exceptions become failures."""
 
 import itertools
 import math
@@ -14,20 +14,28 @@ from abreast.worker import tensors
 from abreast.worker.api import MAX_CASES, Timed
 from abreast.worker.case_runner import Job
 from abreast.worker.origins import WrongOrigin, without_own_folders
-from abreast.worker.protocol import CaseInfo, Failure, FailureCode
+from abreast.worker.protocol import CaseInfo, Failure
 from abreast.worker.space import Config, Space
+from abreast.worker.suites.import_failures import import_failure_code
 
-_MAX_LABEL = 60
+_MAX_LABEL_LENGTH = 60  # A longer label would not fit in a table.
+_MAX_LISTED_ITEMS = 16  # A longer list or tuple is data, so it is not written out item by item.
+_OUT_OF_MEMORY = re.compile("out of memory|allocate memory", re.IGNORECASE)  # Libraries raise RuntimeError for this.
+_OBJECT_ADDRESS = re.compile(r" (object )?at 0x[0-9a-fA-F]+")
 
-Hold = Callable[[Job], Timed]
-"""Measures a job for as long as the engine wants, then returns its latest time and its first output."""
+MeasureJob = Callable[[Job], Timed]
+"""Measures a job for as long as the engine asks, and then returns its latest time and its first output."""
 
 
 class Case(NamedTuple):
     info: CaseInfo
-    run: Callable[[Hold], object]  # sets up, calls its argument once, cleans up
-    space: Space | None = None  # of its knobs
-    with_knobs: Callable[[Config, Hold], object] | None = None
+    run: Callable[[MeasureJob], object]  # sets up, calls its argument once with the job, and cleans up
+    space: Space | None = None  # the possible values of its knobs
+    run_with_knobs: Callable[[Config, MeasureJob], object] | None = None
+
+
+ServeCases = Callable[[list[Case], dict[str, Failure]], None]
+"""Answers the engine's requests. It takes the cases, and by label the files that could not be imported."""
 
 
 class ParameterValue(NamedTuple):
@@ -39,81 +47,84 @@ class ParameterValue(NamedTuple):
     @property
     def plain(self) -> Any:
         """The value as JSON holds it."""
-        return plain(self.value, self.label)
+        return json_value(self.value, self.label)
 
 
-class Ended(Exception):
-    """Carries a failure that a suite has already put into words."""
+class CaseEnded(Exception):
+    """Ends a case with a failure that its suite has already worded."""
 
-    def __init__(self, outcome: Failure) -> None:
-        self.outcome = outcome
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 def failure(error: BaseException) -> Failure:
-    if isinstance(error, Ended):
-        return error.outcome
+    """Return the status, reason and code of a case that raised this exception."""
+    if isinstance(error, CaseEnded):
+        return error.failure
     if isinstance(error, Unsupported):
-        return Failure("unsupported", str(error) or "It cannot run here.", "skipped")
-    if isinstance(error, Skip) or type(error).__name__ in ("Skipped", "SkipTest"):
+        return Failure("unsupported", str(error) or "The benchmark cannot run here.", "skipped")
+    if isinstance(error, Skip) or type(error).__name__ in ("Skipped", "SkipTest"):  # pytest's and unittest's
         return Failure("skipped", str(error) or "The benchmark skips itself.", "skipped")
     if isinstance(error, WrongOrigin):
         return Failure("failed", str(error), "origin")
     reason = describe(error)
-    if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", reason, re.IGNORECASE):
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(reason):
         return Failure("failed", reason, "memory")
-    return Failure("failed", reason, "usage" if isinstance(error, UsageError) else import_failure_code(reason))
+    if isinstance(error, UsageError):
+        return Failure("failed", reason, "usage")
+    return Failure("failed", reason, import_failure_code(error))
 
 
-def import_failure_code(message: str) -> FailureCode:
-    """Tell a failed import from other errors by Python's own message, which is all that pytest or a command leaves."""
-    if re.search(r"No module named '\w+'(?! in this side)", message):
-        return "missing-package"
-    if "No module named" in message:
-        return "missing-module"
-    return "missing-name" if "cannot import name" in message else "error"
-
-
-def plain(value: Any, otherwise: str) -> Any:
+def json_value(value: Any, fallback: str) -> Any:
+    """Return the value if JSON can hold it as a number, a boolean, null or a short list, and else `fallback`."""
     if tensors.is_a(value, "numpy", "number"):
         value = value.item()
-    if type(value) in (tuple, list) and len(value) <= 16:
-        return [plain(item, label(item)) for item in value]
-    fits = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
-    return value if fits else otherwise
+    if type(value) in (tuple, list) and len(value) <= _MAX_LISTED_ITEMS:
+        return [json_value(item, label(item)) for item in value]
+    if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        return value
+    return fallback
 
 
 def label(value: Any) -> str:
-    if type(value) in (tuple, list) and len(value) <= 16:
-        text = f"({','.join(map(label, value))})"
+    """Return a short text for a value, which is the same in every process and on every side."""
+    if type(value) in (tuple, list) and len(value) <= _MAX_LISTED_ITEMS:
+        text = "(" + ",".join(map(label, value)) + ")"
     elif isinstance(value, (set, frozenset)):
-        text = f"{{{','.join(sorted(map(label, value)))}}}"
+        text = "{" + ",".join(sorted(map(label, value))) + "}"
     elif tensors.is_tensor(value) and value.shape:
         text = "x".join(map(str, value.shape))
     else:
         text = without_own_folders(str(getattr(value, "__name__", value)))
-    text = re.sub(r" (object )?at 0x[0-9a-fA-F]+", "", " ".join(text.split()))
-    text = text.encode(errors="backslashreplace").decode()
-    return text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…"
+    text = _OBJECT_ADDRESS.sub("", " ".join(text.split()))
+    text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate.
+    return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 1] + "…"
 
 
 def choices(values: Sequence[Any]) -> list[ParameterValue]:
-    """The values with labels that tell them apart."""
+    """Return the values with labels that tell them apart."""
     return list(map(ParameterValue, values, distinct(map(label, values))))
 
 
 def combinations(name: str, axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, ParameterValue]]:
-    if (count := math.prod(map(len, axes.values()))) > MAX_CASES:
+    """Yield each way to choose one value for every parameter of the benchmark `name`."""
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_CASES:
         raise UsageError(f"{name} has {count:,} cases, and the limit is {MAX_CASES:,}. Give it fewer values.")
     for combination in itertools.product(*map(choices, axes.values())):
         yield dict(zip(axes, combination, strict=True))
 
 
-def case_name(name: str, chosen: Mapping[str, ParameterValue]) -> str:
-    return f"{name}[{','.join(f'{key}={choice.label}' for key, choice in chosen.items())}]" if chosen else name
+def case_name(name: str, combination: Mapping[str, ParameterValue]) -> str:
+    """Return a name such as `attention[seq=128,impl=tiled]`."""
+    if not combination:
+        return name
+    params = ",".join(f"{key}={choice.label}" for key, choice in combination.items())
+    return f"{name}[{params}]"
 
 
 def module_name(path: str) -> tuple[str, str]:
-    """The dotted name of a file or folder, and the folder from which that name is imported."""
+    """Return the dotted name of a file or folder, and the folder from which that name is imported."""
     folder, name = os.path.split(path.removesuffix(".py"))
     while os.path.exists(os.path.join(folder, "__init__.py")):
         folder, package = os.path.split(folder)
@@ -122,6 +133,7 @@ def module_name(path: str) -> tuple[str, str]:
 
 
 def import_file(name: str, path: str) -> Any:
+    """Import a file as the module `name`, and return that module."""
     from importlib.util import module_from_spec, spec_from_file_location
 
     spec = spec_from_file_location(name, path)

@@ -1,4 +1,4 @@
-"""The rows of `abreast model`, which have been built and checked by the time that they come here."""
+"""The rows of `abreast model`, as cases. An earlier worker has already built and checked them."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,16 +8,24 @@ from abreast.worker.case_runner import Job
 from abreast.worker.models import tasks
 from abreast.worker.models.spec import PreparedRow
 from abreast.worker.protocol import LoadSuite, SuiteFile, receive
-from abreast.worker.suites.case import Case, Hold
+from abreast.worker.suites.case import Case, MeasureJob
 
 
-def cases(file: SuiteFile, load: LoadSuite) -> Iterator[Case]:
-    with open(file.path, "rb") as listed:
-        return (Case(info, partial(_run, entry)) for info, entry in receive(listed))
+def cases(file: SuiteFile, request: LoadSuite) -> Iterator[Case]:
+    with open(file.path, "rb") as pickled_rows:
+        return (Case(info, partial(_run, row)) for info, row in receive(pickled_rows))
 
 
-def _run(entry: PreparedRow, hold: Hold) -> None:
-    model, session = tasks.load(entry)
-    work = Work(session.bind(model.inputs), items=entry.problem.batch_size, grad=False)
+def _run(row: PreparedRow, measure: MeasureJob) -> None:
+    model, session = tasks.load(row)
+    work = Work(session.bind(model.inputs), items=row.problem.batch_size, grad=False)
     restore = session.restore
-    hold(Job(work, renew=(lambda: (restore(), work)[1]) if restore else None))
+    if not restore:
+        measure(Job(work))
+        return
+
+    def repeat_setup() -> Work:
+        restore()
+        return work
+
+    measure(Job(work, repeat_setup))

@@ -13,18 +13,19 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
+from abreast.common.names import CaseId
 from abreast.worker import seeds
 from abreast.worker.api import Work
 from abreast.worker.case_runner import Job
 from abreast.worker.origins import without_own_folders
-from abreast.worker.protocol import CaseInfo, Failure, LoadSuite
-from abreast.worker.suites.case import Case, Ended, Hold, failure, import_failure_code, label, module_name, plain
+from abreast.worker.protocol import CaseInfo, Failure, FailureCode, LoadSuite
+from abreast.worker.suites.case import Case, CaseEnded, MeasureJob, ServeCases, failure, json_value, label, module_name
+from abreast.worker.suites.import_failures import import_failure_code, printed_import_failure_code
 
-Serve = Callable[[list[Case], dict[str, Failure]], None]
-
-# Plugins that would move, trace or cut short the measured code, and the arguments that stop them.
-_RESTRAINTS = {"xdist": ["-n0"], "pytest_cov": ["--no-cov"], "pytest_timeout": ["--timeout=0"]}
-_OVERRIDES: dict[str, object] = {
+# These plugins would move, trace or cut short the measured code.
+_ARGUMENT_THAT_DISABLES = {"xdist": "-n0", "pytest_cov": "--no-cov", "pytest_timeout": "--timeout=0"}
+# The project's own options must neither skip the benchmarks nor make pytest write files.
+_OPTION_OVERRIDES: dict[str, object] = {
     "benchmark_skip": False,
     "benchmark_enable": True,
     "benchmark_autosave": None,
@@ -35,53 +36,75 @@ _OVERRIDES: dict[str, object] = {
     "benchmark_histogram": [],
     "xmlpath": None,
 }
+_STDERR_DESCRIPTOR = 2
 
 
-def host(load: LoadSuite, serve: Serve) -> None:
-    labels = {file.path: file.label for file in load.files if file.form == "pytest"}
-    plugin = Plugin(labels, serve)
+def collect_and_serve(request: LoadSuite, serve: ServeCases) -> None:
+    """Start pytest on the request's test files, and call `serve` from inside it with the tests that it collects."""
+    labels = {file.path: file.label for file in request.files if file.form == "pytest"}
     # To name a file that is never saved, it would run `git describe --dirty`, which writes to the user's index.
     vars(importlib.import_module("pytest_benchmark.utils"))["get_tag"] = lambda *_: "abreast"
-    arguments = ["--capture=no", "--assert=plain", "--maxfail=0", "-p", "no:faulthandler", "-p", "benchmark"]
-    arguments += ["-o", f"cache_dir={load.scratch}/pytest", f"--benchmark-storage={load.scratch}/benchmarks"]
-    arguments += ["-W", "ignore::pytest.PytestUnknownMarkWarning"]  # of plugins that only other tests need
-    for module, restraint in _RESTRAINTS.items():
-        arguments += restraint if importlib.util.find_spec(module) else []
+    arguments = [*_base_arguments(request.scratch), *request.pytest_args, *labels]
     for path in labels:
-        # Left to pytest's importlib mode, the package around a test would be loaded from beside it, on every side.
-        with contextlib.suppress(Exception):
-            if package := module_name(path)[0].rpartition(".")[0]:
-                importlib.import_module(package)
-    plugin.run([*arguments, *load.pytest_args, *labels])
+        _import_enclosing_package(path)
+    _Plugin(labels, serve).run_pytest(arguments)
 
 
-class Plugin:
-    def __init__(self, labels: dict[str, str], serve: Serve) -> None:
-        self._labels, self._serve = labels, serve
-        self._failures: dict[str, Failure] = {}
+def _base_arguments(scratch: str) -> list[str]:
+    arguments = ["--capture=no", "--assert=plain", "--maxfail=0", "-p", "no:faulthandler", "-p", "benchmark"]
+    arguments += ["-o", f"cache_dir={scratch}/pytest", f"--benchmark-storage={scratch}/benchmarks"]
+    arguments += ["-W", "ignore::pytest.PytestUnknownMarkWarning"]  # Marks may be of plugins that other tests need.
+    arguments += [argument for plugin, argument in _ARGUMENT_THAT_DISABLES.items() if importlib.util.find_spec(plugin)]
+    return arguments
+
+
+def _import_enclosing_package(test_path: str) -> None:
+    """Import this side's copy of the package that a test file lies in.
+
+    pytest's importlib mode would load the package from beside the test file, which is the same on every side.
+    """
+    with contextlib.suppress(Exception):  # pytest will meet the same error, and report it.
+        if package := module_name(test_path)[0].rpartition(".")[0]:
+            importlib.import_module(package)
+
+
+class _Plugin:
+    """Replaces pytest's loop over the tests, and the timing of the `benchmark` fixture."""
+
+    def __init__(self, labels: dict[str, str], serve: ServeCases) -> None:
+        """`labels` has the label of each test file, by its path."""
+        self._labels = labels
+        self._serve = serve
+        self._has_served = False
+        self._startup_error: BaseException | None = None
+        self._file_failures: dict[str, Failure] = {}
         self._deselected: list[pytest.Item] = []
-        self._served = False
-        self._hold: Hold | None = None
-        self._outcome: Failure | None = None
+        # These two belong to the test that is running.
+        self._measure: MeasureJob | None = None
+        self._test_failure: Failure | None = None
 
-    def run(self, arguments: list[str]) -> None:
-        with redirect_stderr(io.StringIO()) as self._complaints:
+    def run_pytest(self, arguments: list[str]) -> None:
+        with redirect_stderr(io.StringIO()) as stderr:
             status = pytest.main(arguments, plugins=[self])
-        if not self._served:
-            lines = [line.removeprefix("E ").strip() for line in self._complaints.getvalue().splitlines()]
-            said = [line for line in lines if "rror" in line] or lines or [f"status {status}"]
-            advice = ". Add the plugin that it belongs to with --with." if "unrecognized" in said[-1] else ""
-            broken = Failure("failed", f"pytest could not start: {said[-1]}{advice}", import_failure_code(said[-1]))
-            self._serve([], dict.fromkeys(self._labels.values(), broken) | self._failures)
+        if not self._has_served:
+            startup_failure = _startup_failure(self._startup_error, stderr.getvalue(), status)
+            self._serve([], dict.fromkeys(self._labels.values(), startup_failure) | self._file_failures)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_parse(self) -> Generator[None, Any, None]:
+        """Keep any exception from loading plugins and `conftest.py`, which `pytest.main` only prints."""
+        outcome = yield
+        if outcome.excinfo:
+            self._startup_error = outcome.excinfo[1]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
-        vars(config.option).update(_OVERRIDES)
-        if "not bench" in config.option.markexpr:  # keeps benchmarks out of ordinary test runs
+        vars(config.option).update(_OPTION_OVERRIDES)
+        if "not bench" in config.option.markexpr:  # Projects use this to keep benchmarks out of ordinary test runs.
             config.option.markexpr = ""
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self._failures |= dict.fromkeys(self._labels.values(), failure(excinfo.value))
+        self._file_failures |= dict.fromkeys(self._labels.values(), failure(excinfo.value))
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._deselected += items
@@ -91,94 +114,132 @@ class Plugin:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
-        report = (yield).get_result()
-        if not report.passed:
-            outcome = _skipped(report) if report.skipped else _uncollected(report)
-            for path, name in self._labels.items():
-                if (path + os.sep).startswith(str(collector.path) + os.sep):
-                    self._failures[name] = outcome
+        outcome = yield
+        report = outcome.get_result()
+        if report.passed:
+            return
+        file_failure = _skip_failure(report) if report.skipped else _collection_failure(report)
+        for path, file_label in self._labels.items():
+            if (path + os.sep).startswith(str(collector.path) + os.sep):  # The collector is the file or its folder.
+                self._file_failures[file_label] = file_failure
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         tests = [item for item in session.items + self._deselected if "benchmark" in getattr(item, "fixturenames", ())]
-        self._served = True
-        with open(2, "w", closefd=False, errors="backslashreplace") as errors, redirect_stderr(errors):
-            self._serve([Case(self._describe(test), partial(self._run, test)) for test in tests], self._failures)
-        vars(session.config)["_benchmarksession"].benchmarks.clear()  # nobody reads its table
+        self._has_served = True
+        # pytest has started, so the tests get the real standard error back.
+        with open(_STDERR_DESCRIPTOR, "w", closefd=False, errors="backslashreplace") as stderr, redirect_stderr(stderr):
+            cases = [Case(self._case_info(test), partial(self._run_test, test)) for test in tests]
+            self._serve(cases, self._file_failures)
+        vars(session.config)["_benchmarksession"].benchmarks.clear()  # Nobody would read pytest-benchmark's table.
         return True
 
-    def _describe(self, test: pytest.Item) -> CaseInfo:
-        file, name = self._labels[str(test.path)], without_own_folders(test.nodeid.partition("::")[2])
-        given = getattr(getattr(test, "callspec", None), "params", {})
-        params = {key: plain(value, label(value)) for key, value in given.items()}
+    def _case_info(self, test: pytest.Item) -> CaseInfo:
+        file = self._labels[str(test.path)]
+        name = without_own_folders(test.nodeid.partition("::")[2])
+        arguments = getattr(getattr(test, "callspec", None), "params", {})
+        params = {key: json_value(value, label(value)) for key, value in arguments.items()}
         group = getattr(test.get_closest_marker("benchmark"), "kwargs", {}).get("group")
-        return CaseInfo(f"{file}::{name}", name, file, params, name, group=group and str(group))
+        return CaseInfo(str(CaseId(file, name)), name, file, params, name, group=str(group) if group else None)
 
-    def _run(self, test: Any, hold: Hold) -> None:
+    def _run_test(self, test: Any, measure: MeasureJob) -> None:
         if test in self._deselected:
-            raise Ended(Failure("skipped", "pytest's options deselect it. Change them with --pytest-args."))
-        self._hold, self._outcome = hold, None
+            reason = "pytest's options deselect this test. Change them with --pytest-args."
+            raise CaseEnded(Failure("skipped", reason, "skipped"))
+        self._measure = measure
+        self._test_failure = None
         # Fixtures of the test's class, module and session stay up for as long as the next test can use them.
         test.session._setupstate.teardown_exact(test)
         seeds.seed(0)
         reports = runtestprotocol(test, log=False, nextitem=test.parent)
-        self._hold = None
+        self._measure = None
         for report in reports:
             if report.skipped:
-                raise Ended(_skipped(report))
+                raise CaseEnded(_skip_failure(report))
             if report.failed:
-                raise Ended(self._outcome or Failure("failed", str(report.longrepr)))
+                raise CaseEnded(self._test_failure or Failure("failed", str(report.longrepr)))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
-        if call.excinfo and not self._outcome:
-            error = call.excinfo.value
-            missing = isinstance(error, pytest.FixtureLookupError)
-            self._outcome = Failure("failed", f"No fixture {vars(error)['argname']!r}.") if missing else failure(error)
+        """Keep the test's first exception, since pytest's report has only its text."""
+        if not call.excinfo or self._test_failure:
+            return
+        error = call.excinfo.value
+        if isinstance(error, pytest.FixtureLookupError):
+            self._test_failure = Failure("failed", f"No fixture {error.argname!r}.")
+        else:
+            self._test_failure = failure(error)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self) -> Generator[None, Any, None]:
+        """Replace the methods behind `benchmark(...)` and `benchmark.pedantic(...)`."""
         outcome = yield
-        if not outcome.excinfo and type(fixture := outcome.get_result()).__name__ == "BenchmarkFixture":
-            fixture._raw = partial(self._plain, fixture)
-            fixture._raw_pedantic = partial(self._pedantic, fixture)
+        if outcome.excinfo:
+            return
+        fixture = outcome.get_result()
+        if type(fixture).__name__ == "BenchmarkFixture":
+            fixture._raw = partial(self._benchmark, fixture)
+            fixture._raw_pedantic = partial(self._benchmark_pedantic, fixture)
 
-    def _measure(self, fixture: Any, job: Job) -> Any:
-        assert self._hold
-        held = self._hold(job._replace(keeps_output=True))
-        fixture._make_stats(1).update(held.seconds)  # for tests that go on to read `benchmark.stats`
-        return held.output
+    def _benchmark(self, fixture: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._measure_for_fixture(fixture, Job(Work(function, args, kwargs)))
 
-    def _plain(self, fixture: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._measure(fixture, Job(Work(function, args, kwargs)))
-
-    def _pedantic(self, fixture: Any, target: Callable[..., Any], /, **options: Any) -> Any:
-        setup, teardown = options["setup"], options.get("teardown")
+    def _benchmark_pedantic(self, fixture: Any, target: Callable[..., Any], /, **options: Any) -> Any:
+        setup = options["setup"]
+        teardown: Any = options.get("teardown")
         work = Work(target, tuple(options["args"]), options["kwargs"] or {})
 
-        def renew() -> Work:
+        def run_setup() -> Work:
             nonlocal work
-            if made := setup():
-                work = dataclasses.replace(work, args=tuple(made[0]), kwargs=made[1])
+            if arguments := setup():
+                work = dataclasses.replace(work, args=tuple(arguments[0]), kwargs=arguments[1])
             return work
+
+        def run_teardown() -> None:
+            teardown(*work.args, **work.kwargs)
 
         calls = options["rounds"] * options["iterations"] + options["warmup_rounds"]
         job = Job(
-            renew() if setup else work,
-            renew if setup else None,
-            (lambda: teardown(*work.args, **work.kwargs)) if teardown else None,
+            work=run_setup() if setup else work,
+            repeat_setup=run_setup if setup else None,
+            after_call=run_teardown if teardown else None,
             repeatable=bool(setup) or calls > 1,
         )
-        return self._measure(fixture, job)
+        return self._measure_for_fixture(fixture, job)
+
+    def _measure_for_fixture(self, fixture: Any, job: Job) -> Any:
+        """Measure the job, and return its output, as the fixture would."""
+        assert self._measure
+        timed = self._measure(job._replace(keeps_output=True))
+        fixture._make_stats(1).update(timed.seconds)  # Some tests go on to read `benchmark.stats`.
+        return timed.output
 
 
-def _skipped(report: Any) -> Failure:
-    if hasattr(report, "wasxfail"):
-        return Failure("skipped", f"It is expected to fail. {report.wasxfail}".strip())
-    return Failure("skipped", report.longrepr[2].removeprefix("Skipped: "))
+def _startup_failure(error: BaseException | None, stderr: str, exit_status: int) -> Failure:
+    lines = [line.removeprefix("E ").strip() for line in stderr.splitlines()]
+    error_lines = [line for line in lines if "Error" in line or "error" in line]
+    message = (error_lines or lines or [f"status {exit_status}"])[-1]
+    reason = f"pytest could not start: {message}"
+    if "unrecognized" in message:  # argparse's word for an unknown option
+        reason += ". Add the plugin that it belongs to with --with."
+    return Failure("failed", reason, _failure_code(error, message))
 
 
-def _uncollected(report: Any) -> Failure:
+def _collection_failure(report: Any) -> Failure:
     lines = str(report.longrepr).splitlines()
-    said = [line[1:].strip() for line in lines if line.startswith("E ")] or lines
-    return Failure("failed", said[-1], import_failure_code(said[-1]))
+    error_lines = [line.removeprefix("E").strip() for line in lines if line.startswith("E ")]
+    message = (error_lines or lines)[-1]
+    call = getattr(report, "call", None)  # A report that another plugin made lacks this.
+    error = call.excinfo.value if call and call.excinfo else None
+    return Failure("failed", message, _failure_code(error, message))
+
+
+def _failure_code(error: BaseException | None, printed_message: str) -> FailureCode:
+    return printed_import_failure_code(printed_message) if error is None else import_failure_code(error)
+
+
+def _skip_failure(report: Any) -> Failure:
+    if hasattr(report, "wasxfail"):
+        return Failure("skipped", f"The test is expected to fail. {report.wasxfail}".strip(), "skipped")
+    _, _, message = report.longrepr  # after the file and the line
+    return Failure("skipped", message.removeprefix("Skipped: "), "skipped")

@@ -1,6 +1,5 @@
-"""Linux's files about the machine, in /sys and /proc. Elsewhere they are absent, and every reading is empty."""
+"""Reads Linux's files about the machine, in /sys and /proc. On other systems every reading is empty."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -8,64 +7,88 @@ from typing import Any
 from abreast.common import units
 from abreast.worker.system import LINUX, processor
 
-CPUS = "sys/devices/system/cpu"
+CPU_FOLDER = "sys/devices/system/cpu"
 
 
 def root() -> Path:
-    """A container may have its host's files elsewhere."""
+    """Return the folder that holds `sys` and `proc`. A container may have its host's somewhere other than `/`."""
     return Path(os.environ.get("ABREAST_SYSTEM_ROOT") or "/")
 
 
 def read(path: str | Path) -> str:
-    with contextlib.suppress(OSError):
-        return (root() / path).read_text().strip() if LINUX else ""
-    return ""
+    """Return the text of one of the kernel's files, or "" if it cannot be read."""
+    if not LINUX:
+        return ""
+    try:
+        return (root() / path).read_text().strip()
+    except OSError:
+        return ""
 
 
-def each(pattern: str) -> dict[Path, str]:
-    return {path: text for path in sorted(root().glob(pattern) if LINUX else ()) if (text := read(path))}
+def read_matching(pattern: str) -> dict[Path, str]:
+    """Return the text of each file that matches the pattern and is not empty."""
+    if not LINUX:
+        return {}
+    return {path: text for path in sorted(root().glob(pattern)) if (text := read(path))}
 
 
 def isolated() -> list[int]:
-    return units.cores(read(f"{CPUS}/isolated"), "The kernel's list of isolated cores")
+    """Return the cores that the kernel keeps free of ordinary tasks."""
+    return units.cores(read(f"{CPU_FOLDER}/isolated"), "The kernel's list of isolated cores")
 
 
 def cpu_quota() -> float | None:
-    """The cores' worth of time that this process's control groups allow, in version 2 or 1."""
-    own = Path(read("proc/self/cgroup").rpartition("0::/")[2].partition("\n")[0])
-    limits = [read(Path("sys/fs/cgroup", folder, "cpu.max")).split() for folder in (own, *own.parents)]
+    """Return how many cores' worth of time this process's control groups allow, or None if they set no limit."""
+    # Each limit is a quota and a period. Version 2 of cgroups has one at each level, and version 1 has two files.
+    group = Path(read("proc/self/cgroup").rpartition("0::/")[2].partition("\n")[0])
+    limits = [read(Path("sys/fs/cgroup", folder, "cpu.max")).split() for folder in (group, *group.parents)]
     limits.append([read(f"sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")])
     return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=None)
 
 
 def is_busy() -> bool:
-    """Whether any thread but the caller is running or waiting to, as far as can be known."""
-    return int([*read("proc/loadavg").split()[3:], "0"][0].partition("/")[0]) > 1
+    """Return whether any thread but the caller is running or waiting to run, as far as can be known."""
+    fields = read("proc/loadavg").split()  # such as "0.20 0.18 0.12 1/80 11206", where 1 of 80 threads can run
+    if len(fields) < 4:
+        return False
+    return int(fields[3].partition("/")[0]) > 1
 
 
 def memory_left() -> int | None:
-    """Within the container's limit, if there is one."""
-    limit, used = read("sys/fs/cgroup/memory.max"), read("sys/fs/cgroup/memory.stat").split()[1:2]  # "anon" comes first
-    return int(limit) - int(used[0]) if limit.isdigit() and used else None
+    """Return the bytes that are left under the container's limit, or None if there is no limit."""
+    limit = read("sys/fs/cgroup/memory.max")
+    usage = read("sys/fs/cgroup/memory.stat").split()  # It starts with "anon" and that number of bytes.
+    if not limit.isdigit() or len(usage) < 2:
+        return None
+    return int(limit) - int(usage[1])
 
 
-def _fields(text: str, name: str) -> list[str]:
-    return [line.partition(":")[2].strip() for line in text.splitlines() if line.partition(":")[0].strip() == name]
+def _field_values(text: str, name: str) -> list[str]:
+    """Return the values of all the lines of the form `name: value`."""
+    lines = (line.partition(":") for line in text.splitlines())
+    return [value.strip() for key, _, value in lines if key.strip() == name]
 
 
 def cpu_name() -> str:
-    """Arm gives a part's number in place of a name."""
-    text, machine = read("proc/cpuinfo"), os.uname().machine
-    return [*_fields(text, "model name"), *(f"{machine} {part}" for part in _fields(text, "CPU part")), machine][0]
+    cpuinfo = read("proc/cpuinfo")
+    if names := _field_values(cpuinfo, "model name"):
+        return names[0]
+    architecture = os.uname().machine
+    if part_numbers := _field_values(cpuinfo, "CPU part"):  # Arm gives this in place of a name.
+        return f"{architecture} {part_numbers[0]}"
+    return architecture
 
 
 def device() -> dict[str, Any]:
-    """What a tuned kernel depends on."""
-    gpus = _fields("\n".join(each("proc/driver/nvidia/gpus/*/information").values()), "Model")
+    """Return the facts about the hardware that the result of tuning depends on."""
+    nvidia_info = "\n".join(read_matching("proc/driver/nvidia/gpus/*/information").values())
+    nvidia_models = set(_field_values(nvidia_info, "Model"))
+    pci_ids = read_matching("sys/class/drm/card?/device/device").values()
     return {
         "cpu": cpu_name(),
         "cores": processor.cores(),
-        "gpus": sorted({*gpus, *each("sys/class/drm/card?/device/device").values()}),
-        "visible": os.environ.get("CUDA_VISIBLE_DEVICES") if len(set(gpus)) > 1 else None,
+        "gpus": sorted({*nvidia_models, *pci_ids}),
+        # Which cards are visible matters only if they differ.
+        "visible": os.environ.get("CUDA_VISIBLE_DEVICES") if len(nvidia_models) > 1 else None,
         "driver": read("sys/module/nvidia/version"),
     }

@@ -1,4 +1,4 @@
-"""This process's memory, by the kernel's account."""
+"""Measures this process's memory, as the kernel counts it."""
 
 import contextlib
 import gc
@@ -7,79 +7,100 @@ from typing import NamedTuple
 
 from abreast.worker import gpu
 from abreast.worker.system import LINUX, layout
-from abreast.worker.system.processor import read
+from abreast.worker.system.processor import read_proc_file
 
-USAGE_UNIT = 1024 if LINUX else 1
-"""Bytes, in `ru_maxrss`."""
+MAXRSS_UNIT_BYTES = 1024 if LINUX else 1
+"""The unit of `ru_maxrss`."""
 
-_LEFTOVER = 1 << 20
+_NEGLIGIBLE_GROWTH_BYTES = 1 << 20  # Less garbage than this is not worth a collection.
+_CLEAR_REFS = "/proc/self/clear_refs"
+_RESET_PEAK = b"5"  # See proc_pid_clear_refs(5).
 
 
 def yield_to_out_of_memory_killer() -> None:
+    """Ask the kernel to kill this process first, so that a lack of memory loses a worker and not the run."""
     if not LINUX:
         return
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # when memory runs out, lose a worker and not the run
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")  # the highest score
 
 
-class Memory(NamedTuple):
+class _Usage(NamedTuple):
+    """Sizes in bytes."""
+
     resident: int
-    files: int
+    mapped_files: int  # the part of `resident` that is files, such as the code of libraries
     peak: int
 
     @property
     def data(self) -> int:
-        return self.resident - self.files
+        return self.resident - self.mapped_files
 
 
-def _memory() -> Memory:
-    status = read("/proc/self/status")
-    fields = (b"VmRSS:", b"RssFile:", b"VmHWM:")
-    return Memory._make(int(status.partition(field)[2].split(None, 1)[0]) << 10 for field in fields)
+def _read_usage() -> _Usage:
+    status = read_proc_file("/proc/self/status")
+
+    def size(field: bytes) -> int:
+        kibibytes = status.partition(field)[2].split(maxsplit=1)[0]
+        return int(kibibytes) * 1024
+
+    return _Usage(size(b"VmRSS:"), size(b"RssFile:"), size(b"VmHWM:"))
 
 
 def peak_memory() -> int | None:
-    """Of the whole process."""
-    return _memory().peak if LINUX else None
+    """Return the most bytes that the whole process has held, or None where that cannot be read."""
+    return _read_usage().peak if LINUX else None
 
 
 class PeakMemoryMeter:
-    """Weighs what a case's set-up keeps plus the most that its first call adds. Library code does not count."""
+    """Measures what a case's set-up keeps, plus the most that its first call adds. Library code does not count.
 
-    _level = 0  # what the process held before the last case
+    Create it before the set-up, and then call its three methods in order.
+    """
+
+    _bytes_before_last_case = 0
 
     def __init__(self) -> None:
-        self._start = self._held_after(PeakMemoryMeter._level)
-        PeakMemoryMeter._level = self._start.data
-        self._kept = 0
+        self._start_bytes = _bytes_in_use(PeakMemoryMeter._bytes_before_last_case)
+        PeakMemoryMeter._bytes_before_last_case = self._start_bytes
+        self._setup_bytes = 0
         self.device = gpu.DeviceMemoryMeter()
 
     @classmethod
     def if_possible(cls) -> "PeakMemoryMeter | None":
-        return cls() if LINUX and os.access("/proc/self/clear_refs", os.W_OK) else None
+        """Return a meter, or None if this system cannot reset a process's peak."""
+        return cls() if LINUX and os.access(_CLEAR_REFS, os.W_OK) else None
 
-    def set_up(self) -> None:
-        self.device.set_up()
-        self._kept = max(0, self._held_after(self._start.data).data - self._start.data)
+    def after_setup(self) -> None:
+        self.device.after_setup()
+        self._setup_bytes = max(0, _bytes_in_use(self._start_bytes) - self._start_bytes)
 
-    def before_call(self, copied: bool) -> None:
+    def before_call(self, trim: bool) -> None:
+        """Reset the peak. With `trim`, first give back free pages, which the call could reuse unnoticed."""
         self.device.before_call()
-        if copied:
+        if trim:
             layout.trim()
-        with open("/proc/self/clear_refs", "wb", buffering=0) as control:
-            control.write(b"5")  # resets the peak
-        self._start = _memory()
+        with open(_CLEAR_REFS, "wb", buffering=0) as file:
+            file.write(_RESET_PEAK)
+        self._start_bytes = _read_usage().data
 
     def after_call(self) -> int:
-        end = _memory()
+        """Return the case's peak memory in bytes."""
+        usage = _read_usage()
         self.device.after_call()
-        return self._kept + max(0, end.peak - end.files - self._start.data)
+        return self._setup_bytes + max(0, usage.peak - usage.mapped_files - self._start_bytes)
 
-    def _held_after(self, level: int) -> Memory:
-        # A full collection takes 0.1 s beside torch, so it waits until there is something to gain.
-        layout.trim()
-        if level and (held := _memory()).data < level + _LEFTOVER:
-            return held
-        gc.collect(2 if level else 1)
-        layout.trim()
-        return _memory()
+
+def _bytes_in_use(earlier_bytes: int) -> int:
+    """Return the bytes of data that the process holds, without garbage. `earlier_bytes` is 0 the first time.
+
+    With torch imported, a full collection takes 0.1 s. So one is made only if memory has grown since `earlier_bytes`.
+    """
+    layout.trim()
+    if earlier_bytes:
+        present_bytes = _read_usage().data
+        if present_bytes < earlier_bytes + _NEGLIGIBLE_GROWTH_BYTES:
+            return present_bytes
+    gc.collect(generation=2 if earlier_bytes else 1)
+    layout.trim()
+    return _read_usage().data

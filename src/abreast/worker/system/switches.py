@@ -1,55 +1,60 @@
-"""The kernel's settings that add noise, and their quiet values."""
+"""The kernel's settings that add noise, and the values that make them quiet."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from abreast.worker.system import kernel
-from abreast.worker.system.kernel import CPUS
+from abreast.worker.system.kernel import CPU_FOLDER
 
-_SLOW_WAKING = 10  # microseconds
+_MAX_WAKE_MICROSECONDS = 10  # A core that sleeps more deeply than this wakes slowly enough to show in a timing.
 
 
 class Switch(NamedTuple):
-    """One of the kernel's files."""
+    """One of the kernel's files, with its present value and its quiet value."""
 
     path: Path
-    now: str
-    quiet: str
+    value: str
+    quiet_value: str
+
+
+def _switches(pattern: str, quiet_value: str) -> list[Switch]:
+    return [Switch(path, value, quiet_value) for path, value in kernel.read_matching(f"{CPU_FOLDER}/{pattern}").items()]
 
 
 def _governors() -> list[Switch]:
-    return [Switch(*one, "performance") for one in kernel.each(f"{CPUS}/cpufreq/policy*/scaling_governor").items()]
+    return _switches("cpufreq/policy*/scaling_governor", "performance")
 
 
 def _turbo() -> list[Switch]:
-    files = {"intel_pstate/no_turbo": "1", "cpufreq/boost": "0"}
-    return [Switch(*one, quiet) for name, quiet in files.items() for one in kernel.each(f"{CPUS}/{name}").items()]
+    return _switches("intel_pstate/no_turbo", "1") + _switches("cpufreq/boost", "0")
 
 
 def _sleep_states() -> list[Switch]:
-    return [
-        Switch(path, now, "1" if int(kernel.read(path.with_name("latency")) or 0) > _SLOW_WAKING else now)
-        for path, now in kernel.each(f"{CPUS}/cpu[0-9]*/cpuidle/state*/disable").items()
-    ]
+    switches = []
+    for path, value in kernel.read_matching(f"{CPU_FOLDER}/cpu[0-9]*/cpuidle/state*/disable").items():
+        is_deep = int(kernel.read(path.with_name("latency")) or 0) > _MAX_WAKE_MICROSECONDS
+        switches.append(Switch(path, value, "1" if is_deep else value))
+    return switches
 
 
-def _siblings() -> list[Switch]:
-    is_active = kernel.read(f"{CPUS}/smt/active") == "1"
-    return [Switch(path, now, "off" if is_active else now) for path, now in kernel.each(f"{CPUS}/smt/control").items()]
+def _smt() -> list[Switch]:
+    is_active = kernel.read(f"{CPU_FOLDER}/smt/active") == "1"
+    controls = kernel.read_matching(f"{CPU_FOLDER}/smt/control")
+    return [Switch(path, value, "off" if is_active else value) for path, value in controls.items()]
 
 
-class Setting(NamedTuple):
-    switches: Callable[[], list[Switch]]
-    quiet: str
-    noisy: str
-    harm: str
+class KernelSetting(NamedTuple):
+    read_switches: Callable[[], list[Switch]]
+    quiet_state: str  # how a report words it
+    noisy_state: str | None  # if None, a report shows the values of the switches
+    effect: str  # why it adds noise
 
 
-SETTINGS = {
-    "governor": Setting(_governors, "performance", "on demand", "The clock follows the load."),
-    "turbo": Setting(_turbo, "off", "on", "The clock follows the temperature."),
-    "c-states": Setting(_sleep_states, "shallow", "deep", "Idle cores are slow to wake."),
-    "smt": Setting(_siblings, "off", "on", "A neighbour can take part of a core."),
+KERNEL_SETTINGS = {
+    "governor": KernelSetting(_governors, "performance", None, "The clock speed changes with the load."),
+    "turbo": KernelSetting(_turbo, "off", "on", "The clock speed changes with the temperature."),
+    "c-states": KernelSetting(_sleep_states, "shallow", "deep", "Idle cores are slow to wake."),
+    "smt": KernelSetting(_smt, "off", "on", "Another process can take part of a core."),
 }
-"""In the order in which they are changed: the last takes cores offline, with their files."""
+"""They are changed in this order. SMT is last, because turning it off removes cores and their files."""
