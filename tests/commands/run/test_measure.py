@@ -2,10 +2,8 @@ import asyncio
 import random
 import time
 
-import jax
 import numpy as np
 import pytest
-import torch
 
 import abreast
 
@@ -13,12 +11,12 @@ QUICK = {"threshold": "50%"}
 
 
 def test_functions_are_compared_in_this_process():
-    ways = {
+    functions = {
         "old": lambda x: abreast.Timed(2, x),
         "new": lambda x: abreast.Timed(1, x),
         "bad": lambda x: abreast.Timed(0.1, -x),
     }
-    run = abreast.measure(ways, args=(np.ones(3),), items=6)
+    run = abreast.measure(functions, args=(np.ones(3),), items=6)
     assert [(row["variant"], row["verdict"], row["outputs"]) for row in run.rows] == [
         ("old", None, "match"),
         ("new", "better", "match"),
@@ -28,7 +26,10 @@ def test_functions_are_compared_in_this_process():
     assert "new is 2 times as fast as old. 1 wrong output." in repr(run)
 
 
-def test_it_leaves_no_trace(tmp_path):
+@pytest.mark.full
+def test_generators_arguments_and_files_are_left_as_they_were(tmp_path):
+    import torch
+
     def work(array, tensor):
         array += random.random() + np.random.rand() + torch.rand(1).item()
         tensor.sum().backward()
@@ -36,9 +37,14 @@ def test_it_leaves_no_trace(tmp_path):
     def states():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
-    array, tensor, before = np.zeros(3), torch.ones(3, requires_grad=True), states()
+    array = np.zeros(3)
+    tensor = torch.ones(3, requires_grad=True)
+    before = states()
     assert abreast.measure({"a": work, "b": work}, args=(array, tensor), **QUICK).exit_status == 0
-    assert (states(), array.tolist(), tensor.grad, list(tmp_path.iterdir())) == (before, [0, 0, 0], None, [])
+    assert states() == before
+    assert array.tolist() == [0, 0, 0]
+    assert tensor.grad is None
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_call_of_nanoseconds_is_timed_in_batches():
@@ -59,31 +65,43 @@ def test_coroutines_inside_a_running_loop():
     assert asyncio.run(notebook()).rows[0]["metrics"]["time"]["min"] > 0.0049
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("wrap", [lambda y: y, lambda y: {"y": [y]}, lambda y, kept=[None]: kept.__setitem__(0, y)])
 def test_jax_is_waited_for(wrap):
+    import jax
+
     x = jax.numpy.ones((700, 700))
     work = jax.jit(lambda x: x @ x @ x)
-    waited = []
+    times = []
     for _ in range(5):
-        began = time.perf_counter()
+        start = time.perf_counter()
         work(x).block_until_ready()
-        waited.append(time.perf_counter() - began)
+        times.append(time.perf_counter() - start)
     run = abreast.measure(lambda: wrap(work(x)), **QUICK)
-    assert run.rows[0]["metrics"]["time"]["min"] > min(waited) / 5
+    assert run.rows[0]["metrics"]["time"]["min"] > min(times) / 5
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.full
 def test_cuda_is_waited_for():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
     torch.ones(1, device="cuda")
     run = abreast.measure(torch.cuda._sleep, args=(20_000_000,), **QUICK)  # clock cycles: 5 ms at 4 GHz
     assert run.rows[0]["metrics"]["time"]["min"] > 0.005
 
 
+@pytest.mark.full
 def test_buffers_that_jax_donates_are_replaced():
+    import jax
+
     x = jax.numpy.ones(8)
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
-    ways = {"donating": lambda x: abreast.Timed(1, step(x)), "plain": lambda x: abreast.Timed(1, x + 1)}
-    assert [(row["status"], row["outputs"]) for row in abreast.measure(ways, args=(x,)).rows] == [("ok", "match")] * 2
+    functions = {"donating": lambda x: abreast.Timed(1, step(x)), "plain": lambda x: abreast.Timed(1, x + 1)}
+    assert [(row["status"], row["outputs"]) for row in abreast.measure(functions, args=(x,)).rows] == [
+        ("ok", "match")
+    ] * 2
     assert x.tolist() == [1] * 8
 
 
@@ -93,3 +111,17 @@ def test_the_others_are_compared_when_the_first_fails():
         (True, None, "unchecked"),
         (False, "worse", "differ"),
     ]
+
+
+def test_the_fields_of_work_apply_to_plain_functions_only():
+    functions = {"plain": lambda x: abreast.Timed(1, x), "work": abreast.Work(abreast.Timed, args=(1, 5), bytes=4e9)}
+    plain, work = abreast.measure(functions, args=(5,), flops=3e9, bytes=2e9, reference=abs).rows
+    assert plain["outputs"] == "match"
+    assert plain["metrics"]["gflop_per_s"]["value"] == pytest.approx(3)
+    assert plain["metrics"]["gb_per_s"]["value"] == pytest.approx(2)
+    assert work["metrics"]["gb_per_s"]["value"] == pytest.approx(4)
+
+
+def test_an_unknown_keyword_gets_a_suggestion():
+    with pytest.raises(abreast.UsageError, match="Did you mean 'flops'"):
+        abreast.measure(int, flop=1)

@@ -1,4 +1,4 @@
-"""`abreast run`."""
+"""The command line of `abreast run`."""
 
 from typing import Any
 

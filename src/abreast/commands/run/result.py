@@ -1,4 +1,4 @@
-"""The result of `abreast run`."""
+"""The results of `abreast run` and `abreast.measure`."""
 
 from typing import ClassVar
 
@@ -8,6 +8,8 @@ from abreast.reporting.layout import Report
 
 
 class SuiteRun(Run, frozen=True, kw_only=True):
+    """The result of `abreast run` on a suite."""
+
     is_history: ClassVar[bool] = True
 
     kind: str = "run"
