@@ -32,6 +32,7 @@ __all__ = [
     "Unsupported",
     "UsageError",
     "Work",
+    "__version__",
     "ab",
     "benchmark",
     "bisect",

@@ -13,14 +13,17 @@ from abreast.commands import COMMANDS
 from abreast.common.errors import AbreastError
 from abreast.common.version import VERSION
 
+# Imports and saved runs make many objects and few cycles, so frequent collections would only cost time.
+_GC_THRESHOLD = 50_000
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for package in COMMANDS:
     import_module(f"abreast.commands.{package}.cli").register(app)
 verbose.add_to_commands(app)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"abreast {VERSION}")
         raise typer.Exit
 
@@ -33,8 +36,9 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports and saved runs make many objects and few cycles
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job keeps its results too
+    """Run the command line, and turn each error into a message and an exit status."""
+    gc.set_threshold(_GC_THRESHOLD)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job keeps its results too.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
@@ -44,7 +48,7 @@ def main() -> None:
         sys.exit(error.exit_status)
     except OSError as error:
         print(f"abreast: {error}", file=sys.stderr)
-        sys.exit(3)
-    except Exception:  # Python's own status, 1, would read as a finding
+        sys.exit(AbreastError.exit_status)
+    except Exception:  # Python would exit with 1, which means that abreast found a regression.
         sys.excepthook(*sys.exc_info())
-        sys.exit(3)
+        sys.exit(AbreastError.exit_status)

@@ -16,7 +16,8 @@ _Verbose = Annotated[bool, typer.Option("--verbose", help="Log each decision and
 def add_to_commands(app: typer.Typer) -> None:
     """Add the option to each command of the application and of its groups."""
     for command in app.registered_commands:
-        command.callback = command.callback and _with_verbose(command.callback)
+        if command.callback:
+            command.callback = _with_verbose(command.callback)
     for group in app.registered_groups:
         if subcommands := group.typer_instance:
             add_to_commands(subcommands)
@@ -38,13 +39,14 @@ def _with_verbose(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _start_logging() -> None:
-    class RedactingFormatter(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return sanitize(super().format(record))
+class _RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return sanitize(super().format(record))
 
+
+def _start_logging() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(RedactingFormatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_RedactingFormatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("abreast")
     logger.handlers = [handler]
     logger.setLevel(logging.DEBUG)

@@ -1,21 +1,28 @@
-"""The errors that users meet, and how an exception in their code is told in one line."""
+"""The errors that users meet, and one-line descriptions of the exceptions in their code."""
 
 import os
 import shlex
 import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from abreast.common.libraries import is_library
 
+if TYPE_CHECKING:
+    from traceback import FrameSummary
+
+_MAX_CHOICES_LISTED = 40
+_MAX_MESSAGE_LENGTH = 500
+
 
 class AbreastError(Exception):
-    """A fault whose message gives the cause and the remedy, so it is shown without a traceback."""
+    """The base of the errors that are shown without a traceback. The message gives the cause and the remedy."""
 
     exit_status = 3
 
 
 class UsageError(AbreastError, ValueError):
-    """Bad usage or input."""
+    """An option, a setting or an input file is not valid."""
 
     exit_status = 2
 
@@ -32,11 +39,16 @@ class Unsupported(Skip):
     """Raise this where a case cannot run on this machine or runtime, with the reason as its message."""
 
 
+class OutOfTime(Exception):
+    """The time for the whole run, which `--max-time` sets, is up."""
+
+
 def require(*packages: str) -> None:
-    """Refuse, with the command that installs them, unless these packages can be imported."""
+    """Raise `Unsupported`, with the command that installs them, unless these packages can be imported."""
     from importlib.util import find_spec
 
     def is_missing(package: str) -> bool:
+        # scikit-learn is imported as sklearn, and iree-base-compiler as iree.compiler.
         module = package.replace("scikit-", "sk").replace("-base-", ".").replace("-", "_")
         return not (find_spec(module.partition(".")[0]) and find_spec(module))
 
@@ -45,49 +57,54 @@ def require(*packages: str) -> None:
 
 
 def missing(packages: str) -> str:
-    """The command that installs them here. An environment that uv has made has no pip."""
+    """Return a message that says how to install packages in this environment. Spaces separate their names."""
     from importlib.util import find_spec
 
     python = shlex.quote(sys.executable)
-    uv = f"{python} -m uv" if find_spec("uv") else "uv"
-    installer = f"{python} -m pip install" if find_spec("pip") else f"{uv} pip install --python {python}"
-    return f"It needs {packages}. Install with: {installer} {packages}"
+    if find_spec("pip"):
+        installer = f"{python} -m pip install"
+    else:  # An environment that uv has made has no pip.
+        uv = f"{python} -m uv" if find_spec("uv") else "uv"
+        installer = f"{uv} pip install --python {python}"
+    names = packages.split()
+    verb = "is" if len(names) == 1 else "are"
+    return f"{' and '.join(names)} {verb} not installed. Install with: {installer} {packages}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows a complaint about an unknown word."""
+    """Return a sentence that names the known word closest to an unknown one, or else lists the known words."""
     import difflib
 
     choices = sorted(known)
+    if not choices:
+        return "There are none to choose from."
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return (
-        f"Choose from: {', '.join(choices[:40])}{', …' if len(choices) > 40 else '.'}"
-        if choices
-        else "There are none to choose from."
-    )
+    end = ", …" if len(choices) > _MAX_CHOICES_LISTED else "."
+    return f"Choose from: {', '.join(choices[:_MAX_CHOICES_LISTED])}{end}"
 
 
 def describe(error: BaseException) -> str:
-    """The exception, and the last place in the user's own code that it passed through."""
-    import traceback
-
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in ("common", "worker"))
-    theirs = [frame for frame in frames if not frame.filename.startswith((*ours, "<"))]
-    own = [f for f in theirs if not is_library(f.filename)]
-    place = next(reversed(own or theirs), None)
-    message = " ".join(str(error).split())[:500]
+    """Return one line with the exception and the last place in the user's code that it passed through."""
+    frame = _last_user_frame(error)
+    message = " ".join(str(error).split())[:_MAX_MESSAGE_LENGTH]
     if isinstance(error, SystemExit):
         text = f"called exit({error.code!r})"
     elif isinstance(error, AbreastError):
         text = message
-    elif isinstance(error, AssertionError) and place and not message:
-        text = f"AssertionError: {place.line}"
+    elif isinstance(error, AssertionError) and frame and not message:
+        text = f"AssertionError: {frame.line}"
     else:
         text = f"{type(error).__name__}: {message}".removesuffix(": ")
-    return f"{text} ({os.path.basename(place.filename)}:{place.lineno})" if place else text
+    return f"{text} ({os.path.basename(frame.filename)}:{frame.lineno})" if frame else text
 
 
-class OutOfTime(Exception):
-    """The time for the whole run is up."""
+def _last_user_frame(error: BaseException) -> "FrameSummary | None":
+    """Return the innermost frame in the measured project or, if there is none, in a library."""
+    import traceback
+
+    package_folder = os.path.dirname(os.path.dirname(__file__))
+    ignored = (os.path.join(package_folder, "common"), os.path.join(package_folder, "worker"), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ignored)]
+    project_frames = [frame for frame in frames if not is_library(frame.filename)]
+    return next(reversed(project_frames or frames), None)

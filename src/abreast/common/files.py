@@ -9,24 +9,34 @@ from abreast.common.errors import UsageError
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """Replace a file in one step, so that a reader or a kill never leaves it half written."""
     path = path.resolve()
-    if path.exists() and not path.is_file():  # a pipe or a device
+    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
         path.write_bytes(data)
         return
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse a folder that could not be made or written to."""
+    """Raise a UsageError if the folder could not be made or written to."""
     try:
-        tempfile.TemporaryFile(dir=next(p for p in [folder, *folder.resolve().parents] if p.exists())).close()
+        tempfile.TemporaryFile(dir=next(filter(_exists, [folder, *folder.resolve().parents]))).close()
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def _exists(path: Path) -> bool:
+    """Return whether the path exists. Unlike `Path.exists`, raise for other errors, such as a name that is too long."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    return True

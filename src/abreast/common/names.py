@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """A name that comes again becomes `name#2`."""
-    seen: Counter[str] = Counter()
-    found = []
+    """Return the names with each repeat numbered: the second `name` becomes `name#2`."""
+    occurrences: Counter[str] = Counter()
+    unique_names = []
     for name in names:
-        seen[name] += 1
-        found.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
-    return found
+        occurrences[name] += 1
+        unique_names.append(name if occurrences[name] == 1 else f"{name}#{occurrences[name]}")
+    return unique_names
 
 
 class CaseId(NamedTuple):

@@ -6,17 +6,12 @@ import re
 from abreast.common.errors import UsageError
 
 _SECONDS = {
-    name + plural: factor
-    for factor, names in {
-        1e-9: "ns nsec nanosecond",
-        1e-6: "us µs μs usec microsecond",
-        1e-3: "ms msec millisecond",
-        1.0: "s sec second",
-        60.0: "min minute",
-        3600.0: "h hr hour",
-    }.items()
-    for name in names.split()
-    for plural in (("", "s") if len(name) > 2 else ("",))
+    **dict.fromkeys(("ns", "nsec", "nsecs", "nanosecond", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("us", "µs", "μs", "usec", "usecs", "microsecond", "microseconds"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "msecs", "millisecond", "milliseconds"), 1e-3),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
 }
 _BYTES = {"b": 1.0, "byte": 1.0, "bytes": 1.0} | {
     prefix + suffix: float(base**power)
@@ -35,7 +30,7 @@ def _parse(given: object, factors: dict[str, float], name: str, example: str) ->
 
 
 def fraction(given: float | str, name: str = "threshold") -> float:
-    """`2%` or `0.02`. A bare 2 is refused: it could mean either 2% or 200%."""
+    """Parse `2%` or `0.02`. A bare 2 is refused, because it could mean either 2% or 200%."""
     value = _parse(given, {"": 1.0, "%": 0.01}, name, "2% or 0.02")
     if value >= 1 and "%" not in str(given):
         raise UsageError(f"{name} {given} is ambiguous. Write {value:g}% or {value * 100:g}%.")
@@ -43,28 +38,28 @@ def fraction(given: float | str, name: str = "threshold") -> float:
 
 
 def duration(given: float | str, name: str) -> float:
-    """Seconds, from `90`, `90s`, `20m` or `1h`."""
+    """Parse `90`, `90s`, `20m` or `1h` into seconds."""
     return _parse(given, {**_SECONDS, "": 1.0, "m": 60.0}, name, "90s, 20m or 1h")
 
 
 def size(given: float | str, name: str) -> int:
-    """Bytes, from `500MB` or `20GiB`."""
+    """Parse `500MB` or `20GiB` into bytes."""
     return int(_parse(given, _BYTES, name, "500MB or 20GB"))
 
 
 def cores(given: str, name: str) -> list[int]:
-    """From `0-3,8`, as taskset and the kernel write them."""
-    found: set[int] = set()
+    """Parse a list of cores such as `0-3,8`, as taskset and the kernel write it."""
+    numbers: set[int] = set()
     for part in filter(None, given.split(",")):
         match = re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part)
-        if not match or not (some := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise UsageError(f"{name} cannot be {given!r}. Give the cores' numbers, such as 0-3,8.")
-        found.update(some)
-    return sorted(found)
+        numbers.update(span)
+    return sorted(numbers)
 
 
 def normalise(value: float, unit: str) -> tuple[float, str]:
-    """A time in seconds and a size in bytes, whichever unit it came in. Other units pass unchanged."""
+    """Convert a time to seconds or a size to bytes, and return it with its unit. Other units pass unchanged."""
     for factors, standard in ((_SECONDS, "s"), (_BYTES, "B")):
         if factor := factors.get(unit.strip().lower()):
             return value * factor, standard

@@ -26,7 +26,7 @@ class Series(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """In a `forest` of ratios and in `bars`, each point is a labelled row, and `y` its figure."""
+    """A chart. In a `forest` plot of ratios and in `bars`, each point is a labelled row, with the value `y`."""
 
     kind: Literal["forest", "bars", "lines"]
     title: str

@@ -1,31 +1,40 @@
 """The table of the machine and the versions."""
 
 from abreast.reporting.tables import Cell, Column, Line, Table
-from abreast.results.facts import facts
+from abreast.results.facts import STARTED, facts
 from abreast.results.run import RunRecord
 
-_MOST_COLUMNS = 4
+_MAX_COLUMNS = 4
+_LabelledFacts = list[tuple[str, dict[str, str]]]
 
 
 def fact_table(run: RunRecord) -> Table:
-    """A column for each side or run. With many of them, a line for each value of a fact and the runs that have it."""
-    columns = [
-        (" ".join(filter(None, [part.label, str(side.get("label", "")) * (len(part.sides) > 1)])), facts(part, side))
-        for part in run.parts()
-        for side in part.sides or [{}]
+    """Return a table with a column for each side or run. If there are many, it has a line for each value instead."""
+    sides: _LabelledFacts = []
+    for part in run.parts():
+        for side in part.sides or [{}]:
+            side_label = side.get("label", "") if len(part.sides) > 1 else ""
+            sides.append((" ".join(filter(None, [part.label, side_label])), facts(part, side)))
+    names = dict.fromkeys(name for _, side_facts in sides for name in side_facts)
+    if len(sides) <= _MAX_COLUMNS:
+        columns = [Column(label or "value", is_text=True) for label, _ in sides]
+        lines = [Line(name, [Cell(side_facts.get(name, "")) for _, side_facts in sides]) for name in names]
+    else:
+        columns = [Column("value", is_text=True), Column("runs", is_text=True)]
+        lines = [line for name in names for line in _lines_by_value(name, sides)]
+    return Table(columns, lines, "", "fact")
+
+
+def _lines_by_value(name: str, sides: _LabelledFacts) -> list[Line]:
+    """Return a line for each value of one fact, with the runs that have that value."""
+    labels_by_value: dict[str, list[str]] = {}
+    for label, side_facts in sides:
+        if value := side_facts.get(name):
+            labels_by_value.setdefault(value, []).append(label)
+    if name == STARTED and len(labels_by_value) > 1:
+        period = f"{min(labels_by_value)} to {max(labels_by_value)}"
+        labels_by_value = {period: [label for labels in labels_by_value.values() for label in labels]}
+    return [
+        Line(name, [Cell(value), Cell("all" if len(labels) == len(sides) else ", ".join(labels))])
+        for value, labels in labels_by_value.items()
     ]
-    names = dict.fromkeys(name for _, own in columns for name in own)
-    if len(columns) <= _MOST_COLUMNS:
-        lines = [Line(name, [Cell(own.get(name, "")) for _, own in columns]) for name in names]
-        return Table([Column(label or "value", is_text=True) for label, _ in columns], lines, "", "fact")
-    lines = []
-    for name in names:
-        holders: dict[str, list[str]] = {}
-        for label, own in columns:
-            holders.setdefault(own.get(name, ""), []).append(label)
-        holders.pop("", None)
-        if name == "Started" and len(holders) > 1:
-            holders = {f"{min(holders)} to {max(holders)}": [label for own in holders.values() for label in own]}
-        for value, labels in holders.items():
-            lines.append(Line(name, [Cell(value), Cell("all" if len(labels) == len(columns) else ", ".join(labels))]))
-    return Table([Column("value", is_text=True), Column("runs", is_text=True)], lines, "", "fact")

@@ -4,60 +4,76 @@ import csv
 import io
 import json
 from collections.abc import Iterator
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from abreast.reporting.tables import printable
 from abreast.results.row import Metric, Row
 from abreast.results.run import RunRecord
 
-_LEADING = ("source", "id", "case", "variant")
-_TRAILING = ("verdict", "status", "reason", "outputs", "outputs_reason", "baseline", "group", "weight", "accepted")
-_FIGURES = ("value", "mean", "median", "min", "p25", "p75", "p90", "p95", "p99", "p999", "max", "stdev")
-_ORDER = (
-    *_FIGURES,
-    "mean_low",
-    "mean_high",
-    "calls",
-    "processes",
-    "runs",
-    "ratio",
-    "ratio_low",
-    "ratio_high",
-    "verdict",
+_IDENTITY = ("source", "id", "case", "variant")
+_OUTCOME = ("verdict", "status", "reason", "outputs", "outputs_reason", "baseline", "group", "weight", "accepted")
+_ALWAYS_PRESENT = ("id", "case", "variant", "verdict", "status", "reason", "outputs")
+_IN_METRIC_UNIT = (
+    *("value", "mean", "median", "min", "p25", "p75", "p90", "p95", "p99", "p999", "max", "stdev"),
+    *("mean_low", "mean_high"),
 )
+_WITHOUT_UNIT = ("calls", "processes", "runs", "ratio", "ratio_low", "ratio_high", "verdict")
 
 
-class Flat(NamedTuple):
+class _Section(IntEnum):
+    """The sections of the table, from left to right."""
+
+    IDENTITY = auto()
+    PARAMS = auto()
+    METRICS = auto()
+    OUTCOME = auto()
+
+
+class _ColumnKey(NamedTuple):
+    section: _Section
+    group: str  # the parameter or the metric; groups stay in the order in which they first appear
+    position: int  # within the group
+    heading: str
+
+
+_ROW_COLUMNS = [
+    *(_ColumnKey(_Section.IDENTITY, "", position, name) for position, name in enumerate(_IDENTITY)),
+    *(_ColumnKey(_Section.OUTCOME, "", position, name) for position, name in enumerate(_OUTCOME)),
+]
+_NOTES_COLUMN = _ColumnKey(_Section.OUTCOME, "", len(_OUTCOME), "notes")
+
+
+class FlatTable(NamedTuple):
     headings: list[str]
     lines: list[list[Any]]  # of text, numbers, booleans and None
 
 
-def flat(run: RunRecord) -> Flat:
-    """Times are in seconds and sizes in bytes. A metric whose unit varies gets columns for each unit."""
-    records = [dict(_fields(row)) for row in run.rows]
-    keys = list(dict.fromkeys(key for record in records for key, value in record.items() if value is not None))
-    firsts = {name: place for place, name in enumerate(dict.fromkeys(key[:2] for key in keys))}
-    always = [(0, "", n, name) for n, name in enumerate(_LEADING) if name != "source"]
-    always += [(3, "", n, name) for n, name in enumerate(_TRAILING[:4])]
-    keys = sorted({*keys, *always}, key=lambda key: (key[0], firsts.get(key[:2], 0) * (key[0] in (1, 2)), key[2:]))
-    return Flat([key[3] for key in keys], [[record.get(key) for key in keys] for record in records])
+def flat_table(run: RunRecord) -> FlatTable:
+    """Return a line for each row, in seconds and bytes. A metric whose unit varies gets columns for each unit."""
+    records = [dict(_cells(row)) for row in run.rows]
+    filled = [key for record in records for key, value in record.items() if value is not None]
+    columns = dict.fromkeys([*filled, *(key for key in _ROW_COLUMNS if key.heading in _ALWAYS_PRESENT)])
+    groups = dict.fromkeys((key.section, key.group) for key in columns)
+    group_order = {group: index for index, group in enumerate(groups)}
+    keys = sorted(columns, key=lambda key: (key.section, group_order[key.section, key.group], key.position))
+    return FlatTable([key.heading for key in keys], [[record.get(key) for key in keys] for record in records])
 
 
-def _fields(row: Row) -> Iterator[tuple[tuple[int, str, int, str], Any]]:
-    """Each under a key that ends in its heading, and starts with what orders the columns."""
-    yield from (((0, "", place, name), row.get(name)) for place, name in enumerate(_LEADING))
+def _cells(row: Row) -> Iterator[tuple[_ColumnKey, Any]]:
+    for key in _ROW_COLUMNS:
+        yield key, row.get(key.heading)
+    yield _NOTES_COLUMN, " ".join(row["notes"]) or None
     for name, value in row["params"].items():
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, (list, dict)) else value
-        yield (1, name, 0, f"params.{name}"), text
+        yield _ColumnKey(_Section.PARAMS, name, 0, f"params.{name}"), text
     for name, metric in row["metrics"].items():
         unit = "" if metric["unit"] == "unit" else f" ({metric['unit']})"
         figures = _figures(metric)
-        for place, key in enumerate(_ORDER):
-            if (value := figures.get(key)) is not None:
-                heading = f"{name}.{key}".removesuffix(".value") + (unit if place < _ORDER.index("calls") else "")
-                yield (2, name + unit, place, heading), value
-    yield from (((3, "", place, name), row.get(name)) for place, name in enumerate(_TRAILING))
-    yield (3, "", len(_TRAILING), "notes"), " ".join(row["notes"]) or None
+        for position, statistic in enumerate(_IN_METRIC_UNIT + _WITHOUT_UNIT):
+            if (value := figures.get(statistic)) is not None:
+                heading = f"{name}.{statistic}".removesuffix(".value") + (unit if statistic in _IN_METRIC_UNIT else "")
+                yield _ColumnKey(_Section.METRICS, name + unit, position, heading), value
 
 
 def _figures(metric: Metric) -> dict[str, Any]:
@@ -69,14 +85,15 @@ def _figures(metric: Metric) -> dict[str, Any]:
 
 
 def as_csv(run: RunRecord) -> str:
-    table = flat(run)
-    csv.writer(text := io.StringIO()).writerows([_inert(value) for value in line] for line in [table[0], *table[1]])
+    table = flat_table(run)
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_escape_formula, line) for line in [table.headings, *table.lines])
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless a quote leads it."""
+def _escape_formula(value: Any) -> Any:
+    """Put a quote before text that starts like a formula, because a spreadsheet would run it."""
     if not isinstance(value, str):
         return value
-    text = printable(value).replace(";=", ";'=")  # where the separator is a semicolon, a cell starts here too
+    text = printable(value).replace(";=", ";'=")  # In some locales a semicolon starts a new cell.
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -13,11 +13,11 @@ from abreast.common.version import VERSION
 from abreast.reporting import samples
 from abreast.reporting.facts import fact_table
 from abreast.reporting.layout import Report
-from abreast.reporting.tables import printable
+from abreast.reporting.tables import Table, printable
 from abreast.results.run import RunRecord
 
 _PAGE = Path(__file__).with_name("page")
-_MOST_FINDINGS = 50
+_MAX_FINDINGS = 50
 
 
 def as_html(run: RunRecord, reports: Sequence[Report]) -> str:
@@ -29,34 +29,43 @@ def as_html(run: RunRecord, reports: Sequence[Report]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    sections = [_section(said) for said in reports]
-    drawn = [
-        {"charts": section["charts"], "plots": section["plots"], "trends": section["trends"]} for section in sections
-    ]
+    sections = [_section(report) for report in reports]
+    chart_data = [{key: section[key] for key in ("charts", "plots", "trends")} for section in sections]
+    has_charts = any(any(section.values()) for section in chart_data)
     return environment.get_template("page.html").render(
         sections=sections,
         facts=fact_table(run),
         version=VERSION,
-        data=Markup(msgspec.json.encode(_as_objects(drawn)).decode().replace("<", "\\u003c")),
+        data=Markup(msgspec.json.encode(_as_objects(chart_data)).decode().replace("<", "\\u003c")),
         style=_asset(_PAGE / "page.css"),
         script=_asset(_PAGE / "page.js"),
-        plotly=_asset(_plotly()) if any(any(section.values()) for section in drawn) else "",
+        plotly=_asset(_plotly()) if has_charts else "",
     )
 
 
-def _section(said: Report) -> dict[str, Any]:
+def _section(report: Report) -> dict[str, Any]:
+    """Return the template's variables for one report."""
+    return {
+        "report": report,
+        "findings": _findings(report),
+        "charts": report.drawn_charts(),
+        "plots": list(samples.sample_plots(report)),
+        "trends": report.trends(),
+    }
+
+
+def _findings(report: Report) -> list[tuple[Table, int]]:
+    """Return the findings of each table that has any, with the number of those that are left out."""
     findings = []
-    for table in said.tables:
-        lines = [line for line in table.lines if line.tone == "bad" or (line.tone == "good" and said.run.is_test)]
-        findings += [(table._replace(lines=lines[:_MOST_FINDINGS]).trimmed(), len(lines[_MOST_FINDINGS:]))] * bool(
-            lines
-        )
-    drawn = {"charts": said.drawn_charts(), "plots": [own for _, own in samples.plots(said)], "trends": said.trends()}
-    return {"said": said, "findings": findings, **drawn}
+    for table in report.tables:
+        lines = [line for line in table.lines if line.tone == "bad" or (line.tone == "good" and report.run.is_test)]
+        if lines:
+            findings.append((table._replace(lines=lines[:_MAX_FINDINGS]).trimmed(), len(lines[_MAX_FINDINGS:])))
+    return findings
 
 
 def _as_objects(value: Any) -> Any:
-    """Named tuples as JSON objects. Lists of numbers are passed over quickly."""
+    """Return the value with its named tuples as dicts. Lists of numbers are long, so they are not searched."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
@@ -67,7 +76,7 @@ def _as_objects(value: Any) -> Any:
 
 
 def _plotly() -> Path:
-    """Found without importing the package, of which only this file is used."""
+    """Return the path of Plotly's script, without the slow import of its package."""
     spec = importlib.util.find_spec("plotly")
     assert spec and spec.origin
     return Path(spec.origin).with_name("package_data") / "plotly.min.js"

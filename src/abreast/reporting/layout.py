@@ -11,11 +11,11 @@ from abreast.reporting.tables import TONES, Cell, Column, Line, Table, Tone, cha
 from abreast.results.metrics import spec_of
 from abreast.results.row import Row
 from abreast.results.run import RunRecord
-from abreast.results.score import Subscore, scores
+from abreast.results.score import Score, Subscore, scores
 
 
 class Group(NamedTuple):
-    """Rows that were compared with each other, and the lines that tell of them."""
+    """Rows that were compared with each other, and their lines in the table."""
 
     name: str
     rows: list[Row]
@@ -23,6 +23,8 @@ class Group(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The content of a report, which each format's writer lays out in its own way."""
+
     run: RunRecord
     heading: str  # what kind of report it is
     title: str
@@ -31,7 +33,7 @@ class Report(NamedTuple):
     caveats: list[str]
     closing: str
     tone: Tone
-    tables: list[Table]
+    tables: list[Table]  # the cases that are worth reading
     folded: Table  # the unchanged cases
     folded_summary: str
     whole: list[Table]  # with the unchanged and the skipped cases too
@@ -58,20 +60,23 @@ def base_report(
     is_folded: Callable[[Group], bool] = lambda _: False,
     by_urgency: bool = False,
 ) -> Report:
-    """What is the same for every kind of run. Each kind replaces what it tells otherwise."""
+    """Return a report with what every kind of run has. A command replaces the fields that it needs to."""
     shown: list[Group] = []
     folded: list[Group] = []
     skipped: list[Group] = []
     for group in groups:
-        is_skipped = {row["status"] for row in group.rows} == {"skipped"}
-        (skipped if is_skipped else folded if is_folded(group) else shown).append(group)
-
+        if {row["status"] for row in group.rows} == {"skipped"}:
+            skipped.append(group)
+        elif is_folded(group):
+            folded.append(group)
+        else:
+            shown.append(group)
     if by_urgency:
         shown.sort(key=urgency)
 
-    def table(some: list[Group]) -> Table:
-        whole = Table(columns, [line for group in some for line in group.lines])
-        return whole.only([]) if run.smoke else whole.trimmed()
+    def table(members: list[Group]) -> Table:
+        all_columns = Table(columns, [line for group in members for line in group.lines])
+        return all_columns.only([]) if run.smoke else all_columns.trimmed()
 
     return Report(
         run=run,
@@ -93,15 +98,20 @@ def base_report(
 
 
 def grouped(run: RunRecord, lines: Callable[[str, str, list[Row]], Iterable[Line]]) -> list[Group]:
-    """`lines` gets a case's name and its rows, and between them their source if several runs hold a case."""
+    """Return a group for each comparison.
+
+    `lines` makes a group's lines from its case's name, its source and its rows. The source is empty unless several
+    runs hold the same case.
+    """
     by_case: dict[str, list[list[Row]]] = {}
     for rows in run.comparisons():
         by_case.setdefault(rows[0]["comparison"], []).append(rows)
-    shared_names = Counter(repeats[0][-1]["case"] for repeats in by_case.values())
+    case_names = {key: repeats[0][-1]["case"] for key, repeats in by_case.items()}
+    name_counts = Counter(case_names.values())
     has_repeats = any(len(repeats) > 1 for repeats in by_case.values())
     groups = []
     for key, repeats in by_case.items():
-        name = key if shared_names[repeats[0][-1]["case"]] > 1 else repeats[0][-1]["case"]
+        name = key if name_counts[case_names[key]] > 1 else case_names[key]
         for rows in repeats:
             source = rows[0].get("source", "") if has_repeats else ""
             groups.append(Group(f"{name} ({source})" if source else name, rows, list(lines(name, source, rows))))
@@ -109,38 +119,45 @@ def grouped(run: RunRecord, lines: Callable[[str, str, list[Row]], Iterable[Line
 
 
 def by_group(columns: Sequence[Column], groups: list[Group], subject: str, hidden: str | None = None) -> list[Table]:
-    """A table for each, all with the same columns, less the lines whose verdict is `hidden`."""
+    """Return a table for each group, all with the same columns, without the lines whose verdict is `hidden`."""
     kept = [[line for line in group.lines if line.verdict != hidden] for group in groups]
-    whole = Table(columns, [line for lines in kept for line in lines], "", subject).trimmed()
-    return whole.split({group.name: len(lines) for group, lines in zip(groups, kept, strict=True)})
+    combined = Table(columns, [line for lines in kept for line in lines], "", subject).trimmed()
+    return combined.split({group.name: len(lines) for group, lines in zip(groups, kept, strict=True)})
 
 
 def urgency(group: Group) -> tuple[int, bool, float]:
-    """Faults that no ratio tells of come first, then the largest changes."""
+    """Return a sort key that puts failures and wrong outputs first, and then the largest changes."""
     tone = min(TONES.index(line.tone) for line in group.lines)
     sizes = [abs(math.log(ratio)) for line in group.lines if line.cells and (ratio := line.cells[-1].value or 0) > 0]
-    return tone, not any(line.verdict.isupper() for line in group.lines), -max(sizes, default=0)
+    return tone, not any(line.is_fault for line in group.lines), -max(sizes, default=0)
 
 
-def with_scores(said: Report, needs_groups: bool = False) -> Report:
-    run = said.run
-
-    def line(name: str, score: Subscore, parent: str = "") -> Line:
-        cells = [Cell(f"{score['cases']:,}", score["cases"], digits=0), change(score["ratio"], score["interval"])]
-        return Line(name, cells, parent=parent)
-
-    lines, notes, metric = [], [], ""
-    for score in scores(run):
+def with_scores(report: Report, needs_groups: bool = False) -> Report:
+    """Return the report with its table of suite scores. With `needs_groups`, a score of one group is left out."""
+    lines: list[Line] = []
+    notes: list[str] = []
+    metric_label = ""
+    for score in scores(report.run):
         if score["cases"] > 1 and (not needs_groups or len(score["groups"]) > 1):
-            name, metric = (
-                "all" if run.is_pair else f"{score['variant']} against {score['baseline']}",
-                spec_of(score["metric"]).label,
-            )
-            name += f" ({score['source']})" if score["source"] else ""
-            lines.append(line(name, score))
-            if 1 < len(score["groups"]) < score["cases"]:
-                parent = "" if run.is_pair else name
-                lines += [line(f"  {group}", own, parent) for group, own in score["groups"].items()]
+            metric_label = spec_of(score["metric"]).label
+            lines += _score_lines(score, report.run.is_pair)
             notes += sentences.score_notes(score)
-    table = Table([Column("cases"), Column(f"change in {metric}")], lines, "", "suite score")
-    return said._replace(scores=table, notes=[*dict.fromkeys(notes), *said.notes])
+    table = Table([Column("cases"), Column(f"change in {metric_label}")], lines, "", "suite score")
+    return report._replace(scores=table, notes=[*dict.fromkeys(notes), *report.notes])
+
+
+def _score_lines(score: Score, is_pair: bool) -> list[Line]:
+    """Return the line of a score, and those of its groups unless they would repeat it or the cases."""
+
+    def line(name: str, subscore: Subscore, parent: str = "") -> Line:
+        case_count = Cell(f"{subscore['cases']:,}", subscore["cases"], digits=0)
+        return Line(name, [case_count, change(subscore["ratio"], subscore["interval"])], parent=parent)
+
+    name = "all" if is_pair else f"{score['variant']} against {score['baseline']}"
+    if score["source"]:
+        name += f" ({score['source']})"
+    lines = [line(name, score)]
+    if 1 < len(score["groups"]) < score["cases"]:
+        parent = "" if is_pair else name
+        lines += [line(f"  {group}", subscore, parent) for group, subscore in score["groups"].items()]
+    return lines

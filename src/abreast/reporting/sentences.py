@@ -4,13 +4,15 @@ import math
 import shlex
 from collections.abc import Collection, Iterable
 
+from abreast.common.names import CaseId, without_params
 from abreast.reporting.numbers import count, percent
 from abreast.results.facts import HARDWARE, facts, package_versions, short
 from abreast.results.row import Row, main_metric
 from abreast.results.run import RunRecord
 from abreast.results.score import Score
 
-_LISTED = 5
+_MAX_CASES_LISTED = 5
+_ALWAYS_SHOWN_PACKAGES = ("numpy", "torch", "jax")
 _ENDINGS = {
     "unfinished": "The run had not finished when this was saved.",
     "interrupted": "The run was interrupted. This is what had been measured.",
@@ -19,130 +21,175 @@ _ENDINGS = {
 
 
 def title(run: RunRecord) -> str:
-    labels = [source.label for source in run.sources]
-    return run.label or ("" if run.shards else named(labels, "run"))
+    """Return the run's label, or the labels of the runs that it combines. Merged shards need none."""
+    if run.label or run.shards:
+        return run.label
+    return named([source.label for source in run.sources], "run")
 
 
 def sides(run: RunRecord) -> str:
+    """Return the sides' labels, such as `main → working tree`."""
     return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
 
 
 def named(names: Collection[str], noun: str, most: int = 2) -> str:
+    """Return the names if there are few, or else their number with the noun."""
     return ", ".join(names) if len(names) <= most else count(len(names), noun)
 
 
 def caveats(run: RunRecord) -> list[str]:
-    """What must be known before any figure is read."""
-    found = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
+    """Return what a reader must know before reading any figure."""
+    texts = [_ENDINGS[run.ending]] if run.ending in _ENDINGS else []
     if run.is_measured_apart:
-        found.append("Not measured side by side: the machine may have changed between the runs as well as the code.")
+        texts.append("Not measured side by side: the machine may have changed between the runs as well as the code.")
     elif run.sources and not (run.is_test or run.shards):
-        found.append("Figures from different runs were not measured side by side.")
-    hardware = [name for name in HARDWARE if len({facts(part, {}).get(name) for part in run.sources} - {None}) > 1]
-    found += filter(None, [run.missing_shards()])
-    found += ["This is shard {number} of {of}.".format_map(run.shards[0])] if run.is_one_shard else []
-    return found + ([f"The runs differ in {' and '.join(hardware)}."] if hardware else [])
+        texts.append("Figures from different runs were not measured side by side.")
+    if missing_shards := run.missing_shards():
+        texts.append(missing_shards)
+    if run.is_one_shard:
+        texts.append("This is shard {number} of {of}.".format_map(run.shards[0]))
+    source_facts = [facts(source, {}) for source in run.sources]
+    differing = [name for name in HARDWARE if len({values[name] for values in source_facts if name in values}) > 1]
+    if differing:
+        texts.append(f"The runs differ in {' and '.join(differing)}.")
+    return texts
 
 
 def machine(run: RunRecord) -> str:
+    """Return the hardware and the date of a run. Runs that were measured apart have no single answer."""
+    if run.is_measured_apart:
+        return ""
+    date = run.started[: len("YYYY-MM-DD")]
+    if any("url" in side for side in run.sides):  # A load test knows only the client's hardware.
+        return date
     cores = run.machine.get("cores")
-    parts = [
-        run.machine.get("cpu"),
-        cores and f"{cores} core{'s' * (cores != 1)}",
-        run.machine.get("gpu"),
-        run.started[:10],
-    ]
-    parts = parts[-1:] if any("url" in side for side in run.sides) else parts  # the client's is beside the point
-    return "" if run.is_measured_apart else ", ".join(map(str, filter(None, parts)))
+    noun = "core" if cores == 1 else "cores"
+    parts = [run.machine.get("cpu"), cores and f"{cores} {noun}", run.machine.get("gpu"), date]
+    return ", ".join(map(str, filter(None, parts)))
 
 
 def told(each: list[str]) -> str:
-    """A fact once if the sides agree on it, and side by side if they do not."""
-    return each[0] if len(set(each)) == 1 else (" → " if len(each) == 2 else " / ").join(each)
+    """Return the sides' common value of a fact, or each side's value if they differ."""
+    if len(set(each)) == 1:
+        return each[0]
+    return (" → " if len(each) == 2 else " / ").join(each)
 
 
 def environment(run: RunRecord, every_version: bool = False) -> str:
+    """Return a line with the Python, the versions of the packages that matter, and the device."""
     if not run.sides:
         return ""
-    why = run.sides[0].get("environment")
-    parts = [] if run.tool == "abreast" else [f"Measured by {run.tool}"]
-    if all(pythons := [str(side.get("python_version") or "") for side in run.sides]):
-        parts.append(f"Python {told(pythons)}{f' from {why}' if why and why != '--python' else ''}")
-    versions = [package_versions(side) | side.get("versions", {}) for side in run.sides]
-    for name in dict.fromkeys(name for side in versions for name in side):
-        found = [side.get(name, "none") for side in versions]
-        added = any(name in package_versions(side) for side in run.sides)
-        if (
-            name in ("numpy", "torch", "jax")
-            or every_version
-            or (len(set(found)) > 1 and (added or "none" not in found))
-        ):
-            parts.append(f"{name} {told([version for version in found if added or version != 'none'])}")
-    return ", ".join(filter(None, [*parts, _setting(run)]))
+    tool = "" if run.tool == "abreast" else f"Measured by {run.tool}"
+    return ", ".join(filter(None, [tool, _python(run), *_packages(run, every_version), _device_and_threads(run)]))
+
+
+def _python(run: RunRecord) -> str:
+    versions = [side.get("python_version", "") for side in run.sides]
+    if not all(versions):
+        return ""
+    origin = run.sides[0].get("environment")
+    if origin and origin != "--python":
+        return f"Python {told(versions)} from {origin}"
+    return f"Python {told(versions)}"
+
+
+def _packages(run: RunRecord, every_version: bool) -> list[str]:
+    """Return the main frameworks and the packages that differ between the sides, each with its versions."""
+    by_side = [package_versions(side) | side.get("versions", {}) for side in run.sides]
+    texts = []
+    for name in dict.fromkeys(name for packages in by_side for name in packages):
+        if any(name in package_versions(side) for side in run.sides):
+            versions = [packages.get(name, "none") for packages in by_side]
+        else:  # Only imported packages are read back, so a side that lists no version may still have the package.
+            versions = [packages[name] for packages in by_side if name in packages]
+        differs = len(versions) == len(by_side) and len(set(versions)) > 1
+        if differs or every_version or name in _ALWAYS_SHOWN_PACKAGES:
+            texts.append(f"{name} {told(versions)}")
+    return texts
+
+
+def _device_and_threads(run: RunRecord) -> str:
+    """Return the devices that the rows ran on, and their number of threads if they all agree on it."""
+    runtimes = [row["runtime"] for row in run.rows if row.get("runtime")]
+    devices = {str(runtime["device"]) for runtime in runtimes if "device" in runtime}
+    threads = {runtime["threads"] for runtime in runtimes if "threads" in runtime}
+    parts = []
+    if devices:
+        parts.append(f"on {' and '.join(sorted(devices))}")
+    if len(threads) == 1:
+        parts.append(count(threads.pop(), "thread"))
+    return " with ".join(parts)
 
 
 def unchanged(run: RunRecord, groups: list[list[Row]]) -> str:
+    """Return the sentence that stands for the folded cases. Each of `groups` holds one case's rows."""
     if not groups:
         return ""
     if run.smoke:
         return f"{count(len(groups), 'case')} ran without a fault."
-    if any(rows[-1]["verdict"] == "inconclusive" for rows in groups):
-        judged = [metric for rows in groups if (metric := rows[-1]["metrics"].get(main_metric(rows[-1])))]
-        margins = sorted(math.sqrt(ends[1] / ends[0]) - 1 for metric in judged if (ends := metric["interval"]))
-        typical = margins[len(margins) // 2] if len(margins) > len(groups) / 2 else None
-        hidden = f" A change of about {typical:.0%} could hide in the noise." if typical else ""
-        return f"In {count(len(groups), 'case')} the runs cannot be told apart.{hidden}"
-    thresholds = {rows[-1]["threshold"] for rows in groups}
+    heads = [rows[-1] for rows in groups]
+    if any(head["verdict"] == "inconclusive" for head in heads):
+        text = f"In {count(len(groups), 'case')} the runs cannot be told apart."
+        if margin := _typical_margin(heads):
+            text += f" A change of about {margin:.0%} could hide in the noise."
+        return text
+    thresholds = {head["threshold"] for head in heads}
     within = percent(thresholds.pop()) if len(thresholds) == 1 else "their thresholds"
     times = [row["metrics"]["time"] for rows in groups for row in rows if "time" in row["metrics"]]
-    least = min((time.get("consecutive_calls", 0) for time in times), default=0)
-    covered = f", over {count(least, 'consecutive call')} or more" if least else ""
-    return f"{count(len(groups), 'case is', 'cases are')} the same within {within}{covered}."
+    fewest_calls = min((time.get("consecutive_calls", 0) for time in times), default=0)
+    over = f", over {count(fewest_calls, 'consecutive call')} or more" if fewest_calls else ""
+    return f"{count(len(groups), 'case is', 'cases are')} the same within {within}{over}."
+
+
+def _typical_margin(rows: list[Row]) -> float | None:
+    """Return the median margin of the rows' ratios, or None unless most of them have an interval."""
+    metrics = [metric for row in rows if (metric := row["metrics"].get(main_metric(row)))]
+    margins = sorted(math.sqrt(ends[1] / ends[0]) - 1 for metric in metrics if (ends := metric["interval"]))
+    return margins[len(margins) // 2] if len(margins) > len(rows) / 2 else None
 
 
 def by_reason(lead: str, cases: Iterable[tuple[str, str | None]], most: int = 2) -> list[str]:
-    names: dict[str, dict[str, None]] = {}
+    """Return a sentence for each reason, such as `Skipped 3 cases: Needs a GPU.`, from pairs of a name and a reason."""
+    names_by_reason: dict[str, dict[str, None]] = {}
     for name, reason in cases:
         if reason:
-            names.setdefault(reason, {})[name] = None
-    return [f"{lead} {named(own, 'case', most)}: {reason}" for reason, own in names.items()]
+            names_by_reason.setdefault(reason, {})[name] = None
+    return [f"{lead} {named(names, 'case', most)}: {reason}" for reason, names in names_by_reason.items()]
 
 
 def counts(run: RunRecord) -> dict[str, int]:
-    """Of each kind of finding, and of failures. A case counts once in each run that has it."""
-    each = [part.findings() for part in ([run] if run.shards else run.parts())]
-    failed = {(row.get("source"), row["comparison" if run.is_test else "id"]) for row in run.failures()}
-    return {kind: sum(len(set(found[kind])) for found in each) for kind in each[0]} | {"failed": len(failed)}
+    """Return the number of each kind of finding, and of `failed` cases. A case counts once in each run that has it."""
+    parts = [run] if run.shards else run.parts()
+    by_part = [part.findings() for part in parts]
+    totals: dict[str, int] = {kind: sum(len(set(findings[kind])) for findings in by_part) for kind in by_part[0]}
+    totals["failed"] = len({(row.get("source"), row["comparison" if run.is_test else "id"]) for row in run.failures()})
+    return totals
 
 
 def closing(run: RunRecord, lead: str, parts: Iterable[tuple[int, str]]) -> str:
-    """`parts` are numbers with their nouns."""
-    lead = lead if any(row["status"] == "ok" for row in run.rows) else "Nothing was measured."
-    lead = "This shard has no case." if run.is_one_shard and not run.rows else lead
+    """Return a report's last line: `lead`, and then those of `parts`, numbers with their nouns, that are not zero."""
+    if run.is_one_shard and not run.rows:
+        lead = "This shard has no case."
+    elif not any(row["status"] == "ok" for row in run.rows):
+        lead = "Nothing was measured."
     listed = ", ".join(count(number, noun) for number, noun in parts if number)
-    return f"{lead} {listed}{'.' if listed else ''}".strip()
+    return f"{lead} {listed}.".strip() if listed else lead.strip()
 
 
 def score_notes(score: Score) -> list[str]:
-    """Which cases the score leaves out."""
-    names: dict[str, list[str]] = {}
-    for case, cause in score["missing"].items():
-        names.setdefault(cause, []).append(case.partition("::")[2] or case)
-    parts = [
-        f"{', '.join(own[:_LISTED])}{f' and {len(own) - _LISTED:,} more' * (len(own) > _LISTED)} ({cause})"
-        for cause, own in names.items()
-    ]
+    """Return a note that names the cases that the score leaves out, if there are any."""
+    names_by_cause: dict[str, list[str]] = {}
+    for case_id, cause in score["missing"].items():
+        names_by_cause.setdefault(cause, []).append(CaseId.parse(case_id).name)
+    parts = []
+    for cause, names in names_by_cause.items():
+        listed = ", ".join(names[:_MAX_CASES_LISTED])
+        if len(names) > _MAX_CASES_LISTED:
+            listed += f" and {len(names) - _MAX_CASES_LISTED:,} more"
+        parts.append(f"{listed} ({cause})")
     return [f"Not in the score: {'; '.join(parts)}."] if parts else []
 
 
-def _setting(run: RunRecord) -> str:
-    """What all rows read back alike."""
-    runtimes = [row["runtime"] for row in run.rows if row.get("runtime")]
-    devices = {str(runtime["device"]) for runtime in runtimes if "device" in runtime}
-    threads = {runtime["threads"] for runtime in runtimes if "threads" in runtime}
-    parts = [f"on {' and '.join(sorted(devices))}"] * bool(devices)
-    return " with ".join(parts + [count(number, "thread") for number in threads if len(threads) == 1])
-
-
 def bisection(good: str, bad: str, case: str) -> str:
-    return f"Find the commit: abreast bisect {short(good)} {short(bad)} -k {shlex.quote(case.partition('[')[0])}"
+    """Return the advice to run `abreast bisect`, with its command."""
+    return f"Find the commit: abreast bisect {short(good)} {short(bad)} -k {shlex.quote(without_params(case))}"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from abreast.common.names import CaseId
 from abreast.reporting import cases, sentences
 from abreast.reporting.charts import suite_charts
 from abreast.reporting.layout import Group, Report, base_report, grouped, with_scores
@@ -10,6 +11,10 @@ from abreast.reporting.tables import Cell, Line
 from abreast.results.row import Row, main_metric
 from abreast.results.run import RunRecord
 from abreast.results.verdicts import choose_winner
+
+# Between runs that were measured apart, a change up to this size is folded if its interval includes no change.
+_DRIFT_BETWEEN_RUNS = 0.05
+_MAX_FOLDED_SPAN = 2  # An interval whose ends differ by this factor could hide a large change, so it is shown.
 
 
 def report(
@@ -19,19 +24,18 @@ def report(
     *,
     can_add_pairs: bool = True,
 ) -> Report:
+    """Return the report of a suite. `all_notes` replaces the usual notes, and `can_add_pairs` allows that advice."""
     groups = grouped(run, partial(_lines, run))
-    said = base_report(
-        run,
-        heading,
-        cases.PAIR_COLUMNS if run.is_pair else cases.row_columns(run),
-        groups,
-        partial(is_unchanged, run) if run.is_test or run.is_pair or run.smoke else lambda _: False,
-        by_urgency=run.is_test,
-    )
-    title = sentences.sides(run) if run.is_test or run.is_pair else said.title
+    compares_sides = run.is_test or run.is_pair
+
+    def is_folded(group: Group) -> bool:
+        return (compares_sides or run.smoke) and is_unchanged(run, group)
+
+    columns = cases.PAIR_COLUMNS if run.is_pair else cases.row_columns(run)
+    base = base_report(run, heading, columns, groups, is_folded, by_urgency=run.is_test)
     return with_scores(
-        said._replace(
-            title=title,
+        base._replace(
+            title=sentences.sides(run) if compares_sides else base.title,
             closing=_closing(run, groups, can_add_pairs),
             notes=notes(run) if all_notes is None else all_notes,
             charts=suite_charts,
@@ -47,64 +51,73 @@ def _lines(run: RunRecord, name: str, source: str, rows: list[Row]) -> list[Line
 
 
 def is_unchanged(run: RunRecord, group: Group) -> bool:
+    """Return whether a case has nothing to show, so that the report may fold it."""
     return all(_is_unchanged(run, group, line) for line in group.lines)
 
 
 def _is_unchanged(run: RunRecord, group: Group, line: Line) -> bool:
-    """Runs that were measured apart can seldom show `same`, so there it is enough that nothing stands out."""
-    if line.details or (line.tone != "plain" and not (run.is_measured_apart and line.verdict == "inconclusive")):
+    if line.details:
         return False
+    if line.tone == "plain":
+        return True
+    # Runs that were measured apart can seldom show `same`, so for them it is enough that nothing stands out.
     ratio = line.cells[-1] if line.cells else Cell()
-    if line.tone == "plain" or not ratio.value:
-        return line.tone == "plain"
+    if not (run.is_measured_apart and line.verdict == "inconclusive" and ratio.value):
+        return False
     low, high = ratio.interval or (ratio.value, ratio.value)
-    is_small = abs(ratio.value - 1) <= max(group.rows[-1]["threshold"], 0.05 if low <= 1 <= high else 0)
-    return is_small and high < 2 * low
+    limit = group.rows[-1]["threshold"]
+    if low <= 1 <= high:
+        limit = max(limit, _DRIFT_BETWEEN_RUNS)
+    return abs(ratio.value - 1) <= limit and high < _MAX_FOLDED_SPAN * low
 
 
 def notes(run: RunRecord, suite_changes: Sequence[str] = ()) -> list[str]:
-    found = list(run.notes)
+    """Return the run's notes, followed by advice, by `suite_changes`, and by what was skipped or not checked."""
+    texts = list(run.notes)
+    compared = [row for row in run.rows if row["status"] == "ok" and not row["baseline"]]
+    has_python_cases = any(CaseId.parse(row["id"]).file != "command" for row in compared)
+    if run.revisions and has_python_cases and not any(side.get("modules") for side in run.sides):
+        texts.append("The benchmarks import none of the project's modules, so both sides may run the same code.")
+    failure_codes = {row.get("reason_code") for row in run.rows if row["status"] == "failed"}
+    if failure_codes & {"missing-package", "missing-module"}:
+        texts.append("If the benchmarks need a package that the environment lacks, add it with --with PACKAGE.")
+    texts += suite_changes
     skipped = [rows[-1] for rows in run.comparisons() if {row["status"] for row in rows} == {"skipped"}]
-    ran = [row for row in run.rows if row["status"] == "ok" and not row["baseline"]]
-    python_cases = [row for row in ran if not row["id"].startswith("command::")]
-    if run.revisions and python_cases and not any(side.get("modules") for side in run.sides):
-        found.append("The benchmarks import none of the project's modules, so both sides may run the same code.")
-    if any(
-        row["status"] == "failed" and row.get("reason_code") in ("missing-package", "missing-module")
-        for row in run.rows
-    ):
-        found.append("If the benchmarks need a package that the environment lacks, add it with --with PACKAGE.")
-    found += suite_changes
-    paired = {row["comparison"] for row in run.rows if row["baseline"] and row["status"] == "ok"}
+    texts += sentences.by_reason("Skipped", [(row["case"], row["reason"]) for row in skipped])
+    return texts + _output_notes(run, compared)
+
+
+def _output_notes(run: RunRecord, compared: list[Row]) -> list[str]:
+    """Return the notes about outputs that were checked only in part, or not at all."""
+    with_baseline = {row["comparison"] for row in run.rows if row["baseline"] and row["status"] == "ok"}
+    matching = [(row["case"], row["outputs_reason"]) for row in compared if row["outputs"] == "match"]
     unchecked = [
-        row
-        for row in ran
-        if row["outputs"] == "unchecked" and row["comparison"] in paired and "value" not in row["metrics"]
+        (row["case"], row["outputs_reason"])
+        for row in compared
+        if row["outputs"] == "unchecked" and row["comparison"] in with_baseline and "value" not in row["metrics"]
     ]
-    found += sentences.by_reason("Skipped", [(row["case"], row["reason"]) for row in skipped])
-    partly = [(row["case"], row["outputs_reason"]) for row in ran if row["outputs"] == "match"]
-    found += sentences.by_reason("Outputs checked only in part in", partly)
-    return found + sentences.by_reason(
-        "Outputs unchecked in", [(row["case"], row["outputs_reason"]) for row in unchecked]
-    )
+    return [
+        *sentences.by_reason("Outputs checked only in part in", matching),
+        *sentences.by_reason("Outputs unchecked in", unchecked),
+    ]
 
 
 def _closing(run: RunRecord, groups: list[Group], can_add_pairs: bool) -> str:
-    found = sentences.counts(run)
+    counts = sentences.counts(run)
     accepted = {
         row["id"] for row in run.rows if row["accepted"] and (row["verdict"] == "worse" or row["outputs"] == "differ")
     }
     faults = [
-        (found["regression"], "regression"),
-        (found["outputs"], "wrong output"),
-        (found["failed"], "failure"),
+        (counts["regression"], "regression"),
+        (counts["outputs"], "wrong output"),
+        (counts["failed"], "failure"),
         (len(accepted), "accepted change"),
     ]
     others = [
-        (found["improvement"] if run.is_test else 0, "improvement"),
-        (found["inconclusive"], "inconclusive case"),
-        (found["removed"], "dropped case"),
-        (found["loosened"], "loosened check"),
+        (counts["improvement"] if run.is_test else 0, "improvement"),
+        (counts["inconclusive"], "inconclusive case"),
+        (counts["removed"], "dropped case"),
+        (counts["loosened"], "loosened check"),
     ]
     lead = ""
     if run.is_test and not run.has_compared():
@@ -112,31 +125,32 @@ def _closing(run: RunRecord, groups: list[Group], can_add_pairs: bool) -> str:
     elif not (run.smoke or run.is_test) and len(groups) == 1:
         lead = _fastest(groups[0].rows)
     elif run.is_test and not (run.smoke or any(number for number, _ in faults)):
-        lead = "No regression was shown." if found["inconclusive"] or run.missing_shards() else "No regressions."
+        lead = "No regression was shown." if counts["inconclusive"] or run.missing_shards() else "No regressions."
     text = sentences.closing(run, lead, faults + others)
-    if found["inconclusive"] and run.is_measured_apart:
-        bare = any(map(_is_bare, run.rows))
-        text += " A single figure has no spread to judge by: give --drift, or folders of repeated runs." if bare else ""
-    elif found["inconclusive"] and run.ending == "complete" and can_add_pairs:
+    if counts["inconclusive"] and run.is_measured_apart:
+        if any(map(_lacks_interval, run.rows)):
+            text += " A single figure has no spread to judge by: give --drift, or folders of repeated runs."
+    elif counts["inconclusive"] and run.ending == "complete" and can_add_pairs:
         text += " More --max-pairs or a wider --threshold may decide the rest."
     return text
 
 
-def _is_bare(row: Row) -> bool:
+def _lacks_interval(row: Row) -> bool:
     main = row["metrics"].get(main_metric(row))
     return bool(main and main["verdict"] == "inconclusive" and main["ratio"] and not main["interval"])
 
 
 def _fastest(rows: list[Row]) -> str:
-    """Names a winner only if it is right, and surely ahead of the baseline."""
+    """Return a sentence that names the winner, if it surely beats the baseline, or is the baseline and beats all."""
     if len(rows) < 2 or not (winner := choose_winner(rows)):
         return ""
-    best, right = winner.row, [row for row in rows if "time" in row["metrics"] and row["outputs"] != "differ"]
-    verdicts = [row["metrics"]["time"]["verdict"] for row in right if not row["baseline"]]
-    if best["metrics"]["time"]["verdict"] == "better":
-        ratio = best["metrics"]["time"]["ratio"] or 1
+    best = winner.row
+    time = best["metrics"]["time"]
+    if time["verdict"] == "better":
         baseline = next(row for row in rows if row["baseline"])
-        return f"{best['variant']} is {1 / ratio:.3g} times as fast as {baseline['variant']}."
-    if best["baseline"] and all(verdict == "worse" for verdict in verdicts):
-        return f"{best['variant']} is the fastest{'' if len(right) == len(rows) else ' that is right'}."
+        return f"{best['variant']} is {1 / (time['ratio'] or 1):.3g} times as fast as {baseline['variant']}."
+    correct = [row for row in rows if "time" in row["metrics"] and row["outputs"] != "differ"]
+    if best["baseline"] and all(row["metrics"]["time"]["verdict"] == "worse" for row in correct if not row["baseline"]):
+        qualifier = "" if len(correct) == len(rows) else " that is right"
+        return f"{best['variant']} is the fastest{qualifier}."
     return ""

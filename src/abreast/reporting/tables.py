@@ -10,10 +10,10 @@ from abreast.results.row import Metric, figure
 
 Tone = Literal["plain", "bad", "good", "unsure"]
 TONES: tuple[Tone, ...] = ("bad", "good", "unsure", "plain")
-"""In the order in which they are told."""
+"""From the most urgent to the least, which is their order in a report."""
 
 RATIO = "ratio"
-THIN = "~"
+THIN = "~"  # marks a percentile that rests on too few requests
 SHARE = "share"
 _PAGE_COLUMNS = 12
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -25,13 +25,13 @@ class Cell(NamedTuple):
     unit: str = ""  # a metric's, RATIO or SHARE; empty where the column names it
     interval: Sequence[float] | None = None
     digits: int = 3
-    is_thin: bool = False  # too few requests are behind it
+    is_thin: bool = False  # it rests on too few requests
 
 
 class Column(NamedTuple):
     heading: str
     unit: str = ""  # of all its cells, which then show bare numbers
-    rank: int = 0  # where room is short the highest goes first, and 0 never
+    rank: int = 0  # In a narrow space, the columns of the highest rank are dropped first. Rank 0 always stays.
     is_text: bool = False
 
     @property
@@ -42,14 +42,19 @@ class Column(NamedTuple):
 class Line(NamedTuple):
     name: str
     cells: Sequence[Cell]
-    verdict: str = ""
+    verdict: str = ""  # in capitals for a fault, such as FAILED or OUTPUT DIFFERS
     tone: Tone = "plain"
     details: Sequence[str] = ()
-    number: float | None = None  # that the name stands for
+    number: float | None = None  # the name as a number, such as a concurrency, for sorting and for sheets
     parent: str = ""  # the case, where the name is that of one of its further metrics
 
     @property
+    def is_fault(self) -> bool:
+        return self.verdict.isupper()
+
+    @property
     def whole_name(self) -> str:
+        """The name together with its parent's, for use outside its table."""
         return f"{self.parent}: {self.name.strip()}" if self.parent else self.name
 
 
@@ -57,55 +62,66 @@ class Table(NamedTuple):
     columns: Sequence[Column] = ()
     lines: Sequence[Line] = ()
     title: str = ""
-    subject: str = "case"  # heads the names
+    subject: str = "case"  # the heading of the column of names
 
     @property
     def has_verdicts(self) -> bool:
         return any(line.verdict or line.details for line in self.lines)
 
-    def only(self, places: Sequence[int]) -> Table:
-        lines = [line._replace(cells=[line.cells[place] for place in places]) for line in self.lines]
-        return self._replace(columns=[self.columns[place] for place in places], lines=lines)
+    def only(self, indices: Sequence[int]) -> Table:
+        """Return the table with only the columns at these indices."""
+        lines = [line._replace(cells=[line.cells[index] for index in indices]) for line in self.lines]
+        return self._replace(columns=[self.columns[index] for index in indices], lines=lines)
 
     def split(self, counts: Mapping[str, int]) -> list[Table]:
-        """Tables of so many lines each, by their titles."""
+        """Split the table into several. `counts` gives the title of each one, and its number of lines."""
         rest = iter(self.lines)
         return [self._replace(title=title, lines=list(islice(rest, count))) for title, count in counts.items()]
 
-    def narrowed(self, room: int, widths: Sequence[int] | None = None) -> list[int]:
-        """The places of the columns that stay when those that matter least go until the rest fit."""
+    def columns_that_fit(self, room: int, widths: Sequence[int] | None = None) -> list[int]:
+        """Return the indices of the columns that stay after dropping the least important until the rest fit."""
         kept = dict(enumerate(widths or [1] * len(self.columns)))
         for rank in sorted({column.rank for column in self.columns} - {0}, reverse=True):
             if sum(kept.values()) > room:
-                kept = {place: size for place, size in kept.items() if self.columns[place].rank != rank}
+                kept = {index: size for index, size in kept.items() if self.columns[index].rank != rank}
         return list(kept)
 
     def for_a_page(self) -> Table:
-        return self.only(self.narrowed(_PAGE_COLUMNS)) if len(self.columns) > _PAGE_COLUMNS else self
+        """Return the table with no more columns than a page can show, as far as their ranks allow."""
+        return self.only(self.columns_that_fit(_PAGE_COLUMNS)) if len(self.columns) > _PAGE_COLUMNS else self
 
     def trimmed(self) -> Table:
-        """Without its empty columns."""
-        return self.only([n for n in range(len(self.columns)) if any(line.cells[n].text for line in self.lines)])
+        """Return the table without its empty columns."""
+        return self.only(
+            [index for index in range(len(self.columns)) if any(line.cells[index].text for line in self.lines)]
+        )
 
 
 def printable(text: str) -> str:
-    """Control characters in a user's text would steer the terminal, or break a table's row."""
+    """Escape the control characters in a user's text, which could control the terminal or break a table."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def statistic(metric: Metric | None, name: str | None = None, in_unit: str = "") -> Cell:
-    """The metric's figure, or the statistic named. `in_unit` is the column's, if it has one."""
-    value = metric and (metric.get(name) if name else figure(metric))
-    if metric is None or not isinstance(value, (int, float)):
+    """Return the cell for the named statistic of a metric, or else for its main number.
+
+    `in_unit` is the unit in the column's heading, if it has one. The cell then shows a bare number.
+    """
+    if not metric:
+        return Cell()
+    value = metric.get(name) if name else figure(metric)
+    if not isinstance(value, (int, float)):
         return Cell()
     if not in_unit:
         digits = 2 if name == "stdev" else numbers.supported_digits(metric)
         return Cell(numbers.quantity(value, metric["unit"], digits), value, metric["unit"], None, digits)
-    value *= 1e3 if (metric["unit"], in_unit) == ("s", "ms") else 1
+    if metric["unit"] == "s" and in_unit == "ms":
+        value *= 1e3
     is_thin = name in metric.get("thin", ())
+    mark = THIN if is_thin else ""
     if abs(value) >= 1000 or (metric["unit"] in ("requests", "tokens") and float(value).is_integer()):
-        return Cell(f"{THIN * is_thin}{value:,.0f}", value, digits=0, is_thin=is_thin)
-    return Cell(THIN * is_thin + numbers.significant(value), value, is_thin=is_thin)
+        return Cell(f"{mark}{value:,.0f}", value, digits=0, is_thin=is_thin)
+    return Cell(mark + numbers.significant(value), value, is_thin=is_thin)
 
 
 def change(ratio: float | None, interval: Sequence[float] | None) -> Cell:

@@ -80,7 +80,7 @@ def _check_consistency(run: RunRecord) -> None:
 
 
 def _add_codes(run: RunRecord) -> None:
-    """Migrate from version 1, which had no codes. Its texts are fixed for good, so the codes can be told from them."""
+    """Migrate from version 1, which had no codes. Its texts are fixed for good, so the codes follow from them."""
     run.note_codes[:] = [UNCODED for _ in run.notes]
     for row in run.rows:
         if row["notes"]:

@@ -28,6 +28,8 @@ class Rule(Enum):
 
 
 class MetricSpec(NamedTuple):
+    """One line of the table of metrics."""
+
     label: str  # its name in a report
     unit: str  # "unit" is a plain number
     better: Direction = "lower"
@@ -35,6 +37,7 @@ class MetricSpec(NamedTuple):
     words: tuple[str, str] | None = None  # for worse and for better, in place of "higher" and "lower"
     floor: float = 0.0  # a smaller change cannot be measured
     stands_in_for: str | None = None  # it is judged only where that metric is absent, since it says no more
+    short_label: str | None = None  # heads its column in a table of variants, where `label` is too long
 
 
 _SPEED = ("slower", "faster")
@@ -45,16 +48,20 @@ METRICS: dict[str, MetricSpec] = {
     "value": MetricSpec("value", "unit", rule=Rule.PRIMARY),  # the benchmark states its own unit
     "time": MetricSpec("time", "s", rule=Rule.PRIMARY, words=_SPEED),
     "output_throughput": MetricSpec("output throughput", "tok/s", "higher", Rule.PRIMARY, _SPEED),
-    "peak_memory": MetricSpec("peak memory", "B", rule=Rule.GUARD, words=_MEMORY, floor=MEMORY_FLOOR),
+    "peak_memory": MetricSpec(
+        "peak memory", "B", rule=Rule.GUARD, words=_MEMORY, floor=MEMORY_FLOOR, short_label="memory"
+    ),
     "device_memory": MetricSpec("device memory", "B", rule=Rule.GUARD, words=_MEMORY, floor=MEMORY_FLOOR),
-    "items_per_s": MetricSpec("items per second", "items/s", "higher", Rule.PRIMARY, _SPEED, stands_in_for="time"),
+    "items_per_s": MetricSpec(
+        "items per second", "items/s", "higher", Rule.PRIMARY, _SPEED, stands_in_for="time", short_label="items"
+    ),
     "gflop_per_s": MetricSpec("compute", "GFLOP/s", "higher"),
     "gb_per_s": MetricSpec("bandwidth", "GB/s", "higher"),
-    "share_of_bound": MetricSpec("share of the roofline", "%", "higher"),
+    "share_of_bound": MetricSpec("share of the roofline", "%", "higher", short_label="of bound"),
     "cpu_time": MetricSpec("CPU time", "s"),
     "resolution": MetricSpec("smallest change", ""),
     # Models.
-    "build_time": MetricSpec("build time", "s"),
+    "build_time": MetricSpec("build time", "s", short_label="build"),
     "load_time": MetricSpec("load time", "s"),
     "first_call_time": MetricSpec("first call", "s"),
     "max_error": MetricSpec("largest error", "unit"),

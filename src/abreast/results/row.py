@@ -58,7 +58,7 @@ class Metric(TypedDict):
     stdev: NotRequired[float]
     calls: NotRequired[int]
     processes: NotRequired[int]
-    thin: NotRequired[list[str]]  # the percentiles that too few requests are behind
+    thin: NotRequired[list[str]]  # the percentiles that rest on too few requests
     runs: NotRequired[int]  # repeated runs, pooled by `compare`
     consecutive_calls: NotRequired[int]
     modes: NotRequired[list[float] | None]
@@ -68,7 +68,7 @@ class Metric(TypedDict):
 
 
 class Bound(TypedDict):
-    """What the machine's measured peaks allow a case."""
+    """A case's roofline: the speed that the machine's measured peaks allow it."""
 
     limit: Literal["compute", "memory"]
     dtype: str
@@ -79,15 +79,17 @@ class Bound(TypedDict):
 
 
 class Growth(TypedDict):
-    """Seconds for one call, under a profiler."""
+    """A function or an operator that takes longer on the head, as `--explain` found with a profiler."""
 
     kind: str  # function or operator
     name: str
-    base: float
-    more: float
+    base: float  # its seconds in one call on the base
+    more: float  # the seconds that the head adds
 
 
 class Row(TypedDict):
+    """The result of one variant of one case. docs/results.md describes each key."""
+
     id: str
     case: str
     params: dict[str, Any]
@@ -120,7 +122,7 @@ class Row(TypedDict):
     slo_misses: NotRequired[list[str]]
     is_new: NotRequired[bool]  # on the base, of a case that only the head runs
     client_bound: NotRequired[bool]
-    is_probe: NotRequired[bool]  # of a search for capacity, which is meant to go too far
+    is_probe: NotRequired[bool]  # a step of a search for capacity, which may overload the server on purpose
     estimated_lengths: NotRequired[bool]  # a load point's lengths are means, not what was asked for
 
 
@@ -175,12 +177,12 @@ def new_metric(name: str, *, unit: str | None = None, better: Direction | None =
     """
     spec = spec_of(name)
     heading = {"unit": spec.unit if unit is None else unit, "better": better or spec.better}
-    known = {
-        name: figure
-        for name, figure in figures.items()
-        if figure is not None and (not isinstance(figure, float) or math.isfinite(figure))
+    finite = {
+        key: value
+        for key, value in figures.items()
+        if value is not None and (not isinstance(value, float) or math.isfinite(value))
     }
-    return cast(Metric, {**heading, **known, "ratio": None, "interval": None, "verdict": None})
+    return cast(Metric, {**heading, **finite, "ratio": None, "interval": None, "verdict": None})
 
 
 def main_metric(row: Row) -> str:
@@ -189,20 +191,24 @@ def main_metric(row: Row) -> str:
 
 
 def main_metric_of(metrics: Mapping[str, Metric]) -> str:
+    """Return the name of the first metric that is judged, or else of the first one."""
     return next(iter(judged_metrics(metrics) or metrics), "time")
 
 
 def figure(metric: Metric) -> float | None:
-    """The one number that stands for a metric."""
+    """Return the number that represents a metric: its mean, or else its value, or else its median."""
     return metric.get("mean", metric.get("value", metric.get("median")))
 
 
 def amount(row: Row, name: str) -> float:
-    """The figure of one of a row's metrics, or zero where it has none."""
-    return (figure(row["metrics"][name]) if name in row["metrics"] else None) or 0
+    """Return the number that represents one of a row's metrics, or zero if the row has none."""
+    if name not in row["metrics"]:
+        return 0
+    return figure(row["metrics"][name]) or 0
 
 
 def benchmark_of(row: Row) -> str:
+    """Return the name that a row shares with the cases that differ from it only in their parameters."""
     return row.get("benchmark") or without_params(row["id"])
 
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self, TypedDict, get_args
 
 import msgspec
 
+from abreast.common.errors import AbreastError
 from abreast.common.notes import UNCODED, Note
 from abreast.results.findings import Finding, Findings
 from abreast.results.row import Row, Samples
@@ -115,29 +116,29 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
         """Return the ids behind each kind of finding. Accepted changes are left out."""
         if not self.sources:
             return self.own_findings()
-        each = [part.findings() for part in self.parts()]
-        found = {kind: [case for part in each for case in part[kind]] for kind in each[0]}
+        by_part = [part.findings() for part in self.parts()]
+        findings = {kind: [case for part in by_part for case in part[kind]] for kind in by_part[0]}
         if self.shards:  # Every shard lists all that the head did to the suite.
-            return {kind: list(dict.fromkeys(cases)) for kind, cases in found.items()}
-        return found
+            return {kind: list(dict.fromkeys(cases)) for kind, cases in findings.items()}
+        return findings
 
     def own_findings(self) -> Findings:
         """Return the findings of a run that is not a combination. A command extends this with its own kinds."""
-        found: Findings = {kind: [] for kind in get_args(Finding)}
+        findings: Findings = {kind: [] for kind in get_args(Finding)}
         for row in self.rows:
             if row["accepted"] is not None or self._is_base(row):  # A change is not to blame for its base's faults.
                 continue
             is_wrong = row["outputs"] == "differ"
             if is_wrong and not row.get("lossy"):
-                found["outputs"].append(row["id"])
+                findings["outputs"].append(row["id"])
             if row["verdict"] == "worse" and self.is_test:
-                found["regression"].append(row["id"])
+                findings["regression"].append(row["id"])
             elif row["verdict"] == "better" and not is_wrong:
-                found["improvement"].append(row["id"])
+                findings["improvement"].append(row["id"])
             elif row["verdict"] == "inconclusive" and not is_wrong:
-                found["inconclusive"].append(row["id"])
-        found["removed"] = self.removed_cases() + self._newly_skipped()
-        return found
+                findings["inconclusive"].append(row["id"])
+        findings["removed"] = self.removed_cases() + self._newly_skipped()
+        return findings
 
     def removed_cases(self) -> list[str]:
         """Return the ids of the cases that the base has and the head lacks."""
@@ -154,7 +155,7 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
         return [row["id"] for row in self.rows if row["status"] in ("skipped", "unsupported") and row["id"] in ran]
 
     def failures(self) -> list[Row]:
-        """Return the rows that failed or timed out, apart from probes, which are meant to go too far."""
+        """Return the rows that failed or timed out, apart from probes, which overload a server on purpose."""
         return [row for row in self.rows if row["status"] in ("failed", "timeout") and not row.get("is_probe")]
 
     def has_compared(self) -> bool:
@@ -176,7 +177,7 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
             suites.setdefault((shard["of"], shard["suite"]), set()).add(shard["number"])
         for (total, _), numbers in suites.items():
             if missing := ", ".join(str(number) for number in range(1, total + 1) if number not in numbers):
-                cause = " The others are of other cases, commits or commands." if len(suites) > 1 else ""
+                cause = " The other shards come from other cases, commits or commands." if len(suites) > 1 else ""
                 return f"This is not the whole suite. It lacks shard {missing} of {total}.{cause}"
         return None
 
@@ -189,8 +190,8 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def exit_status(self) -> int:
-        """What the command exits with: 0, 1 for a finding, or 3 if a case failed or nothing ran."""
+        """Return what the command exits with: 0, 1 for a finding, or 3 if a case failed or nothing ran."""
         if self.failures() or self.is_unstored or self.missing_shards() or self._has_no_result():
-            return 3
-        found = self.findings()
-        return int(any(found[kind] for kind in self.fail_on))
+            return AbreastError.exit_status
+        findings = self.findings()
+        return int(any(findings[kind] for kind in self.fail_on))

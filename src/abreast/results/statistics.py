@@ -1,8 +1,8 @@
 """From paired differences to an interval, a verdict and the decision to stop.
 
 One difference comes from each pair of processes, because samples within a process share its bias. The rule
-looks at the data after every pair, and its constants pay for that: `benchmarks/error_rates.py` measures the
-coverage and the false alarms that they give. RunRecord it after changing any of them.
+looks at the data after every pair, and its constants allow for that: `benchmarks/error_rates.py` measures the
+coverage and the false alarms that they give. Run it after changing any of them.
 """
 
 import math
@@ -16,14 +16,39 @@ Verdict = Literal["worse", "better", "same", "inconclusive"]
 MIN_PAIRS = 5
 MAX_PAIRS = 24
 FALSE_ALARM_RATE = 0.01
-"""For a whole run, however many comparisons it makes."""
+"""The chance that identical code gets any `worse` or `better` in a whole run, however many comparisons it makes."""
 
-INTERVAL_TAIL = 0.008  # each tail at one look, which leaves 95% coverage at the look that stops
-_FIRST_LOOKS = 12  # those from the fifth on spend an eleventh of a comparison's risk each; later ones, ever less
-_OVERTIME = 2.5  # times the usual number of pairs, for what looks like a change
+INTERVAL_TAIL = 0.008
+"""Each tail of the interval at one look. It is below 0.025, so that the look that stops still has 95% coverage."""
+
+# A look is one test of the data, after a pair. A comparison's risk of a false alarm is shared among its looks.
+_EARLY_LOOKS = 12  # Up to this pair, each look gets an equal share. Later ones get ever less.
+_RISK_SHARES = 11  # An early look gets one of so many shares.
+
+# Some processes run at one of two speeds, chosen at their start, which can look like a change.
+_FLIP_CHANCE = 0.25  # A pair has a slow head and a fast base at most this often.
+_FLIP_RISK_SHARE = 0.25  # The chance that such pairs explain a change must be below this part of the risk.
+_AGREEING_SHARE = 1 / 3  # A pair agrees with the mean if it shows more than this part of the mean's change.
+
+# When to stop. The margin is half of the interval's width.
+_LIKELY_CHANGE_MARGINS = 0.75  # A likely change is more than so many margins from zero,
+_NEAR_BAND_EDGE_MARGINS = 0.25  # and beyond the band's edge, or within so many margins of it.
+_LARGE_CHANGE_THRESHOLDS = 2  # If its interval reaches beyond so many thresholds,
+_EXTRA_PAIRS_FACTOR = 2.5  # it may take so many times the usual number of pairs.
+_RULED_OUT_THRESHOLDS = 2.5  # A case may stop early once a change of so many thresholds is ruled out,
+_SHRINK_ALLOWANCE = 1.5  # if a margin so many times smaller than the expected final one would not give `same`.
+
+_MISS_RATE = 0.1  # `resolution` is the change that is missed this often.
+
+# Two speeds are reported only if the gap between them is clear. Gaps are differences of logarithms.
+_MIN_PROCESSES_FOR_MODES = 4
+_MIN_MODE_GAP = 0.1
+_MIN_GAP_TO_WIDTH = 1.5
 
 
 class Estimate(NamedTuple):
+    """The mean difference from the baseline, the ends of its 95% interval, and the verdict."""
+
     center: float
     low: float
     high: float
@@ -31,58 +56,65 @@ class Estimate(NamedTuple):
 
 
 class Question(NamedTuple):
-    """What a comparison asks: has the difference left the band of changes that are too small to matter?"""
+    """The criteria of a verdict. Differences from `low` to `high`, the band, are too small to matter."""
 
     low: float
     high: float
     risk: float  # this comparison's share of the false alarm rate
-    trims: bool = True  # false where an outlying difference is the work's own doing
+    trims: bool = True  # false where outliers come from the work itself, and not from noise
 
     @classmethod
     def about_ratios(cls, threshold: float, risk: float) -> Question:
-        """For differences of logarithms."""
-        return cls(math.log1p(-threshold) if threshold < 1 else -math.log1p(threshold), math.log1p(threshold), risk)
+        """Return the criteria for differences of logarithms, from a relative threshold such as 0.02."""
+        high = math.log1p(threshold)
+        low = math.log1p(-threshold) if threshold < 1 else -high
+        return cls(low, high, risk)
 
 
-def _trimmed(count: int, trims: bool) -> int:
-    """How many values to set aside at each end: none before the tenth, and a sixth in the end."""
+def _trim_count(count: int, trims: bool) -> int:
+    """Return how many values to drop at each end: none of fewer than ten, and about a sixth of many."""
     return max(0, (count - 4) // 6) if trims else 0
 
 
 def center(values: Sequence[float], trims: bool = True) -> float:
-    cut = _trimmed(len(values), trims)
+    """Return the trimmed mean, which outliers do not move."""
+    cut = _trim_count(len(values), trims)
     return math.fsum(sorted(values)[cut : len(values) - cut]) / (len(values) - 2 * cut)
 
 
 def _standard_error(values: Sequence[float], trims: bool = True) -> tuple[float, int]:
-    """Of the trimmed mean, by Yuen's formula, with its degrees of freedom."""
-    cut, ordered = _trimmed(len(values), trims), sorted(values)
-    middle = ordered[cut : len(values) - cut]
-    clipped = [middle[0]] * cut + middle + [middle[-1]] * cut
-    mean = math.fsum(clipped) / len(clipped)
-    spread = math.hypot(*[value - mean for value in clipped])
+    """Return the standard error of the trimmed mean, by Yuen's formula, and its degrees of freedom."""
+    cut = _trim_count(len(values), trims)
+    middle = sorted(values)[cut : len(values) - cut]
+    winsorized = [middle[0]] * cut + middle + [middle[-1]] * cut
+    mean = math.fsum(winsorized) / len(winsorized)
+    spread = math.hypot(*[value - mean for value in winsorized])
     return spread / math.sqrt(len(middle) * (len(middle) - 1)), len(middle) - 1
 
 
 @cache
 def student(freedom: int, tail: float) -> float:
+    """Return the value that Student's t distribution exceeds with the probability `tail`."""
     from scipy.special import stdtrit
 
     return -float(stdtrit(freedom, tail))
 
 
 @cache
-def _by_two_speeds(pairs: int, agreeing: int) -> float:
-    """The chance that so many pairs lean one way only because processes flip between two speeds.
+def _chance_from_two_speeds(pairs: int, agreeing: int) -> float:
+    """Return the chance that so many pairs lean one way only because processes flip between two speeds.
 
     A pair does so when one process is slow and the other fast, which is a quarter of the time at most. A t-test
     alone would see a few such pairs, all alike, as overwhelming.
     """
-    return math.fsum(math.comb(pairs, k) * 0.25**k * 0.75 ** (pairs - k) for k in range(agreeing, pairs + 1))
+    return math.fsum(
+        math.comb(pairs, flips) * _FLIP_CHANCE**flips * (1 - _FLIP_CHANCE) ** (pairs - flips)
+        for flips in range(agreeing, pairs + 1)
+    )
 
 
 def interval(values: Sequence[float], trims: bool = True) -> tuple[float, float, float]:
-    """The trimmed mean and its 95% interval, which is unbounded for a single value."""
+    """Return the trimmed mean and the ends of its 95% interval, which is unbounded for a single value."""
     middle = center(values, trims)
     if len(values) < 2:
         return middle, -math.inf, math.inf
@@ -104,50 +136,59 @@ def judge(differences: Sequence[float], question: Question) -> Estimate:
 
 
 def _surely_changed(differences: Sequence[float], middle: float, question: Question) -> bool:
-    (error, freedom), risk = _standard_error(differences, question.trims), question.risk
-    agreeing = sum(difference / middle > 1 / 3 for difference in differences)
-    is_far = abs(middle) > student(freedom, _spent(len(differences), risk)) * error
-    return is_far and _by_two_speeds(len(differences), agreeing) < risk / 4
+    pairs = len(differences)
+    error, freedom = _standard_error(differences, question.trims)
+    is_significant = abs(middle) > student(freedom, _risk_per_tail(pairs, question.risk)) * error
+    agreeing = sum(difference / middle > _AGREEING_SHARE for difference in differences)
+    return is_significant and _chance_from_two_speeds(pairs, agreeing) < question.risk * _FLIP_RISK_SHARE
 
 
-def _spent(pairs: int, risk: float) -> float:
-    """On each tail, at one look."""
-    return risk / 2 / 11 / max(1, pairs / _FIRST_LOOKS) ** 2
+def _risk_per_tail(pairs: int, risk: float) -> float:
+    """Return the part of a comparison's risk that the look after so many pairs may use on each tail."""
+    return risk / 2 / _RISK_SHARES / max(1, pairs / _EARLY_LOOKS) ** 2
 
 
 def fewest_pairs(risk: float) -> int:
-    """That can show a change."""
-    return max(MIN_PAIRS, math.ceil(math.log(4 / risk, 4)))
+    """Return the fewest pairs that can show a change, which they do only if all of them agree."""
+    return max(MIN_PAIRS, math.ceil(math.log(1 / _FLIP_RISK_SHARE / risk, 1 / _FLIP_CHANCE)))
 
 
 def resolution(differences: Sequence[float], risk: float = FALSE_ALARM_RATE) -> float:
-    """The smallest change that so many pairs, as scattered as these, would show nine times in ten."""
+    """Return the smallest change that so many pairs, as scattered as these, would show nine times in ten."""
     error, freedom = _standard_error(differences)
-    return (student(freedom, _spent(len(differences), risk)) + student(freedom, 0.1)) * error
+    return (student(freedom, _risk_per_tail(len(differences), risk)) + student(freedom, _MISS_RATE)) * error
 
 
 def needs_more(estimate: Estimate, pairs: int, question: Question, max_pairs: int = MAX_PAIRS) -> bool:
-    """Whether another pair is worth its time."""
+    """Return whether another pair is worth its time."""
     if estimate.verdict != "inconclusive":
         return False
     margin = estimate.high - estimate.center
-    room = min(question.high - estimate.center, estimate.center - question.low)
-    if abs(estimate.center) > 0.75 * margin and room < margin / 4:  # it looks like a change that matters
-        may_be_large = estimate.high > 2 * question.high or estimate.low < 2 * question.low
-        return pairs < max(max_pairs * (_OVERTIME if may_be_large else 1), _FIRST_LOOKS)
+    to_band_edge = min(question.high - estimate.center, estimate.center - question.low)  # negative outside the band
+
+    if abs(estimate.center) > _LIKELY_CHANGE_MARGINS * margin and to_band_edge < _NEAR_BAND_EDGE_MARGINS * margin:
+        may_be_large = (
+            estimate.high > _LARGE_CHANGE_THRESHOLDS * question.high
+            or estimate.low < _LARGE_CHANGE_THRESHOLDS * question.low
+        )
+        limit = max_pairs * _EXTRA_PAIRS_FACTOR if may_be_large else max_pairs
+        return pairs < max(limit, _EARLY_LOOKS)
+
     if pairs < max(MIN_PAIRS, max_pairs / 2):
         return True
-    # Give up early where it is surely no large change, and `same` is out of reach.
-    out_of_reach = 0 < room < margin * math.sqrt(pairs / max_pairs) / 1.5
-    return pairs < max_pairs and not (out_of_reach and estimate.high < 2.5 * question.high)
+    # Give up early where there is surely no large regression, and the remaining pairs would not give `same`.
+    final_margin = margin * math.sqrt(pairs / max_pairs)
+    same_is_out_of_reach = 0 < to_band_edge < final_margin / _SHRINK_ALLOWANCE
+    rules_out_large_regression = estimate.high < _RULED_OUT_THRESHOLDS * question.high
+    return pairs < max_pairs and not (same_is_out_of_reach and rules_out_large_regression)
 
 
 def modes(times: Sequence[float]) -> tuple[list[float], list[float]] | None:
-    """The fast and the slow processes' times, if a clear gap parts them."""
+    """Return the times of the fast and of the slow processes, or None unless a clear gap separates them."""
     ordered = sorted(times)
-    if len(ordered) < 4 or ordered[0] <= 0:
+    if len(ordered) < _MIN_PROCESSES_FOR_MODES or ordered[0] <= 0:
         return None
-    gap, place = max((math.log(high / low), place) for place, (low, high) in enumerate(pairwise(ordered), 1))
-    fast, slow = ordered[:place], ordered[place:]
+    gap, split = max((math.log(high / low), index) for index, (low, high) in enumerate(pairwise(ordered), 1))
+    fast, slow = ordered[:split], ordered[split:]
     width = max(math.log(fast[-1] / fast[0]), math.log(slow[-1] / slow[0]))
-    return (fast, slow) if gap > max(0.1, 1.5 * width) else None
+    return (fast, slow) if gap > max(_MIN_MODE_GAP, _MIN_GAP_TO_WIDTH * width) else None

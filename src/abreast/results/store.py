@@ -10,7 +10,7 @@ FOLDER = ".abreast"
 
 
 def folder(root: Path, name: str) -> Path:
-    """In the project's store, which git is told to ignore."""
+    """Return a folder in the project's `.abreast/`, after making it and telling git to ignore it."""
     (root / FOLDER / name).mkdir(parents=True, exist_ok=True)
     if not (ignore := root / FOLDER / ".gitignore").exists():
         ignore.write_text("*\n")
@@ -18,8 +18,9 @@ def folder(root: Path, name: str) -> Path:
 
 
 def name(run: RunRecord, mark: str) -> str:
-    """Of its file, in any store."""
-    return f"{re.sub(r'[^0-9T]', '', run.started[:19]) or 'undated'}-{run.kind}-{mark}.json"
+    """Return the name of a run's file. Names sort by time, and `mark` keeps those of the same second apart."""
+    timestamp = re.sub(r"[^0-9T]", "", run.started[: len("YYYY-MM-DDThh:mm:ss")])
+    return f"{timestamp or 'undated'}-{run.kind}-{mark}.json"
 
 
 def new_path(root: Path, run: RunRecord) -> Path:

@@ -1,4 +1,4 @@
-"""From one side's observations, and its baseline's, to the metrics of a row."""
+"""Turns the observations of a variant and of its baseline into the metrics of a row."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,25 +13,28 @@ from abreast.results.row import Metric, new_metric
 from abreast.results.statistics import Estimate, Question
 
 ByProcess = Mapping[int, float]
-_SHORTEST = 1e-12  # keeps the logarithm of self-timed work that reports zero finite
+_MIN_SECONDS = 1e-12  # Work that times itself may report zero, which has no logarithm.
+_MAX_LOG_WIDTH = 200  # A wider interval of logarithms says nothing, and its ends could overflow.
 _PERCENTILES = {"median": 50, "min": 0, "p25": 25, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
 def logarithms(times: ByProcess) -> dict[int, float]:
-    return {process: math.log(max(seconds, _SHORTEST)) for process, seconds in times.items()}
+    return {process: math.log(max(seconds, _MIN_SECONDS)) for process, seconds in times.items()}
 
 
-def paired(baseline: ByProcess, own: ByProcess) -> list[float]:
-    return [own[process] - value for process, value in baseline.items() if process in own]
+def paired(baseline: ByProcess, candidate: ByProcess) -> list[float]:
+    """Return the difference from the baseline in each pair of processes that has both values."""
+    return [candidate[process] - value for process, value in baseline.items() if process in candidate]
 
 
 def value_question(baseline: ByProcess, threshold: float, floor: float, risk: float) -> Question:
+    """Return the criteria for plain differences. `floor` is the smallest one that can be measured."""
     band = max(threshold * abs(statistics.center(list(baseline.values()))), floor)
     return Question(-band, band, risk)
 
 
-def _exponentials(low: float, high: float) -> list[float] | None:
-    return [math.exp(low), math.exp(high)] if high - low < 200 else None
+def _interval_from_logs(low: float, high: float) -> list[float] | None:
+    return [math.exp(low), math.exp(high)] if high - low < _MAX_LOG_WIDTH else None
 
 
 def time_metric(
@@ -41,31 +44,42 @@ def time_metric(
     baseline: ByProcess | None,
     estimate: Estimate | None,
 ) -> Metric:
-    """`times` holds each process's mean, and `seconds` the samples behind them, each the mean of `calls`."""
+    """Return the metric `time`.
+
+    `times` holds each process's mean, and `seconds` the samples behind them, each the mean of so many `calls`.
+    """
     level, low, high = statistics.interval(list(logarithms(times).values()))
     if baseline and estimate:
         # The paired estimate of the mean, from which the machine's drift cancels as it does from the ratio.
         shift = statistics.center(list(logarithms(baseline).values())) + estimate.center - level
         level, low, high = level + shift, low + shift, high + shift
-    two = statistics.modes(list(times.values()))
     metric = new_metric("time", mean=math.exp(level), **distribution(seconds), calls=sum(calls), processes=len(times))
-    metric["mean_interval"] = _exponentials(low, high)
-    metric["modes"] = [statistics.center(mode) for mode in two] if two and min(map(len, two)) > 1 else None
+    metric["mean_interval"] = _interval_from_logs(low, high)
+    metric["modes"] = _two_speeds(times)
     if estimate:
-        metric["ratio"], metric["verdict"] = math.exp(estimate.center), estimate.verdict
-        metric["interval"] = _exponentials(estimate.low, estimate.high)
+        metric["ratio"] = math.exp(estimate.center)
+        metric["verdict"] = estimate.verdict
+        metric["interval"] = _interval_from_logs(estimate.low, estimate.high)
     return metric
 
 
+def _two_speeds(times: ByProcess) -> list[float] | None:
+    """Return the fast and the slow time, if the processes have two speeds. A single process is only an outlier."""
+    modes = statistics.modes(list(times.values()))
+    if modes is None or min(map(len, modes)) < 2:
+        return None
+    return [statistics.center(mode) for mode in modes]
+
+
 def distribution(values: ArrayLike) -> dict[str, Any]:
-    """The percentiles and the standard deviation, by their names in a Metric."""
+    """Return the percentiles and the standard deviation, by their names in a Metric."""
     array = np.asarray(values, float)
-    found = dict(zip(_PERCENTILES, np.percentile(array, list(_PERCENTILES.values())).tolist(), strict=True))
-    return found | {"stdev": float(np.std(array, ddof=array.size > 1))}
+    percentiles = dict(zip(_PERCENTILES, np.percentile(array, list(_PERCENTILES.values())).tolist(), strict=True))
+    return percentiles | {"stdev": float(np.std(array, ddof=array.size > 1))}
 
 
 def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estimate: Estimate | None) -> Metric:
-    """A figure that each process gives once. A baseline of zero or less has a verdict but no ratio."""
+    """Return a metric that each process gives once. A baseline of zero or less gives a verdict but no ratio."""
     value = statistics.center(list(values.values()))
     ratio = interval = None
     if baseline and estimate and (level := statistics.center(list(baseline.values()))) > 0:
@@ -77,15 +91,15 @@ def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estim
 
 
 def rate_metrics(time: Metric, counts: Mapping[str, float], baseline: Mapping[str, float]) -> dict[str, Metric]:
-    """Work over total time. They restate the time, so they carry no verdict of their own."""
+    """Return the rates, such as items per second. They restate the time, so they get no verdict."""
     rates = {}
     for count, amount in counts.items():
         name, per = RATES[count]
         ratio = interval = None
         if time["ratio"] and baseline.get(count):
-            more = amount / baseline[count]
-            ratio = more / time["ratio"]
-            interval = [more / end for end in reversed(time["interval"])] if time["interval"] else None
+            work_ratio = amount / baseline[count]
+            ratio = work_ratio / time["ratio"]
+            interval = [work_ratio / end for end in reversed(time["interval"])] if time["interval"] else None
         value = amount / per / time["mean"]
         rates[name] = new_metric(name, value=value) | {"ratio": ratio, "interval": interval}
     return rates

@@ -28,16 +28,16 @@ def row_verdict(metrics: Mapping[str, Metric]) -> Verdict | None:
 
 class Winner(NamedTuple):
     row: Row
-    ties: list[Row]  # the other right rows whose intervals overlap the winner's, the best first
+    ties: list[Row]  # the other correct rows whose intervals overlap the winner's, the best first
 
 
 def choose_winner(rows: Sequence[Row], name: str = "time") -> Winner | None:
     """Return the best by one metric of rows that were measured side by side. A wrong output never wins."""
-    right = [row for row in rows if row["status"] == "ok" and row["outputs"] != "differ" and name in row["metrics"]]
-    if not right:
+    correct = [row for row in rows if row["status"] == "ok" and row["outputs"] != "differ" and name in row["metrics"]]
+    if not correct:
         return None
-    sign = SIGNS[right[0]["metrics"][name]["better"]]
-    best, *others = sorted(right, key=lambda row: sign * (figure(row["metrics"][name]) or 0))
+    sign = SIGNS[correct[0]["metrics"][name]["better"]]
+    best, *others = sorted(correct, key=lambda row: sign * (figure(row["metrics"][name]) or 0))
     low, high = _ratio_range(best, name)
 
     def overlaps(row: Row) -> bool:

@@ -1,7 +1,7 @@
 """Combines several runs into one, in which each row remembers its source."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from msgspec.structs import replace
 
@@ -34,22 +34,29 @@ def combine(runs: Sequence[Run]) -> Run:
     return _join([replace(part, label=label) for part, label in zip(parts, labels, strict=True)])
 
 
+class _TableGroup(NamedTuple):
+    key: object  # what its runs have in common
+    case_ids: set[str]
+    runs: list[Run]
+
+
 def _table_groups(parts: Sequence[Run]) -> list[list[Run]]:
     """Group the runs that fit one table: those of one kind and tool.
 
     Tests fit together only as shards do, with the same sides and different cases.
     """
-    groups: list[tuple[object, set[str], list[Run]]] = []
+    groups: list[_TableGroup] = []
     for part in parts:
         sides = [(side.get("label"), side.get("commit")) for side in part.sides] if part.is_test else None
         key = (part.kind, part.tool, part.smoke, sides, None if part.shares_table else part.label)
-        ids = {row["id"] for row in part.rows} if part.is_test else set()
-        group = next((group for group in groups if group[0] == key and group[1].isdisjoint(ids)), None)
+        case_ids = {row["id"] for row in part.rows} if part.is_test else set()
+        group = next((group for group in groups if group.key == key and group.case_ids.isdisjoint(case_ids)), None)
         if group is None:
-            groups.append(group := (key, set(), []))
-        group[1].update(ids)
-        group[2].append(part)
-    return [members for _, _, members in groups]
+            group = _TableGroup(key, set(), [])
+            groups.append(group)
+        group.case_ids.update(case_ids)
+        group.runs.append(part)
+    return [group.runs for group in groups]
 
 
 def _join(parts: Sequence[Run]) -> Run:
@@ -71,9 +78,9 @@ def _join(parts: Sequence[Run]) -> Run:
         revisions=fit_one_table and first.revisions,
         side_by_side=all(part.side_by_side for part in parts),
         ending=next((part.ending for part in parts if part.ending != "complete"), "complete"),
-        machine=_shared([part.machine for part in parts]),
-        metadata=_shared([part.metadata for part in parts]),
-        sides=[cast(SideFacts, _shared(side)) for side in sides],
+        machine=_common_facts([part.machine for part in parts]),
+        metadata=_common_facts([part.metadata for part in parts]),
+        sides=[cast(SideFacts, _common_facts(side)) for side in sides],
         fail_on=list(dict.fromkeys(kind for part in parts for kind in part.fail_on)),
         notes=list(notes),
         note_codes=list(notes.values()),
@@ -98,11 +105,18 @@ def _joined_details(run_type: type[Run], parts: Sequence[Run]) -> dict[str, Any]
     return details
 
 
-def _shared(facts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A table of facts, such as versions, keeps those entries that no run contradicts."""
-    found = {name: fact for name, fact in facts[0].items() if all(other.get(name) == fact for other in facts)}
-    for name in {name for own in facts for name, fact in own.items() if isinstance(fact, dict)} - found.keys():
-        tables = [table for own in facts if isinstance(table := own.get(name), dict)]
-        every = {key: fact for table in tables for key, fact in table.items()}
-        found[name] = {key: fact for key, fact in every.items() if all(own.get(key, fact) == fact for own in tables)}
-    return found
+def _common_facts(facts_by_run: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the facts on which all runs agree. A nested table keeps the entries that no run contradicts."""
+    common = {
+        name: value
+        for name, value in facts_by_run[0].items()
+        if all(facts.get(name) == value for facts in facts_by_run)
+    }
+    table_names = {name for facts in facts_by_run for name, value in facts.items() if isinstance(value, dict)}
+    for name in table_names - common.keys():
+        tables = [table for facts in facts_by_run if isinstance(table := facts.get(name), dict)]
+        merged = {key: value for table in tables for key, value in table.items()}
+        common[name] = {
+            key: value for key, value in merged.items() if all(table.get(key, value) == value for table in tables)
+        }
+    return common

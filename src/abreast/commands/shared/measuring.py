@@ -16,11 +16,12 @@ from abreast.results.run import Ending
 
 _SAVE_EVERY_SECONDS = 2.0
 _MEASURING_PER_SAVE = 100  # A large run is saved less often, so that saving takes at most 1% of the time.
+_MIN_SECONDS_LEFT = 1e-3  # A budget of zero would mean that there is no limit.
 _WHY_UNMEASURED: dict[Ending, str] = {
     "complete": "No time was recorded.",
     "unfinished": "This case had not been measured yet when the run was saved.",
-    "interrupted": "The run was interrupted before its turn.",
-    "out of time": "--max-time ran out before its turn.",
+    "interrupted": "The run was interrupted before this case was measured.",
+    "out of time": "--max-time ran out before this case was measured.",
 }
 
 
@@ -37,12 +38,15 @@ def measure_comparisons[R: Run](
     next_save = recorder.began + _SAVE_EVERY_SECONDS
 
     def save(ending: Ending) -> R:
-        every_row = [row for one in comparisons for row in rows.rows(one, settings.smoke, _WHY_UNMEASURED[ending])]
+        why_unmeasured = _WHY_UNMEASURED[ending]
+        every_row = [row for comparison in comparisons for row in rows.rows(comparison, settings.smoke, why_unmeasured)]
         for row in every_row:
             if accepted and not row["baseline"]:
                 row["accepted"] = accepted.get(row["id"])
         score.apply_weights(every_row, settings.weights)
-        samples = [rows.samples(variant) for one in comparisons for variant in one.variants if variant.blocks]
+        samples = [
+            rows.samples(variant) for comparison in comparisons for variant in comparison.variants if variant.blocks
+        ]
         return recorder.save(ending, sides=rows.sides(recorder.run.sides, comparisons), rows=every_row, samples=samples)
 
     def between_visits(progress: Progress) -> None:
@@ -55,7 +59,7 @@ def measure_comparisons[R: Run](
             save("unfinished")
             next_save = now + max(_SAVE_EVERY_SECONDS, _MEASURING_PER_SAVE * (time.monotonic() - now))
 
-    seconds_left = deadline and max(deadline - time.monotonic(), 1e-3)
+    seconds_left = max(deadline - time.monotonic(), _MIN_SECONDS_LEFT) if deadline else None
     shard_count = recorder.run.shards[0]["of"] if recorder.run.shards else 1
     budget = Budget(settings.smoke, settings.max_pairs, seconds_left, statistics.FALSE_ALARM_RATE / shard_count)
     with keeping_partial_results(save) as attempt:

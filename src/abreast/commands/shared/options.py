@@ -1,7 +1,6 @@
 """Options that mean the same in every command."""
 
 import ast
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -96,22 +95,38 @@ Output = Annotated[
 
 
 def settings(given: dict[str, Any]) -> dict[str, Any]:
-    """A command's arguments as a workflow takes them. What was left out stays with the project's settings."""
-    found = {name: value for name, value in given.items() if value is not None and value is not False}
-    if found.pop("no_build", False):
-        if "build" in found:
+    """Return a command's options as keywords for its Python function.
+
+    Options that were not given are left out, so that the project's settings apply to them.
+    """
+    keywords = {name: value for name, value in given.items() if value is not None and value is not False}
+    if keywords.pop("no_build", False):
+        if "build" in keywords:
             raise UsageError("Give --build or --no-build, not both.")
-        found["build"] = False
-    readers: dict[str, Callable[[str], Any]] = {"set": _literal, "metadata": str, "weights": _literal}
-    for name in found.keys() & readers:
-        split = str.rpartition if name == "weights" else str.partition  # an id may hold equals signs
-        if bad := [text for text in found[name] if not all(split(text, "=")[:2])]:
-            raise UsageError(f"--{name.removesuffix('s')} {bad[0]!r} is not of the form NAME=VALUE.")
-        found[name] = {key: readers[name](value) for key, _, value in (split(text, "=") for text in found[name])}
-    return found
+        keywords["build"] = False
+    if "metadata" in keywords:
+        keywords["metadata"] = _assignments(keywords["metadata"], "--metadata")
+    if "set" in keywords:
+        keywords["set"] = {name: _literal(text) for name, text in _assignments(keywords["set"], "--set").items()}
+    if "weights" in keywords:
+        weights = _assignments(keywords["weights"], "--weight", split_at_last=True)  # An id may hold equals signs.
+        keywords["weights"] = {name: _literal(text) for name, text in weights.items()}
+    return keywords
+
+
+def _assignments(texts: list[str], option_name: str, split_at_last: bool = False) -> dict[str, str]:
+    """Parse texts of the form NAME=VALUE."""
+    values = {}
+    for text in texts:
+        name, equals, value = text.rpartition("=") if split_at_last else text.partition("=")
+        if not (name and equals):
+            raise UsageError(f"{option_name} {text!r} is not of the form NAME=VALUE.")
+        values[name] = value
+    return values
 
 
 def _literal(text: str) -> Any:
+    """Return the Python value that the text spells, such as a number, or else the text itself."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except ValueError, SyntaxError:

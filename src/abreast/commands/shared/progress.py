@@ -12,38 +12,39 @@ from abreast.reporting.tables import printable
 
 _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 15.0
+_DEFAULT_COLUMNS = 80
 
 
 class ProgressLine:
-    """One line that is redrawn in a terminal; an occasional line in a log."""
+    """Redraws one line in a terminal. In a file or a pipe, it writes a new line now and then."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         is_logging = logging.getLogger("abreast").isEnabledFor(logging.INFO)  # Log lines would break a redrawn one.
-        self._live = stream.isatty() and os.environ.get("TERM") != "dumb" and not is_logging
-        self._due = 0.0
+        self._redraws = stream.isatty() and os.environ.get("TERM") != "dumb" and not is_logging
+        self._next_update = 0.0
 
     def show(self, progress: Progress) -> None:
         now = time.monotonic()
-        if progress.total and now < self._due:
+        if progress.total and now < self._next_update:
             return
         text = printable(progress.case)
         if progress.total:
-            self._due = now + (_REDRAW_SECONDS if self._live else _LOG_SECONDS)
-            left = "" if progress.seconds_left is None else f", about {_roughly(progress.seconds_left)} left"
+            self._next_update = now + (_REDRAW_SECONDS if self._redraws else _LOG_SECONDS)
+            left = "" if progress.seconds_left is None else f", about {_rough_duration(progress.seconds_left)} left"
             text = f"{progress.decided} of {progress.total} {progress.counted}{left}: {text}"
-        if self._live:
-            columns = os.get_terminal_size(self._stream.fileno()).columns or 80
+        if self._redraws:
+            columns = os.get_terminal_size(self._stream.fileno()).columns or _DEFAULT_COLUMNS
             self._stream.write(f"\r{set_cell_size(text, columns - 1)}")
         else:
             self._stream.write(f"{text}\n")
         self._stream.flush()
 
     def close(self) -> None:
-        if self._live:
+        if self._redraws:
             self._stream.write("\r\x1b[K")
             self._stream.flush()
 
 
-def _roughly(seconds: float) -> str:
+def _rough_duration(seconds: float) -> str:
     return f"{max(1, seconds):.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"

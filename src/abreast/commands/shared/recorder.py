@@ -28,11 +28,14 @@ logger = logging.getLogger(__name__)
 
 
 class Recorder[R: Run = Run]:
+    """Holds the run that a command is building, reports its progress, and saves it."""
+
     def __init__(
         self, run_type: type[R], settings: Settings, home: Path | None, progress: ProgressCallback | None
     ) -> None:
         """Start a run of this type. With a `home`, it is saved under `.abreast/runs/` there."""
-        self.settings, self.home = settings, home
+        self.settings = settings
+        self.home = home
         self.observe: ProgressCallback = progress or (lambda _: None)
         self.began = time.monotonic()
         self.file: Path | None = None
@@ -55,6 +58,7 @@ class Recorder[R: Run = Run]:
         self._run = replace(self._run, **fields)
 
     def announce(self, stage: str) -> None:
+        """Report a stage that has no count, such as a build."""
         self.observe(Progress(stage, 0, 0, None))
 
     def save(self, ending: Ending, **fields: Any) -> R:
@@ -96,6 +100,8 @@ def _open_team_store(url: str) -> TeamStore:
 
 @dataclass
 class Attempt:
+    """Tells how the block of `keeping_partial_results` ended."""
+
     ending: Ending = "complete"
 
 
@@ -117,4 +123,5 @@ def keeping_partial_results(save: Callable[[Ending], Run]) -> Iterator[Attempt]:
         logger.info("Stopping, because --max-time ran out.")
         attempt.ending = "out of time"
     except KeyboardInterrupt:
+        logger.info("Saving what has been measured, because the run was interrupted.")
         raise Interrupted(save("interrupted")) from None

@@ -38,7 +38,7 @@ class ResumeLog[T]:
             self._check_header(lines[0], steps, fresh)
         if not fresh:
             for line in lines[1:]:
-                with contextlib.suppress(msgspec.DecodeError):  # A kill can leave half a line.
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # A kill can leave half a line.
                     self.earlier.append(msgspec.json.decode(line, type=step_type))
         logger.info("%s holds %d %s of an earlier run.", file, len(self.earlier), steps)
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -56,6 +56,7 @@ class ResumeLog[T]:
             raise UsageError(f"{self._file} holds the {steps} of another objective or metric. Choose another file.")
 
     def add(self, step: T) -> None:
+        """Append a step. The line break comes first, so that half a line from a kill cannot spoil it."""
         with self._file.open("ab") as file:
             file.write(b"\n" + msgspec.json.encode(step))
 

@@ -1,58 +1,84 @@
-"""A run's settings: the defaults, then `[tool.abreast]` in pyproject.toml, then the caller's."""
+"""A run's settings: the defaults, then `[tool.abreast]` in pyproject.toml, then the caller's.
 
+To add a setting, add a field to `Settings`. msgspec checks each value against the field's type. A setting that people
+write in another form, such as `20m` for seconds, gets a line in `_PARSERS` instead.
+"""
+
+import logging
 import os
 import shlex
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import msgspec
 
 from abreast.commands.shared.values import count, words
 from abreast.common import units
 from abreast.common.errors import UsageError, suggest
-from abreast.common.units import cores
 from abreast.environments.cache import DEFAULT_SIZE, default_folder
 from abreast.environments.project import read_pyproject
 from abreast.environments.suite import BUILTIN
 from abreast.results import statistics
 from abreast.results.findings import DEFAULT_FAIL_ON, Finding
 from abreast.results.row import DEFAULT_THRESHOLD
-from abreast.worker.api import amount
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT = 600.0
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
+_MAX_THREADS = 4096  # A larger number is surely a mistake, and could exhaust the machine.
+
+# Each description completes the message "NAME must be ...".
+_Text = Annotated[str, msgspec.Meta(description="text")]
+_OptionalText = Annotated[str | None, msgspec.Meta(description="text")]
+_Flag = Annotated[bool, msgspec.Meta(description="true or false")]
+_Table = Annotated[Mapping[Any, Any], msgspec.Meta(description="a table of names and values")]
+_Weight = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max, description="numbers that are zero or more")]
+_BuildCommand = Annotated[str | bool, msgspec.Meta(description="a command, or false")]
+_PairCount = Annotated[
+    int, msgspec.Meta(ge=statistics.MIN_PAIRS, description=f"a whole number, {statistics.MIN_PAIRS} or more")
+]
+
 
 class Settings(NamedTuple):
+    """The settings, with their defaults. docs/commands.md describes each one."""
+
     path: Sequence[str] = ()
     select: Sequence[str] = ()
     command: Sequence[str] = ()
-    smoke: bool = False
+    smoke: _Flag = False
     threshold: float = DEFAULT_THRESHOLD
     timeout: float | None = None
     max_time: float | None = None
-    max_pairs: int = statistics.MAX_PAIRS
-    one_at_a_time: bool = False
+    max_pairs: _PairCount = statistics.MAX_PAIRS
+    one_at_a_time: _Flag = False
     cpus: Sequence[int] = ()
     threads: int | None = None
     timer: Literal["wall", "events", "graph"] = "wall"
     l2: Literal["warm", "cold"] = "warm"
-    set: Mapping[str, Any] = {}
-    device: str | None = None
-    metadata: Mapping[str, Any] = {}
+    set: _Table = {}  # noqa: RUF012 (a Mapping is never changed)
+    device: _OptionalText = None
+    metadata: _Table = {}  # noqa: RUF012 (a Mapping is never changed)
     fail_on: Sequence[Finding] = DEFAULT_FAIL_ON
     weights: Mapping[str, float] = {}
     pytest_args: Sequence[str] = ()
-    build: str | bool = True
-    project: str | None = None
+    build: _BuildCommand = True
+    project: _OptionalText = None
     pythonpath: Sequence[str] = ()
     extras: Sequence[str] = ()
     requirements: Sequence[str] = ()
-    goldens: str | None = None
+    goldens: _OptionalText = None
     golden_size: int = 2 * 10**6
     goldens_size: int = 50 * 10**6
-    store: str | None = None
-    cache_dir: str = ""
+    store: _OptionalText = None
+    cache_dir: _Text = ""
     cache_size: int = DEFAULT_SIZE
+
+
+_TYPES = get_type_hints(Settings, include_extras=True)
 
 
 def settings_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,108 +91,112 @@ def settings_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(home: Path | None, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Settings:
-    """Paths in the file are relative to it, and the caller's to the current folder. None means not given."""
-    values: dict[str, Any] = {"cache_dir": default_folder(), **(defaults or {})}
-    if home:
-        file = home / "pyproject.toml"
-        try:
-            values |= _checked(read_pyproject(home).tool.get("abreast", {}), home, "-")
-        except UsageError as error:
-            raise UsageError(str(error) if str(file) in str(error) else f"[tool.abreast] in {file}: {error}") from None
-    return Settings(**values | _checked(given, Path.cwd(), "_"))
+    """Return the settings of the project in `home`, with the caller's on top. A value of None counts as not given.
+
+    Paths in the file are relative to the file, and the caller's are relative to the current folder.
+    """
+    from_file = _read_file(home) if home else {}
+    from_caller = _parse_all(given, Path.cwd(), separator="_")
+    for name in from_file:  # Values are not logged, since a build command or a store's URL may hold a credential.
+        if name in from_caller:
+            logger.info("The setting %s in %s/pyproject.toml is overridden for this run.", name, home)
+        else:
+            logger.info("The setting %s comes from %s/pyproject.toml.", name, home)
+    values: dict[str, Any] = {"cache_dir": default_folder(), **(defaults or {}), **from_file, **from_caller}
+    return Settings(**values)
 
 
-def _checked(given: Mapping[str, Any], folder: Path, joiner: str) -> dict[str, Any]:
+def _read_file(home: Path) -> dict[str, Any]:
+    table = read_pyproject(home).tool.get("abreast", {})
+    try:
+        return _parse_all(table, home, separator="-")
+    except UsageError as error:
+        raise UsageError(f"[tool.abreast] in {home / 'pyproject.toml'}: {error}") from None
+
+
+def _parse_all(given: Mapping[str, Any], folder: Path, separator: str) -> dict[str, Any]:
+    """Return the checked values by field name. `separator` joins the words of a name that an error suggests."""
     values = {}
     for key, value in given.items():
-        name = key.replace("-", "_")
-        if name not in Settings._fields:
-            known = [field.replace("_", joiner) for field in Settings._fields]
+        field = key.replace("-", "_")
+        if field not in Settings._fields:
+            known = [name.replace("_", separator) for name in Settings._fields]
             raise UsageError(f"There is no setting {key!r}. {suggest(key, known)}")
-        if value is not None:
-            values[name] = _READERS[name](value, key.replace("_", "-"))
+        if value is None:
+            continue
+        name = field.replace("_", "-")
+        if field in _PARSERS:
+            values[field] = _PARSERS[field](value, name)
+        else:
+            values[field] = _check_type(value, _TYPES[field], name)
+    return values | _absolute_paths(values, folder)
+
+
+def _absolute_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return those of the settings that hold local paths, with each path made absolute."""
+    paths: dict[str, Any] = {}
     if "path" in values:
-        values["path"] = [
+        paths["path"] = [
             path if path.startswith(BUILTIN) else str((folder / path).resolve()) for path in values["path"]
         ]
-    for name in values.keys() & {"project", "cache_dir", "goldens", "store"}:
-        if name != "store" or (values[name] and "://" not in values[name]):
-            values[name] = str((folder / os.path.expanduser(values[name])).resolve())
-    return values
+    folder_fields = values.keys() & {"project", "cache_dir", "goldens"}
+    if values.get("store") and "://" not in values["store"]:
+        folder_fields.add("store")
+    for field in folder_fields:
+        paths[field] = str((folder / os.path.expanduser(values[field])).resolve())
+    return paths
+
+
+def _check_type(value: Any, expected: Any, name: str) -> Any:
+    """Return the value if it fits a `Literal`, or a type that is annotated with a description. A path is text."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif isinstance(value, float):
+        value = float(value)  # msgspec refuses subclasses, such as NumPy's float64.
+    try:
+        return msgspec.convert(value, expected)
+    except msgspec.ValidationError:
+        if get_origin(expected) is Literal:
+            raise UsageError(f"{name} cannot be {value!r}. Choose from: {', '.join(get_args(expected))}.") from None
+        _, meta = get_args(expected)
+        raise UsageError(f"{name} must be {meta.description}, not {value!r}.") from None
 
 
 def texts(value: Any, name: str) -> list[str]:
-    """One text or path, or a list of them."""
-    return [_text(item, name) for item in (value if isinstance(value, (list, tuple)) else [value])]
+    """Return a list of texts, from one text or path or from a list of them."""
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return [_check_type(item, _Text, name) for item in items]
 
 
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, (str, os.PathLike)):
-        raise UsageError(f"{name} must be text, not {value!r}.")
-    return str(value)
-
-
-def _of_type(*kinds: type, wanted: str) -> Callable[[Any, str], Any]:
-    def read(value: Any, name: str) -> Any:
-        if not isinstance(value, kinds):
-            raise UsageError(f"{name} must be {wanted}, not {value!r}.")
-        return value
-
-    return read
-
-
-def _one_of(*words: str) -> Callable[[Any, str], str]:
-    def read(value: Any, name: str) -> str:
-        if value not in words:
-            raise UsageError(f"{name} cannot be {value!r}. Choose from: {', '.join(words)}.")
-        return str(value)
-
-    return read
-
-
-def _words(value: Any, name: str) -> list[str]:
+def _parse_shell_words(value: Any, name: str) -> list[str]:
+    all_texts = texts(value, name)
     try:
-        return [word for text in texts(value, name) for word in shlex.split(text)]
+        return [word for text in all_texts for word in shlex.split(text)]
     except ValueError as error:
         raise UsageError(f"{name} cannot be {value!r}: {error}.") from None
 
 
-def _pairs(value: Any, name: str) -> int:
-    if type(value) is not int or value < statistics.MIN_PAIRS:
-        raise UsageError(f"{name} must be a whole number, {statistics.MIN_PAIRS} or more, not {value!r}.")
-    return value
-
-
-def _findings(value: Any, name: str) -> list[str]:
+def _parse_findings(value: Any, name: str) -> list[str]:
+    known = (*get_args(Finding), "none")
     kinds = [word.strip() for text in texts(value, name) for word in text.split(",")]
-    for word in kinds:
-        if word not in (known := (*get_args(Finding), "none")):
-            raise UsageError(f"{name} has no {word!r}. {suggest(word, known)}")
-    return [word for word in kinds if word != "none"]
+    for kind in kinds:
+        if kind not in known:
+            raise UsageError(f"{name} has no {kind!r}. {suggest(kind, known)}")
+    return [kind for kind in kinds if kind != "none"]
 
 
-_FLAG = _of_type(bool, wanted="true or false")
-_TABLE = _of_type(Mapping, wanted="a table of names and values")
-_READERS: dict[str, Callable[[Any, str], Any]] = {
+def _parse_weights(value: Any, name: str) -> dict[str, float]:
+    return {str(text): _check_type(weight, _Weight, name) for text, weight in _check_type(value, _Table, name).items()}
+
+
+_PARSERS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("path", "select", "command", "pythonpath", "extras", "requirements"), texts),
-    "pytest_args": _words,
-    "smoke": _FLAG,
-    "threshold": units.fraction,
-    "timeout": units.duration,
-    "max_time": units.duration,
-    "max_pairs": _pairs,
-    "one_at_a_time": _FLAG,
-    "cpus": lambda value, name: cores(",".join(words(value, name)), name),
-    "threads": lambda value, name: count(value, name, most=4096),
-    "timer": _one_of("wall", "events", "graph"),
-    "l2": _one_of("warm", "cold"),
-    "set": _TABLE,
-    "device": _text,
-    "metadata": _TABLE,
-    "fail_on": _findings,
-    "weights": lambda value, name: {str(text): amount(weight, name) for text, weight in _TABLE(value, name).items()},
-    "build": _of_type(str, bool, wanted="a command, or false"),
-    "project": _text,
-    **dict.fromkeys(("cache_dir", "goldens", "store"), _text),
+    **dict.fromkeys(("timeout", "max_time"), units.duration),
     **dict.fromkeys(("cache_size", "golden_size", "goldens_size"), units.size),
+    "threshold": units.fraction,
+    "cpus": lambda value, name: units.cores(",".join(words(value, name)), name),
+    "threads": lambda value, name: count(value, name, most=_MAX_THREADS),
+    "pytest_args": _parse_shell_words,
+    "fail_on": _parse_findings,
+    "weights": _parse_weights,
 }

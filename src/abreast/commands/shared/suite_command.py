@@ -1,4 +1,4 @@
-"""What the commands that measure a suite share: their options, and what becomes of their Run."""
+"""Turns a function that returns a Run into a command that has the shared options and prints that Run."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,7 +9,7 @@ import abreast
 from abreast.commands.shared import options
 from abreast.commands.shared.signatures import with_options
 
-_SHARED = {
+_SHARED_OPTIONS = {
     "select": options.Select,
     "command": options.Command,
     "smoke": options.Smoke,
@@ -49,14 +49,20 @@ Workflow = Callable[..., "abreast.Run"]
 def shared_command(
     names: Collection[str], printed: options.Format = options.Format.table, judge: bool = True
 ) -> Callable[[Workflow], Callable[..., None]]:
-    """Makes a command with the function's own options, and the shared ones named in place of its `**settings`."""
+    """Return a decorator that makes a command with the function's options and the shared ones in `names`.
+
+    The function receives the shared options, and `progress`, as further keywords. `printed` is the default of
+    `--format`, and `judge` says whether findings count in the exit status.
+    """
 
     def declare(workflow: Workflow) -> Callable[..., None]:
-        shared = {name: kind for name, kind in _SHARED.items() if name in (*names, "format", "output")}
+        shared = {
+            name: annotation for name, annotation in _SHARED_OPTIONS.items() if name in (*names, "format", "output")
+        }
 
         @with_options(workflow, shared, {"format": printed})
         def command(format: options.Format, output: options.Output, **given: Any) -> None:
-            from abreast.commands.shared.output import deliver  # late, so that --help stays quick
+            from abreast.commands.shared.output import deliver  # Imported late, so that --help stays quick.
 
             settings = options.settings(given)
             raise typer.Exit(
@@ -69,4 +75,4 @@ def shared_command(
     return declare
 
 
-suite_command = shared_command(_SHARED)
+suite_command = shared_command(_SHARED_OPTIONS)

@@ -1,5 +1,5 @@
 "use strict";
-// Draws the charts of render/charts.py, samples.py and trends.py, and makes the tables sort and filter.
+// Draws the charts of charts.py, samples.py and a history's trend_charts.py, and makes the tables sort and filter.
 
 const CONFIG = {
   responsive: true,
@@ -8,14 +8,14 @@ const CONFIG = {
   modeBarButtons: [["toImage", "resetScale2d"]],
 };
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const seriesColour = (place) => colour("series").split(" ")[place % 8];
+const seriesColour = (index) => colour("series").split(" ")[index % 8];
 // Plotly reads tags in any text, links among them.
-const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const escapeTags = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shortened = (text, most) => (text.length > most ? `${text.slice(0, most / 2 - 1)}…${text.slice(-most / 2)}` : text);
 
 function axis(title, logarithmic, more = {}) {
   return {
-    title: { text: inert(title), standoff: 8 },
+    title: { text: escapeTags(title), standoff: 8 },
     type: logarithmic ? "log" : "linear",
     automargin: true,
     gridcolor: colour("rule"),
@@ -28,7 +28,7 @@ function axis(title, logarithmic, more = {}) {
 }
 
 // Plotly would label each of 1 to 9 in every decade, one over another.
-const sparse = (logarithmic, values) =>
+const sparseTicks = (logarithmic, values) =>
   logarithmic ? { dtick: Math.max(...values) < 3000 * Math.min(...values) ? "D2" : 1 } : { rangemode: "tozero" };
 
 function draw(element, traces, layout) {
@@ -47,7 +47,7 @@ function draw(element, traces, layout) {
   Plotly.react(element, traces, { ...common, ...layout }, CONFIG);
 }
 
-function errors(points, shade) {
+function errorBars(points, shade) {
   return {
     array: points.map((point) => (point.interval ? point.interval[1] - point.y : null)),
     arrayminus: points.map((point) => (point.interval ? point.y - point.interval[0] : null)),
@@ -68,10 +68,10 @@ function ratioAxis(points) {
   const span = high - low;
   const step = [0.01, 0.02, 0.05, 0.1].find((size) => span * 2.3 < size * 10);
   const ticks = step
-    ? Array.from({ length: 41 }, (_, place) => 1 + (place - 20) * step)
+    ? Array.from({ length: 41 }, (_, index) => 1 + (index - 20) * step)
     : span < 1.3
       ? [0.05, 0.1, 0.2, 0.33, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20]
-      : Array.from({ length: 13 }, (_, place) => 10 ** (place - 6)).flatMap((ten) => (span < 4 ? [ten, 2 * ten, 5 * ten] : [ten]));
+      : Array.from({ length: 13 }, (_, index) => 10 ** (index - 6)).flatMap((ten) => (span < 4 ? [ten, 2 * ten, 5 * ten] : [ten]));
   const label = (ratio) => {
     const percent = Math.round((ratio - 1) * 100);
     if (ratio >= 2 || ratio < 0.1) return `${+ratio.toPrecision(2)}×`;
@@ -82,29 +82,29 @@ function ratioAxis(points) {
 }
 
 function drawRows(element, chart) {
-  const points = chart.series[0].points.map((point, place) => ({ ...point, place }));
+  const points = chart.series[0].points.map((point, index) => ({ ...point, index }));
   const isForest = chart.kind === "forest";
   const traces = [...new Set(points.map((point) => point.tone))].map((tone) => {
-    const own = points.filter((point) => point.tone === tone);
+    const matching = points.filter((point) => point.tone === tone);
     const shade = isForest ? colour(tone) : seriesColour(0);
     return {
       mode: "markers",
-      x: own.map((point) => point.y),
-      y: own.map((point) => point.place),
-      error_x: errors(own, shade),
+      x: matching.map((point) => point.y),
+      y: matching.map((point) => point.index),
+      error_x: errorBars(matching, shade),
       marker: { color: shade, size: 8 },
       hoverinfo: "text",
-      hovertext: own.map((point) => `${inert(point.label)}<br>${inert(point.text)}`),
+      hovertext: matching.map((point) => `${escapeTags(point.label)}<br>${escapeTags(point.text)}`),
     };
   });
   const room = Math.max(16, Math.min(60, 2 * Math.floor(element.clientWidth / 32)));
   draw(element, traces, {
     height: 60 + 24 * points.length,
-    xaxis: isForest ? ratioAxis(points) : axis(chart.y.title, chart.y.logarithmic, sparse(chart.y.logarithmic, points.map((point) => point.y))),
+    xaxis: isForest ? ratioAxis(points) : axis(chart.y.title, chart.y.logarithmic, sparseTicks(chart.y.logarithmic, points.map((point) => point.y))),
     yaxis: axis("", false, {
       range: [points.length - 0.4, -0.6],
-      tickvals: points.map((point) => point.place),
-      ticktext: points.map((point) => inert(shortened(point.label, room))),
+      tickvals: points.map((point) => point.index),
+      ticktext: points.map((point) => escapeTags(shortened(point.label, room))),
       ticklabelstandoff: 8,
       showgrid: !isForest,
       fixedrange: true,
@@ -114,34 +114,34 @@ function drawRows(element, chart) {
 }
 
 function drawLines(element, chart) {
-  const traces = chart.series.map(({ name, points }, place) => ({
-    name: inert(shortened(name, 60)),
+  const traces = chart.series.map(({ name, points }, index) => ({
+    name: escapeTags(shortened(name, 60)),
     showlegend: name !== "time",
     mode: "lines+markers",
     x: points.map((point) => point.x),
     y: points.map((point) => point.y),
-    error_y: errors(points, seriesColour(place)),
-    line: { color: seriesColour(place), width: 2 },
+    error_y: errorBars(points, seriesColour(index)),
+    line: { color: seriesColour(index), width: 2 },
     hoverinfo: "text",
-    hovertext: points.map((point) => `${inert(name)}<br>${inert(point.text)}`),
+    hovertext: points.map((point) => `${escapeTags(name)}<br>${escapeTags(point.text)}`),
   }));
   const sizes = [...new Set(traces.flatMap((trace) => trace.x))];
   const ticks = sizes.length <= 12 && chart.x.logarithmic && sizes.every((size) => String(size).length < 11) ? { tickvals: sizes, ticktext: sizes.map(String) } : {};
   draw(element, traces, {
     xaxis: axis(chart.x.title, chart.x.logarithmic, ticks),
-    yaxis: axis(chart.y.title, chart.y.logarithmic, sparse(chart.y.logarithmic, traces.flatMap((trace) => trace.y))),
+    yaxis: axis(chart.y.title, chart.y.logarithmic, sparseTicks(chart.y.logarithmic, traces.flatMap((trace) => trace.y))),
   });
 }
 
 function drawDistribution(element, plots) {
-  const { low, high, logarithmic, lanes } = plots;
+  const { low, high, logarithmic, series } = plots;
   const edge = (share) => (logarithmic ? low * (high / low) ** share : low + (high - low) * share);
-  const traces = lanes.map(({ name, counts, total }, place) => ({
-    name: inert(shortened(name, 40)),
+  const traces = series.map(({ name, counts, total }, index) => ({
+    name: escapeTags(shortened(name, 40)),
     mode: "lines",
     x: [low, ...counts.map((_, bin) => edge(bin / counts.length)), high],
     y: [0, ...counts.map((count) => count / total), 0],
-    line: { color: seriesColour(place), shape: "hv", width: 1.5 },
+    line: { color: seriesColour(index), shape: "hv", width: 1.5 },
     fill: "tozeroy",
     opacity: 0.8,
     hoverinfo: "x+y",
@@ -150,33 +150,33 @@ function drawDistribution(element, plots) {
     xaxis: axis(`time (${plots.unit})`, logarithmic),
     yaxis: axis("share of samples", false, { tickformat: ".0%", rangemode: "tozero" }),
   });
-  const total = lanes.reduce((sum, lane) => sum + lane.total, 0);
-  const beyond = total - lanes.flatMap((lane) => lane.counts).reduce((sum, count) => sum + count, 0);
+  const total = series.reduce((sum, variant) => sum + variant.total, 0);
+  const beyond = total - series.flatMap((variant) => variant.counts).reduce((sum, count) => sum + count, 0);
   element.nextElementSibling.textContent =
     `${total.toLocaleString("en")} samples.` + (beyond ? ` The slowest ${beyond.toLocaleString("en")} lie beyond the right edge.` : "");
 }
 
 function drawOrder(element, plots) {
-  const traces = plots.lanes.flatMap(({ name, places, times, aside }, place) =>
-    ["circle", "circle-open"].map((symbol, isAside) => {
-      const own = (values) => values.filter((_, sample) => aside.includes(sample) === Boolean(isAside));
+  const traces = plots.series.flatMap(({ name, positions, times, discarded }, index) =>
+    ["circle", "circle-open"].map((symbol, isDiscarded) => {
+      const select = (values) => values.filter((_, sample) => discarded.includes(sample) === Boolean(isDiscarded));
       return {
-        name: inert(shortened(name, 40)),
-        showlegend: !isAside,
+        name: escapeTags(shortened(name, 40)),
+        showlegend: !isDiscarded,
         mode: "markers",
-        x: own(places),
-        y: own(times),
-        marker: { color: seriesColour(place), size: times.length > 200 ? 4 : 6, opacity: 0.7, symbol },
+        x: select(positions),
+        y: select(times),
+        marker: { color: seriesColour(index), size: times.length > 200 ? 4 : 6, opacity: 0.7, symbol },
         hoverinfo: "x+y",
       };
     }),
   );
-  const times = plots.lanes.flatMap((lane) => lane.times);
+  const times = plots.series.flatMap((variant) => variant.times);
   const isWide = Math.min(...times) > 0 && Math.max(...times) > 10 * Math.min(...times);
-  draw(element, traces, { xaxis: axis("sample", false), yaxis: axis(`time (${plots.unit})`, isWide, isWide ? sparse(true, times) : {}) });
-  const some = `${times.length.toLocaleString("en")} of ${plots.taken.toLocaleString("en")}: evenly spaced, and the slowest.`;
+  draw(element, traces, { xaxis: axis("sample", false), yaxis: axis(`time (${plots.unit})`, isWide, isWide ? sparseTicks(true, times) : {}) });
+  const subset = `${times.length.toLocaleString("en")} of ${plots.taken.toLocaleString("en")}: evenly spaced, and the slowest.`;
   const rings = "Rings are warm-up or disturbed samples.";
-  const captions = [times.length < plots.taken && some, plots.lanes.some((lane) => lane.aside.length) && rings];
+  const captions = [times.length < plots.taken && subset, plots.series.some((variant) => variant.discarded.length) && rings];
   element.nextElementSibling.textContent = captions.filter(Boolean).join(" ");
 }
 
@@ -197,7 +197,7 @@ function drawTrend(article, { trends }) {
     y,
     marker: { color: seriesColour(0), size: x.length > 200 ? 4 : 7, opacity: 0.7 },
     hoverinfo: "text",
-    hovertext: x.map((place, n) => `${inert(trends.moments[place].join(", "))}<br>${y[n]}`),
+    hovertext: x.map((index, n) => `${escapeTags(trends.moments[index].join(", "))}<br>${y[n]}`),
   };
   const lines = {
     mode: "lines",
@@ -208,7 +208,7 @@ function drawTrend(article, { trends }) {
   };
   const span = x.at(-1) - x[0];
   const tickvals = [...new Set(Array.from({ length: 7 }, (_, n) => x[0] + Math.round((n * span) / 6)))];
-  const ticktext = tickvals.map((place) => trends.moments[place].map(inert).join("<br>"));
+  const ticktext = tickvals.map((index) => trends.moments[index].map(escapeTags).join("<br>"));
   draw(article.querySelector(".trend"), [runs, lines], { height: 380, xaxis: axis("", false, { tickvals, ticktext }), yaxis: axis(title, false) });
 }
 
@@ -241,19 +241,19 @@ const sections = JSON.parse(document.getElementById("data").textContent);
 const articles = [...document.querySelectorAll("article")];
 
 function drawAll() {
-  articles.forEach((article, place) => {
+  articles.forEach((article, index) => {
     article.querySelectorAll(".chart").forEach((element, number) => {
-      const chart = sections[place].charts[number];
+      const chart = sections[index].charts[number];
       (chart.kind === "lines" ? drawLines : drawRows)(element, chart);
     });
-    drawSamples(article, sections[place]);
-    drawTrend(article, sections[place]);
+    drawSamples(article, sections[index]);
+    drawTrend(article, sections[index]);
   });
 }
 
-articles.forEach((article, place) => {
-  article.querySelector(".samples select")?.addEventListener("change", () => drawSamples(article, sections[place]));
-  article.querySelector(".trends select")?.addEventListener("change", () => drawTrend(article, sections[place]));
+articles.forEach((article, index) => {
+  article.querySelector(".samples select")?.addEventListener("change", () => drawSamples(article, sections[index]));
+  article.querySelector(".trends select")?.addEventListener("change", () => drawTrend(article, sections[index]));
   const results = article.querySelector(".results");
   results.querySelector("input").addEventListener("input", (event) => filter(results, event.target.value));
   for (const heading of results.querySelectorAll("thead th")) {
