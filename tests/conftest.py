@@ -37,7 +37,7 @@ def outside_any_project(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def deprecation_log(tmp_path_factory):
-    """The file in which subprocesses record the deprecation warnings that abreast's code causes."""
+    """Yield the file in which subprocesses record the deprecation warnings that abreast's code causes."""
     log = tmp_path_factory.mktemp("deprecations") / "log.txt"
     log.touch()
     with pytest.MonkeyPatch.context() as patch:
@@ -48,7 +48,7 @@ def deprecation_log(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_deprecations(deprecation_log):
-    """Fails the test if abreast's code caused a deprecation warning in a subprocess."""
+    """Fail the test if abreast's code caused a deprecation warning in a subprocess."""
     yield
     if warnings := sorted(set(deprecation_log.read_text().splitlines())):
         deprecation_log.write_text("")
@@ -70,14 +70,14 @@ def isolated(monkeypatch, tmp_path, tmp_path_factory):
 
 @pytest.fixture
 def repo(tmp_path, monkeypatch):
-    made = Repo(tmp_path / "my projéct")
-    monkeypatch.chdir(made.path)
-    return made
+    repository = Repo(tmp_path / "my projéct")
+    monkeypatch.chdir(repository.path)
+    return repository
 
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
-    """The address of a Dask scheduler with two workers."""
+    """Yield the address of a Dask scheduler with two workers."""
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     file = tmp_path / "scheduler.json"
@@ -85,9 +85,9 @@ def cluster(tmp_path, monkeypatch):
     commands = [[*dask, "scheduler", "--port=0", "--dashboard-address=127.0.0.1:0"]]
     commands += [[*dask, "worker", "--nthreads=2", "--dashboard-address=127.0.0.1:0"]] * 2
     common = ["--host=127.0.0.1", "--no-dashboard", f"--scheduler-file={file}"]
-    started = [
-        subprocess.Popen([*own, *common], cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True)
-        for own in commands
+    processes = [
+        subprocess.Popen([*command, *common], cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True)
+        for command in commands
     ]
     try:
         while not (file.exists() and file.read_text().endswith("}")):
@@ -97,7 +97,7 @@ def cluster(tmp_path, monkeypatch):
                 time.sleep(0.05)
         yield connected.address
     finally:
-        for process in started:
+        for process in processes:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, 9)
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()

@@ -19,7 +19,7 @@ COST_BENCHMARK = """
 
 
 def pythonpath(*folders):
-    """Returns a PYTHONPATH with these folders, under which deprecation warnings are still recorded."""
+    """Return a PYTHONPATH with these folders, under which deprecation warnings are still recorded."""
     return os.pathsep.join(map(str, [Path(__file__).parent / "startup", *folders]))
 
 
@@ -31,11 +31,14 @@ def pyproject(*dependencies, extra=""):
 
 
 def write(folder, files):
-    """None removes a file."""
+    """Write files from their names and texts. A text of None removes the file."""
     for name, text in files.items():
         path = Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink() if text is None else path.write_text(textwrap.dedent(text))
+        if text is None:
+            path.unlink()
+        else:
+            path.write_text(textwrap.dedent(text))
 
 
 class Repo:
@@ -58,7 +61,7 @@ class Repo:
         return self.git("rev-parse", "HEAD")
 
     def change(self, benchmark, before, after):
-        """A committed `lib.py`, and an edit to it."""
+        """Commit a benchmark with `before` as `lib.py`, and then edit that file to `after`."""
         self.commit({"benchmarks/bench_it.py": benchmark, "lib.py": before})
         self.write({"lib.py": after})
 
@@ -78,11 +81,13 @@ def only(run, variant="head"):
 
 
 def ratio(run):
+    """Return the time ratio of a run's only case, which must have run on both sides."""
     assert [row["status"] for row in run.rows] == ["ok", "ok"], run
     return round(only(run)["metrics"]["time"]["ratio"], 6)
 
 
 def contents(folder):
+    """Return a hash of each file in a folder, apart from those that abreast keeps."""
     files = [path for path in Path(folder).rglob("*") if path.is_file() and ".abreast" not in path.parts]
     return {path: hashlib.sha1(path.read_bytes()).hexdigest() for path in files}
 

@@ -12,7 +12,7 @@ FORMULAS = ["=1+1", "+1", "-1+1", "@SUM(1)", "\t=1", "{=1}", "<r>rich</r>", "htt
 
 
 def sized(name="sort"):
-    """A test of one benchmark at three sizes, of which the largest got slower."""
+    """Return an `ab` run of one benchmark at three sizes, of which the largest got slower."""
     run = AbRun(started="", ending="complete", fail_on=["regression"], metadata={name: name})
     run.sides.extend([{"label": "main"}, {"label": name}])
     for size, ratio in {10: 1.0, 100: 0.99, 1000: 1.5}.items():
@@ -21,8 +21,8 @@ def sized(name="sort"):
             if variant == "head":
                 time |= {"ratio": ratio, "interval": [ratio - 0.01, ratio + 0.01]}
                 time["verdict"] = "worse" if ratio > 1 else "same"
-            about = {"variant": variant, "baseline": variant == "base", "verdict": time["verdict"], "benchmark": name}
-            run.rows.append(new_row(f"{name}[{size}]", {"time": time}, params={"size": size, name: name}, **about))
+            fields = {"variant": variant, "baseline": variant == "base", "verdict": time["verdict"], "benchmark": name}
+            run.rows.append(new_row(f"{name}[{size}]", {"time": time}, params={"size": size, name: name}, **fields))
             columns = {"calls": [1] * 50, "process": [0] * 50, "round": list(range(50)), "use": ["kept"] * 50}
             seconds = [mean * (0.975 + n / 1000) for n in range(50)]
             run.samples.append({"id": f"{name}[{size}]", "variant": variant, "seconds": seconds, **columns})
@@ -30,9 +30,10 @@ def sized(name="sort"):
 
 
 def failing(text):
+    """Return a run with a failed case, and with this text wherever a user's text can appear."""
     run = sized(text)
     run.rows[1] |= {"status": "failed", "reason": text, "metrics": {}, "verdict": None}
-    run.notes.append(text)
+    run.add_note("other", text)
     return run
 
 

@@ -200,7 +200,8 @@ def test_tune_with_its_extra_alone(wheel, tmp_path):
     write(".", {"benchmarks/bench_it.py": benchmark})
     assert list(with_tune.json("tune", "benchmarks", "--trials=8")["best"].values()) == [{"tile": 5}]
     refusal = with_tune.run("tune", "benchmarks", "--strategy=opentuner", status=2).stderr
-    assert "extra `opentuner`. It needs opentuner. Install with: " in refusal
+    assert "extra `opentuner`" in refusal
+    assert "opentuner is not installed. Install with: " in refusal
 
 
 @pytest.mark.parametrize(
@@ -213,9 +214,9 @@ def test_tune_with_its_extra_alone(wheel, tmp_path):
 )
 def test_a_command_without_its_extra_says_what_to_install(base, project, arguments, package):
     message = base.run(*arguments, status=2).stderr
-    assert f"It needs {package}. Install with: {base.python} -m uv pip install" in message
+    assert f"{package} is not installed. Install with: {base.python} -m uv pip install" in message
 
 
 def test_model_without_a_runtime_says_what_to_install(base):
     [row] = base.json("model", doubler(), "--backend=onnxruntime", status=3)["rows"]
-    assert row["reason"].startswith(f"It needs onnx. Install with: {base.python} -m uv pip install")
+    assert row["reason"].startswith(f"onnx is not installed. Install with: {base.python} -m uv pip install")

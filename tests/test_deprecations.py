@@ -24,18 +24,18 @@ def take_text(log):
 
 
 @pytest.mark.parametrize("category", CATEGORIES)
-def test_it_is_an_error_in_this_process(category):
+def test_a_deprecation_is_an_error_in_this_process(category):
     with pytest.raises(Warning, match="old"):
         exec(DEPRECATED_CALL % category)
 
 
 @pytest.mark.parametrize("category", CATEGORIES)
-def test_it_is_recorded_in_a_subprocess(category, deprecation_log):
+def test_a_deprecation_is_recorded_in_a_subprocess(category, deprecation_log):
     subprocess.run([sys.executable, "-c", DEPRECATED_CALL % category], check=True)
     assert f"units.py:1: {category}('old')" in take_text(deprecation_log)
 
 
-def test_it_is_recorded_in_a_worker(deprecation_log):
+def test_a_deprecation_is_recorded_in_a_worker(deprecation_log):
     benchmark = "import abreast\n@abreast.benchmark\ndef nothing():\n    return int\n"
     write(".", {"bench_it.py": benchmark + DEPRECATED_CALL % "DeprecationWarning"})
     assert cli("run", "bench_it.py", "--smoke").returncode == 0
@@ -43,7 +43,7 @@ def test_it_is_recorded_in_a_worker(deprecation_log):
 
 
 def test_a_warning_from_other_code_is_only_shown(deprecation_log):
-    code = "import warnings; warnings.warn('theirs', FutureWarning)"
+    code = "import warnings; warnings.warn('from a library', FutureWarning)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "FutureWarning: theirs" in done.stderr
+    assert "FutureWarning: from a library" in done.stderr
     assert deprecation_log.read_text() == ""

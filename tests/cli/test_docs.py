@@ -57,8 +57,8 @@ STAND_INS = {
 
 
 def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
-    return [text for language, text in found if language in languages]
+    all_blocks = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+    return [text for language, text in all_blocks if language in languages]
 
 
 def commands(page):
@@ -74,7 +74,7 @@ def adapted(text, more):
 
 @pytest.fixture
 def project(repo, tmp_path, monkeypatch):
-    """Gives the stand-ins for addresses."""
+    """Make the project, and yield the stand-ins for addresses."""
     repo.commit(PROJECT)
     repo.git("tag", "v1.2")
     repo.commit({"lib.py": "COST = 2"})
@@ -93,14 +93,17 @@ def project(repo, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "measurements.md"])
+@pytest.mark.full
 def test_the_commands(page, project, request):
     if page == "ci.md":
         project["tcp://scheduler:8786"] = request.getfixturevalue("cluster")
     for command in commands(page):
         done = subprocess.run(adapted(command, project), shell=True, capture_output=True, text=True)
-        assert done.returncode in (0, 1) and done.stdout, (command, done.stderr, done.stdout)
+        assert done.returncode in (0, 1), (command, done.stderr, done.stdout)
+        assert done.stdout, (command, done.stderr, done.stdout)
 
 
+@pytest.mark.full
 def test_the_python_functions(project):
     names = {"abreast": abreast, "f": abs, "g": abs, "x": -1}
     abreast.record_goldens()
@@ -111,6 +114,7 @@ def test_the_python_functions(project):
     assert Path("run.xlsx").exists()
 
 
+@pytest.mark.full
 def test_the_settings_and_the_config(project):
     write(".", {"pyproject.toml": blocks("commands.md", "toml")[0]})
     os.rename("benchmarks", "perf")
@@ -123,6 +127,7 @@ def test_the_settings_and_the_config(project):
     }
 
 
+@pytest.mark.full
 def test_the_benchmarks_and_the_golden():
     library = """
         import torch
@@ -136,13 +141,16 @@ def test_the_benchmarks_and_the_golden():
     files["benchmarks/bench_score.py"] = start + blocks("reports.md", "python")[0].replace("...", "return int")
     write(".", files | {"test_it.py": start + blocks("goldens.md", "python")[0]})
     run = abreast.run(smoke=True)
-    assert (run.exit_status, [row["outputs"] for row in run.rows].count("match"), len(run.rows)) == (0, 4, 8)
+    assert run.exit_status == 0
+    assert [row["outputs"] for row in run.rows].count("match") == 4
+    assert len(run.rows) == 8
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "--golden-record", "test_it.py"], capture_output=True, text=True
     )
     assert "goldens: 1 recorded" in done.stdout, done.stdout
 
 
+@pytest.mark.full
 def test_the_tuning_code():
     benchmark, look_up, search = blocks("tuning.md", "python")
     start = "import abreast, numpy as np\nrand = lambda *_: np.eye(2)\n"
@@ -152,9 +160,11 @@ def test_the_tuning_code():
     names = {"abreast": abreast, "objective": lambda tile: abs(tile - 16)}
     names["objective"].__name__ = "objective"
     exec(look_up + search, names)
-    assert names["run"].best == {"objective": {"tile": 16}} and list(names["knobs"]) == ["tile", "unroll", "order"]
+    assert names["run"].best == {"objective": {"tile": 16}}
+    assert list(names["knobs"]) == ["tile", "unroll", "order"]
 
 
+@pytest.mark.full
 def test_the_backend(tmp_path, monkeypatch):
     runtime = """
         import onnx, onnxruntime, types
@@ -170,7 +180,8 @@ def test_the_backend(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", pythonpath(tmp_path / "site"))
     doubler("net.onnx", width=4)
     [row] = abreast.model("net.onnx", backend="mine", smoke=True).rows
-    assert (row["reason"], row["outputs"]) == (None, "match")
+    assert row["reason"] is None
+    assert row["outputs"] == "match"
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -179,4 +190,5 @@ def test_links_lead_somewhere(page):
         file = PAGES[page].parent / target if target else PAGES[page]
         headings = re.findall(r"^#+ (.+)", file.read_text(), re.MULTILINE) if anchor else []
         anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-        assert file.exists() and (not anchor or anchor in anchors), (target, anchor)
+        assert file.exists(), (target, anchor)
+        assert not anchor or anchor in anchors, (target, anchor)

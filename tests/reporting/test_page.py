@@ -12,7 +12,7 @@ from pytest import approx
 import abreast
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed.")
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed.")]
 TRACES = "elements => elements.map(element => element.data)"
 
 
@@ -24,52 +24,59 @@ def browser():
 
 @pytest.fixture
 def show(browser):
-    context, faults = browser.new_context(offline=True), []
+    context = browser.new_context(offline=True)
+    errors = []
 
-    def opened(run):
+    def open_page(run):
         run.save("page.html")
         page = context.new_page()
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("pageerror", faults.append)
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", errors.append)
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or errors.append(request.url))
         page.goto(Path("page.html").resolve().as_uri())
         return page
 
-    yield opened
+    yield open_page
     context.close()
-    assert faults == []
+    assert errors == []
 
 
-def names(page):
+def visible_cases(page):
     return page.locator(".results tbody tr:visible > th").all_inner_texts()
 
 
 def test_findings_come_first_and_the_charts_hold_the_figures(show):
     page = show(samples.sized())
-    order = page.locator("article > section").evaluate_all("all => all.map(one => one.className)")
-    assert (order, page.inner_text(".closing")) == (["findings", "charts", "samples", "results"], "1 regression.")
+    order = page.locator("article > section").evaluate_all("all => all.map(element => element.className)")
+    assert order == ["findings", "charts", "samples", "results"]
+    assert page.inner_text(".closing") == "1 regression."
     forest, curves, distribution, in_order = page.locator(".js-plotly-plot").evaluate_all(TRACES)
-    assert (forest[0]["x"], forest[0]["error_x"]["array"]) == ([1.5], approx([0.01]))
-    assert (curves[1]["name"], curves[1]["x"], curves[1]["y"]) == ("head", [10, 100, 1000], approx([0.1, 0.99, 15]))
+    assert forest[0]["x"] == [1.5]
+    assert forest[0]["error_x"]["array"] == approx([0.01])
+    assert curves[1]["name"] == "head"
+    assert curves[1]["x"] == [10, 100, 1000]
+    assert curves[1]["y"] == approx([0.1, 0.99, 15])
     assert [sum(trace["y"]) for trace in distribution] == approx([1, 1], abs=0.03)
     assert [trace["x"][:2] for trace in in_order[::2]] == [[1, 3], [2, 4]]
     page.select_option(".samples select", "sort[10]")
     assert "µs" in page.locator(".order").text_content()
-    assert page.locator(".modebar-btn").evaluate_all("all => new Set(all.map(one => one.dataset.title)).size") == 2
+    assert (
+        page.locator(".modebar-btn").evaluate_all("all => new Set(all.map(element => element.dataset.title)).size") == 2
+    )
 
 
 def test_the_table_sorts_by_value_and_filters(show):
     page = show(samples.sized())
     heading = page.locator(".results thead th", has_text="base")
     heading.click()
-    assert names(page) == ["sort[10]", "sort[100]", "sort[1000]"]  # as text, 1.00 ms would precede 100 µs
+    assert visible_cases(page) == ["sort[10]", "sort[100]", "sort[1000]"]  # as text, 1.00 ms would precede 100 µs
     heading.press("Enter")
-    assert names(page) == ["sort[1000]", "sort[100]", "sort[10]"]
+    assert visible_cases(page) == ["sort[1000]", "sort[100]", "sort[10]"]
     page.fill(".results input", "SAME 100]")
-    assert names(page) == ["sort[100]"]
+    assert visible_cases(page) == ["sort[100]"]
 
 
-def test_it_follows_the_colour_scheme_and_fits_a_phone(show):
+def test_the_page_follows_the_colour_scheme_and_fits_a_phone(show):
     page = show(samples.saved())
     page.emulate_media(color_scheme="dark")
     page.wait_for_function("() => document.querySelector('.chart').layout.paper_bgcolor === '#12161c'")
@@ -80,7 +87,8 @@ def test_it_follows_the_colour_scheme_and_fits_a_phone(show):
 
 def test_users_text_stays_text(show):
     page = show(samples.failing(samples.MARKUP))
-    assert (page.title(), page.inner_text(".findings small")) == (f"main → {samples.MARKUP}", samples.MARKUP)
+    assert page.title() == f"main → {samples.MARKUP}"
+    assert page.inner_text(".findings small") == samples.MARKUP
     assert page.locator("main img, main a[href], main b, svg a").count() == 0
     assert "</script><img" in page.locator(".forest .ytick").first.text_content()
 

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import samples
 from markdown_it import MarkdownIt
 from rich.console import Console
 
 import abreast
 from abreast.reporting import markdown, numbers, tables, terminal
+from abreast.results.row import add_note, new_metric
 
 SAVED = Path(__file__).parents[1] / "runs" / "version-1.json"
 HOSTILE = "<img src=x> **b** _i_ `c` [l](http://x.y) | @me #1 [red]\x1b[2J\nnext"
@@ -24,16 +26,18 @@ def test_the_terminal_report(run):
 
 
 def test_colour_marks_findings_only(run):
-    terminal.show(run, Console(file=(text := io.StringIO()), force_terminal=True, color_system="standard"))
+    terminal.show(run.reports(), Console(file=(text := io.StringIO()), force_terminal=True, color_system="standard"))
     red = [part.partition("\x1b")[0] for part in text.getvalue().split("\x1b[1;31m")[1:]]
-    assert (red[:-1], red[-1].split(",")[0]) == (["OUTPUT DIFFERS", "FAILED", "slower"], " 1 regression")
+    assert red[:-1] == ["OUTPUT DIFFERS", "FAILED", "slower"]
+    assert red[-1].split(",")[0] == " 1 regression"
 
 
 def test_a_long_name_stays_whole_within_the_width(run):
     for row in run.rows:
         row["case"] = row["case"].replace("slow", "s" * 60)
     lines = terminal.as_text(run.reports(), 80).splitlines()
-    assert (max(map(len, lines)) <= 80, f" work[kind={'s' * 60}]" in lines) == (True, True)
+    assert max(map(len, lines)) <= 80
+    assert f" work[kind={'s' * 60}]" in lines
 
 
 def test_users_text_stays_text(run):
@@ -55,7 +59,38 @@ def test_markdown_puts_findings_first_and_fits_a_comment(run):
     )
     many = [copy.copy(row) | {"comparison": f"{row['id']}{n}"} for n in range(2000) for row in run.rows]
     text = msgspec.structs.replace(run, rows=many, removed=["x" * 100] * 2000).render("md").decode()
-    assert (len(text) < markdown.LIMIT, "more are in the saved run" in text) == (True, True)
+    assert len(text) < markdown.LIMIT
+    assert "more are in the saved run" in text
+
+
+def test_a_note_of_the_base_is_shown_unless_the_head_has_its_code():
+    run = samples.sized()
+    base, head = run.rows[:2]
+    add_note(base, "throttled", "Power was capped.")
+    add_note(head, "throttled", "The GPU was too hot.")
+    add_note(base, "first", "These two notes start with the same words: one.")
+    add_note(head, "second", "These two notes start with the same words: two.")
+    text = repr(run)
+    assert "Power was capped." not in text
+    assert "Base: These two notes start with the same words: one." in text
+
+
+def test_notes_without_codes_are_matched_by_their_text():
+    run = samples.sized()
+    run.rows[0]["notes"] = ["Both have this.", "Only the base has this."]
+    run.rows[1]["notes"] = ["Both have this."]
+    text = repr(run)
+    assert text.count("Both have this.") == 1
+    assert "Base: Only the base has this." in text
+
+
+@pytest.mark.parametrize("name", ["peak_memory", "device_memory"])
+def test_a_case_that_needs_more_memory_is_not_folded_among_three_sides(name):
+    run = samples.sized()
+    run.sides.append({"label": "third"})
+    run.rows[1]["metrics"][name] = new_metric(name, value=2**30) | {"ratio": 2.0, "verdict": "worse"}
+    run.rows[1]["verdict"] = "worse"
+    assert "same, more memory" in repr(run)
 
 
 @pytest.mark.parametrize(

@@ -24,20 +24,23 @@ SUITE = """
 """
 
 
+@pytest.mark.full
 def test_groups_and_weights(repo):
     repo.change(SUITE, "COST = 1.0", "COST = 2.0")
     run = abreast.ab()
     [score] = run.to_dict()["scores"]
-    assert (score["ratio"], score["cases"]) == (approx((2 * 4 / 2**3) ** (1 / 5)), 3)
-    assert {name: own["ratio"] for name, own in score["groups"].items()} == approx({"vision": 8**0.5, "text": 0.5})
+    assert score["ratio"] == approx((2 * 4 / 2**3) ** (1 / 5))
+    assert score["cases"] == 3
+    assert {name: group["ratio"] for name, group in score["groups"].items()} == approx({"vision": 8**0.5, "text": 0.5})
     run.save("run.json")
     [score] = abreast.report("run.json", weights={"conv": 2, "conv[n=2]": 0}).to_dict()["scores"]
-    assert (score["ratio"], score["missing"]) == (approx(0.5 ** (1 / 5)), {"bench_it.py::conv[n=2]": "weight 0"})
+    assert score["ratio"] == approx(0.5 ** (1 / 5))
+    assert score["missing"] == {"bench_it.py::conv[n=2]": "weight 0"}
     with pytest.raises(abreast.UsageError, match="'cnov', which no case"):
         abreast.ab(weights={"cnov": 2})
 
 
-def test_it_says_which_cases_are_missing():
+def test_the_score_says_which_cases_are_missing():
     [score] = abreast.open_run(SAVED).to_dict()["scores"]
     assert score["ratio"] == approx((19.4 / 18.2 / 3) ** (1 / 3))
     assert {case.partition("=")[2][:-1]: cause for case, cause in score["missing"].items()} == {

@@ -22,6 +22,7 @@ def test_error_rates_under_the_stopping_rule(machine):
     assert error_rates.simulate(machine, 1.03, cases=5, runs=200)["covered"] >= 0.93
 
 
+@pytest.mark.full
 def test_a_large_suite_has_no_more_false_alarms():
     assert error_rates.simulate(error_rates.MACHINES["two speeds"], 1, cases=500, runs=20)["alarm"] <= 0.05
 
@@ -32,9 +33,9 @@ def test_five_percent_is_caught_through_process_bias():
 
 @given(series)
 def test_swapping_the_sides_mirrors_the_estimate(differences):
-    one, other = judge(differences, QUESTION), judge([-d for d in differences], QUESTION)
-    assert (other.center, other.low) == pytest.approx((-one.center, -one.high))
-    assert other.verdict == {"worse": "better", "better": "worse"}.get(one.verdict, one.verdict)
+    estimate, mirrored = judge(differences, QUESTION), judge([-d for d in differences], QUESTION)
+    assert (mirrored.center, mirrored.low) == pytest.approx((-estimate.center, -estimate.high))
+    assert mirrored.verdict == {"worse": "better", "better": "worse"}.get(estimate.verdict, estimate.verdict)
 
 
 @given(series, st.floats(-1, 1))
@@ -50,8 +51,8 @@ def test_a_verdict_agrees_with_its_interval(differences, shift):
 
 
 @given(series, st.randoms())
-def test_order_does_not_matter(differences, draw):
-    assert judge(draw.sample(differences, len(differences)), QUESTION) == judge(differences, QUESTION)
+def test_order_does_not_matter(differences, random):
+    assert judge(random.sample(differences, len(differences)), QUESTION) == judge(differences, QUESTION)
 
 
 @given(series)

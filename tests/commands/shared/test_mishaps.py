@@ -5,9 +5,11 @@ import signal
 import pytest
 from mishaps import COMMANDS, Project, timed_run
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize("name", ["ab", "golden record"])
-def test_a_kill_or_a_twin_leaves_nothing_broken(name, tmp_path):
+def test_a_kill_or_a_concurrent_run_leaves_nothing_broken(name, tmp_path):
     project = Project(tmp_path / "project", cases=20, is_built=False)
     seconds = timed_run(project, COMMANDS[name])
     project.edit()
