@@ -4,8 +4,10 @@ What would take a download, a GPU or minutes has a stand-in. Other tests run the
 """
 
 import contextlib
+import ensurepip
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +83,8 @@ def project(repo, tmp_path, monkeypatch):
     repo.git("tag", "v1.3")
     for version in ("2.10.0", "2.12", "2.13.0", "2.14.0.dev20260601", "2.14.0.dev20260701"):
         make_wheel(tmp_path / "wheels", "peer", version, "")
+    # `bisect --package` lists versions with pip, which it installs if the environment has none.
+    shutil.copytree(Path(ensurepip.__file__).with_name("_bundled"), tmp_path / "wheels", dirs_exist_ok=True)
     doubler("net.onnx", width=4)
     abreast.run().save("run.json")
     for name in ("old", "new", "monday", "tuesday", "results/one", "serving_results/one"):
