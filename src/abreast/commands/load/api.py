@@ -1,186 +1,223 @@
-"""Finds the servers, and hands them to a sweep."""
+"""`abreast.load`: finds or starts the servers, and hands them to a sweep."""
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from abreast.commands.load import launch as launching
-from abreast.commands.load.client.discovery import Unreachable
-from abreast.commands.load.client.endpoint import Endpoint, endpoint
-from abreast.commands.load.plan import OPTIONS, LoadPlan, plan
+from abreast.commands.load.client.target import ConnectionOptions, parse_target
+from abreast.commands.load.launch import PORT, free_port, launched
+from abreast.commands.load.plan import BURSTINESS, LoadPlan, make_plan
 from abreast.commands.load.result import LoadRun
 from abreast.commands.load.server import Server
 from abreast.commands.load.sweep import Sweep
+from abreast.commands.load.sweep_results import SweepResults
 from abreast.commands.shared import hosts
+from abreast.commands.shared.keywords import public
 from abreast.commands.shared.location import locate
-from abreast.commands.shared.recorder import Recorder
-from abreast.commands.shared.run import Interrupted
-from abreast.commands.shared.settings import DEFAULT_TIMEOUT, resolve, texts
+from abreast.commands.shared.recorder import Recorder, keeping_partial_results
+from abreast.commands.shared.settings import DEFAULT_TIMEOUT, resolve, settings_among, texts
 from abreast.common.digests import digest
-from abreast.common.errors import OutOfTime, UsageError
+from abreast.common.errors import UsageError
 from abreast.common.names import distinct
-from abreast.common.progress import Progress, ProgressCallback
+from abreast.common.progress import ProgressCallback
 from abreast.common.redaction import credentials
-from abreast.results import store
 from abreast.results.row import NO_VARIANT
 
 if TYPE_CHECKING:
     from abreast.cluster.client import Cluster
 
-_WAIT, _LAUNCH_WAIT = 60.0, 1800.0
-_CONNECTION = ("endpoint", "headers", "api_key_env", "ca_file", "insecure")
+_WAIT_SECONDS = 60.0
+_LAUNCH_WAIT_SECONDS = 1800.0  # A large model can take this long to load.
+_HASH_ROUNDS = 100_000
+
+type _Counts = int | str | Sequence[int | str]
+type _Launch = Mapping[str, str] | str | Sequence[str]
 
 
+@public
 def load(
     url: str | Sequence[str] | None = None,
     *,
-    launch: Mapping[str, str] | str | Sequence[str] | None = None,
-    resume: bool = False,
+    # The prompts.
+    input_len: _Counts | None = None,
+    output_len: _Counts | None = None,
+    lengths: str | Sequence[str | Sequence[int]] | None = None,
+    length_range: float | str | Sequence[float] | None = None,
+    prefix_len: int | str | None = None,
+    prefixes: int | str | None = None,
+    prompts: str | os.PathLike[str] | None = None,
+    reuse_prompts: bool = False,
+    seed: int | str | None = None,
+    # The load.
+    concurrency: _Counts | None = None,
+    rate: float | str | Sequence[float | str] | None = None,
+    arrivals: str | None = None,
+    burstiness: float | str | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    speed: float | str | None = None,
+    requests: int | str | None = None,
+    duration: float | str | None = None,
+    until_stable: bool = False,
+    slo: str | Sequence[str] | None = None,
+    goodput: str | Sequence[str] | None = None,
+    find_capacity: bool = False,
+    # The server.
+    model: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    endpoint: str | None = None,
+    stream: bool = True,
+    force_length: bool = True,
+    headers: Mapping[str, str] | None = None,
+    extra_body: Mapping[str, Any] | str | None = None,
+    api_key_env: str | None = None,
+    ca_file: str | os.PathLike[str] | None = None,
+    insecure: bool = False,
+    launch: _Launch | None = None,
+    wait: float | str | None = None,
+    warmup: int | str | None = None,
+    gpus: int | str | None = None,
+    # The run.
+    processes: int | str | None = None,
     cluster: str | None = None,
+    resume: bool = False,
+    threshold: float | str | None = None,
+    timeout: float | str | None = None,
+    max_time: float | str | None = None,
+    max_pairs: int | None = None,
+    store: str | os.PathLike[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    fail_on: str | Sequence[str] | None = None,
     progress: ProgressCallback | None = None,
-    **options: Any,
 ) -> LoadRun:
     """Load-test an OpenAI-compatible server. Two or more are compared in alternating windows.
 
-    `launch` maps names to commands that each start a server at `url`, or on `{port}`. `options` are the
-    command's, such as `input_len`, `output_len`, `concurrency`, `rate`, `requests` and `slo`.
+    The keywords are the options of `abreast load`. `launch` maps names to commands that each start a server, at `url`
+    or on `{port}`.
+
+    >>> run = abreast.load("http://127.0.0.1:8000", input_len=1024, concurrency=[1, 8], slo="ttft.p99<500ms")
+    >>> run.rows[0]["metrics"]["ttft"]["p99"]
     """
-    given = {name: value for name, value in options.items() if value is not None}
-    with contextlib.nullcontext() if cluster is None else hosts.connected(cluster) as generators:
-        return _load(url, launch, resume, generators, progress, given)
+    given = {name: value for name, value in locals().items() if value is not None}
+    plan = make_plan(given)
+    urls = texts(url or [], "url")
+    commands = _launch_commands(launch)
+    _check_addresses(plan, urls, commands)
+    header_texts = {str(name): str(value) for name, value in dict(headers or {}).items()}
+    connection = ConnectionOptions(endpoint, header_texts, api_key_env, ca_file, bool(insecure))
 
-
-def _load(
-    url: str | Sequence[str] | None,
-    launch: Mapping[str, str] | str | Sequence[str] | None,
-    resume: bool,
-    cluster: Cluster | None,
-    progress: ProgressCallback | None,
-    given: dict[str, Any],
-) -> LoadRun:
-    wanted = plan({name: given.pop(name) for name in OPTIONS if name in given})
-    link = {name: given.pop(name, None) for name in _CONNECTION}
     home = locate([], prefer_git=False).home
-    recorder = Recorder(LoadRun, resolve(None, given, {"store": resolve(home, {}).store}), home, progress)
-    urls, commands = texts(url or [], "url"), _commands(launch)
-    if len(urls) > 1 and (commands or wanted.until_stable):
+    # The project's other settings are meant for its benchmarks, so only its store applies here.
+    settings = resolve(None, settings_among(given), {"store": resolve(home, {}).store})
+    recorder = Recorder(LoadRun, settings, home, progress)
+    private_options = [urls, endpoint, header_texts, commands]
+    recorder.update(plan=_plan_digest(plan, recorder.run.metadata, private_options), side_by_side=len(urls) > 1)
+    recorder.run.metadata.update(_plan_metadata(plan))
+
+    with contextlib.nullcontext() if cluster is None else hosts.connected(cluster) as client_hosts:
+        results = SweepResults(recorder, home, resume)
+        sweep = Sweep(plan, recorder, results, launches=len(commands))
+        make_server = partial(_make_server, plan, connection, commands, settings.timeout, client_hosts)
+        with keeping_partial_results(results.save) as attempt:
+            if commands:
+                _test_launched_servers(sweep, make_server, commands, urls[0] if urls else None)
+            else:
+                _test_running_servers(sweep, make_server, urls, settings.timeout)
+    return recorder.publish(results.save(attempt.ending))
+
+
+def _make_server(
+    plan: LoadPlan,
+    connection: ConnectionOptions,
+    commands: Mapping[str, str],
+    timeout: float | None,
+    cluster: Cluster | None,
+    url: str,
+) -> Server:
+    command_secrets = [word for command in commands.values() for word in credentials(command)]
+    target = parse_target(url, connection).with_secrets(command_secrets)
+    return Server(target, plan, timeout or DEFAULT_TIMEOUT, cluster)
+
+
+def _test_running_servers(
+    sweep: Sweep, make_server: Callable[[str], Server], urls: Sequence[str], timeout: float | None
+) -> None:
+    servers = [make_server(url) for url in urls]
+    names = distinct(server.target.label for server in servers) if len(servers) > 1 else [NO_VARIANT]
+    for server, name in zip(servers, names, strict=True):
+        server.facts["label"] = name
+    sweep.test(servers, default_wait=min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))
+
+
+def _test_launched_servers(
+    sweep: Sweep, make_server: Callable[[str], Server], commands: Mapping[str, str], url: str | None
+) -> None:
+    # This finds a fault in a file of requests before a server takes minutes to start.
+    sweep.check_files(make_server(url or "localhost"))
+    for name, command in commands.items():
+        server = make_server(url or f"http://127.0.0.1:{free_port()}")
+        server.facts["label"] = name
+        server.facts["command"] = server.target.scrub(command)
+        sweep.announce(f"Starting {name}")
+        with launched(command, server.target) as check_alive:
+            sweep.test([server], _LAUNCH_WAIT_SECONDS, check_alive)
+
+
+def _launch_commands(launch: _Launch | None) -> dict[str, str]:
+    if isinstance(launch, Mapping):
+        return dict(launch)
+    commands: dict[str, str] = {}
+    for text in texts(launch or [], "--launch"):
+        name, _, command = text.partition("=")
+        if not name or not command or " " in name or name in commands:
+            raise UsageError("--launch takes NAME=COMMAND, with a different name each time.")
+        commands[name] = command
+    return commands
+
+
+def _check_addresses(plan: LoadPlan, urls: Sequence[str], commands: Mapping[str, str]) -> None:
+    if len(urls) > 1 and (commands or plan.until_stable):
         raise UsageError("--launch and --until-stable take one server at a time. Give one address.")
-    if not urls and not (commands and all(launching.PORT in command for command in commands.values())):
-        other = f", or put {launching.PORT} in every command of --launch" if commands else ""
-        raise UsageError(f"Give the server's address, such as http://127.0.0.1:8000{other}.")
-    headers = {str(key): str(value) for key, value in dict(link["headers"] or {}).items()}
-
-    def server(name: str | None, address: str) -> Server:
-        target = endpoint(
-            address, link["endpoint"], headers, link["api_key_env"], link["ca_file"], bool(link["insecure"])
-        )
-        target = target.hiding(word for command in commands.values() for word in credentials(command))
-        return Server(name or target.label, target, wanted, recorder.settings.timeout or DEFAULT_TIMEOUT, cluster)
-
-    servers = [server(None if len(urls) > 1 else NO_VARIANT, address) for address in urls]
-    for one, name in zip(servers, distinct(one.name for one in servers), strict=True):
-        one.name = one.facts["label"] = name
-    private = [urls, link["endpoint"], headers, commands]
-    about = [wanted._replace(wait=None), recorder.run.metadata, _contents(wanted), _sealed(private)]
-    recorder.update(plan=digest(*about), side_by_side=len(urls) > 1)
-    recorder.run.metadata.update(_described(wanted))
-    total = len(wanted.shapes) * len(wanted.loads) * max(1, len(commands))
-    sweep = Sweep(wanted, recorder, total, _earlier(home, recorder) if resume else None)
-    try:
-        if commands:  # a fault in a file is found before a server takes minutes to start
-            sweep.estimate(wanted.shapes[0], server(None, urls[0] if urls else "localhost"))
-        else:
-            _test(sweep, recorder, servers, _wait(wanted, recorder.settings.timeout), lambda: None)
-        for name, command in commands.items():
-            started = server(name, urls[0] if urls else f"http://127.0.0.1:{launching.free_port()}")
-            started.facts["command"] = started.target.scrub(command)
-            _test_launched(
-                sweep, recorder, started, command, started.target, _LAUNCH_WAIT if wanted.wait is None else wanted.wait
-            )
-    except OutOfTime:
-        return recorder.publish(sweep.save("out of time"))
-    except KeyboardInterrupt:
-        raise Interrupted(sweep.save("interrupted")) from None
-    return recorder.publish(sweep.save("complete"))
+    if urls:
+        return
+    advice = "Give the server's address, such as http://127.0.0.1:8000"
+    if not commands:
+        raise UsageError(f"{advice}.")
+    if not all(PORT in command for command in commands.values()):
+        raise UsageError(f"{advice}, or put {PORT} in every command of --launch.")
 
 
-def _contents(wanted: LoadPlan) -> str | None:
-    """A digest of the file of requests. Its reader says what is wrong with it."""
-    if (path := wanted.prompts or wanted.trace) and path.is_file():
+def _plan_digest(plan: LoadPlan, metadata: Mapping[str, str], private_options: object) -> str:
+    """Return a digest that is the same for the runs that can resume each other."""
+    # The private options may hold a key. A slow hash keeps a saved run from helping to guess it.
+    private_digest = hashlib.pbkdf2_hmac("sha256", digest(private_options).encode(), b"abreast load", _HASH_ROUNDS)
+    return digest(plan._replace(wait=None), metadata, _file_digest(plan), private_digest.hex())
+
+
+def _file_digest(plan: LoadPlan) -> str | None:
+    """Return a digest of the file of requests. If it cannot be read, its reader says why later."""
+    path = plan.prompts or plan.trace
+    if path and path.is_file():
         with contextlib.suppress(OSError), path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     return None
 
 
-def _sealed(private: object) -> str:
-    """A slow hash, so that a saved run does not help to guess a key."""
-    return hashlib.pbkdf2_hmac("sha256", digest(private).encode(), b"abreast load", 100_000).hex()
-
-
-def _wait(wanted: LoadPlan, timeout: float | None) -> float:
-    return min(_WAIT, timeout or _WAIT) if wanted.wait is None else wanted.wait
-
-
-def _commands(launch: Mapping[str, str] | str | Sequence[str] | None) -> dict[str, str]:
-    if isinstance(launch, Mapping):
-        return dict(launch)
-    pairs = [text.partition("=")[::2] for text in texts(launch or [], "--launch")]
-    if not all(name and command and " " not in name for name, command in pairs) or len(dict(pairs)) < len(pairs):
-        raise UsageError("--launch takes NAME=COMMAND, each with a name of its own.")
-    return dict(pairs)
-
-
-def _described(wanted: LoadPlan) -> dict[str, str]:
-    """What the rows' params do not say."""
-    shape, burstiness = wanted.shapes[0], wanted.burstiness
-    arrivals = {1.0: "Poisson", float("inf"): "constant"}.get(burstiness, f"gamma, burstiness {burstiness:g}")
-    facts = {
-        "arrivals": any(load.rate for load in wanted.loads) and arrivals,
-        "lengths": shape.least < shape.most and f"from {shape.least:.0%} to {shape.most:.0%} of those named",
-        "slo": ", ".join(map(str, wanted.slo)),
-        "gpus": wanted.gpus,
-        "extra body": wanted.extra_body and ", ".join(wanted.extra_body),
-    }
-    return {name: str(fact) for name, fact in facts.items() if fact}
-
-
-def _earlier(home: Path, recorder: Recorder[LoadRun]) -> LoadRun | None:
-    """The last run of the very same plan, whose file this one takes over."""
-    from abreast.commands.saved.opening import open_run
-
-    for path in sorted((home / store.FOLDER / "runs").glob("*-load-*.json"), key=lambda path: -path.stat().st_mtime):
-        with contextlib.suppress(UsageError):
-            if isinstance(run := open_run(path), LoadRun) and run.plan == recorder.run.plan:
-                recorder.file = path
-                recorder.run.notes.append(f"It was resumed from a run that started at {run.started}.")
-                return run
-    recorder.run.notes.append("No earlier run has these options, metadata and files, so nothing was resumed.")
-    return None
-
-
-def _test(
-    sweep: Sweep, recorder: Recorder[LoadRun], servers: Sequence[Server], wait: float, check: Callable[[], None]
-) -> None:
-    sweep.enter(servers)
-    try:
-        for server in servers:
-
-            def meanwhile(label: str = server.target.label) -> None:
-                check()
-                sweep.check_time()
-                recorder.observe(Progress(f"waiting for {label}", 0, 1, None, "servers ready"))
-
-            server.discover(wait, meanwhile)
-    except Unreachable as error:
-        return sweep.fail(servers, str(error))
-    return sweep.run(servers)
-
-
-def _test_launched(
-    sweep: Sweep, recorder: Recorder[LoadRun], server: Server, command: str, target: Endpoint, wait: float
-) -> None:
-    recorder.announce(f"Starting {server.name}")
-    with launching.launched(command, target) as check:
-        _test(sweep, recorder, [server], wait, check)
+def _plan_metadata(plan: LoadPlan) -> dict[str, str]:
+    """Return the facts about the plan that the rows' params do not hold."""
+    facts = {}
+    if any(load.rate for load in plan.loads):
+        names = {BURSTINESS["poisson"]: "Poisson", BURSTINESS["constant"]: "constant"}
+        facts["arrivals"] = names.get(plan.burstiness, f"gamma, burstiness {plan.burstiness:g}")
+    lengths = plan.lengths[0]
+    if lengths.min_share < lengths.max_share:
+        facts["lengths"] = f"from {lengths.min_share:.0%} to {lengths.max_share:.0%} of those named"
+    if plan.slo:
+        facts["slo"] = ", ".join(map(str, plan.slo))
+    if plan.gpus:
+        facts["gpus"] = str(plan.gpus)
+    if plan.extra_body:
+        facts["extra body"] = ", ".join(plan.extra_body)
+    return facts

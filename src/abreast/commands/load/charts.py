@@ -1,49 +1,75 @@
 """The charts of a load test."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 from abreast.commands.load import labels
 from abreast.reporting import charts, numbers
 from abreast.reporting.chart_types import Chart, Point, Series
 from abreast.reporting.layout import Report
+from abreast.results.metrics import spec_of
 from abreast.results.row import Row, figure
 
-
-def load_charts(said: Report) -> list[Chart]:
-    return [*filter(None, [charts.ratio_chart(said, "the base")]), *_load_charts(said)]
-
-
-def _load_charts(said: Report) -> Iterator[Chart]:
-    blocks = labels.blocks(said.run)
-    by_rate = not all(row["params"].get("concurrency") for row in said.run.rows)
-    per_gpu = all("gpu_throughput" in row["metrics"] for row in said.run.rows if row["status"] == "ok")
-
-    def value(row: Row, name: str) -> float | None:
-        metric, _, key = name.partition(".")
-        own = row["metrics"].get(metric)
-        found = own and (own.get(key) if key else figure(own))
-        return row["params"].get(name) if not own else found * (1e3 if key else 1) if isinstance(found, float) else None
-
-    def chart(title: str, x: tuple[str, str], y: tuple[str, str], wide: float) -> Iterator[Chart]:
-        series = []
-        for name, rows in blocks.items():
-            pairs = [(row, value(row, x[0]), value(row, y[0])) for row in reversed(rows)]
-            if own := [_load_point(row, a, b) for row, a, b in pairs if a is not None and b is not None]:
-                series.append(Series(name, own))
-        if series:
-            yield charts.line_chart(title, x[1], y[1], series, wide)
-
-    load = ("rate", "requests/s") if by_rate else ("concurrency", "concurrency")
-    output = ("output_throughput", "output tokens/s")
-    throughput = ("gpu_throughput", "total tokens/s for each GPU") if per_gpu else output
-    yield from chart(
-        "Throughput against a user's speed", ("user_throughput", "tokens/s for each user"), throughput, 1e3
-    )
-    if any(len(rows) > 1 for rows in blocks.values()):
-        yield from chart("Throughput against load", load, output, 30)
-        yield from chart("Time to the first token, p99", load, ("ttft.p99", "p99 TTFT (ms)"), 30)
-        yield from chart("Time for each further token, p99", load, ("tpot.p99", "p99 TPOT (ms)"), 30)
+# An axis becomes logarithmic when its values span this factor.
+_LOG_SPAN_OF_SPEED = 1e3
+_LOG_SPAN_OF_LOAD = 30
 
 
-def _load_point(row: Row, x: float, y: float) -> Point:
-    return Point(x, y, "", f"{labels.load(row)}: {numbers.significant(x)}, {numbers.significant(y)}")
+class _Quantity(NamedTuple):
+    label: str
+    read: Callable[[Row], float | None]
+
+
+def _param(name: str, label: str) -> _Quantity:
+    return _Quantity(label, lambda row: row["params"].get(name))
+
+
+def _metric(name: str, label: str) -> _Quantity:
+    return _Quantity(label, lambda row: figure(row["metrics"][name]) if name in row["metrics"] else None)
+
+
+def _p99_in_ms(name: str) -> _Quantity:
+    def read(row: Row) -> float | None:
+        metric = row["metrics"].get(name)
+        return metric["p99"] * 1e3 if metric and "p99" in metric else None
+
+    return _Quantity(f"p99 {spec_of(name).label} (ms)", read)
+
+
+def load_charts(report: Report) -> list[Chart]:
+    rows = report.run.rows
+    blocks = labels.blocks(report.run)
+    throughput = output = _metric("output_throughput", "output tokens/s")
+    if all("gpu_throughput" in row["metrics"] for row in rows if row["status"] == "ok"):
+        throughput = _metric("gpu_throughput", "total tokens/s for each GPU")
+    user_speed = _metric("user_throughput", "tokens/s for each user")
+    candidates = [
+        charts.ratio_chart(report, "the base"),
+        _line_chart("Throughput against a user's speed", blocks, user_speed, throughput, _LOG_SPAN_OF_SPEED),
+    ]
+    if any(len(block) > 1 for block in blocks.values()):
+        has_concurrency = all(row["params"].get("concurrency") for row in rows)
+        load = _param("concurrency", "concurrency") if has_concurrency else _param("rate", "requests/s")
+        against_load = {
+            "Throughput against load": output,
+            "Time to the first token, p99": _p99_in_ms("ttft"),
+            "Time for each further token, p99": _p99_in_ms("tpot"),
+        }
+        candidates += [_line_chart(title, blocks, load, y, _LOG_SPAN_OF_LOAD) for title, y in against_load.items()]
+    return [chart for chart in candidates if chart]
+
+
+def _line_chart(title: str, blocks: dict[str, list[Row]], x: _Quantity, y: _Quantity, log_span: float) -> Chart | None:
+    """Return a chart with a line for each block, or None if no row has both quantities."""
+    series = []
+    for name, rows in blocks.items():
+        points = [point for row in reversed(rows) if (point := _point(row, x.read(row), y.read(row)))]
+        if points:
+            series.append(Series(name, points))
+    return charts.line_chart(title, x.label, y.label, series, log_span) if series else None
+
+
+def _point(row: Row, x: float | None, y: float | None) -> Point | None:
+    if x is None or y is None:
+        return None
+    return Point(x, y, "", f"{labels.load_label(row)}: {numbers.significant(x)}, {numbers.significant(y)}")

@@ -1,63 +1,71 @@
 """`abreast load`."""
 
+import re
 from typing import Annotated, Any
 
 import typer
 
 import abreast
 from abreast.commands.load import vllm_flags
+from abreast.commands.load.client.endpoints import DEFAULT_ENDPOINT, ENDPOINTS
 from abreast.commands.shared import options
 from abreast.commands.shared.options import Texts, option
 from abreast.commands.shared.signatures import with_options
+from abreast.common.errors import UsageError
 
 Text = str | None
+_ENDPOINT_HELP = f"{', '.join(ENDPOINTS)}, or a path. Default: {DEFAULT_ENDPOINT.name}."
 
 
-def _list(name: str, help: str) -> Any:
+def _list_option(name: str, help: str) -> Any:
     return option(name, metavar="LIST", help=help)
 
 
-def _load(
+def _visible_options(
     url: Annotated[
         Texts, typer.Argument(metavar="URL", help="The server. Two or more are compared.", show_default=False)
     ] = None,
-    input_len: Annotated[Texts, _list("--input-len", "Tokens in a prompt. Default: 1024.")] = None,
-    output_len: Annotated[Texts, _list("--output-len", "Tokens in a reply. Default: 128.")] = None,
-    lengths: Annotated[Texts, _list("--lengths", "Pairs of both, such as 1024:1024,8192:1024.")] = None,
-    concurrency: Annotated[Texts, _list("--concurrency", "Requests open at once. Default: 1.")] = None,
-    rate: Annotated[Texts, _list("--rate", "Requests a second, whether or not earlier ones have finished.")] = None,
+    input_len: Annotated[Texts, _list_option("--input-len", "Tokens in a prompt. Default: 1024.")] = None,
+    output_len: Annotated[Texts, _list_option("--output-len", "Tokens in a reply. Default: 128.")] = None,
+    lengths: Annotated[Texts, _list_option("--lengths", "Pairs of both, such as 1024:1024,8192:1024.")] = None,
+    concurrency: Annotated[Texts, _list_option("--concurrency", "Requests open at once. Default: 1.")] = None,
+    rate: Annotated[
+        Texts, _list_option("--rate", "Requests a second, whether or not earlier ones have finished.")
+    ] = None,
     arrivals: Annotated[
         Text, option("--arrivals", metavar="NAME", help="poisson (the default), constant or gamma.")
     ] = None,
     burstiness: Annotated[
-        Text, option("--burstiness", metavar="N", help="The gamma's shape. Below 1 is bursty.")
+        Text, option("--burstiness", metavar="N", help="The shape of gamma arrivals. Below 1 is bursty.")
     ] = None,
     requests: Annotated[
         Text, option("--requests", metavar="N", help="For each point; 10x, the default, is ten times the concurrency.")
     ] = None,
-    duration: Annotated[Text, option("--duration", metavar="TIME", help="Send requests for so long.")] = None,
+    duration: Annotated[Text, option("--duration", metavar="TIME", help="Send requests for this long.")] = None,
     until_stable: Annotated[bool, option("--until-stable", help="Send requests until the means settle.")] = False,
-    slo: Annotated[Texts, _list("--slo", "Limits, such as 'ttft.p99<500ms,tpot.p99<50ms'.")] = None,
-    find_capacity: Annotated[bool, option("--find-capacity", help="Find the highest load that meets them.")] = False,
+    slo: Annotated[Texts, _list_option("--slo", "Limits, such as 'ttft.p99<500ms,tpot.p99<50ms'.")] = None,
+    find_capacity: Annotated[bool, option("--find-capacity", help="Find the highest load within --slo.")] = False,
     length_range: Annotated[
         Text, option("--length-range", metavar="SHARE", help="Draw each length from this share of it up to all.")
     ] = None,
     prefix_len: Annotated[Text, option("--prefix-len", metavar="N", help="Tokens that the prompts share.")] = None,
-    prefixes: Annotated[Text, option("--prefixes", metavar="N", help="How many such prefixes. Default: 1.")] = None,
+    prefixes: Annotated[
+        Text, option("--prefixes", metavar="N", help="How many different prefixes. Default: 1.")
+    ] = None,
     prompts: Annotated[Text, option("--prompts", metavar="FILE", help="ShareGPT, JSONL or CSV.")] = None,
     reuse_prompts: Annotated[bool, option("--reuse-prompts", help="Repeat the file's prompts unchanged.")] = False,
     trace: Annotated[Text, option("--trace", metavar="FILE", help="Replay a Mooncake or Azure trace.")] = None,
-    speed: Annotated[Text, option("--speed", metavar="N", help="Replay it so many times as fast.")] = None,
+    speed: Annotated[Text, option("--speed", metavar="N", help="Replay the trace N times as fast.")] = None,
     model: Annotated[Text, option("--model", metavar="NAME", help="Default: the first that the server lists.")] = None,
     tokenizer: Annotated[
         Text, option("--tokenizer", metavar="NAME", help="An id or a path. Default: the model's.")
     ] = None,
-    endpoint: Annotated[
-        Text, option("--endpoint", metavar="NAME", help="chat (the default), completions, or a path.")
-    ] = None,
+    endpoint: Annotated[Text, option("--endpoint", metavar="NAME", help=_ENDPOINT_HELP)] = None,
     no_stream: Annotated[bool, option("--no-stream", help="Ask for whole replies.")] = False,
     no_force_length: Annotated[bool, option("--no-force-length", help="Let replies end early.")] = False,
-    header: Annotated[Texts, option("--header", "-H", metavar="NAME:VALUE", help="Repeatable.")] = None,
+    header: Annotated[
+        Texts, option("--header", "-H", metavar="NAME:VALUE", help="Send this header. Repeatable.")
+    ] = None,
     extra_body: Annotated[Text, option("--extra-body", metavar="JSON", help="More fields for each request.")] = None,
     api_key_env: Annotated[
         Text, option("--api-key-env", metavar="NAME", help="The variable with the key. Default: OPENAI_API_KEY.")
@@ -67,19 +75,21 @@ def _load(
     launch: Annotated[
         Texts, option("--launch", metavar="NAME=COMMAND", help="Start this server, test it and stop it. Repeatable.")
     ] = None,
-    wait: Annotated[Text, option("--wait", metavar="TIME", help="For a server to come up. Default: 60s.")] = None,
+    wait: Annotated[
+        Text, option("--wait", metavar="TIME", help="How long a server may take to come up. Default: 60s.")
+    ] = None,
     warmup: Annotated[Text, option("--warmup", metavar="N", help="Requests before each length. Default: 2.")] = None,
     timeout: Annotated[
         Text, option("--timeout", metavar="TIME", help="The longest that a token may take. Default: 10m.")
     ] = None,
-    gpus: Annotated[Text, option("--gpus", metavar="N", help="The server's, for tokens/s per GPU.")] = None,
-    processes: Annotated[Text, option("--processes", metavar="N", help="The client's. Default: as needed.")] = None,
+    gpus: Annotated[Text, option("--gpus", metavar="N", help="The server's GPUs, for tokens/s per GPU.")] = None,
+    processes: Annotated[Text, option("--processes", metavar="N", help="Client processes. Default: as needed.")] = None,
     cluster: options.Cluster = None,
     seed: Annotated[Text, option("--seed", metavar="N", help="For lengths and arrivals. Text is always fresh.")] = None,
-    resume: Annotated[bool, option("--resume", help="Keep the points of the last run of this very sweep.")] = False,
+    resume: Annotated[bool, option("--resume", help="Keep the points of the last run with these options.")] = False,
     threshold: options.Threshold = None,
     max_pairs: Annotated[
-        int | None, option("--max-pairs", metavar="N", help="Windows for two servers. Default: 24.")
+        int | None, option("--max-pairs", metavar="N", help="Rounds when comparing servers. Default: 24.")
     ] = None,
     max_time: options.MaxTime = None,
     store: options.Store = None,
@@ -91,21 +101,28 @@ def _load(
     """Load-test an OpenAI-compatible LLM server. The flags of `vllm bench serve` work too."""
 
 
-@with_options(_load, vllm_flags.HIDDEN)
+@with_options(_visible_options, vllm_flags.HIDDEN_OPTIONS)
 def command(format: options.Format, output: options.Output, **given: Any) -> None:
     from abreast.commands.shared.output import deliver
 
-    given, export = vllm_flags.translate(
+    arguments, export = vllm_flags.translate(
         {name: value for name, value in given.items() if value is not None and value is not False}
     )
-    headers = [vllm_flags.split_header(text) for text in given.pop("header", [])]
-    turned_off = {
-        name.removeprefix("no_"): False for name in ("no_stream", "no_force_length") if given.pop(name, False)
+    keywords = {
+        "headers": dict(map(_parse_header, arguments.pop("header", []))),
+        "stream": not arguments.pop("no_stream", False),
+        "force_length": not arguments.pop("no_force_length", False),
+        **options.settings(arguments),
     }
-    settings: dict[str, Any] = options.settings(given) | turned_off | {"headers": dict(headers)}
     raise typer.Exit(
-        deliver(lambda progress: abreast.load(progress=progress, **settings), format, output or [], also=export)
+        deliver(lambda progress: abreast.load(progress=progress, **keywords), format, output or [], also=export)
     )
+
+
+def _parse_header(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"\s*([\w-]+)\s*[:=]\s*(.*?)\s*", text, re.DOTALL)):
+        raise UsageError("--header takes NAME:VALUE.")
+    return match[1], match[2]
 
 
 def register(app: typer.Typer) -> None:

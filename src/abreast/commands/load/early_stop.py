@@ -6,43 +6,53 @@ import threading
 import time
 from collections.abc import Iterator
 
-from abreast.commands.load.client.driver import TICK, Tick
+from abreast.commands.load.client.driver import TICK_SECONDS, Tick
 from abreast.common.errors import OutOfTime
 
-_PATIENCE, _LATENCIES = 10.0, 4  # after Ctrl-C: so many seconds, or mean latencies if that is more
+# After Ctrl-C, the open requests get this many seconds, or this many mean latencies if that is longer.
+_INTERRUPT_GRACE_SECONDS = 10.0
+_INTERRUPT_GRACE_LATENCIES = 4
+# After the deadline, they get this share of --max-time.
+_DEADLINE_GRACE_SHARE = 0.1
+_MIN_DEADLINE_GRACE_SECONDS = 1.0
 
 
-class WindDown:
+class EarlyStop:
     """Stops the sending at Ctrl-C, or once a new request would not finish before the deadline."""
 
-    def __init__(self, deadline: float, grace: float) -> None:
-        """The open requests may take `grace` seconds past the deadline."""
-        self._deadline, self._limit = deadline, deadline + grace
-        self._latency = 0.0
-        self.sent_for = 0.0  # seconds
+    def __init__(self, deadline: float, max_time: float | None) -> None:
+        self._deadline = deadline
+        self._abandon_at = deadline + max(_MIN_DEADLINE_GRACE_SECONDS, _DEADLINE_GRACE_SHARE * (max_time or 0))
+        self._mean_latency = 0.0
+        self.seconds_sent = 0.0
         self.cause: BaseException | None = None  # to be raised once the point is saved
 
-    def is_due(self, tick: Tick) -> bool:
-        now, self._latency = time.monotonic(), tick.e2e / (tick.completed or 1)
-        if self.cause and now > self._limit:
+    def should_stop(self, tick: Tick) -> bool:
+        """Return whether to stop sending. Raise the cause if the open requests have had their time."""
+        now = time.monotonic()
+        self._mean_latency = tick.e2e_sum / (tick.completed or 1)
+        if self.cause is None:
+            self.seconds_sent = tick.seconds
+            if self._mean_latency and now + self._mean_latency + TICK_SECONDS > self._deadline:
+                self.cause = OutOfTime()
+        elif now > self._abandon_at:
             raise self.cause
-        if not self.cause:
-            self.sent_for = tick.seconds
-            self.cause = OutOfTime() if self._latency and now + self._latency + TICK > self._deadline else None
         return self.cause is not None
 
-    def _interrupt(self, *_: object) -> None:
-        if isinstance(self.cause, KeyboardInterrupt) or not self._latency:
+    def _on_signal(self, *_: object) -> None:
+        if isinstance(self.cause, KeyboardInterrupt) or not self._mean_latency:  # Again, or with nothing to keep.
             raise KeyboardInterrupt
         self.cause = KeyboardInterrupt()
-        self._limit = min(self._limit, time.monotonic() + max(_PATIENCE, _LATENCIES * self._latency))
+        grace = max(_INTERRUPT_GRACE_SECONDS, _INTERRUPT_GRACE_LATENCIES * self._mean_latency)
+        self._abandon_at = min(self._abandon_at, time.monotonic() + grace)
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """To the signals that would raise KeyboardInterrupt."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        with contextlib.ExitStack() as undo:
-            for number in numbers:
-                if signal.getsignal(number) is signal.default_int_handler:
-                    undo.callback(signal.signal, number, signal.signal(number, self._interrupt))
+    def handling_signals(self) -> Iterator[None]:
+        """Take over the signals that would raise KeyboardInterrupt. Only the main thread can do so."""
+        with contextlib.ExitStack() as cleanup:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    if signal.getsignal(number) is signal.default_int_handler:
+                        previous = signal.signal(number, self._on_signal)
+                        cleanup.callback(signal.signal, number, previous)
             yield

@@ -5,38 +5,51 @@ from abreast.results.row import Row
 from abreast.results.run import RunRecord
 
 
-def lengths(row: Row) -> str:
+def lengths_label(row: Row) -> str:
+    """Return a point's input and output sequence lengths, such as `ISL=1024, OSL=128`."""
     sign = "≈" if row.get("estimated_lengths") else "="
     params = row["params"]
-    more = (
-        [f"{params['prefix_len']} shared"] if "prefix_len" in params else [params.get("trace") or params.get("prompts")]
-    )
-    return ", ".join(
-        [f"ISL{sign}{params.get('input_len')}", f"OSL{sign}{params.get('output_len')}", *filter(None, more)]
-    )
+    parts = [f"ISL{sign}{params.get('input_len')}", f"OSL{sign}{params.get('output_len')}"]
+    if "prefix_len" in params:
+        parts.append(f"{params['prefix_len']} shared")
+    elif file_name := params.get("trace") or params.get("prompts"):
+        parts.append(file_name)
+    return ", ".join(parts)
 
 
-def load(row: Row) -> str:
-    concurrency, rate = row["params"].get("concurrency"), row["params"].get("rate")
-    parts = [concurrency and f"concurrency {concurrency}", rate and f"{rate:g} requests/s"]
-    return " and ".join(filter(None, parts)) or "its load"
+def load_label(row: Row) -> str:
+    concurrency, rate = concurrency_and_rate(row)
+    parts = []
+    if concurrency:
+        parts.append(f"concurrency {concurrency}")
+    if rate:
+        parts.append(f"{rate:g} requests/s")
+    return " and ".join(parts) or "its load"
 
 
-def level(row: Row) -> tuple[float, float]:
+def concurrency_and_rate(row: Row) -> tuple[float, float]:
+    """Return both parts of a point's load, with zero for one that it does not have."""
     return row["params"].get("concurrency") or 0, row["params"].get("rate") or 0
 
 
 def blocks(run: RunRecord) -> dict[str, list[Row]]:
-    """The points of each sweep by its title, with the heaviest load first."""
+    """Return the points of each server and pair of lengths, by their title, with the heaviest load first."""
     servers = configurations(run.rows)
-    places = {server: place for place, server in enumerate(dict.fromkeys(servers))}
+    server_order = {server: index for index, server in enumerate(dict.fromkeys(servers))}
 
-    def order(pair: tuple[Row, str]) -> tuple[object, ...]:
+    def sort_key(pair: tuple[Row, str]) -> tuple[float, ...]:
         row, server = pair
-        sizes = [size if isinstance(size := row["params"].get(key), int) else 0 for key in ("input_len", "output_len")]
-        return *sizes, places[server], *(-amount for amount in level(row))
+        concurrency, rate = concurrency_and_rate(row)
+        return _length(row, "input_len"), _length(row, "output_len"), server_order[server], -concurrency, -rate
 
-    found: dict[str, list[Row]] = {}
-    for row, server in sorted(zip(run.rows, servers, strict=True), key=order):
-        found.setdefault(f"{lengths(row)}, {server}".removesuffix(", "), []).append(row)
-    return found
+    by_title: dict[str, list[Row]] = {}
+    for row, server in sorted(zip(run.rows, servers, strict=True), key=sort_key):
+        title = f"{lengths_label(row)}, {server}" if server else lengths_label(row)
+        by_title.setdefault(title, []).append(row)
+    return by_title
+
+
+def _length(row: Row, name: str) -> int:
+    """Return one of a point's lengths, or zero if another tool's file does not have it."""
+    length = row["params"].get(name)
+    return length if isinstance(length, int) else 0

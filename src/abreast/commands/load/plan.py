@@ -1,51 +1,73 @@
-"""What a load test is asked to do, checked."""
+"""Checks the options of a load test, and turns them into its plan."""
 
 import itertools
-import json
 import math
 import re
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from abreast.commands.load.client import slo
-from abreast.commands.load.client.datasets import MAX_TOKENS
+import msgspec
+from msgspec import Meta
+
+from abreast.commands.load.client.datasets import DEFAULT_OUTPUT_LEN, MAX_TOKENS
+from abreast.commands.load.client.endpoints import ENDPOINTS
 from abreast.commands.load.client.prompts import Lengths
+from abreast.commands.load.client.slo import SloLimit, parse_limits
 from abreast.commands.shared import values
 from abreast.commands.shared.settings import texts
 from abreast.common import units
 from abreast.common.errors import UsageError
 
 MAX_POINTS = 10_000
-_BURSTINESS = {"poisson": 1.0, "constant": math.inf, "gamma": 0.5}
+MAX_CONCURRENCY = 10**6
+DEFAULT_INPUT_LEN = 1024
+_MAX_LENGTH_SHARE = 10
+_USERS_PER_RATE = 3  # A rate gets as many requests as this many users for each request a second.
+
+BURSTINESS = {"poisson": 1.0, "constant": math.inf, "gamma": 0.5}
+"""For each kind of arrivals, the shape of the gamma distribution of the gaps between requests."""
+
+_RANDOM_PROMPT_OPTIONS = ("input_len", "lengths", "prefix_len", "length_range")
+_CONFLICTS = {
+    "trace": ("prompts", *_RANDOM_PROMPT_OPTIONS, "output_len", "rate", "find_capacity", "until_stable"),
+    "prompts": _RANDOM_PROMPT_OPTIONS,
+    "lengths": ("input_len", "output_len"),
+}
 
 
 class LoadLevel(NamedTuple):
+    """With both a concurrency and a rate, requests arrive at the rate and wait for a free slot."""
+
     concurrency: int | None = None
-    rate: float | None = None  # with both, arrivals wait for one of so many places
+    rate: float | None = None
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, float]:
         return {name: value for name, value in self._asdict().items() if value}
+
+    def __str__(self) -> str:
+        return " ".join(f"{name} {value:g}" for name, value in self.params.items())
 
 
 class LoadPlan(NamedTuple):
-    shapes: list[Lengths]
+    lengths: list[Lengths]  # one for each block
     loads: list[LoadLevel]
-    output_len: int | None  # as given, for prompts from a file
+    has_output_len: bool  # it was given, and so overrides those in a file of prompts
     prompts: Path | None
     trace: Path | None
     speed: float
     reuse_prompts: bool
     burstiness: float
     requests: int | None
-    requests_each: int | None  # times the concurrency
+    requests_per_user: int | None
     duration: float | None
     until_stable: bool
     warmup: int
     seed: int
-    slo: list[slo.Objective]
-    limits: dict[str, float]  # of goodput
+    slo: list[SloLimit]
+    goodput_limits: dict[str, float]  # seconds, by metric
     find_capacity: bool
     gpus: int | None
     processes: int | None
@@ -56,148 +78,216 @@ class LoadPlan(NamedTuple):
     extra_body: dict[str, Any]
     wait: float | None
 
-    def number(self, load: LoadLevel, usual: int) -> int | None:
-        """Of requests at a load; None where time decides. `usual` is the default for each user."""
-        if self.requests_each:
-            return math.ceil(self.requests_each * (load.concurrency or load.rate or 1))
-        if self.requests and not self.find_capacity:  # a search must go past any fixed number
+    def request_count(self, load: LoadLevel, default_per_user: int) -> int | None:
+        """Return the number of requests in a window at this load, or None if something else ends the window."""
+        if self.requests_per_user:
+            return math.ceil(self.requests_per_user * (load.concurrency or load.rate or 1))
+        if self.requests and not self.find_capacity:  # A search may reach loads that need more than any fixed number.
             return self.requests
         if not self.requests and (self.duration or self.until_stable or self.trace):
             return None
-        least = max((objective.requests for objective in self.slo if self.find_capacity), default=usual)
-        return max(
-            least, self.requests or 0, math.ceil(usual * (3 * load.rate if load.rate else load.concurrency or 1))
-        )
+        users = _USERS_PER_RATE * load.rate if load.rate else load.concurrency or 1
+        minimum = max(limit.min_requests for limit in self.slo) if self.find_capacity else default_per_user
+        return max(minimum, self.requests or 0, math.ceil(default_per_user * users))
 
 
-OPTIONS = (
-    *("input_len", "output_len", "lengths", "length_range", "prefix_len", "prefixes", "prompts", "trace", "speed"),
-    *("reuse_prompts", "concurrency", "rate", "arrivals", "burstiness", "requests", "duration", "until_stable"),
-    *("warmup", "seed", "slo", "goodput", "find_capacity", "gpus", "processes", "model", "tokenizer", "stream"),
-    *("force_length", "extra_body", "wait"),
-)
+class _SimpleOptions(msgspec.Struct):
+    """The options that msgspec checks from their types alone. The others have a syntax of their own."""
+
+    arrivals: Literal["poisson", "constant", "gamma"] = "poisson"
+    prefix_len: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
+    prefixes: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    warmup: Annotated[int, Meta(ge=0, le=10**9)] = 2
+    seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
+    gpus: Annotated[int, Meta(ge=1, le=10**9)] | None = None
+    processes: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    reuse_prompts: bool = False
+    until_stable: bool = False
+    find_capacity: bool = False
+    stream: bool = True
+    force_length: bool = True
 
 
-def plan(given: Mapping[str, Any]) -> LoadPlan:
-    def read(name: str, reader: Any, default: Any = None, *limits: int) -> Any:
-        return reader(given[name], f"--{name.replace('_', '-')}", *limits) if name in given else default
+def make_plan(given: Mapping[str, Any]) -> LoadPlan:
+    """Return the plan for the arguments of `abreast.load`. Those that were not given must be left out."""
 
-    for one, others in {
-        "trace": (
-            "prompts",
-            "input_len",
-            "output_len",
-            "lengths",
-            "rate",
-            "find_capacity",
-            "until_stable",
-            "prefix_len",
-            "length_range",
-        ),
-        "prompts": ("input_len", "lengths", "prefix_len", "length_range"),
-        "lengths": ("input_len", "output_len"),
-    }.items():
-        if given.get(one) and (clash := next((name for name in others if given.get(name)), None)):
-            raise UsageError(f"--{one} does not go with --{clash.replace('_', '-')}.")
-    shapes, loads = _shapes(given), _loads(given)
-    if len(shapes) * len(loads) > MAX_POINTS:
-        raise UsageError(f"That makes {len(shapes) * len(loads):,} points, and the limit is {MAX_POINTS:,}.")
-    if (arrivals := given.get("arrivals", "poisson")) not in _BURSTINESS:
-        raise UsageError(f"--arrivals cannot be {arrivals!r}. Choose from: {', '.join(_BURSTINESS)}.")
-    objectives = slo.objectives(texts(given.get("slo", []), "--slo"))
-    if given.get("find_capacity") and (not objectives or len(loads) > 1):
+    def read[T](name: str, parse: Callable[[Any, str], T]) -> T | None:
+        return parse(given[name], _flag(name)) if name in given else None
+
+    _check_conflicts(given)
+    simple = _simple_options(given)
+    lengths = _lengths(given, simple)
+    loads = _loads(given)
+    if (point_count := len(lengths) * len(loads)) > MAX_POINTS:
+        raise UsageError(f"The lengths and loads make {point_count:,} points, and the limit is {MAX_POINTS:,}.")
+    slo = parse_limits(texts(given.get("slo", []), "--slo"))
+    if simple.find_capacity and (not slo or len(loads) > 1):
         raise UsageError("--find-capacity needs --slo, and at most one --concurrency or --rate to start from.")
-    requests = read("requests", values.one, "")
-    if "trace" in given and requests.endswith("x"):
-        raise UsageError("With --trace, --requests takes a number: so many of its first requests.")
-    limits = _limits(objectives, given.get("goodput"))
-    if not given.get("stream", True) and (timed := {*limits, *(one.metric for one in objectives)} - {"e2e"}):
-        raise UsageError(f"With --no-stream there is no {min(timed)} to measure. Put the limit on e2e.")
-    is_constant = str(given.get("burstiness")) == "inf"
+    goodput_limits = _goodput_limits(slo, given.get("goodput"))
+    if not simple.stream and (unmeasurable := {*goodput_limits, *(limit.metric for limit in slo)} - {"e2e"}):
+        raise UsageError(f"With --no-stream there is no {min(unmeasurable)} to measure. Put the limit on e2e.")
+    requests, requests_per_user = _requests(given)
     return LoadPlan(
-        shapes=shapes,
+        lengths=lengths,
         loads=loads,
-        output_len=shapes[0].output if "output_len" in given else None,
-        prompts=Path(given["prompts"]) if "prompts" in given else None,
-        trace=Path(given["trace"]) if "trace" in given else None,
-        speed=read("speed", values.positive, 1.0),
-        reuse_prompts=bool(given.get("reuse_prompts")),
-        burstiness=math.inf if is_constant else read("burstiness", values.positive, _BURSTINESS[arrivals]),
-        requests=values.count(requests, "--requests") if requests and not requests.endswith("x") else None,
-        requests_each=values.count(requests[:-1], "--requests") if requests.endswith("x") else None,
+        has_output_len="output_len" in given,
+        prompts=read("prompts", _path),
+        trace=read("trace", _path),
+        speed=read("speed", values.positive) or 1.0,
+        reuse_prompts=simple.reuse_prompts,
+        burstiness=read("burstiness", _positive_or_infinite) or BURSTINESS[simple.arrivals],
+        requests=requests,
+        requests_per_user=requests_per_user,
         duration=read("duration", units.duration),
-        until_stable=bool(given.get("until_stable")),
-        warmup=read("warmup", values.count, 2, 0),
-        seed=read("seed", values.count, 0, 0, 2**32),
-        slo=objectives,
-        limits=limits,
-        find_capacity=bool(given.get("find_capacity")),
-        gpus=read("gpus", values.count),
-        processes=read("processes", values.count, None, 1, 1024),
+        until_stable=simple.until_stable,
+        warmup=simple.warmup,
+        seed=simple.seed,
+        slo=slo,
+        goodput_limits=goodput_limits,
+        find_capacity=simple.find_capacity,
+        gpus=simple.gpus,
+        processes=simple.processes,
         model=read("model", values.one),
         tokenizer=read("tokenizer", values.one),
-        stream=bool(given.get("stream", True)),
-        force_length=bool(given.get("force_length", True)),
-        extra_body=_object(given.get("extra_body", {})),
-        wait=0.0 if str(given.get("wait")) in ("0", "0.0") else read("wait", units.duration),
+        stream=simple.stream,
+        force_length=simple.force_length,
+        extra_body=parse_extra_body(given.get("extra_body", {})),
+        wait=read("wait", _duration_or_zero),
     )
 
 
-def _shapes(given: Mapping[str, Any]) -> list[Lengths]:
-    pairs: Any
-    if "lengths" in given:
-        listed = given["lengths"] if isinstance(given["lengths"], (list, tuple)) else [given["lengths"]]
-        words = values.words(
-            [":".join(map(str, one)) if isinstance(one, (list, tuple)) else one for one in listed], "--lengths"
-        )
-        pairs = [word.partition(":")[::2] for word in words]
-    else:
-        sizes = (
-            values.words(given.get(name, usual), name) for name, usual in (("input_len", 1024), ("output_len", 128))
-        )
-        pairs = itertools.islice(itertools.product(*sizes), MAX_POINTS + 1)
-    shares = given.get("length_range", 1)
-    least, _, most = (":".join(map(str, shares)) if isinstance(shares, (list, tuple)) else str(shares)).partition(":")
-    low, high = (values.positive(share, "--length-range") for share in (least, most or 1))
-    if not low <= 1 <= high <= 10:
-        raise UsageError("--length-range takes a share of each length, such as 0.8, or two, such as 0.5:1.5.")
-    shared, prefixes = (
-        values.count(given.get("prefix_len", 0), "--prefix-len", 0),
-        values.count(given.get("prefixes", 1), "--prefixes", 1, 10_000),
-    )
-    shapes = [
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _check_conflicts(given: Mapping[str, Any]) -> None:
+    for name, conflicts in _CONFLICTS.items():
+        for other in conflicts:
+            if given.get(name) and given.get(other):
+                raise UsageError(f"{_flag(name)} does not go with {_flag(other)}.")
+
+
+def _simple_options(given: Mapping[str, Any]) -> _SimpleOptions:
+    checked = {}
+    for field in msgspec.structs.fields(_SimpleOptions):
+        if field.name in given:
+            value = given[field.name]
+            try:
+                checked[field.name] = msgspec.convert(value, field.type, strict=False)
+            except msgspec.ValidationError:
+                advice = _advice(msgspec.inspect.type_info(field.type))
+                raise UsageError(f"{_flag(field.name)} cannot be {reprlib.repr(value)}. {advice}") from None
+    return _SimpleOptions(**checked)
+
+
+def _advice(expected: msgspec.inspect.Type) -> str:
+    """Return a sentence that says which values a type allows."""
+    match expected:
+        case msgspec.inspect.UnionType(types=[first, *_]):
+            return _advice(first)
+        case msgspec.inspect.IntType(ge=low, le=high):
+            return f"Give a whole number from {low} to {high:,}."
+        case msgspec.inspect.LiteralType(values=choices):
+            return f"Choose from: {', '.join(map(str, choices))}."
+        case _:
+            return "Give true or false."
+
+
+def _path(value: Any, flag: str) -> Path:
+    try:
+        return Path(value)
+    except TypeError:
+        raise UsageError(f"{flag} cannot be {reprlib.repr(value)}. Give the path of a file.") from None
+
+
+def _positive_or_infinite(value: Any, flag: str) -> float:
+    return math.inf if str(value).lower() == "inf" else values.positive(value, flag)
+
+
+def _duration_or_zero(value: Any, flag: str) -> float:
+    return 0.0 if str(value) in ("0", "0.0") else units.duration(value, flag)
+
+
+def _with_colon(value: Any) -> Any:
+    """Write a pair from Python, such as `(1024, 128)`, as the command line does: `1024:128`."""
+    return ":".join(map(str, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _combinations[A, B](first: Iterable[A], second: Iterable[B]) -> list[tuple[A, B]]:
+    """Return every pair, but stop once there are more than a plan may have."""
+    return list(itertools.islice(itertools.product(first, second), MAX_POINTS + 1))
+
+
+def _lengths(given: Mapping[str, Any], simple: _SimpleOptions) -> list[Lengths]:
+    min_share, max_share = _length_range(given.get("length_range", 1))
+    lengths = [
         Lengths(
-            values.count(first, "An input length", 1, MAX_TOKENS),
-            values.count(second, "An output length", 1, MAX_TOKENS),
-            low,
-            high,
-            shared,
-            prefixes,
+            input=values.count(input_len, "An input length", 1, MAX_TOKENS),
+            output=values.count(output_len, "An output length", 1, MAX_TOKENS),
+            min_share=min_share,
+            max_share=max_share,
+            prefix=simple.prefix_len,
+            prefixes=simple.prefixes,
         )
-        for first, second in pairs
+        for input_len, output_len in _length_pairs(given)
     ]
-    if any(shape.input <= shared for shape in shapes):
+    if any(pair.input <= pair.prefix for pair in lengths):
         raise UsageError("--prefix-len is part of the input, so it must be shorter than every input length.")
-    return shapes
+    return lengths
+
+
+def _length_pairs(given: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if "lengths" not in given:
+        input_lens = values.words(given.get("input_len", DEFAULT_INPUT_LEN), "--input-len")
+        output_lens = values.words(given.get("output_len", DEFAULT_OUTPUT_LEN), "--output-len")
+        return _combinations(input_lens, output_lens)
+    pairs = given["lengths"] if isinstance(given["lengths"], (list, tuple)) else [given["lengths"]]
+    parts = [word.partition(":") for word in values.words([_with_colon(pair) for pair in pairs], "--lengths")]
+    return [(input_len, output_len) for input_len, _, output_len in parts]
+
+
+def _length_range(value: Any) -> tuple[float, float]:
+    first, _, second = str(_with_colon(value)).partition(":")
+    low = values.positive(first, "--length-range")
+    high = values.positive(second or 1, "--length-range")
+    if not low <= 1 <= high <= _MAX_LENGTH_SHARE:
+        raise UsageError("--length-range takes a share of each length, such as 0.8, or two, such as 0.5:1.5.")
+    return low, high
 
 
 def _loads(given: Mapping[str, Any]) -> list[LoadLevel]:
-    rates = [
-        None if word.lower() == "inf" else values.positive(word, "--rate")
-        for word in values.words(given.get("rate", "inf"), "--rate")
-    ]
-    if "concurrency" not in given:
-        return [LoadLevel(None if rate or "trace" in given else 1, rate) for rate in rates]
-    users = [
-        values.count(word, "--concurrency", 1, 10**6) for word in values.words(given["concurrency"], "--concurrency")
-    ]
-    return [LoadLevel(*pair) for pair in itertools.islice(itertools.product(users, rates), MAX_POINTS + 1)]
+    rate_words = values.words(given.get("rate", "inf"), "--rate")
+    rates = [None if word.lower() == "inf" else values.positive(word, "--rate") for word in rate_words]
+    if "concurrency" in given:
+        words = values.words(given["concurrency"], "--concurrency")
+        concurrencies = [values.count(word, "--concurrency", 1, MAX_CONCURRENCY) for word in words]
+        return [LoadLevel(concurrency, rate) for concurrency, rate in _combinations(concurrencies, rates)]
+    if "trace" in given:
+        return [LoadLevel()]
+    return [LoadLevel(rate=rate) if rate else LoadLevel(concurrency=1) for rate in rates]
 
 
-def _limits(objectives: list[slo.Objective], goodput: Any) -> dict[str, float]:
-    """For each request. The gaps between chunks are not one request's figure."""
-    limits = {one.metric: one.seconds for one in sorted(objectives, key=lambda one: one.seconds) if one.metric != "itl"}
-    for word in values.words(goodput, "--goodput") if goodput else ():
+def _requests(given: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """Return `--requests` as a total and as a number for each user, such as `10x`. At most one of them is set."""
+    text = values.one(given.get("requests", ""), "--requests")
+    if not text:
+        return None, None
+    if not text.endswith("x"):
+        return values.count(text, "--requests"), None
+    if "trace" in given:
+        raise UsageError("With --trace, --requests takes a number: how many of the trace's first requests to send.")
+    return None, values.count(text.removesuffix("x"), "--requests")
+
+
+def _goodput_limits(slo: list[SloLimit], goodput: Any) -> dict[str, float]:
+    """Return the limits that a good request meets: those of `--goodput`, or else the SLO's loosest ones."""
+    limits: dict[str, float] = {}
+    for limit in slo:
+        if limit.metric != "itl":  # A request has many gaps between chunks, and so no single figure.
+            limits[limit.metric] = max(limit.seconds, limits.get(limit.metric, 0.0))
+    if not goodput:
+        return limits
+    for word in values.words(goodput, "--goodput"):
         if not (match := re.fullmatch(r"(ttft|tpot|e2e)l?:(.+)", word)):
             raise UsageError(
                 f"--goodput cannot be {word!r}. Give ttft, tpot or e2el with milliseconds, as in ttft:500."
@@ -206,13 +296,14 @@ def _limits(objectives: list[slo.Objective], goodput: Any) -> dict[str, float]:
     return limits
 
 
-def _object(given: Any) -> dict[str, Any]:
+def parse_extra_body(value: Any) -> dict[str, Any]:
     try:
-        fields = json.loads(given) if isinstance(given, str) else dict(given)
-    except ValueError, TypeError:
-        fields = None
-    if not isinstance(fields, dict):
-        raise UsageError("""--extra-body must be a JSON object, such as '{"top_p": 0.9}'.""")
-    if taken := fields.keys() & {"prompt", "messages", "max_tokens", "stream"} or (fields.get("n", 1) != 1 and {"n"}):
-        raise UsageError(f"--extra-body cannot set {min(taken)}, which abreast's figures depend on.")
+        fields = msgspec.convert(msgspec.json.decode(value) if isinstance(value, str) else value, dict[str, Any])
+    except msgspec.DecodeError, RecursionError:
+        raise UsageError("""--extra-body must be a JSON object, such as '{"top_p": 0.9}'.""") from None
+    reserved = fields.keys() & {"max_tokens", "stream", *(endpoint.prompt_field for endpoint in ENDPOINTS.values())}
+    if fields.get("n", 1) != 1:
+        reserved.add("n")
+    if reserved:
+        raise UsageError(f"--extra-body cannot set {min(reserved)}, which abreast's figures depend on.")
     return fields

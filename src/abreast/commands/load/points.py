@@ -1,4 +1,4 @@
-"""The rows of a load test, whoever measured it: one for each point of a sweep."""
+"""The rows of a load test, whether abreast or another tool measured it. Each row is one point of a sweep."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,29 +6,40 @@ from typing import Any
 from abreast.results.row import Metric, Row, amount, figure, new_metric, new_row
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
-_REQUESTS_FOR = {"p90": 10, "p95": 20, "p99": 100, "p999": 1000}  # so that at least one lies beyond it
 SERVER_SETTINGS = ("backend", "benchmark_backend", "tensor_parallel_size", "data_parallel_size", "label")
+_MIN_REQUESTS = {"p90": 10, "p95": 20, "p99": 100, "p999": 1000}  # so that one request lies beyond the percentile
 
 
 def point_name(params: Mapping[str, Any]) -> str:
     return f"load[{','.join(f'{key}={value}' for key, value in params.items())}]"
 
 
+def is_in_block(point: str, block: str) -> bool:
+    """Return whether a point has a block's lengths. A block is named like its points, but without their load."""
+    return point.startswith(f"{block.removesuffix(']')},")
+
+
 def configurations(rows: Sequence[Row]) -> list[str]:
-    """For each row, what tells its server from the other rows': nothing, if they all had the same."""
-    known = [{"": row["variant"], **row.get("runtime", {})} for row in rows]
-    names = [name for name in ("", *SERVER_SETTINGS) if len({str(own.get(name)) for own in known}) > 1]
-    if "label" in names:  # which some give each point of a sweep, so it counts only where nothing else tells two apart
-        rest = [
-            repr([row["id"], *(own.get(name) for name in names[:-1])]) for row, own in zip(rows, known, strict=True)
-        ]
-        names = names[:-1] if len(set(rest)) == len(rest) else names
-    return [", ".join(f"{name}={own[name]}".lstrip("=") for name in names if name in own) for own in known]
+    """Return for each row what tells its server from the others. That is empty if all rows have the same server."""
+    settings = [{"variant": row["variant"], **row.get("runtime", {})} for row in rows]
+    varying = [name for name in ("variant", *SERVER_SETTINGS) if len({str(each.get(name)) for each in settings}) > 1]
+    # Some people give every point its own label, so a label counts only if nothing else tells two rows apart.
+    if "label" in varying:
+        others = [name for name in varying if name != "label"]
+        keys = {repr([row["id"], *map(each.get, others)]) for row, each in zip(rows, settings, strict=True)}
+        if len(keys) == len(rows):
+            varying = others
+
+    def describe(name: str, value: object) -> str:
+        return str(value) if name == "variant" else f"{name}={value}"
+
+    return [", ".join(describe(name, each[name]) for name in varying if name in each) for each in settings]
 
 
 def lost_share(row: Row) -> float:
-    """Of a point's requests, or of a command's runs."""
-    return lost / sent_requests(row) if (lost := lost_requests(row)) else 0.0
+    """Return the share of a point's requests, or of a command's runs, that failed."""
+    failed = lost_requests(row)
+    return failed / sent_requests(row) if failed else 0.0
 
 
 def sent_requests(row: Row) -> float:
@@ -39,55 +50,62 @@ def lost_requests(row: Row) -> float:
     return amount(row, "failed")
 
 
-def lacks_users(row: Row) -> bool:
-    """Whether a point had too few requests to reach its concurrency."""
+def has_too_few_requests(row: Row) -> bool:
+    """Return whether a point had too few requests to reach its concurrency."""
     params = row["params"]
     return params.keys().isdisjoint(("rate", "trace")) and sent_requests(row) < params.get("concurrency", 0)
 
 
 def length_ratio(base: Row, row: Row, name: str) -> float:
-    """Of two points' `input_tokens` or `output_tokens`, or 1 if either is unknown."""
-    first, own = amount(base, name), amount(row, name)
-    return own / first if first and own else 1.0
+    """Return the ratio of two points' `input_tokens` or `output_tokens`, or 1 if either is unknown."""
+    base_length, length = amount(base, name), amount(row, name)
+    return length / base_length if base_length and length else 1.0
 
 
 def point(
     params: dict[str, Any], latencies: dict[str, Metric], totals: Mapping[str, float | None], gpus: int | None
 ) -> Row:
-    """`totals` has `duration`, and the `completed` requests with their `input_tokens` and `output_tokens`.
+    """Return the row of a point, with the throughputs that follow from its totals.
 
-    It may have `failed`, `good` (the requests that met every limit) and `busy` (the sum of their latencies).
+    `totals` has `duration`, and the `completed` requests with their `input_tokens` and `output_tokens`. It may have
+    `failed`, `good` (the requests that met every limit) and `busy` (the sum of their latencies).
     """
+    name = point_name(params)
+    figures = _derived_figures(totals, figure(latencies["tpot"]) if "tpot" in latencies else None, gpus)
+    metrics = {key: new_metric(key, value=value) for key, value in figures.items() if value is not None}
+    completed = totals["completed"]
+    if not completed:
+        counts = {key: metric for key, metric in metrics.items() if key in ("completed", "failed")}
+        reason = "No request succeeded."
+        return new_row(name, counts, params=params, status="failed", reason=reason, reason_code="requests")
+    for metric in latencies.values():
+        if thin := [key for key, minimum in _MIN_REQUESTS.items() if key in metric and completed < minimum]:
+            metric["thin"] = thin
+    return new_row(name, latencies | metrics, params=params)
+
+
+def _derived_figures(
+    totals: Mapping[str, float | None], tpot: float | None, gpus: int | None
+) -> dict[str, float | None]:
     seconds, completed = totals["duration"], totals["completed"]
-    given, made = totals.get("input_tokens"), totals.get("output_tokens")
-    both = None if given is None or made is None else given + made
-    tpot = figure(latencies["tpot"]) if "tpot" in latencies else None
-
-    def over(total: float | None, divisor: float | None) -> float | None:
-        return total / divisor if total is not None and divisor else None
-
-    values = {
-        "output_throughput": over(made, seconds),
-        "total_throughput": over(both, seconds),
-        "request_throughput": over(completed, seconds),
-        "goodput": over(totals.get("good"), seconds),
-        "user_throughput": over(1, tpot),
-        "gpu_throughput": over(over(both, seconds), gpus),
-        "gpu_output_throughput": over(over(made, seconds), gpus),
+    input_tokens, output_tokens = totals.get("input_tokens"), totals.get("output_tokens")
+    all_tokens = None if input_tokens is None or output_tokens is None else input_tokens + output_tokens
+    return {
+        "output_throughput": _divide(output_tokens, seconds),
+        "total_throughput": _divide(all_tokens, seconds),
+        "request_throughput": _divide(completed, seconds),
+        "goodput": _divide(totals.get("good"), seconds),
+        "user_throughput": _divide(1, tpot),
+        "gpu_throughput": _divide(_divide(all_tokens, seconds), gpus),
+        "gpu_output_throughput": _divide(_divide(output_tokens, seconds), gpus),
         "completed": completed,
         "failed": totals.get("failed"),
-        "achieved_concurrency": over(totals.get("busy"), seconds),
-        "input_tokens": over(given, completed),
-        "output_tokens": over(made, completed),
+        "achieved_concurrency": _divide(totals.get("busy"), seconds),
+        "input_tokens": _divide(input_tokens, completed),
+        "output_tokens": _divide(output_tokens, completed),
         "duration": seconds,
     }
-    metrics = dict(latencies)
-    for metric in latencies.values():
-        if thin := [name for name, least in _REQUESTS_FOR.items() if name in metric and (completed or 0) < least]:
-            metric["thin"] = thin
-    metrics |= {name: new_metric(name, value=value) for name, value in values.items() if value is not None}
-    row = new_row(point_name(params), metrics, params=params)
-    if not completed:
-        row["status"], row["reason"] = "failed", "No request succeeded."
-        row["metrics"] = {name: metrics[name] for name in ("completed", "failed") if name in metrics}
-    return row
+
+
+def _divide(total: float | None, divisor: float | None) -> float | None:
+    return total / divisor if total is not None and divisor else None

@@ -1,20 +1,22 @@
-"""Load from a cluster: each Dask worker sends a share of the requests."""
+"""Sends load from a cluster. Each Dask worker sends a share of the requests."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from abreast.commands.load.client import processes
-from abreast.commands.load.client.driver import LoadOrder, Watcher
-from abreast.commands.load.client.endpoint import Endpoint, is_loopback
+from abreast.commands.load.client.driver import Watcher, WindowSpec
 from abreast.commands.load.client.statistics import RequestStatistics
+from abreast.commands.load.client.target import ServerTarget, is_loopback
 from abreast.common.errors import UsageError
 
 if TYPE_CHECKING:
     from abreast.cluster.client import Cluster
 
 
-def check(cluster: Cluster, target: Endpoint) -> None:
+def check(cluster: Cluster, target: ServerTarget) -> None:
+    """Raise UsageError if the cluster's hosts cannot reach the server, or cannot safely be given its key."""
     cluster.check()
     if all(map(is_loopback, [*cluster.hosts(), urlsplit(cluster.address).hostname or ""])):
         return
@@ -26,14 +28,14 @@ def check(cluster: Cluster, target: Endpoint) -> None:
         raise UsageError("The server's key would cross the cluster's network in the clear. Use a tls:// scheduler.")
 
 
-def carry_out(cluster: Cluster, order: LoadOrder, most: int, watch: Watcher) -> tuple[RequestStatistics | None, int]:
-    """The tally, or None if a worker was lost; and how many took part."""
+def run_window(cluster: Cluster, workers: Sequence[str], spec: WindowSpec, watch: Watcher) -> RequestStatistics | None:
+    """Return the window's statistics, or None if a worker was lost."""
     from abreast.cluster.client import Lost
 
-    workers = cluster.workers()[:most]
-    tasks = {own: partial(processes.follow_elsewhere, order, share, len(workers)) for share, own in enumerate(workers)}
+    count = len(workers)
+    tasks = {worker: partial(processes.run_remote_share, spec, rank, count) for rank, worker in enumerate(workers)}
     try:
-        with cluster.talk(tasks) as talk:
-            return processes.lead(len(workers), talk.hear, talk.tell, watch, lambda: None), len(workers)
+        with cluster.talk(tasks) as channel:
+            return processes.coordinate(count, channel.hear, channel.tell, watch, share_clock=False)
     except Lost:
-        return None, len(workers)
+        return None

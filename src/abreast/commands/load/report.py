@@ -1,171 +1,251 @@
 """The report of a load test: a table for each input and output length, with the heaviest load first."""
 
-from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from abreast.commands.load.charts import load_charts
 from abreast.commands.load.details import Capacity
-from abreast.commands.load.labels import blocks, lengths, level, load
-from abreast.commands.load.points import configurations, lacks_users, lost_requests
+from abreast.commands.load.labels import blocks, concurrency_and_rate, lengths_label, load_label
+from abreast.commands.load.points import configurations, has_too_few_requests, is_in_block, lost_requests
 from abreast.reporting import cases, sentences
 from abreast.reporting.layout import Group, Report, base_report, by_group, with_scores
 from abreast.reporting.numbers import count
 from abreast.reporting.tables import THIN, Cell, Column, Line, Table, change, statistic
 from abreast.results.metrics import spec_of
-from abreast.results.row import Row
+from abreast.results.row import Row, amount
 from abreast.results.run import RunRecord
 
+
+class _MetricColumn(NamedTuple):
+    metric: str
+    statistic: str | None = None
+    rank: int = 0  # Where room is short, the highest rank is dropped first, and 0 never.
+    short_label: str | None = None  # in place of the label in the table of metrics
+
+    @property
+    def unit(self) -> str:
+        unit = spec_of(self.metric).unit
+        return "ms" if unit == "s" else unit
+
+    def column(self) -> Column:
+        words = [self.statistic or "", *spec_of(self.metric).label.split()]
+        heading = self.short_label or " ".join(word[0].upper() + word[1:] for word in words if word)
+        return Column(heading, "" if self.unit == "requests" else self.unit, self.rank)
+
+
 _COLUMNS = (
-    ("ttft", "mean", Column("Mean TTFT", "ms")),
-    ("tpot", "mean", Column("Mean TPOT", "ms")),
-    ("total_throughput", None, Column("Total Throughput", "tok/s", 1)),
-    ("output_throughput", None, Column("Output Throughput", "tok/s")),
-    ("ttft", "median", Column("Median TTFT", "ms", 5)),
-    ("ttft", "p99", Column("P99 TTFT", "ms", 2)),
-    ("tpot", "median", Column("Median TPOT", "ms", 5)),
-    ("tpot", "p99", Column("P99 TPOT", "ms", 2)),
-    ("first_answer", "mean", Column("Mean First Answer", "ms", 3)),
-    ("itl", "p99", Column("P99 Chunk Gap", "ms", 7)),
-    ("e2e", "median", Column("Median E2E", "ms", 8)),
-    ("e2e", "p99", Column("P99 E2E", "ms", 8)),
-    ("user_throughput", None, Column("Per User", "tok/s", 4)),
-    ("gpu_throughput", None, Column("Total per GPU", "tok/s", 3)),
-    ("goodput", None, Column("Goodput", "req/s", 1)),
-    ("request_throughput", None, Column("Requests", "req/s", 6)),
-    ("achieved_concurrency", None, Column("Achieved Concurrency", "", 9)),
-    ("input_tokens", None, Column("Actual Input", "tokens", 9)),
-    ("output_tokens", None, Column("Actual Output", "tokens", 9)),
-    ("completed", None, Column("Completed", "", 9)),
-    ("failed", None, Column("Failed")),
+    _MetricColumn("ttft", "mean"),
+    _MetricColumn("tpot", "mean"),
+    _MetricColumn("total_throughput", rank=1),
+    _MetricColumn("output_throughput"),
+    _MetricColumn("ttft", "median", rank=5),
+    _MetricColumn("ttft", "p99", rank=2),
+    _MetricColumn("tpot", "median", rank=5),
+    _MetricColumn("tpot", "p99", rank=2),
+    _MetricColumn("first_answer", "mean", rank=3, short_label="Mean First Answer"),
+    _MetricColumn("itl", "p99", rank=7),
+    _MetricColumn("e2e", "median", rank=8),
+    _MetricColumn("e2e", "p99", rank=8),
+    _MetricColumn("user_throughput", rank=4, short_label="Per User"),
+    _MetricColumn("gpu_throughput", rank=3, short_label="Total per GPU"),
+    _MetricColumn("goodput", rank=1),
+    _MetricColumn("request_throughput", rank=6, short_label="Requests"),
+    _MetricColumn("achieved_concurrency", rank=9),
+    _MetricColumn("input_tokens", rank=9, short_label="Actual Input"),
+    _MetricColumn("output_tokens", rank=9, short_label="Actual Output"),
+    _MetricColumn("completed", rank=9, short_label="Completed"),
+    _MetricColumn("failed", short_label="Failed"),
 )
 
 
-def report(run: RunRecord, found_capacities: list[Capacity]) -> Report:
-    groups, found = _changes(run), sentences.counts(run)
-    said = base_report(run, "Load test", cases.PAIR_COLUMNS, groups)
-    served = ", ".join(dict.fromkeys(str(side["model"]) for side in run.sides if "model" in side))
-    subject = " → ".join(side["label"] for side in run.sides) if run.side_by_side else served
-    capacities = [*(_capacity(run, own) for own in found_capacities), *_brackets(run, found_capacities)]
-    lead = " ".join(capacities) or _busiest(run.rows)
-    closing = sentences.closing(run, lead, [(found["failed"], "failed point")])
-    if found["slo"] and not capacities:
-        closing += f" {count(found['slo'], 'point misses', 'points miss')} the SLO."
+def load_report(run: RunRecord, capacities: list[Capacity]) -> Report:
+    groups = list(_comparison_groups(run))
+    report = base_report(run, "Load test", cases.PAIR_COLUMNS, groups)
     if len(run.sides) > 1 and not run.side_by_side:
-        said.caveats.append("The servers ran one after another, not side by side.")
+        report.caveats.append("The servers ran one after another, not side by side.")
+    notes = list(report.notes)
     if any("p99" in metric.get("thin", ()) for row in run.rows for metric in row["metrics"].values()):
-        said.notes.append(f"{THIN} marks a p99 of fewer than 100 requests, which is little more than their maximum.")
-    every = _tables(run, found_capacities) + by_group(cases.PAIR_COLUMNS, groups, "metric") or said.tables
-    said = said._replace(
-        title=subject or run.metadata.get("model") or said.title, closing=closing.strip(), charts=load_charts
+        notes.append(f"{THIN} marks a p99 of fewer than 100 requests, which is little more than their maximum.")
+    tables = [*_point_tables(run, capacities), *by_group(cases.PAIR_COLUMNS, groups, "metric")] or report.tables
+    report = report._replace(
+        title=_title(run) or report.title,
+        environment=_environment(run) or report.environment,
+        closing=_closing(run, capacities),
+        notes=notes,
+        tables=tables,
+        whole=tables,
+        charts=load_charts,
     )
-    return with_scores(said._replace(environment=_environment(run) or said.environment, tables=every, whole=every))
+    return with_scores(report)
+
+
+def _title(run: RunRecord) -> str | None:
+    if run.side_by_side:
+        title = " → ".join(side["label"] for side in run.sides)
+    else:
+        title = ", ".join(dict.fromkeys(side["model"] for side in run.sides if "model" in side))
+    return title or run.metadata.get("model")
 
 
 def _environment(run: RunRecord) -> str:
     if not run.sides or "url" not in run.sides[0]:
         return ""
-    about = [sentences.told([str(side.get(fact, "")) for side in run.sides]) for fact in ("software", "endpoint")]
-    about += [run.sides[0]["url"]] * (len(run.sides) == 1)
-    return ", ".join([*filter(None, about), *(f"{name}: {fact}" for name, fact in run.metadata.items())])
+    parts = [sentences.told([str(side.get(fact, "")) for side in run.sides]) for fact in ("software", "endpoint")]
+    if len(run.sides) == 1:
+        parts.append(run.sides[0]["url"])
+    parts += [f"{name}: {value}" for name, value in run.metadata.items()]
+    return ", ".join(filter(None, parts))
 
 
-def _is_of(row: Row, found: Capacity) -> bool:
-    return row["variant"] == found["variant"] and row["id"].startswith(f"{found['block'][:-1]},")
+def _closing(run: RunRecord, capacities: list[Capacity]) -> str:
+    counts = sentences.counts(run)
+    searches = [_capacity_sentence(run, capacity) for capacity in capacities]
+    searches += _unfinished_search_sentences(run, capacities)
+    lead = " ".join(searches) or _throughput_sentence(run.rows)
+    closing = sentences.closing(run, lead, [(counts["failed"], "failed point")])
+    if counts["slo"] and not searches:
+        closing += f" {count(counts['slo'], 'point misses', 'points miss')} the SLO."
+    return closing.strip()
 
 
-def _where(run: RunRecord, row: Row) -> str:
-    return lengths(row) + (f" on {row['variant']}" if len(run.sides) > 1 else "")
+def _belongs_to(row: Row, capacity: Capacity) -> bool:
+    return row["variant"] == capacity["variant"] and is_in_block(row["id"], capacity["block"])
 
 
-def _brackets(run: RunRecord, capacities: list[Capacity]) -> Iterator[str]:
-    """What is known from the searches that were cut short."""
+def _block_label(run: RunRecord, row: Row) -> str:
+    return f"{lengths_label(row)} on {row['variant']}" if len(run.sides) > 1 else lengths_label(row)
+
+
+def _output_throughput(row: Row) -> str:
+    metric = row["metrics"]["output_throughput"]
+    return statistic(metric, None, metric["unit"]).text
+
+
+def _unfinished_search_sentences(run: RunRecord, capacities: list[Capacity]) -> Iterator[str]:
+    """Say what is known from each search for a capacity that was cut short."""
     for rows in blocks(run).values():
-        if rows[0].get("is_probe") and not any(_is_of(rows[0], found) for found in capacities):
-            met = [row for row in rows if row["status"] == "ok" and not row["slo_misses"]]
-            missed = [row for row in rows if row not in met and not row.get("client_bound")]
-            known = [f"met at {load(row)}" for row in met[:1]] + [f"missed at {load(row)}" for row in missed[-1:]]
-            so_far = f" The SLO was {' and '.join(known)}." if known else ""
-            yield f"The capacity with {_where(run, rows[0])} is not known yet.{so_far}"
+        if not rows[0].get("is_probe") or any(_belongs_to(rows[0], capacity) for capacity in capacities):
+            continue
+        yield f"The capacity with {_block_label(run, rows[0])} is not known yet."
+        met = [row for row in rows if row["status"] == "ok" and not row["slo_misses"]]
+        missed = [row for row in rows if row not in met and not row.get("client_bound")]
+        bounds = []
+        if met:
+            bounds.append(f"met at {load_label(met[0])}")
+        if missed:
+            bounds.append(f"missed at {load_label(missed[-1])}")
+        if bounds:
+            yield f"The SLO was {' and '.join(bounds)}."
 
 
-def _capacity(run: RunRecord, found: Capacity) -> str:
-    rows = [row for row in run.rows if _is_of(row, found)]
-    where = _where(run, rows[0])
-    if not (best := next((row for row in rows if row["id"] == found["id"]), None)):
-        return f"No load meets the SLO with {where}."
-    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
-    bound = "" if found["is_limit"] else "at least "
-    return f"The capacity with {where} is {bound}{load(best)}, which gives {speed} output tokens/s."
+def _capacity_sentence(run: RunRecord, capacity: Capacity) -> str:
+    rows = [row for row in run.rows if _belongs_to(row, capacity)]
+    block = _block_label(run, rows[0])
+    best = next((row for row in rows if row["id"] == capacity["id"]), None)
+    if not best:
+        return f"No load meets the SLO with {block}."
+    load = load_label(best) if capacity["is_limit"] else f"at least {load_label(best)}"
+    return f"The capacity with {block} is {load}, which gives {_output_throughput(best)} output tokens/s."
 
 
-def _busiest(rows: list[Row]) -> str:
-    failed = sum(row["metrics"]["failed"]["value"] for row in rows if "failed" in row["metrics"])
-    losses = f" {count(round(failed), 'request')} failed." if failed else ""
+def _throughput_sentence(rows: list[Row]) -> str:
+    """Name the point with the highest output throughput, among those without failures or misses of the SLO."""
+    failed = round(sum(map(lost_requests, rows)))
+    failures = f" {count(failed, 'request')} failed." if failed else ""
     clean = [
         row
         for row in rows
         if "output_throughput" in row["metrics"] and not lost_requests(row) and not row.get("slo_misses")
     ]
     if not clean:
-        return losses
-    best = max(clean, key=lambda row: (not lacks_users(row), row["metrics"]["output_throughput"]["value"]))
-    speed = statistic(best["metrics"]["output_throughput"], None, "tok/s").text
-    where = f"{'less than ' * lacks_users(best)}{load(best)} with {lengths(best)}"
-    where += f" ({server})" if (server := configurations(rows)[rows.index(best)]) else ""
-    which = " within the SLO" if any(row.get("slo_misses") for row in rows) else " without failures" * bool(failed)
-    lead = f"The highest output throughput{which} is" if len(rows) > 1 else "Output:"
-    return f"{lead} {speed} tokens/s, at {where}.{losses}"
+        return failures
+    best = max(clean, key=lambda row: (not has_too_few_requests(row), amount(row, "output_throughput")))
+    point = f"{load_label(best)} with {lengths_label(best)}"
+    if has_too_few_requests(best):
+        point = f"less than {point}"
+    if server := configurations(rows)[rows.index(best)]:
+        point += f" ({server})"
+    if len(rows) == 1:
+        lead = "Output:"
+    elif any(row.get("slo_misses") for row in rows):
+        lead = "The highest output throughput within the SLO is"
+    elif failed:
+        lead = "The highest output throughput without failures is"
+    else:
+        lead = "The highest output throughput is"
+    return f"{lead} {_output_throughput(best)} tokens/s, at {point}.{failures}"
 
 
-def _tables(run: RunRecord, capacities: list[Capacity]) -> list[Table]:
-    """They have the same columns, so that they line up."""
-    grouped = blocks(run)
-    repeats = any(count > 1 for rows in grouped.values() for count in Counter(map(level, rows)).values())
-    concurrencies, rates = ({amount for row in run.rows if (amount := level(row)[n])} for n in (0, 1))
-    subject = "Load" if concurrencies and rates else "Rate (req/s)" if rates else "Concurrency"
-    known = {name for row in run.rows for name in row["metrics"]}
-    has_means = {name for row in run.rows for name, metric in row["metrics"].items() if "mean" in metric}
-    needed = {"ttft", "tpot"} - has_means | ({"e2e"} if "ttft" not in known else set())
-    columns = [
-        column._replace(rank=0) if key == "median" and name in needed else column for name, key, column in _COLUMNS
-    ]
-    found = {(capacity["variant"], capacity["id"]) for capacity in capacities}
+def _point_tables(run: RunRecord, capacities: list[Capacity]) -> list[Table]:
+    """Return a table for each block. They all have the same columns, so that they line up."""
+    by_title = blocks(run)
+    has_repeats = any(len(set(map(concurrency_and_rate, rows))) < len(rows) for rows in by_title.values())
+    has_concurrency = any(row["params"].get("concurrency") for row in run.rows)
+    has_rate = any(row["params"].get("rate") for row in run.rows)
+    spells_out_load = has_concurrency and has_rate
+    if spells_out_load:
+        heading = "Load"
+    elif has_rate:
+        heading = "Rate (req/s)"
+    else:
+        heading = "Concurrency"
+    capacity_points = {(capacity["variant"], capacity["id"]) for capacity in capacities}
     lines = [
-        _line(row, subject, repeats, (row["variant"], row["id"]) in found) for rows in grouped.values() for row in rows
+        _point_line(row, spells_out_load, has_repeats, (row["variant"], row["id"]) in capacity_points)
+        for rows in by_title.values()
+        for row in rows
     ]
-    whole = Table([*columns, Column("run", is_text=True)], lines, "", subject).trimmed()
-    return whole.split({title: len(rows) for title, rows in grouped.items()})
+    table = Table([*_columns(run), Column("run", is_text=True)], lines, "", heading).trimmed()
+    return table.split({title: len(rows) for title, rows in by_title.items()})
 
 
-def _line(row: Row, subject: str, repeats: bool, is_capacity: bool) -> Line:
-    cells = [statistic(row["metrics"].get(name), key, column.unit or "requests") for name, key, column in _COLUMNS]
-    number = None if subject == "Load" else max(level(row))
-    name = load(row) if number is None else f"{number:g}"
-    line = Line(name, [*cells, Cell(row.get("source", "") * repeats)], number=number)
-    is_fault = not row.get("is_probe")
-    if not is_capacity and (lost_requests(row) or row.get("slo_misses")):
-        verdict = "FAILURES" if lost_requests(row) else "MISSED"
-        line = line._replace(verdict=verdict if is_fault else verdict.lower(), tone="bad" if is_fault else "plain")
-    elif is_capacity or row.get("client_bound"):
-        line = line._replace(verdict="capacity" if is_capacity else "client", tone="good" if is_capacity else "unsure")
+def _columns(run: RunRecord) -> list[Column]:
+    """Return the metrics' columns. A median is always shown where it stands in for a missing mean TTFT or TPOT."""
+    with_means = {name for row in run.rows for name, metric in row["metrics"].items() if "mean" in metric}
+    needed_medians = {"ttft", "tpot"} - with_means
+    if not any("ttft" in row["metrics"] for row in run.rows):
+        needed_medians.add("e2e")
+    columns = []
+    for spec in _COLUMNS:
+        is_needed = spec.statistic == "median" and spec.metric in needed_medians
+        columns.append(spec.column()._replace(rank=0) if is_needed else spec.column())
+    return columns
+
+
+def _point_line(row: Row, spells_out_load: bool, shows_source: bool, is_capacity: bool) -> Line:
+    cells = [statistic(row["metrics"].get(spec.metric), spec.statistic, spec.unit) for spec in _COLUMNS]
+    cells.append(Cell(row.get("source", "") if shows_source else ""))
+    if spells_out_load:
+        line = Line(load_label(row), cells)
+    else:
+        level = max(concurrency_and_rate(row))
+        line = Line(f"{level:g}", cells, number=level)
+    if is_capacity:
+        line = line._replace(verdict="capacity", tone="good")
+    elif lost_requests(row) or row.get("slo_misses"):
+        word = "failures" if lost_requests(row) else "missed"
+        # A search for capacity is meant to go too far, so that is no fault.
+        line = line._replace(verdict=word) if row.get("is_probe") else line._replace(verdict=word.upper(), tone="bad")
+    elif row.get("client_bound"):
+        line = line._replace(verdict="client", tone="unsure")
     return cases.amend(line, row, row["notes"])
 
 
-def _changes(run: RunRecord) -> list[Group]:
-    """One for each point at which servers took turns, with a line for each judged metric."""
-    found = []
-    for base, *others in run.comparisons() if run.side_by_side else ():
+def _comparison_groups(run: RunRecord) -> Iterator[Group]:
+    """Yield a group for each point at which servers took turns, with a line for each judged metric."""
+    if not run.side_by_side:
+        return
+    for base, *others in run.comparisons():
         for row in others:
-            name = f"{lengths(row)}, {load(row)}" + (f", {row['variant']}" if len(others) > 1 else "")
-            lines = [
-                Line(
-                    spec_of(key).label,
-                    [statistic(base["metrics"][key]), statistic(metric), change(metric["ratio"], metric["interval"])],
-                    *cases.judgement(key, metric, False),
-                    parent=name,
-                )
-                for key, metric in row["metrics"].items()
-                if metric["verdict"]
-            ]
-            found += [Group(name, [base, row], lines)] if lines else []
-    return found
+            name = f"{lengths_label(row)}, {load_label(row)}"
+            if len(others) > 1:
+                name += f", {row['variant']}"
+            lines = [_change_line(key, base, row, name) for key, metric in row["metrics"].items() if metric["verdict"]]
+            if lines:
+                yield Group(name, [base, row], lines)
+
+
+def _change_line(name: str, base: Row, row: Row, group_name: str) -> Line:
+    metric = row["metrics"][name]
+    cells = [statistic(base["metrics"][name]), statistic(metric), change(metric["ratio"], metric["interval"])]
+    return Line(spec_of(name).label, cells, *cases.judgement(name, metric, False), parent=group_name)

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from abreast.commands.load import report
 from abreast.commands.load.details import Capacity
 from abreast.commands.load.points import lost_requests
+from abreast.commands.load.report import load_report
 from abreast.commands.shared.run import Run
 from abreast.reporting.layout import Report
 from abreast.results.findings import Findings
@@ -18,15 +18,15 @@ class LoadRun(Run, frozen=True, kw_only=True):
     plan: str = ""  # a digest, which is the same for runs that can resume each other
 
     def own_findings(self) -> Findings:
-        found = super().own_findings()
+        findings = super().own_findings()
         points = [row for row in self.rows if not row.get("is_probe")]
-        found["requests"] = [row["id"] for row in points if lost_requests(row)]
-        found["slo"] = [row["id"] for row in points if row.get("slo_misses")]
-        found["slo"] += [capacity["block"] for capacity in self.capacities if capacity["id"] is None]
-        return found
+        findings["requests"] = [row["id"] for row in points if lost_requests(row)]
+        findings["slo"] = [row["id"] for row in points if row.get("slo_misses")]
+        findings["slo"] += [capacity["block"] for capacity in self.capacities if capacity["id"] is None]
+        return findings
 
     def report(self) -> Report:
-        return report.report(self, self.capacities)
+        return load_report(self, self.capacities)
 
 
 RUN_TYPES = [LoadRun]

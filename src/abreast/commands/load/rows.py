@@ -1,6 +1,7 @@
-"""From a tally to a row, with what its reader must know."""
+"""Makes a point's row from its statistics, with notes on whatever could mislead its reader."""
 
 import math
+from collections.abc import Iterator
 
 from abreast.commands.load import points
 from abreast.commands.load.client import slo
@@ -8,93 +9,117 @@ from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.commands.load.plan import LoadLevel, LoadPlan
 from abreast.commands.load.server import SATURATED, Server
 from abreast.commands.load.workload import Workload
-from abreast.results.row import Row, new_metric
+from abreast.common.notes import Note
+from abreast.results.row import Row, add_note, amount, new_metric
 
-_LATE = 0.005  # seconds
+_LATE_SECONDS = 0.005  # A longer delay in the client is more than ordinary scheduling noise.
+_MAX_SHARED_READS = 0.01
+_MIN_SECONDS_TO_JUDGE_BUSY = 0.1  # A shorter window is all start-up, during which the client is always busy.
+# A server may count this many more tokens in a prompt than the client, for its chat template, plus this share.
+_TEMPLATE_TOKENS = 48
+_TOKENIZER_TOLERANCE = 0.02
 
 
-def row_of(plan: LoadPlan, server: Server, workload: Workload, load: LoadLevel, tally: RequestStatistics) -> Row:
-    counts, latencies = tally.counts, tally.latencies()
-    row = points.point(workload.params | load.params, latencies, tally.totals(plan.limits), plan.gpus)
-    row["variant"], row["runtime"] = server.name, {"processes": server.processes}
+def make_row(plan: LoadPlan, server: Server, workload: Workload, load: LoadLevel, stats: RequestStatistics) -> Row:
+    totals = stats.totals(has_goodput=bool(plan.goodput_limits))
+    row = points.point(workload.params | load.params, stats.latencies(), totals, plan.gpus)
+    row["variant"] = server.name
+    row["runtime"] = {"processes": server.processes}
     if load.rate:
         row["runtime"]["burstiness"] = plan.burstiness if plan.burstiness < math.inf else "inf"
     if workload.is_from_file:
         row["estimated_lengths"] = True
-    row["failures"] = dict(tally.failures.most_common())
-    causes = [
-        f"{count:,} failed: {cause}: {tally.details[cause]}".rstrip(": ") for cause, count in row["failures"].items()
-    ]
-    causes += ["The rest were not sent."] * bool(counts["given_up"])
+    row["failures"] = dict(stats.failures.most_common())
+    notes = list(_failure_notes(stats))
     if row["status"] != "ok":
-        row["reason"] = " ".join([row["reason"] or "", *(f"{cause.rstrip('.')}." for cause in causes)])
+        row["reason"] = " ".join([row["reason"] or "", *(f"{note.text.rstrip('.')}." for note in notes)])
         return row
-    completed = counts["completed"]
-    extras = {
-        "asked_input_tokens": counts["asked_input_tokens"] / completed,
-        "cached_tokens": counts["cached_tokens"] / completed,
+
+    counts = stats.counts
+    figures = {
+        "asked_input_tokens": counts["asked_input_tokens"] / counts["completed"],
+        "cached_tokens": counts["cached_tokens"] / counts["completed"],
         "short_replies": counts["short"],
         "shared_reads": counts["shared_reads"] / max(1, counts["chunks"]),
-        "client_busy": tally.busy,
+        "client_busy": stats.busy,
     }
-    row["metrics"] |= {name: new_metric(name, value=value) for name, value in extras.items()}
+    row["metrics"] |= {name: new_metric(name, value=value) for name, value in figures.items()}
     row["client_bound"] = _is_client_bound(row, load)
     if plan.slo:
-        row["slo_misses"] = slo.misses(tally, plan.slo, plan.find_capacity)
-    row["notes"] = causes + _notes(plan, server, workload, row, tally)
+        row["slo_misses"] = slo.misses(stats, plan.slo, plan.find_capacity)
+
+    if row["client_bound"]:
+        text = "The client was the bottleneck, so the server may do better than this. Give the client more cores."
+        notes.append(Note("client-bound", text))
+    notes += _reply_notes(plan, row, stats)
+    notes += _token_notes(server, workload, row, stats)
+    notes += _sending_notes(row, stats)
+    notes += _timing_notes(plan, row, stats)
+    for note in notes:
+        add_note(row, *note)
     return row
 
 
 def _is_client_bound(row: Row, load: LoadLevel) -> bool:
-    """It was always at work; or read so late that chunks ran together; or sent late with no limit to wait for."""
     metrics = row["metrics"]
-    reads_late = metrics["read_delay"]["p90"] > _LATE and metrics["shared_reads"]["value"] > 0.01
-    sends_late = "send_delay" in metrics and metrics["send_delay"]["p90"] > _LATE and not load.concurrency
-    return (
-        (metrics["client_busy"]["value"] > SATURATED and metrics["duration"]["value"] > 0.1)
-        or reads_late
-        or (sends_late and "trace" not in row["params"])
-    )
+    is_saturated = amount(row, "client_busy") > SATURATED and amount(row, "duration") > _MIN_SECONDS_TO_JUDGE_BUSY
+    reads_late = metrics["read_delay"]["p90"] > _LATE_SECONDS and amount(row, "shared_reads") > _MAX_SHARED_READS
+    # A limit on concurrency, or a burst in a trace, also delays requests.
+    can_send_on_time = not load.concurrency and "trace" not in row["params"]
+    sends_late = can_send_on_time and "send_delay" in metrics and metrics["send_delay"]["p90"] > _LATE_SECONDS
+    return is_saturated or reads_late or sends_late
 
 
-def _notes(plan: LoadPlan, server: Server, workload: Workload, row: Row, tally: RequestStatistics) -> list[str]:
-    def value(name: str) -> float:
-        return row["metrics"][name]["value"]
+def _failure_notes(stats: RequestStatistics) -> Iterator[Note]:
+    for cause, count in stats.failures.most_common():
+        yield Note("failed-requests", f"{count:,} failed: {cause}: {stats.failure_details[cause]}".rstrip(": "))
+    if stats.counts["given_up"]:
+        yield Note("abandoned", "The remaining requests were not sent.")
 
-    counts, asked, given = tally.counts, value("asked_input_tokens"), value("input_tokens")
-    counter = "by the tokenizer" if server.vocabulary.tokenizer else "as chunks"
-    is_sharing = workload.is_from_file or workload.lengths.shared
-    waits = (
-        row["metrics"]["send_delay"]["mean"] if "send_delay" in row["metrics"] and "concurrency" in row["params"] else 0
-    )
-    notes = {
-        "The client was the bottleneck, so the server may do better than this. Give it more cores.": row[
-            "client_bound"
-        ],
-        f"{counts['short']:,} replies were shorter than asked: the mean is {value('output_tokens'):,.0f} tokens.": (
-            counts["short"] and plan.force_length
-        ),
-        f"{counts['long']:,} replies were longer than asked: the mean is {value('output_tokens'):,.0f} tokens.": counts[
-            "long"
-        ],
-        f"With only {points.sent_requests(row):,.0f} requests, the server never saw this concurrency.": (
-            points.lacks_users(row)
-        ),
-        f"{counts['empty']:,} replies were empty. They have no TTFT, and meet no limit.": counts["empty"],
-        f"The server counts {given:,.0f} tokens in a prompt of {asked:,.0f}.": abs(given - asked) > 48 + 0.02 * asked,
-        f"{value('cached_tokens') / given:.0%} of the prompts' tokens came from the server's cache.": (
-            value("cached_tokens") > (0 if is_sharing else 48 + 0.02 * asked)
-        ),
-        f"The server does not report usage, so tokens were counted {counter}.": counts["without_usage"],
-        f"Requests waited {waits * 1e3:,.0f} ms on average for a free place, which counts as latency.": waits > _LATE,
-        f"{counts['unsent']:,} requests were still waiting when the time was up, and were not sent.": counts["unsent"],
-        f"{counts['resent']:,} requests were sent again: the server closes a connection after its reply.": counts[
-            "resent"
-        ],
-        f"{counts['buffered']:,} replies came all at once, so they have no TPOT. A proxy may be buffering them.": (
-            counts["buffered"] and plan.stream
-        ),
-        "The machine's clock was set during this point, which spoils its times.": counts["clock_steps"],
-        f"It misses {', '.join(row.get('slo_misses', []))}.": row.get("slo_misses"),
-    }
-    return [note for note, holds in notes.items() if holds]
+
+def _reply_notes(plan: LoadPlan, row: Row, stats: RequestStatistics) -> Iterator[Note]:
+    counts = stats.counts
+    mean = f"the mean is {amount(row, 'output_tokens'):,.0f} tokens"
+    if counts["short"] and plan.force_length:
+        yield Note("short-replies", f"{counts['short']:,} replies were shorter than asked: {mean}.")
+    if counts["long"]:
+        yield Note("long-replies", f"{counts['long']:,} replies were longer than asked: {mean}.")
+    if counts["empty"]:
+        yield Note("empty-replies", f"{counts['empty']:,} replies were empty. They have no TTFT, and meet no limit.")
+
+
+def _token_notes(server: Server, workload: Workload, row: Row, stats: RequestStatistics) -> Iterator[Note]:
+    asked, counted, cached = (amount(row, name) for name in ("asked_input_tokens", "input_tokens", "cached_tokens"))
+    tolerance = _TEMPLATE_TOKENS + _TOKENIZER_TOLERANCE * asked
+    if abs(counted - asked) > tolerance:
+        yield Note("input-length-differs", f"The server counts {counted:,.0f} tokens in a prompt of {asked:,.0f}.")
+    prompts_share_text = workload.is_from_file or workload.lengths.prefix
+    if cached > (0 if prompts_share_text else tolerance):
+        yield Note("cached-tokens", f"{cached / counted:.0%} of the prompts' tokens came from the server's cache.")
+    if stats.counts["without_usage"]:
+        method = "by the tokenizer" if server.vocabulary.tokenizer else "as chunks"
+        yield Note("no-usage", f"The server does not report usage, so tokens were counted {method}.")
+
+
+def _sending_notes(row: Row, stats: RequestStatistics) -> Iterator[Note]:
+    if points.has_too_few_requests(row):
+        text = f"With only {points.sent_requests(row):,.0f} requests, the server never saw this concurrency."
+        yield Note("too-few-requests", text)
+    if "concurrency" in row["params"] and (delay := amount(row, "send_delay")) > _LATE_SECONDS:
+        yield Note(
+            "queued", f"Requests waited {delay * 1e3:,.0f} ms on average for a free slot, which counts as latency."
+        )
+    if unsent := stats.counts["unsent"]:
+        yield Note("unsent", f"{unsent:,} requests were still waiting when the time was up, and were not sent.")
+    if resent := stats.counts["resent"]:
+        yield Note("resent", f"{resent:,} requests were sent again: the server closes a connection after its reply.")
+
+
+def _timing_notes(plan: LoadPlan, row: Row, stats: RequestStatistics) -> Iterator[Note]:
+    if plan.stream and (buffered := stats.counts["buffered"]):
+        text = f"{buffered:,} replies came all at once, so they have no TPOT. A proxy may be buffering them."
+        yield Note("buffered-replies", text)
+    if stats.counts["clock_steps"]:
+        yield Note("clock-set", "The machine's clock was set during this point, which spoils its times.")
+    if misses := row.get("slo_misses"):
+        yield Note("slo-missed", f"This point misses {', '.join(misses)}.")

@@ -1,5 +1,6 @@
-"""One server under test: what it serves, what it accepts, and the windows of load that it is given."""
+"""One server under test: what it serves, which fields it accepts, and the windows of load that it is given."""
 
+import logging
 import math
 import os
 import time
@@ -9,236 +10,360 @@ from typing import TYPE_CHECKING, Any
 
 from abreast.commands.load import remote_clients
 from abreast.commands.load.client import connection, discovery, processes
-from abreast.commands.load.client.driver import LoadOrder, Tick, Watcher
-from abreast.commands.load.client.endpoint import DIALECTS, KEY_VARIABLE, Dialect, Endpoint, Writer
+from abreast.commands.load.client.driver import StopMode, Tick, Watcher, WindowSpec
 from abreast.commands.load.client.prompts import Prompts
+from abreast.commands.load.client.request_writer import DIALECTS, Dialect, RequestWriter
 from abreast.commands.load.client.statistics import RequestStatistics
+from abreast.commands.load.client.target import KEY_VARIABLE, ServerTarget
 from abreast.commands.load.client.vocabulary import Vocabulary, load_tokenizer
-from abreast.commands.load.plan import LoadLevel, LoadPlan
+from abreast.commands.load.plan import MAX_CONCURRENCY, LoadLevel, LoadPlan
 from abreast.commands.load.workload import Workload
 from abreast.common.errors import AbreastError, UsageError
+from abreast.common.notes import Note
+from abreast.results.sides import SideFacts
 from abreast.worker.system import processor
 
 if TYPE_CHECKING:
     from abreast.cluster.client import Cluster
 
+logger = logging.getLogger(__name__)
+
 SATURATED = 0.9
-_STREAMS = 512  # for each process, to begin with
-_MOST_LOSSES = 4
-_REFUSALS = {"HTTP 400", "HTTP 422"}
-_BUSY = {"HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504"}
-_PAUSES = (0, 0.25, 0.5, 1)  # seconds before each try at a busy server
+"""A client process that works for more than this share of its time may be the bottleneck."""
+_SATURATED_TICKS = 4  # One second of that makes the window start again with more processes.
+_STREAMS_PER_PROCESS = 512  # to begin with
+_MAX_CLUSTER_TRIES = 4
+_UNKNOWN_PROMPTS_USED = 10**6  # more than any file's conversations, for a lost window of no fixed length
+
+# The search for a dialect.
+_REFUSED_FIELD_CAUSES = {"HTTP 400", "HTTP 422"}
+_BUSY_CAUSES = {"HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504"}
+_RETRY_PAUSES = (0, 0.25, 0.5, 1)  # seconds before each try at a busy server
+_MAX_STOPPED_SHARE = 0.1  # If more replies than this end early, the dialect does not force their length.
+
+# Ways to save the client's time that must not change what it measures.
+_MIN_CHUNKS_TO_JUDGE_ACKS = 16
+_MIN_STREAMS_TO_DELAY_ACKS = 64
+_MAX_READ_INTERVAL = 1e-3
+_POLLS_PER_CHUNK_GAP = 8  # so that two chunks are seldom read together
+_POLLS_PER_REQUEST = 200  # so that a user's next request is at most 0.5% late
 
 
 class Server:
-    def __init__(self, name: str, target: Endpoint, plan: LoadPlan, timeout: float, cluster: Cluster | None) -> None:
+    def __init__(self, target: ServerTarget, plan: LoadPlan, timeout: float, cluster: Cluster | None) -> None:
         if cluster:
             remote_clients.check(cluster, target)
+        self.target = target
+        self.facts = SideFacts(label=target.label, url=target.label, endpoint=target.path.partition("?")[0])
+        self.notes: list[Note] = []
+        self.processes = 1  # of the client, in the last window
+        self.is_dialect_settled = False  # the warm-up need not search any further
+        self._plan = plan
+        self._timeout = timeout
         self._cluster = cluster
-        self.name, self.target, self._plan, self._timeout = name, target, plan, timeout
-        self.facts: dict[str, Any] = {"label": name, "url": target.label, "endpoint": target.path.partition("?")[0]}
-        self.notes: list[str] = []
-        self.is_known = False  # whether the search for its dialect has ended
         self._dialect: Dialect | None = None
-        self._untried = self._dialects()
-        self.processes = 1
-        self._has_usage = False
-        self._reuses: bool | None = None
-        self._gap = self._latency = 0.0
-        self._needs_no_acks = self._lingers = False
+        self._untried_dialects = self._allowed_dialects()
+        # What the warm-up has shown.
+        self._reports_usage = False
+        self._reuses_connections: bool | None = None
+        self._tolerates_delayed_acks = False
+        self._stays_open_after_done = False
+        self._chunk_gap = 0.0
+        self._latency = 0.0
 
-    def discover(self, wait: float, meanwhile: Callable[[], object]) -> None:
-        """Raises `Unreachable`."""
-        status, listed = discovery.models(self.target, wait, meanwhile)
-        if status in (401, 403) and not self._plan.model:
-            raise discovery.Unreachable(
-                f"{self.target.label} answers HTTP {status}. Put its key in {KEY_VARIABLE} or, for plain HTTP to "
-                "another machine, name the variable with --api-key-env."
-            )
-        if not listed and not self._plan.model:
-            raise UsageError(f"{self.target.label} lists no models. Name one with --model.")
-        self._model = self._plan.model or listed[0]["id"]
-        if len(listed) > 1 and not self._plan.model:
-            self.notes.append(
-                f"The server lists {len(listed)} models, and the first was taken. Name another with --model."
-            )
-        entry = next((entry for entry in listed if entry["id"] == self._model), {})
-        about = {"model": self._model, "software": entry.get("owned_by"), "context": entry.get("max_model_len")}
-        self.facts |= {name: self.target.scrub(str(fact)) for name, fact in about.items() if fact}
+    @property
+    def name(self) -> str:
+        return self.facts["label"]
+
+    @property
+    def is_launched(self) -> bool:
+        return "command" in self.facts
+
+    def _add_note(self, code: str, text: str) -> None:
+        if (note := Note(code, text)) not in self.notes:
+            self.notes.append(note)
+
+    def discover(self, wait: float, while_waiting: Callable[[], object]) -> None:
+        """Wait for the server, and find its model and tokenizer. Raise `Unreachable` if it cannot be tested."""
+        models = discovery.wait_for_models(self.target, wait, while_waiting)
+        self._model = self._plan.model or self._first_model(models)
+        entry = next((entry for entry in models.entries if entry["id"] == self._model), {})
+        self._record_model(entry)
         self.vocabulary = self._find_vocabulary([str(entry.get("root") or self._model), self._model])
         self._address = connection.resolve(self.target)
+        logger.info(
+            "%s is up. Model: %s. Software: %s. Context: %s. Tokenizer: %s. Endpoint: %s at %s.",
+            self.target.label,
+            *(self.facts.get(fact, "unknown") for fact in ("model", "software", "context", "tokenizer")),
+            self.target.endpoint.name,
+            self.facts["endpoint"],
+        )
 
-    def _find_vocabulary(self, names: list[str]) -> Vocabulary:
+    def _first_model(self, models: discovery.ModelList) -> str:
+        if models.status in (401, 403):
+            raise discovery.Unreachable(
+                f"{self.target.label} answers HTTP {models.status}. Put its key in {KEY_VARIABLE} or, for plain HTTP "
+                "to another machine, name the variable with --api-key-env."
+            )
+        if not models.entries:
+            raise UsageError(f"{self.target.label} lists no models. Name one with --model.")
+        if len(models.entries) > 1:
+            text = f"The server lists {len(models.entries)} models, and the first was taken. Name another with --model."
+            self._add_note("several-models", text)
+        return str(models.entries[0]["id"])
+
+    def _record_model(self, entry: dict[str, Any]) -> None:
+        self.facts["model"] = self.target.scrub(self._model)
+        if software := entry.get("owned_by"):
+            self.facts["software"] = self.target.scrub(str(software))
+        if context := entry.get("max_model_len"):
+            self.facts["context"] = self.target.scrub(str(context))
+
+    def _find_vocabulary(self, model_names: list[str]) -> Vocabulary:
         if self._plan.tokenizer:
             self.facts["tokenizer"] = self._plan.tokenizer
             return Vocabulary(load_tokenizer(self._plan.tokenizer))
-        for name in dict.fromkeys(names):
-            is_on_hub = name.count("/") == 1 and not name.startswith(("/", ".")) and not name.endswith(".gguf")
-            if is_on_hub or os.path.isfile(Path(name, "tokenizer.json")):
+        for name in dict.fromkeys(model_names):
+            is_hub_id = name.count("/") == 1 and not name.startswith(("/", ".")) and not name.endswith(".gguf")
+            if is_hub_id or os.path.isfile(Path(name, "tokenizer.json")):
                 try:
                     vocabulary = Vocabulary(load_tokenizer(name))
-                except UsageError:
+                except UsageError as error:
+                    logger.info("Not using the model's tokenizer: %s", self.target.scrub(str(error)))
                     continue
                 self.facts["tokenizer"] = name
                 return vocabulary
-        kind = (
-            "the prompts' lengths are estimates" if self._plan.prompts else "prompts are common words of one token each"
-        )
-        self.notes.append(f"No tokenizer was found, so {kind}. Name one with --tokenizer.")
+        if self._plan.prompts:
+            consequence = "the prompts' lengths are estimates"
+        else:
+            consequence = "prompts are common words of one token each"
+        self._add_note("no-tokenizer", f"No tokenizer was found, so {consequence}. Name one with --tokenizer.")
         return Vocabulary()
 
-    def _order(self, dialect: Dialect, prompts: Prompts, concurrency: int | None, count: int | None) -> LoadOrder:
-        plan = self._plan
-        fields = {"model": self._model, "stream": plan.stream} | (
-            {"temperature": 0} if dialect.limit == "max_tokens" else {}
-        )
-        counter = self.vocabulary.count if self.vocabulary.tokenizer and not self._has_usage else None
-        writer = Writer(self.target, dialect, fields | plan.extra_body)
-        return LoadOrder(
-            self.target,
-            self._address,
-            writer,
-            prompts,
-            concurrency,
-            None,
-            count,
-            None,
-            self._timeout,
-            plan.limits,
-            counter,
-            reuses=self._reuses,
-            lingers=self._lingers,
+    def _basic_spec(self, dialect: Dialect, prompts: Prompts, concurrency: int | None, count: int | None) -> WindowSpec:
+        fields = {"model": self._model, "stream": self._plan.stream} | self._plan.extra_body
+        must_count_tokens = self.vocabulary.tokenizer and not self._reports_usage
+        return WindowSpec(
+            target=self.target,
+            address=self._address,
+            writer=RequestWriter(self.target, dialect, fields),
+            prompts=prompts,
+            concurrency=concurrency,
+            requests=count,
+            timeout=self._timeout,
+            goodput_limits=self._plan.goodput_limits,
+            count_tokens=self.vocabulary.count if must_count_tokens else None,
+            reuses_connections=self._reuses_connections,
+            hangs_up_at_done=self._stays_open_after_done,
         )
 
     def warm_up(self, workload: Workload, watch: Watcher) -> None:
-        """The first requests also find the way of asking that the server accepts, and that gets whole replies."""
-        count = max(1, self._plan.warmup)
-        if self.is_known and self._dialect and self._plan.warmup:
-            self._probe(self._dialect, workload.warm_up(count), count, watch)
-        while self._untried and not self.is_known:
-            tally = self._probe(self._untried[0], workload.warm_up(count), count, watch)
-            if not (tally.counts["completed"] or tally.failures.keys() & _REFUSALS):
-                return  # that says nothing of the dialect, so the search goes on before the next point
-            dialect = self._untried.pop(0)
-            if tally.counts["completed"]:
-                self.is_known = not tally.counts["short"]
-                if self.is_known or not self._dialect:
-                    self._adopt(dialect)
-                self._untried = [other for other in self._untried if other.forcing and other.asks_for_usage]
-        self.is_known = self._dialect is not None
-        if not self.is_known:
-            self._untried = self._dialects()
+        """Send the warm-up's requests. Until the server's dialect is settled, they also search for it."""
+        if not (self._dialect and self.is_dialect_settled):
+            self._search_dialect(workload, watch)
+        elif count := self._plan.warmup:
+            self._send_one_by_one(self._dialect, workload.warm_up_prompts(count), count, watch)
 
-    def _probe(self, dialect: Dialect, prompts: Prompts, count: int, watch: Watcher) -> RequestStatistics:
-        for pause in _PAUSES:
+    def _search_dialect(self, workload: Workload, watch: Watcher) -> None:
+        """Adopt the first dialect that gets whole replies, or else the first that the server accepts."""
+        count = max(1, self._plan.warmup)
+        while self._untried_dialects and not self.is_dialect_settled:
+            dialect = self._untried_dialects[0]
+            stats = self._send_one_by_one(dialect, workload.warm_up_prompts(count), count, watch)
+            if not stats.counts["completed"]:
+                logger.info("Requests with %s failed: %s.", dialect, ", ".join(stats.failures))
+                if stats.failures.keys().isdisjoint(_REFUSED_FIELD_CAUSES):
+                    return  # That says nothing about the dialect, so the search goes on before the next point.
+                self._untried_dialects.remove(dialect)
+                continue
+            self.is_dialect_settled = not stats.counts["short"]
+            if not self.is_dialect_settled:
+                logger.info("Requests with %s got replies that were shorter than asked.", dialect)
+            if self.is_dialect_settled or not self._dialect:
+                self._adopt(dialect)
+            # Now that one is accepted, only a dialect that forces the length in another way could be better.
+            later = self._untried_dialects[1:]
+            self._untried_dialects = [other for other in later if other.forcing_field and other.asks_for_usage]
+        self.is_dialect_settled = self._dialect is not None
+        if not self.is_dialect_settled:
+            self._untried_dialects = self._allowed_dialects()
+
+    def _send_one_by_one(self, dialect: Dialect, prompts: Prompts, count: int, watch: Watcher) -> RequestStatistics:
+        """Send a few requests outside any point, and learn from them. They are repeated while the server is busy."""
+        for pause in _RETRY_PAUSES:
             time.sleep(pause)
-            tally = processes.carry_out(
-                self._order(dialect, prompts, 1, count)._replace(acknowledges_late=True), 1, watch
-            )
-            self._reuses = tally.reuses
-            if tally.counts["completed"]:
-                self._learn(tally)
-            if tally.counts["completed"] or not tally.failures.keys() <= _BUSY:
+            spec = self._basic_spec(dialect, prompts, 1, count)._replace(delays_acks=True)
+            stats = processes.run_window(spec, 1, watch)
+            self._reuses_connections = stats.reuses_connections
+            if stats.counts["completed"]:
+                self._learn_from(stats)
                 break
-        return tally
+            if not stats.failures.keys() <= _BUSY_CAUSES:
+                break
+        return stats
 
     def _adopt(self, dialect: Dialect) -> None:
-        self._dialect, self.facts["length_forced_by"] = dialect, dialect.forcing or "nothing"
+        logger.info("Requests to %s will have the fields %s.", self.target.label, dialect)
+        self._dialect = dialect
+        self.facts["length_forced_by"] = dialect.forcing_field or "nothing"
 
-    def _dialects(self) -> list[Dialect]:
-        return [dialect for dialect in DIALECTS if self._plan.force_length or not dialect.forcing]
+    def _allowed_dialects(self) -> list[Dialect]:
+        return [dialect for dialect in DIALECTS if self._plan.force_length or not dialect.forcing_field]
 
-    def _learn(self, tally: RequestStatistics) -> None:
-        latencies = tally.latencies()
-        self._has_usage = not tally.counts["without_usage"]
-        # A server that waits for acknowledgements has just shown it, by sending chunks together.
-        self._needs_no_acks = tally.counts["chunks"] >= 16 and not tally.counts["shared_reads"]
-        self._lingers |= tally.counts["lingered"] >= tally.counts["completed"]
-        self._gap, self._latency = latencies["itl"]["p25"] if "itl" in latencies else 0.0, latencies["e2e"]["min"]
+    def _learn_from(self, stats: RequestStatistics) -> None:
+        counts, latencies = stats.counts, stats.latencies()
+        self._reports_usage = not counts["without_usage"]
+        # Acknowledgements were delayed, so a server that waits for them has just sent some chunks together.
+        self._tolerates_delayed_acks = counts["chunks"] >= _MIN_CHUNKS_TO_JUDGE_ACKS and not counts["shared_reads"]
+        self._stays_open_after_done |= counts["lingered"] >= counts["completed"]
+        self._chunk_gap = latencies["itl"]["p25"] if "itl" in latencies else 0.0
+        self._latency = latencies["e2e"]["min"]
+        logger.debug(
+            "The quickest warm-up request took %.1f ms. Reports usage: %s. Stays open after [DONE]: %s.",
+            self._latency * 1e3,
+            self._reports_usage,
+            self._stays_open_after_done,
+        )
 
-    def window(
-        self, workload: Workload, load: LoadLevel, count: int | None, number: int, watch: Watcher
+    def run_window(
+        self, workload: Workload, load: LoadLevel, count: int | None, window_number: int, watch: Watcher
     ) -> RequestStatistics:
-        """The warm-up's replies are too short to prove a dialect. If many stop early here, the others are tried."""
-        tally = self._window(self._dialect or self._untried[0], workload, load, count, number, watch)
-        while self._dialect and self._untried and tally.counts["completed"] and _stopped_share(tally) > 0.1:
-            dialect = self._untried.pop(0)
-            if not _stopped_share(self._probe(dialect, workload.warm_up(1, in_full=True), 1, watch)):
-                again = self._window(dialect, workload, load, count, number, watch)
-                if _stopped_share(again) < _stopped_share(tally):
-                    self._adopt(dialect)
-                    tally = again
-        return tally
+        """Run one window. If many of its replies end early, run it again with the dialects that are left.
 
-    def _window(
-        self, dialect: Dialect, workload: Workload, load: LoadLevel, count: int | None, number: int, watch: Watcher
+        The warm-up cannot always find such a fault, because its replies are short.
+        """
+
+        def run_with(dialect: Dialect) -> RequestStatistics:
+            return self._run_with_dialect(dialect, workload, load, workload.request_count(count), window_number, watch)
+
+        stats = run_with(self._dialect or self._untried_dialects[0])
+        while self._dialect and self._untried_dialects and _has_many_early_stops(stats):
+            dialect = self._untried_dialects.pop(0)
+            if _stopped_share(self._send_one_by_one(dialect, workload.full_length_prompts(), 1, watch)):
+                continue
+            percent = 100 * _stopped_share(stats)
+            logger.info(
+                "Measuring the point again with %s, because %.0f%% of its replies ended early.", dialect, percent
+            )
+            second_try = run_with(dialect)
+            if _stopped_share(second_try) < _stopped_share(stats):
+                self._adopt(dialect)
+                stats = second_try
+        if stats.counts["given_up"]:
+            logger.info("Abandoned the point, because its requests kept timing out and none completed meanwhile.")
+        return stats
+
+    def _run_with_dialect(
+        self,
+        dialect: Dialect,
+        workload: Workload,
+        load: LoadLevel,
+        count: int | None,
+        window_number: int,
+        watch: Watcher,
     ) -> RequestStatistics:
-        count = workload.requests(count)
-        streams = load.concurrency or math.ceil((load.rate or 0) * self._latency)
-        streams, room = max(1, min(streams, count or streams)), processes.most_connections()
+        max_connections = processes.raise_connection_limit()
+        streams_at_rate = math.ceil((load.rate or 0) * self._latency)
+        streams = max(1, min(load.concurrency or streams_at_rate, count or MAX_CONCURRENCY))
 
-        def order() -> LoadOrder:
-            """With prompts that the server has not seen."""
-            return self._order(dialect, workload.prompts(count, number), load.concurrency, count)._replace(
-                arrivals=workload.arrivals(load, number),
+        def make_spec() -> WindowSpec:
+            """Return the window, each time with prompts that the server has not seen."""
+            spec = self._basic_spec(dialect, workload.prompts(count, window_number), load.concurrency, count)
+            return spec._replace(
+                arrivals=workload.arrivals(load, window_number),
                 duration=self._plan.duration,
-                connections=streams if not load.rate else min(streams, math.ceil(load.rate * self._latency), room),
-                acknowledges_late=self._needs_no_acks and streams >= 64,
-                nap=min(1e-3, self._gap / 8, self._latency / 200),
+                connections=min(streams, streams_at_rate, max_connections) if load.rate else streams,
+                delays_acks=self._tolerates_delayed_acks and streams >= _MIN_STREAMS_TO_DELAY_ACKS,
+                read_interval=min(
+                    _MAX_READ_INTERVAL, self._chunk_gap / _POLLS_PER_CHUNK_GAP, self._latency / _POLLS_PER_REQUEST
+                ),
             )
 
-        most = min(filter(None, [self._plan.processes, load.concurrency, count, 10**6]))
+        # Every process needs at least one user and one request.
+        max_processes = min(filter(None, [self._plan.processes, load.concurrency, count]), default=MAX_CONCURRENCY)
         if self._cluster:
-            return self._from_cluster(self._cluster, order, workload, most, watch)
-        most = most if self._plan.processes else min(most, max(1, processor.cores() - self.target.is_local))
-        self.processes = most if self._plan.processes else min(most, math.ceil(streams / _STREAMS))
-        if room < (load.concurrency or 0) / self.processes:
-            self.processes = most
-            if room * most < (load.concurrency or 0):
-                raise UsageError(
-                    f"A concurrency of {load.concurrency:,} is past the limit on open files. Raise `ulimit -n`."
-                )
-        while True:  # it starts over with more processes if they cannot keep up and there are cores to spare
-            strain = _Strain(watch, self.processes < most)
-            tally = processes.carry_out(order(), self.processes, strain)
-            self._use(workload, tally.drawn)
-            if not strain.is_too_much:
-                return tally
-            self.processes = min(most, 2 * self.processes)
+            return self._run_on_cluster(self._cluster, make_spec, workload, max_processes, watch)
+        if not self._plan.processes:
+            spare_cores = processor.cores() - 1 if self.target.is_local else processor.cores()
+            max_processes = min(max_processes, max(1, spare_cores))
+        self.processes = self._starting_processes(load.concurrency or 0, streams, max_processes, max_connections)
+        return self._run_locally(make_spec, workload, max_processes, watch)
 
-    def _from_cluster(
-        self, cluster: Cluster, order: Callable[[], LoadOrder], workload: Workload, most: int, watch: Watcher
+    def _starting_processes(self, concurrency: int, streams: int, max_processes: int, max_connections: int) -> int:
+        if concurrency > max_connections * max_processes:
+            raise UsageError(f"A concurrency of {concurrency:,} is past the limit on open files. Raise `ulimit -n`.")
+        if self._plan.processes:
+            return max_processes
+        count = min(max_processes, math.ceil(streams / _STREAMS_PER_PROCESS))
+        if concurrency > max_connections * count:
+            logger.info("Starting %d client processes, since each can open %d files.", max_processes, max_connections)
+            return max_processes
+        if count > 1:
+            logger.info("Starting %d client processes, since about %d requests will be open at once.", count, streams)
+        return count
+
+    def _run_locally(
+        self, make_spec: Callable[[], WindowSpec], workload: Workload, max_processes: int, watch: Watcher
     ) -> RequestStatistics:
-        for _ in range(_MOST_LOSSES):
-            tally, self.processes = remote_clients.carry_out(cluster, made := order(), most, watch)
-            self._use(workload, tally.drawn if tally else made.requests or 10**6)
-            if tally:
-                return tally
-            self.notes.append("A worker of the cluster was lost, so a point was measured again.")
-        raise AbreastError(f"The cluster lost a worker in each of {_MOST_LOSSES} tries at one point.")
-
-    def _use(self, workload: Workload, prompts: int) -> None:
-        if workload.use(prompts):
-            self.notes.append(
-                "The file's unused prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
+        """Run a window, and start it again with more processes whenever the client cannot keep up."""
+        while True:
+            saturation = _SaturationWatcher(watch, can_grow=self.processes < max_processes)
+            stats = processes.run_window(make_spec(), self.processes, saturation)
+            self._mark_used(workload, stats.prompts_used)
+            if not saturation.has_abandoned:
+                return stats
+            self.processes = min(max_processes, 2 * self.processes)
+            logger.info(
+                "Measuring the point again with %d client processes, because one was saturated.", self.processes
             )
 
+    def _run_on_cluster(
+        self,
+        cluster: Cluster,
+        make_spec: Callable[[], WindowSpec],
+        workload: Workload,
+        max_workers: int,
+        watch: Watcher,
+    ) -> RequestStatistics:
+        for _ in range(_MAX_CLUSTER_TRIES):
+            spec = make_spec()
+            workers = cluster.workers()[:max_workers]
+            self.processes = len(workers)
+            if stats := remote_clients.run_window(cluster, workers, spec, watch):
+                self._mark_used(workload, stats.prompts_used)
+                return stats
+            self._mark_used(workload, spec.requests or _UNKNOWN_PROMPTS_USED)
+            logger.info("Measuring the point again, because a worker of the cluster was lost.")
+            self._add_note("worker-lost", "A worker of the cluster was lost, so a point was measured again.")
+        raise AbreastError(f"The cluster lost a worker in each of {_MAX_CLUSTER_TRIES} tries at one point.")
 
-def _stopped_share(tally: RequestStatistics) -> float:
-    """Of the replies, those that the model ended early; all, if there were none."""
-    return tally.counts["stopped"] / tally.counts["completed"] if tally.counts["completed"] else 1.0
+    def _mark_used(self, workload: Workload, prompts: int) -> None:
+        workload.conversations_used += prompts
+        if workload.has_tagged_repeats:
+            text = "The file's unused prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
+            self._add_note("prompts-repeated", text)
 
 
-class _Strain:
-    """Abandons a window in which the client has been saturated for a second, if it can grow."""
+def _stopped_share(stats: RequestStatistics) -> float:
+    """Return the share of the replies that the model ended early, or 1 if there were no replies."""
+    return stats.counts["stopped"] / stats.counts["completed"] if stats.counts["completed"] else 1.0
+
+
+def _has_many_early_stops(stats: RequestStatistics) -> bool:
+    return stats.counts["completed"] > 0 and _stopped_share(stats) > _MAX_STOPPED_SHARE
+
+
+class _SaturationWatcher:
+    """Wraps a watcher, and abandons the window if the client stays saturated and can have more processes."""
 
     def __init__(self, watch: Watcher, can_grow: bool) -> None:
-        self._watch, self._can_grow, self._ticks = watch, can_grow, 0
+        self._watch = watch
+        self._can_grow = can_grow
+        self._saturated_ticks = 0
+        self.has_abandoned = False
 
-    @property
-    def is_too_much(self) -> bool:
-        return self._can_grow and self._ticks >= 4
-
-    def __call__(self, tick: Tick) -> str | None:
-        self._ticks = self._ticks + 1 if tick.busy > SATURATED else 0
-        return "abandon" if self.is_too_much else self._watch(tick)
+    def __call__(self, tick: Tick) -> StopMode | None:
+        self._saturated_ticks = self._saturated_ticks + 1 if tick.busy > SATURATED else 0
+        if self._can_grow and self._saturated_ticks >= _SATURATED_TICKS:
+            self.has_abandoned = True
+        return "abandon" if self.has_abandoned else self._watch(tick)

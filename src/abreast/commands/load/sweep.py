@@ -1,243 +1,283 @@
-"""Takes servers through a plan, point by point, and saves the run after each."""
+"""Takes servers through a plan, point by point."""
 
 import itertools
+import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from abreast.commands.load import points, searches
+from abreast.commands.load import points
+from abreast.commands.load.capacity import ProbeOutcome, search_capacity
 from abreast.commands.load.client import processes
-from abreast.commands.load.client.driver import Tick, Watcher
+from abreast.commands.load.client.discovery import Unreachable
+from abreast.commands.load.client.driver import StopMode, Tick, Watcher
 from abreast.commands.load.client.prompts import Lengths
 from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.commands.load.client.vocabulary import Vocabulary
+from abreast.commands.load.comparison import ServerComparison
 from abreast.commands.load.details import Capacity
-from abreast.commands.load.early_stop import WindDown
+from abreast.commands.load.early_stop import EarlyStop
 from abreast.commands.load.plan import LoadLevel, LoadPlan
 from abreast.commands.load.result import LoadRun
-from abreast.commands.load.rows import row_of
+from abreast.commands.load.rows import make_row
 from abreast.commands.load.server import Server
+from abreast.commands.load.stability import StabilityCheck
+from abreast.commands.load.sweep_results import CUT_SHORT, SweepResults
 from abreast.commands.load.workload import Workload
 from abreast.commands.shared.recorder import Recorder
-from abreast.common.errors import OutOfTime, UsageError
+from abreast.common.errors import OutOfTime
 from abreast.common.progress import Progress
-from abreast.results.row import Row, new_row
-from abreast.results.run import Ending
-from abreast.results.sides import SideFacts
+from abreast.results.row import Row, add_note, new_row
 
-_REQUESTS, _WINDOW_REQUESTS = 10, 3  # for each user, by default
-_UNSTABLE = 600.0  # seconds
-_FINISHING = "finishing the open requests; Ctrl-C drops this point"
-_CUT_SHORT = "It was cut short."
+logger = logging.getLogger(__name__)
+
+_REQUESTS_PER_USER = 10
+_REQUESTS_PER_USER_IN_TURNS = 3  # Short windows let the machine's noise hit the servers alike.
+_CONFIRMATION_FACTOR = 2  # A capacity is confirmed with this many times the requests.
 
 
 class Sweep:
-    def __init__(
-        self, plan: LoadPlan, recorder: Recorder[LoadRun], points_in_all: int, earlier: LoadRun | None
+    def __init__(self, plan: LoadPlan, recorder: Recorder[LoadRun], results: SweepResults, launches: int) -> None:
+        """`launches` is the number of servers that will be started one after another."""
+        self._plan = plan
+        self._recorder = recorder
+        self._settings = recorder.settings
+        self._results = results
+        self._total_points = len(plan.lengths) * len(plan.loads) * max(1, launches)
+        self._finished_points = 0
+        self._deadline = recorder.began + (self._settings.max_time or math.inf)
+
+    def announce(self, stage: str) -> None:
+        self._recorder.announce(stage)
+
+    def check_files(self, server: Server) -> None:
+        """Raise UsageError if the plan's file of requests cannot be used."""
+        self._estimated_workload(self._plan.lengths[0], server)
+
+    def test(
+        self, servers: Sequence[Server], default_wait: float, check_alive: Callable[[], None] = lambda: None
     ) -> None:
-        self._plan, self._recorder, self._total = plan, recorder, points_in_all
-        rows, self._capacities = _worth_keeping(earlier) if earlier else ([], [])
-        self._rows = {(row["variant"], row["id"]): row for row in rows}
-        self._earlier: dict[str, SideFacts] = {side["label"]: side for side in earlier.sides} if earlier else {}
-        self._servers: list[Server] = []
-        self._done = 0
-        self._deadline = recorder.began + (recorder.settings.max_time or math.inf)
+        """Wait for the servers, and measure every point. If there are several servers, they take turns."""
 
-    def save(self, ending: Ending) -> LoadRun:
-        notes = [*self._recorder.run.notes, *(note for server in self._servers for note in server.notes)]
-        known = {server.name: self._earlier.get(server.name, {}) | server.facts for server in self._servers}
-        sides = list((self._earlier | known).values())
-        fields = {"rows": list(self._rows.values()), "capacities": list(self._capacities), "sides": sides}
-        return self._recorder.save(ending, notes=list(dict.fromkeys(notes)), **fields)
+        def while_waiting(server: Server) -> None:
+            check_alive()
+            self._check_time()
+            self._recorder.observe(Progress(f"waiting for {server.target.label}", 0, 1, None, "servers ready"))
 
-    def enter(self, servers: Sequence[Server]) -> None:
-        self._servers += servers
+        self._results.add_servers(servers)
+        wait = default_wait if self._plan.wait is None else self._plan.wait
+        try:
+            for server in servers:
+                server.discover(wait, partial(while_waiting, server))
+        except Unreachable as error:
+            logger.info("Every remaining point fails: %s", error)
+            self._fail_remaining_points(servers, str(error))
+            return
+        for server in servers:
+            self._results.check_unchanged(server)
+        self._measure_blocks(servers)
 
-    def check_time(self) -> None:
+    def _check_time(self) -> None:
         if time.monotonic() > self._deadline:
             raise OutOfTime
 
-    def estimate(self, shape: Lengths, server: Server) -> Workload:
-        """The workload, as far as it is known without the server's tokenizer."""
-        return Workload(self._plan, shape, Vocabulary(), server.target.is_chat)
+    def _estimated_workload(self, lengths: Lengths, server: Server) -> Workload:
+        """Return the workload as far as it is known without the server's tokenizer."""
+        return Workload(self._plan, lengths, Vocabulary(), server.target.endpoint)
 
-    def fail(self, servers: Sequence[Server], reason: str) -> None:
-        """Every point that was to come."""
-        for server, shape in itertools.product(servers, self._plan.shapes):
-            workload = self.estimate(shape, server)
+    def _fail_remaining_points(self, servers: Sequence[Server], reason: str) -> None:
+        for server, lengths in itertools.product(servers, self._plan.lengths):
+            workload = self._estimated_workload(lengths, server)
             for load in self._plan.loads:
+                name = workload.point_name(load)
+                if self._results.row(server, name):
+                    continue
                 params = workload.params | load.params
                 row = new_row(
-                    points.point_name(params), {}, params=params, status="failed", reason=reason, variant=server.name
+                    name, {}, params=params, variant=server.name, status="failed", reason=reason, reason_code="requests"
                 )
                 if workload.is_from_file:
                     row["estimated_lengths"] = True
-                self._rows.setdefault((server.name, row["id"]), row)
+                self._results.add_row(row)
 
-    def run(self, servers: Sequence[Server]) -> None:
-        """Several servers take turns."""
-        for server in servers:
-            self._check_unchanged(server)
-        # A server that has run since before the sweep was resumed may have seen any of a file's prompts.
-        used = [None if self._earlier and "command" not in server.facts else 0 for server in servers]
-        for shape in self._plan.shapes:
-            workloads = [
-                Workload(self._plan, shape, server.vocabulary, server.target.is_chat, own)
-                for server, own in zip(servers, used, strict=True)
-            ]
-            is_warm = False
-            for load in self._plan.loads:
-                name = points.point_name(workloads[0].params | load.params)
-                if self._plan.find_capacity or not all((server.name, name) in self._rows for server in servers):
-                    for server, workload in zip(servers, workloads, strict=True):
-                        if not (is_warm and server.is_known):
-                            server.warm_up(workload, self._watcher("warming up"))
-                    is_warm = True
-                    self._measure(servers, workloads, load)
-                self._done += 1
-            used = [workload.used for workload in workloads]
+    def _measure_blocks(self, servers: Sequence[Server]) -> None:
+        # A server that was running before the sweep was resumed may have cached any of a file's prompts.
+        used = {server: None if self._results.is_resumed and not server.is_launched else 0 for server in servers}
+        for lengths in self._plan.lengths:
+            workloads = {
+                server: Workload(self._plan, lengths, server.vocabulary, server.target.endpoint, used[server])
+                for server in servers
+            }
+            self._measure_block(workloads)
+            used = {server: workload.conversations_used for server, workload in workloads.items()}
 
-    def _check_unchanged(self, server: Server) -> None:
-        before = self._earlier.get(server.name, {})
-        for fact in ("model", "software", "context", "tokenizer") if "model" in before else ():
-            if (old := before.get(fact, "unknown")) != (new := server.facts.get(fact, "unknown")):
-                raise UsageError(f"Cannot resume: the server's {fact} was {old}, and is now {new}. Leave out --resume.")
+    def _measure_block(self, workloads: dict[Server, Workload]) -> None:
+        first_workload = next(iter(workloads.values()))
+        is_warm = False
+        for load in self._plan.loads:
+            name = first_workload.point_name(load)
+            if not self._plan.find_capacity and all(self._results.row(server, name) for server in workloads):
+                logger.info("Skipping %s, which has been measured already.", name)
+            else:
+                for server, workload in workloads.items():
+                    if not (is_warm and server.is_dialect_settled):
+                        server.warm_up(workload, self._progress_watcher("warming up"))
+                is_warm = True
+                self._measure_point(workloads, load)
+            self._finished_points += 1
 
-    def _measure(self, servers: Sequence[Server], workloads: Sequence[Workload], load: LoadLevel) -> None:
+    def _measure_point(self, workloads: dict[Server, Workload], load: LoadLevel) -> None:
         if self._plan.find_capacity:
-            for server, workload in zip(servers, workloads, strict=True):
+            for server, workload in workloads.items():
                 self._find_capacity(server, workload, load)
-        elif len(servers) > 1:
-            self._duel(servers, workloads, load)
+        elif len(workloads) > 1:
+            self._compare_servers(workloads, load)
         else:
-            self._single(servers[0], workloads[0], load)
+            [(server, workload)] = workloads.items()
+            self._measure_one_server(server, workload, load)
 
-    def _single(self, server: Server, workload: Workload, load: LoadLevel) -> None:
-        count = self._plan.number(load, _REQUESTS)
-        grace = max(1.0, (self._recorder.settings.max_time or 0) / 10)
-        with (end := WindDown(self._deadline, grace)).listening():
-            row = self._point(server, workload, load, count, end)
-            wanted = workload.requests(count)
-            is_whole = points.sent_requests(row) == wanted or end.sent_for >= (self._plan.duration or math.inf)
-            is_cut = bool(end.cause) and not is_whole
-            row["notes"] += [_CUT_SHORT] * is_cut
+    def _measure_one_server(self, server: Server, workload: Workload, load: LoadLevel) -> None:
+        count = self._plan.request_count(load, _REQUESTS_PER_USER)
+        early_stop = EarlyStop(self._deadline, self._settings.max_time)
+        with early_stop.handling_signals():
+            row = self._measure_row(server, workload, load, count, early_stop)
+            has_sent_all = points.sent_requests(row) == workload.request_count(count)
+            has_lasted = early_stop.seconds_sent >= (self._plan.duration or math.inf)
+            is_cut_short = early_stop.cause is not None and not (has_sent_all or has_lasted)
+            if is_cut_short:
+                logger.info("%s was cut short after %.1f s.", row["id"], early_stop.seconds_sent)
+                add_note(row, *CUT_SHORT)
             self._record([row])
-        if end.cause and (is_cut or isinstance(end.cause, KeyboardInterrupt)):
-            raise end.cause
+        if early_stop.cause and (is_cut_short or isinstance(early_stop.cause, KeyboardInterrupt)):
+            raise early_stop.cause
 
     def _record(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            row["threshold"] = self._recorder.settings.threshold
-            self._rows[row["variant"], row["id"]] = row
-        self.save("unfinished")
+            row["threshold"] = self._settings.threshold
+            self._results.add_row(row)
+        self._results.save("unfinished")
 
-    def _watcher(self, doing: str, count: int | None = None) -> Watcher:
-        def watch(tick: Tick) -> str | None:
-            self.check_time()
-            text = f"{doing}, {tick.completed:,}{f' of {count:,}' if count else ''} done"
-            text += f", TTFT {tick.ttft / tick.completed * 1e3:,.0f} ms" if tick.ttft else ""
-            text += f", {tick.failed:,} failed" if tick.failed else ""
-            self._recorder.observe(Progress(text, self._done, self._total, None, "points"))
-            return None
+    def _show_progress(self, text: str) -> None:
+        self._recorder.observe(Progress(text, self._finished_points, self._total_points, None, "points"))
+
+    def _progress_watcher(self, activity: str, count: int | None = None) -> Watcher:
+        """Return a watcher that shows the progress, and raises OutOfTime at the deadline."""
+
+        def watch(tick: Tick) -> None:
+            self._check_time()
+            parts = [activity, f"{tick.completed:,} of {count:,} done" if count else f"{tick.completed:,} done"]
+            if tick.ttft_sum:
+                parts.append(f"TTFT {tick.ttft_sum / tick.completed * 1e3:,.0f} ms")
+            if tick.failed:
+                parts.append(f"{tick.failed:,} failed")
+            self._show_progress(", ".join(parts))
 
         return watch
 
-    def _point(
-        self, server: Server, workload: Workload, load: LoadLevel, count: int | None, end: WindDown | None = None
+    def _measure_row(
+        self,
+        server: Server,
+        workload: Workload,
+        load: LoadLevel,
+        count: int | None,
+        early_stop: EarlyStop | None = None,
     ) -> Row:
-        plan, show = self._plan, self._watcher(_doing(workload, load), count)
-        stable: list[bool] = []
-        ticks: list[Tick] = []
+        plan = self._plan
+        show_progress = self._progress_watcher(_activity(workload, load), count)
+        stability = StabilityCheck(load, self._settings.threshold, plan.duration) if plan.until_stable else None
 
-        def watch(tick: Tick) -> str | None:
-            if end and end.is_due(tick):
-                self._recorder.observe(Progress(_FINISHING, self._done, self._total, None, "points"))
-                return "stop"
-            show(tick)
-            if not plan.until_stable:
-                return None
-            if ticks and tick.seconds < ticks[-1].seconds:  # the window has started over
-                ticks.clear()
-                stable.clear()
-            ticks.append(tick)
-            stable.append(searches.is_stable(ticks, max(load.concurrency or 0, 5), self._recorder.settings.threshold))
-            is_hopeless = tick.failed > 100 and not tick.completed
-            return "stop" if stable[-1] or is_hopeless or tick.seconds > (plan.duration or _UNSTABLE) else None
+        def watch(tick: Tick) -> StopMode | None:
+            if early_stop and early_stop.should_stop(tick):
+                self._show_progress("finishing the open requests; Ctrl-C drops this point")
+                return "finish"
+            show_progress(tick)
+            return "finish" if stability and stability.should_stop(tick) else None
 
-        row = row_of(plan, server, workload, load, server.window(workload, load, count, 0, watch))
-        if plan.until_stable and not any(stable) and row["status"] == "ok":
-            row["notes"].append("Its figures had not become stable when it ended.")
+        row = make_row(plan, server, workload, load, server.run_window(workload, load, count, 0, watch))
+        if stability and not stability.has_been_stable and row["status"] == "ok":
+            add_note(row, "not-stable", "The figures had not become stable when this point ended.")
         return row
 
-    def _duel(self, servers: Sequence[Server], workloads: Sequence[Workload], load: LoadLevel) -> None:
-        """If it is cut short, the rounds that every server finished are kept."""
-        plan, settings = self._plan, self._recorder.settings
-        duel = searches.ServerComparison(len(servers), settings.threshold, self._total, settings.max_pairs)
-        sides, pooled = list(zip(servers, workloads, strict=True)), [RequestStatistics() for _ in servers]
-        count = plan.number(load, _WINDOW_REQUESTS)
+    def _compare_servers(self, workloads: dict[Server, Workload], load: LoadLevel) -> None:
+        """Give the servers windows in turn until they can be judged. The finished rounds are kept in any case."""
+        settings = self._settings
+        comparison = ServerComparison(len(workloads), settings.threshold, self._total_points, settings.max_pairs)
+        pooled = {server: RequestStatistics() for server in workloads}
+
+        def rows_from(stats: dict[Server, RequestStatistics]) -> list[Row]:
+            return [make_row(self._plan, server, workloads[server], load, stats[server]) for server in workloads]
+
         try:
-            while not duel.rounds or duel.needs_more:
-                self.check_time()
-                tallies = {}
-                for place, (server, workload) in list(enumerate(sides))[:: -1 if duel.rounds % 2 else 1]:
-                    watch = self._watcher(f"{_doing(workload, load)}, window {duel.rounds + 1} of {server.name}", count)
-                    tallies[place] = server.window(workload, load, count, duel.rounds, watch)
-                duel.add([row_of(plan, *side, load, tallies[place]) for place, side in enumerate(sides)])
-                for place, tally in tallies.items():
-                    pooled[place].merge(tally, at_once=False)
+            while not comparison.rounds or comparison.needs_more:
+                self._check_time()
+                windows = self._run_round(workloads, load, comparison.rounds)
+                comparison.add(rows_from(windows))
+                for server, stats in windows.items():
+                    pooled[server].merge(stats, is_simultaneous=False)
         finally:
-            if duel.rounds:
-                whole = [row_of(plan, *side, load, tally) for side, tally in zip(sides, pooled, strict=True)]
-                for row in whole:  # servers with other tokenizers see other lengths in one file
-                    row["id"] = row["case"] = row["comparison"] = whole[0]["id"]
-                    row["params"] = whole[0]["params"]
-                whole[-1]["notes"] += [_CUT_SHORT] * duel.needs_more
-                duel.judge(whole)
-                self._record(whole)
+            if comparison.rounds:
+                self._record_comparison(comparison, rows_from(pooled))
+
+    def _run_round(
+        self, workloads: dict[Server, Workload], load: LoadLevel, round_number: int
+    ) -> dict[Server, RequestStatistics]:
+        count = self._plan.request_count(load, _REQUESTS_PER_USER_IN_TURNS)
+        turns = list(workloads.items())
+        if round_number % 2:  # The order A B B A cancels a steady drift.
+            turns.reverse()
+        windows = {}
+        for server, workload in turns:
+            activity = f"{_activity(workload, load)}, window {round_number + 1} of {server.name}"
+            watch = self._progress_watcher(activity, count)
+            windows[server] = server.run_window(workload, load, count, round_number, watch)
+        return windows
+
+    def _record_comparison(self, comparison: ServerComparison, rows: Sequence[Row]) -> None:
+        baseline = rows[0]
+        for row in rows:  # Servers with different tokenizers see different lengths in the same file.
+            row["id"] = row["case"] = row["comparison"] = baseline["id"]
+            row["params"] = baseline["params"]
+        if comparison.needs_more:
+            add_note(rows[-1], *CUT_SHORT)
+        comparison.judge(rows)
+        for row in rows[1:]:
+            logger.info("%s on %s is %s after %d rounds.", row["id"], row["variant"], row["verdict"], comparison.rounds)
+        self._record(rows)
 
     def _find_capacity(self, server: Server, workload: Workload, start: LoadLevel) -> None:
-        def holds(load: LoadLevel, is_confirming: bool) -> bool | None:
-            row = self._rows.get((server.name, points.point_name(workload.params | load.params)))
-            if is_confirming or not row:
-                count = self._plan.number(load, _REQUESTS)
-                row = self._point(server, workload, load, count and count * (1 + is_confirming))
-                row["is_probe"] = True
-                self._record([row])
-            if row["status"] == "ok" and not row["slo_misses"]:
-                return True
-            return None if row.get("client_bound") else False
-
         block = points.point_name(workload.params)
-        if not any((found["variant"], found["block"]) == (server.name, block) for found in self._capacities):
-            load, is_limit = searches.capacity(start, holds, processes.most_connections())
-            point = points.point_name(workload.params | load.params) if load else None
-            concurrency, rate = load or LoadLevel()
-            self._capacities.append(
-                Capacity(
-                    variant=server.name, block=block, id=point, concurrency=concurrency, rate=rate, is_limit=is_limit
-                )
+        if self._results.has_capacity(server, block):
+            logger.info("The capacity for %s is known already.", block)
+            return
+        probe = partial(self._probe, server, workload)
+        load, is_limit = search_capacity(start, probe, processes.raise_connection_limit())
+        self._results.add_capacity(
+            Capacity(
+                variant=server.name,
+                block=block,
+                id=workload.point_name(load) if load else None,
+                concurrency=load.concurrency if load else None,
+                rate=load.rate if load else None,
+                is_limit=is_limit,
             )
-
-
-def _worth_keeping(earlier: LoadRun) -> tuple[list[Row], list[Capacity]]:
-    """The points without a failure, unless they were compared with one, and the capacities that rest on no other."""
-
-    def key(row: Row) -> tuple[str, str]:
-        return "" if earlier.side_by_side else row["variant"], row["id"]
-
-    spoilt = {
-        key(row) for row in earlier.rows if row["status"] != "ok" or row.get("failures") or _CUT_SHORT in row["notes"]
-    }
-    capacities = [
-        found
-        for found in earlier.capacities
-        if not any(
-            name in ("", found["variant"]) and point.startswith(f"{found['block'][:-1]},") for name, point in spoilt
         )
-    ]
-    return [row for row in earlier.rows if key(row) not in spoilt], capacities
+
+    def _probe(self, server: Server, workload: Workload, load: LoadLevel, is_confirmation: bool) -> ProbeOutcome:
+        """Return whether a load meets the SLO. Only a confirmation measures a load that already has a row."""
+        row = self._results.row(server, workload.point_name(load))
+        if is_confirmation or not row:
+            count = self._plan.request_count(load, _REQUESTS_PER_USER)
+            if count and is_confirmation:
+                count *= _CONFIRMATION_FACTOR
+            row = self._measure_row(server, workload, load, count)
+            row["is_probe"] = True
+            self._record([row])
+        if row["status"] == "ok" and not row["slo_misses"]:
+            return ProbeOutcome.MET
+        logger.info("%s misses the SLO: %s", row["id"], row["reason"] or ", ".join(row["slo_misses"]))
+        return ProbeOutcome.CLIENT_BOUND if row.get("client_bound") else ProbeOutcome.MISSED
 
 
-def _doing(workload: Workload, load: LoadLevel) -> str:
-    levels = " ".join(f"{name} {level:g}" for name, level in load.params.items())
-    return f"{workload.params['input_len']}:{workload.params['output_len']} {levels}".strip()
+def _activity(workload: Workload, load: LoadLevel) -> str:
+    return f"{workload.params['input_len']}:{workload.params['output_len']} {load}".strip()

@@ -1,26 +1,35 @@
-"""A load point as the JSON of `vllm bench serve --save-result`, for dashboards that read that."""
+"""Writes a load point as the JSON of `vllm bench serve --save-result`, for dashboards that read that format."""
 
 import json
 import re
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from abreast.commands.load.client.endpoints import endpoint_at
 from abreast.commands.load.points import sent_requests
 from abreast.commands.shared.run import Run
 from abreast.common.files import write_atomically
 from abreast.results.row import Row, amount
 
-_STATISTICS = {"mean": "mean", "median": "median", "std": "stdev", "p50": "median", "p99.9": "p999"}
-_STATISTICS |= {name: name for name in ("p25", "p75", "p90", "p95", "p99")}
+# Both tables go from vLLM's name to abreast's.
+_LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2el": "e2e"}
+_STATISTICS = {
+    "mean": "mean",
+    "median": "median",
+    "std": "stdev",
+    "p50": "median",
+    "p99.9": "p999",
+    **{name: name for name in ("p25", "p75", "p90", "p95", "p99")},
+}
 
 
 def document(run: Run, row: Row) -> dict[str, Any]:
-    value = partial(amount, row)
     side = next(side for side in run.sides if side["label"] == row["variant"])
-    backend, params = "openai-chat" if "chat" in side["endpoint"] else "openai", row["params"]
-    found: dict[str, Any] = {
+    backend = endpoint_at(side["endpoint"]).vllm_backends[0]
+    params = row["params"]
+    completed = amount(row, "completed")
+    fields: dict[str, Any] = {
         **run.metadata,
         "date": datetime.fromisoformat(run.started).strftime("%Y%m%d-%H%M%S"),
         "backend": backend,
@@ -34,33 +43,41 @@ def document(run: Run, row: Row) -> dict[str, Any]:
         "max_concurrency": params.get("concurrency"),
         "random_input_len": params["input_len"],
         "random_output_len": params["output_len"],
-        **{
-            name: value(name) for name in ("duration", "completed", "failed", "request_throughput", "output_throughput")
-        },
-        **{f"total_{name}": round(value(name) * value("completed")) for name in ("input_tokens", "output_tokens")},
-        "request_goodput": value("goodput") if "goodput" in row["metrics"] else None,
-        "total_token_throughput": value("total_throughput"),
-        "concurrency": value("achieved_concurrency"),
+        "duration": amount(row, "duration"),
+        "completed": completed,
+        "failed": amount(row, "failed"),
+        "request_throughput": amount(row, "request_throughput"),
+        "output_throughput": amount(row, "output_throughput"),
+        "total_input_tokens": round(amount(row, "input_tokens") * completed),
+        "total_output_tokens": round(amount(row, "output_tokens") * completed),
+        "request_goodput": amount(row, "goodput") if "goodput" in row["metrics"] else None,
+        "total_token_throughput": amount(row, "total_throughput"),
+        "concurrency": amount(row, "achieved_concurrency"),
     }
-    for name in ("ttft", "tpot", "itl", "e2e"):
-        figures: Any = row["metrics"].get(name, {})
-        theirs = "e2el" if name == "e2e" else name
-        found |= {
-            f"{key}_{theirs}_ms": figures[ours] * 1e3 if ours in figures else None for key, ours in _STATISTICS.items()
-        }
-    return {name: fact for name, fact in found.items() if fact is not None or name != "model_id"}
+    for vllm_metric, metric in _LATENCIES.items():
+        figures: Any = row["metrics"].get(metric, {})
+        for vllm_statistic, statistic in _STATISTICS.items():
+            fields[f"{vllm_statistic}_{vllm_metric}_ms"] = figures[statistic] * 1e3 if statistic in figures else None
+    if fields["model_id"] is None:
+        del fields["model_id"]
+    return fields
 
 
 def save(run: Run, folder: Path, name: str | None, append: bool) -> None:
-    """A file for each point. With one point, or when appending, `name` is the file's own."""
+    """Write a file for each point. `name` is used unchanged if there is one point, or when appending."""
     folder.mkdir(parents=True, exist_ok=True)
     for row in run.rows:
-        made = document(run, row)
-        own = "-".join(f"{key}{value}" for key, value in row["params"].items()) + f"-{row['variant']}" * (
-            len(run.sides) > 1
-        )
-        own = re.sub(r"[^\w.-]+", "_", own)
-        file = Path(name) if name else Path(f"{made['backend']}-{own}-{made['date']}.json")
-        path = folder / (file.with_stem(f"{file.stem}-{own}") if name and len(run.rows) > 1 and not append else file)
-        before = path.read_bytes().rstrip() + b"\n" if append and path.exists() else b""
-        write_atomically(path, before + json.dumps(made).encode())
+        fields = document(run, row)
+        point = _point_in_file_name(run, row)
+        path = folder / (name or f"{fields['backend']}-{point}-{fields['date']}.json")
+        if name and len(run.rows) > 1 and not append:
+            path = path.with_stem(f"{path.stem}-{point}")
+        earlier_lines = path.read_bytes().rstrip() + b"\n" if append and path.exists() else b""
+        write_atomically(path, earlier_lines + json.dumps(fields).encode())
+
+
+def _point_in_file_name(run: Run, row: Row) -> str:
+    parts = [f"{key}{value}" for key, value in row["params"].items()]
+    if len(run.sides) > 1:
+        parts.append(row["variant"])
+    return re.sub(r"[^\w.-]+", "_", "-".join(parts))

@@ -3,82 +3,116 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from abreast.commands.load.client import datasets, prompts
-from abreast.commands.load.client.prompts import Lengths, Prompts
+from abreast.commands.load.client import datasets
+from abreast.commands.load.client.endpoints import Endpoint
+from abreast.commands.load.client.prompts import FilePrompts, Lengths, Prompts, RandomPrompts, Trace, TracePrompts, Turn
 from abreast.commands.load.client.vocabulary import Vocabulary
 from abreast.commands.load.plan import LoadLevel, LoadPlan
+from abreast.commands.load.points import point_name
 
-_MOST_CONVERSATIONS = 20_000
+_MAX_CONVERSATIONS = 20_000
+_FILE_WARM_UP_LENGTHS = Lengths(32, 16)
+_MAX_WARM_UP_OUTPUT = 64  # so that the warm-up is quick
+_GAPS_PER_DRAW = 256
 
 
 class Workload:
     def __init__(
-        self, plan: LoadPlan, lengths: Lengths, vocabulary: Vocabulary, is_chat: bool, used: int | None = 0
+        self, plan: LoadPlan, lengths: Lengths, vocabulary: Vocabulary, endpoint: Endpoint, used: int | None = 0
     ) -> None:
-        """`used` is how many of a file's conversations the server has been sent; None if it may be all."""
-        self._plan, self._vocabulary, self.lengths = plan, vocabulary, lengths
-        self.trace = datasets.trace(plan.trace) if plan.trace else None
-        self._conversations: list[list[prompts.Turn]] = []
-        self._longest = lengths.output
-        self.params: dict[str, Any] = {"input_len": lengths.input, "output_len": lengths.output}
-        self.params |= {"prefix_len": lengths.shared} if lengths.shared else {}
-        if plan.trace and self.trace:
-            in_time = int(np.searchsorted(self.trace.seconds / plan.speed, plan.duration or math.inf))
-            kept = slice(min(plan.requests or in_time, in_time))
-            self.trace = trace = prompts.Trace(*(column[kept] for column in self.trace))
-            self._describe(trace.inputs, trace.outputs, trace=plan.trace.name)
-            self.params["rate"] = float(
-                f"{(len(trace.seconds) - 1) * plan.speed / (trace.seconds[-1] or math.inf):.3g}"
-            )
-        elif plan.prompts:
-            given = lengths.output if plan.output_len else None
-            self._conversations = datasets.conversations(plan.prompts, vocabulary, given, is_chat, _MOST_CONVERSATIONS)
-            turns = [turn for conversation in self._conversations for turn in conversation]
-            self._describe(
-                [turn.input_len for turn in turns], [turn.output_len for turn in turns], prompts=plan.prompts.name
-            )
+        """`used` is how many of a file's conversations the server has been sent, or None if it may have had all."""
+        self._plan = plan
+        self._vocabulary = vocabulary
+        self._trace: Trace | None = None
+        self._conversations: list[list[Turn]] = []
+        self._longest_output = lengths.output
+        self.lengths = lengths  # of random prompts, which with a file only the warm-up sends
         self.is_from_file = bool(plan.trace or plan.prompts)
-        self.used = len(self._conversations) if used is None else used
+        self.params: dict[str, Any] = {"input_len": lengths.input, "output_len": lengths.output}
+        if plan.trace:
+            self._read_trace(plan.trace)
+        elif plan.prompts:
+            self._read_conversations(plan.prompts, endpoint)
+        elif lengths.prefix:
+            self.params["prefix_len"] = lengths.prefix
+        self.conversations_used = len(self._conversations) if used is None else used
 
-    def _describe(self, inputs: Any, outputs: Any, **source: str) -> None:
-        self.params = {"input_len": round(np.mean(inputs)), "output_len": round(np.mean(outputs)), **source}
-        self.lengths, self._longest = Lengths(32, 16), int(np.max(outputs))  # for warming up
+    def _read_trace(self, path: Path) -> None:
+        plan = self._plan
+        trace = datasets.read_trace(path)
+        within_duration = int(np.searchsorted(trace.seconds / plan.speed, plan.duration or math.inf))
+        self._trace = trace = trace.first(min(plan.requests or within_duration, within_duration))
+        self._take_lengths(trace.input_lens, trace.output_lens)
+        rate = (len(trace.seconds) - 1) * plan.speed / (trace.seconds[-1] or math.inf)
+        self.params |= {"trace": path.name, "rate": float(f"{rate:.3g}")}
 
-    def requests(self, count: int | None) -> int | None:
-        """Of a point. A trace has its own number."""
-        return len(self.trace.seconds) if self.trace else count
+    def _read_conversations(self, path: Path, endpoint: Endpoint) -> None:
+        output_len = self.lengths.output if self._plan.has_output_len else None
+        self._conversations = datasets.read_conversations(
+            path, self._vocabulary, output_len, endpoint, _MAX_CONVERSATIONS
+        )
+        turns = [turn for conversation in self._conversations for turn in conversation]
+        self._take_lengths([turn.input_len for turn in turns], [turn.output_len for turn in turns])
+        self.params["prompts"] = path.name
 
-    def prompts(self, count: int | None, window: int) -> Prompts:
-        if self.trace:
-            return prompts.replayed(self._vocabulary, self.trace)
+    def _take_lengths(self, input_lens: ArrayLike, output_lens: ArrayLike) -> None:
+        """Describe the block by the mean lengths of a file's requests."""
+        inputs, outputs = np.asarray(input_lens), np.asarray(output_lens)
+        self.params = {"input_len": round(inputs.mean()), "output_len": round(outputs.mean())}
+        self.lengths = _FILE_WARM_UP_LENGTHS
+        self._longest_output = int(outputs.max())
+
+    def point_name(self, load: LoadLevel) -> str:
+        return point_name(self.params | load.params)
+
+    def request_count(self, planned: int | None) -> int | None:
+        """Return the number of requests in a window. A trace has its own."""
+        return len(self._trace.seconds) if self._trace else planned
+
+    def prompts(self, count: int | None, window_number: int) -> Prompts:
+        if self._trace:
+            return TracePrompts(self._vocabulary, self._trace)
         if self._conversations:
-            return prompts.recorded(self._vocabulary, self._conversations, self.used, not self._plan.reuse_prompts)
-        return prompts.random(self._vocabulary, self.lengths, count, (self._plan.seed, window))
+            tags_repeats = not self._plan.reuse_prompts
+            return FilePrompts(self._vocabulary, self._conversations, self.conversations_used, tags_repeats)
+        return RandomPrompts(self._vocabulary, self.lengths, count, (self._plan.seed, window_number))
 
-    def use(self, conversations: int) -> bool:
-        """Returns whether the file's prompts have come round again."""
-        self.used += conversations
-        return 0 < len(self._conversations) < self.used and not self._plan.reuse_prompts
+    @property
+    def has_tagged_repeats(self) -> bool:
+        """Whether any of the file's prompts has been sent again, with fresh words in front."""
+        return 0 < len(self._conversations) < self.conversations_used and not self._plan.reuse_prompts
 
-    def warm_up(self, count: int, in_full: bool = False) -> Prompts:
-        """Like the real ones, but with replies that do not take long, unless they are wanted `in_full`."""
-        output = self._longest if in_full else min(self.lengths.output, 64)
-        return prompts.random(self._vocabulary, self.lengths._replace(output=output), count, (0,))
+    def warm_up_prompts(self, count: int) -> Prompts:
+        lengths = self.lengths._replace(output=min(self.lengths.output, _MAX_WARM_UP_OUTPUT))
+        return RandomPrompts(self._vocabulary, lengths, count, (0,))
 
-    def arrivals(self, load: LoadLevel, window: int) -> Callable[[], Iterator[float]] | None:
-        if trace := self.trace:
-            return lambda: map(float, trace.seconds / self._plan.speed)
-        rate, shape = load.rate, self._plan.burstiness
-        if not rate:
-            return None
+    def full_length_prompts(self) -> Prompts:
+        """Return prompts that ask for the block's longest reply."""
+        return RandomPrompts(self._vocabulary, self.lengths._replace(output=self._longest_output), 1, (0,))
 
-        def gaps() -> Iterator[float]:
-            draw = np.random.default_rng((self._plan.seed, window, 1))
-            while True:
-                yield from [1 / rate] if shape == math.inf else draw.gamma(shape, 1 / (rate * shape), 256).tolist()
+    def arrivals(self, load: LoadLevel, window_number: int) -> Callable[[], Iterator[float]] | None:
+        """Return a function that gives the times of the requests, or None if each user sends as soon as it can."""
+        if self._trace:
+            return partial(map, float, self._trace.seconds / self._plan.speed)
+        if load.rate:
+            seed = (self._plan.seed, window_number, 1)  # The 1 keeps these draws apart from those of the lengths.
+            return partial(_arrival_times, load.rate, self._plan.burstiness, seed)
+        return None
 
-        return lambda: itertools.accumulate(gaps(), initial=0.0)
+
+def _arrival_times(rate: float, burstiness: float, seed: tuple[int, ...]) -> Iterator[float]:
+    gaps = itertools.repeat(1 / rate) if burstiness == math.inf else _random_gaps(rate, burstiness, seed)
+    return itertools.accumulate(gaps, initial=0.0)
+
+
+def _random_gaps(rate: float, burstiness: float, seed: tuple[int, ...]) -> Iterator[float]:
+    generator = np.random.default_rng(seed)
+    while True:
+        yield from generator.gamma(burstiness, 1 / (rate * burstiness), _GAPS_PER_DRAW).tolist()

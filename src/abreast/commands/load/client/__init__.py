@@ -1,1 +1,13 @@
-"""The client for LLM servers: prompts, arrivals, connections, and the loop that times replies."""
+"""The client for LLM servers. It sends one window of requests and times their replies.
+
+endpoints.py       the APIs that it can call; a new one is added there
+target.py          a server's address and credentials
+discovery.py       waits for a server and asks for its models
+prompts.py         makes prompts, from `vocabulary.py` or from a file that `datasets.py` has read
+request_writer.py  turns a prompt into the bytes of a request
+processes.py       runs a window in one process or in several
+driver.py          the loop of one process, over the sockets of `connection.py`
+reply.py           parses a response
+accounting.py      adds each finished request to the window's `statistics.py`
+slo.py             checks those statistics against `--slo`
+"""

@@ -1,4 +1,4 @@
-"""Enters finished requests in a tally. Only generated content starts or stops a clock."""
+"""Adds finished requests to a window's statistics. Only generated content starts or stops a clock."""
 
 import contextlib
 import json
@@ -10,91 +10,123 @@ import numpy as np
 
 from abreast.commands.load.client.connection import STAMP, nanoseconds
 from abreast.commands.load.client.prompts import Prompt
-from abreast.commands.load.client.reply import Broken, Reply
+from abreast.commands.load.client.reply import ReplyReader, RequestFailed
 from abreast.commands.load.client.statistics import RequestStatistics
 
-_BACKLOG = 8192 * STAMP.size  # bytes of stamps, whose gaps are then taken together
-_STEP = 8  # tokens that one step of a server may make
+_BATCH_BYTES = 8192 * STAMP.size  # The gaps between stamps are worked out in batches, which is faster.
+_MAX_TOKENS_PER_STEP = 8  # With speculative decoding, a server can make this many tokens at once.
+_MAX_DETAIL_CHARACTERS = 200
 
 
-class Ledger:
+class RequestAccounting:
     def __init__(
-        self, limits: Mapping[str, float], count: Callable[[str], int] | None, scrub: Callable[[str], str]
+        self,
+        goodput_limits: Mapping[str, float],
+        count_tokens: Callable[[str], int] | None,
+        scrub: Callable[[str], str],
     ) -> None:
-        """`limits` are those of goodput, and `count` counts tokens where the server does not."""
-        self.tally = RequestStatistics()
-        self.sums = {"ttft": 0.0, "e2e": 0.0}
-        self._limits, self._count, self._scrub = limits, count, scrub
-        self._stamps, self._ends, self._zeros = bytearray(), [0], 0
+        """`count_tokens` is for a server that does not report its usage."""
+        self.stats = RequestStatistics()
+        self.ttft_sum = 0.0
+        self.e2e_sum = 0.0
+        self._goodput_limits = goodput_limits
+        self._count_tokens = count_tokens
+        self._scrub = scrub
+        self._start_batch()
 
-    def succeed(self, prompt: Prompt, reply: Reply, start: int, sent: int, end: int) -> None:
-        """Times are nanoseconds on the wall clock. A request starts when it is due, and may be sent later."""
-        tally, counts, stamps, usage = self.tally, self.tally.counts, reply.stamps, reply.usage
-        tokens = usage.completion_tokens if usage else None
-        if not tokens and reply.chunks:  # some servers leave it at zero
-            tokens = None
-        is_told, is_cut = tokens is not None, reply.finish_reason == "length"
-        counts["without_usage"] += not is_told
-        if tokens is None:
-            tokens = self._count("".join(reply.text)) if self._count and reply.text else reply.chunks
-        last = nanoseconds(stamps, -STAMP.size) if stamps else end
-        times = {"e2e": (last - start) / 1e9}
-        if stamps:
-            first = nanoseconds(stamps)
-            times["ttft"] = (first - start) / 1e9
-            if tokens > 1 and len(stamps) > STAMP.size:
-                times["tpot"] = (last - first) / 1e9 / (tokens - 1)
-            if reply.has_preamble and reply.first_answer:
-                times["first_answer"] = (nanoseconds(reply.first_answer) - start) / 1e9
-            self._stamps += stamps
-            self._ends.append(len(self._stamps) // STAMP.size)
-            self._zeros += reply.shared
-            counts["chunks"] += reply.chunks
-            counts["shared_reads"] += reply.shared
-            if len(self._stamps) > _BACKLOG:
-                self.flush()
+    def _start_batch(self) -> None:
+        self._stamps = bytearray()
+        self._request_ends = [0]  # positions among the stamps
+        self._zero_gaps = 0
+
+    def add_success(self, prompt: Prompt, reply: ReplyReader, start: int, sent: int, end: int) -> None:
+        """Add a whole reply. Times are nanoseconds on the wall clock. A request may be sent after its `start`."""
+        stats, counts = self.stats, self.stats.counts
+        tokens = self._add_tokens(prompt, reply)
+        times = _latencies(reply, tokens, start, end)
         for name, seconds in times.items():
-            tally.times[name].add(max(0.0, seconds))
-        self.sums["e2e"] += times["e2e"]
-        self.sums["ttft"] += times.get("ttft", 0.0)
+            stats.times[name].add(max(0.0, seconds))
+        self.e2e_sum += times["e2e"]
+        self.ttft_sum += times.get("ttft", 0.0)
+        if reply.stamps:
+            self._add_chunks(reply)
+
+        # A reply that reached its limit without any text consists of special tokens.
+        is_empty = not reply.chunks and not (tokens and reply.finish_reason == "length")
+        is_buffered = tokens > _MAX_TOKENS_PER_STEP and reply.chunks > 0 and "tpot" not in times
         counts["completed"] += 1
-        counts["output_tokens"] += tokens
-        counts["asked_input_tokens"] += prompt.input_len
-        counts["input_tokens"] += (usage and usage.prompt_tokens) or prompt.input_len
-        counts["cached_tokens"] += (
-            usage and usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
-        ) or 0
-        # Servers differ by one in whether they count the last token.
-        has_stopped = tokens < prompt.output_len and not is_cut
-        counts["stopped"] += has_stopped
-        counts["short"] += has_stopped or (is_told and tokens < prompt.output_len - 1)
-        counts["long"] += is_told and tokens > prompt.output_len + 1
-        is_empty = not reply.chunks and not (tokens and is_cut)  # special tokens have no text
-        is_buffered = tokens > _STEP and reply.chunks > 0 and "tpot" not in times
         counts["empty"] += is_empty
         counts["buffered"] += is_buffered
         counts["open_ns"] += end - sent
-        # A reply without a first token has waited for it to its end, and one token has no pace.
+        # A reply without a first token waited for it until its end. A reply of one token meets any limit on TPOT.
         judged = {"ttft": times["e2e"], "tpot": math.inf if is_buffered else 0.0} | times
-        counts["good"] += not is_empty and all(judged[name] <= limit for name, limit in self._limits.items())
-        tally.ended = max(tally.ended, end / 1e9)
+        counts["good"] += not is_empty and all(judged[name] <= limit for name, limit in self._goodput_limits.items())
+        stats.ended = max(stats.ended, end / 1e9)
 
-    def fail(self, fault: Broken, end: int) -> None:
-        self.tally.failures[fault.cause] += 1
-        self.tally.ended = max(self.tally.ended, end / 1e9)
-        if fault.cause not in self.tally.details:
-            self.tally.details[fault.cause] = " ".join(self._scrub(_message(fault.detail)).split())[:200]
+    def _add_tokens(self, prompt: Prompt, reply: ReplyReader) -> int:
+        """Count a request's tokens, and return the number in its reply."""
+        counts, usage = self.stats.counts, reply.usage
+        tokens = usage.completion_tokens if usage else None
+        if not tokens and reply.chunks:  # Some servers always report zero.
+            tokens = None
+        is_reported = tokens is not None
+        if tokens is None:
+            tokens = self._count_tokens("".join(reply.text)) if self._count_tokens and reply.text else reply.chunks
+        counts["without_usage"] += not is_reported
+        counts["output_tokens"] += tokens
+        counts["asked_input_tokens"] += prompt.input_len
+        counts["input_tokens"] += (usage and usage.prompt_tokens) or prompt.input_len
+        if usage and usage.prompt_tokens_details:
+            counts["cached_tokens"] += usage.prompt_tokens_details.cached_tokens or 0
+        has_stopped = tokens < prompt.output_len and reply.finish_reason != "length"
+        counts["stopped"] += has_stopped
+        # Servers differ by one in whether they count the last token.
+        counts["short"] += has_stopped or (is_reported and tokens < prompt.output_len - 1)
+        counts["long"] += is_reported and tokens > prompt.output_len + 1
+        return tokens
+
+    def _add_chunks(self, reply: ReplyReader) -> None:
+        self._stamps += reply.stamps
+        self._request_ends.append(len(self._stamps) // STAMP.size)
+        self._zero_gaps += reply.shared_chunks
+        self.stats.counts["chunks"] += reply.chunks
+        self.stats.counts["shared_reads"] += reply.shared_chunks
+        if len(self._stamps) > _BATCH_BYTES:
+            self.flush()
+
+    def add_failure(self, failure: RequestFailed, end: int) -> None:
+        stats = self.stats
+        stats.failures[failure.cause] += 1
+        stats.ended = max(stats.ended, end / 1e9)
+        if failure.cause not in stats.failure_details:
+            one_line = " ".join(self._scrub(_error_message(failure.detail)).split())
+            stats.failure_details[failure.cause] = one_line[:_MAX_DETAIL_CHARACTERS]
 
     def flush(self) -> None:
-        pairs = np.frombuffer(self._stamps, np.int64).reshape(-1, 2)
-        gaps = np.diff(pairs[:, 0]) + np.diff(pairs[:, 1]) / 1e9
-        between_requests = np.array(self._ends[1:-1], int) - 1
-        self.tally.times["itl"].extend(np.delete(gaps, between_requests).clip(0), self._zeros)
-        self._stamps, self._ends, self._zeros = bytearray(), [0], 0
+        """Add the gaps between the chunks of this batch to the statistics."""
+        stamps = np.frombuffer(self._stamps, np.int64).reshape(-1, 2)
+        gaps = np.diff(stamps[:, 0]) + np.diff(stamps[:, 1]) / 1e9
+        between_requests = np.array(self._request_ends[1:-1], int) - 1
+        self.stats.times["itl"].extend(np.delete(gaps, between_requests).clip(0), self._zero_gaps)
+        self._start_batch()
 
 
-def _message(detail: Any) -> str:
-    """What a server said, without its wrapping."""
+def _latencies(reply: ReplyReader, tokens: int, start: int, end: int) -> dict[str, float]:
+    """Return those of a request's latencies that could be measured, in seconds."""
+    stamps = reply.stamps
+    if not stamps:
+        return {"e2e": (end - start) / 1e9}
+    first, last = nanoseconds(stamps), nanoseconds(stamps, -STAMP.size)
+    times = {"e2e": (last - start) / 1e9, "ttft": (first - start) / 1e9}
+    if tokens > 1 and len(stamps) > STAMP.size:
+        times["tpot"] = (last - first) / 1e9 / (tokens - 1)
+    if reply.has_preamble and reply.first_answer:
+        times["first_answer"] = (nanoseconds(reply.first_answer) - start) / 1e9
+    return times
+
+
+def _error_message(detail: Any) -> str:
+    """Return a server's error message, without the JSON around it."""
     if isinstance(detail, bytes):
         detail = detail.decode(errors="replace")
         with contextlib.suppress(ValueError, RecursionError):

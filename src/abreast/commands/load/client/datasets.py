@@ -1,244 +1,226 @@
 """The user's files of requests: Mooncake and Azure traces, ShareGPT conversations, and prompts in JSONL or CSV."""
 
 import contextlib
-import csv
 import itertools
 import math
-import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from abreast.commands.load.client.endpoints import ENDPOINTS, Endpoint
 from abreast.commands.load.client.prompts import Trace, Turn
+from abreast.commands.load.client.records import FileRecord, read_records
 from abreast.commands.load.client.vocabulary import Vocabulary
 from abreast.common.errors import UsageError
 
-MAX_BYTES = 2**30
 MAX_TOKENS = 10_000_000
-_TIME = ("timestamp", "time")
-_INPUT = ("contexttokens", "inputlength", "inputlen", "inputtokens", "prompttokens")
-_OUTPUT = ("generatedtokens", "outputlength", "outputlen", "outputtokens", "maxtokens", "completiontokens")
-_PROMPT = ("prompt", "instruction", "text", "question", "input")
-_ATTACHED = ("input", "context")  # to an instruction, as in Alpaca and Dolly
-_MESSAGES = ("conversations", "conversation", "messages")
+DEFAULT_OUTPUT_LEN = 128
+
+_TIME_KEYS = ("timestamp", "time")
+_INPUT_KEYS = ("contexttokens", "inputlength", "inputlen", "inputtokens", "prompttokens")
+_OUTPUT_KEYS = ("generatedtokens", "outputlength", "outputlen", "outputtokens", "maxtokens", "completiontokens")
+_PROMPT_KEYS = ("prompt", "instruction", "text", "question", "input")
+_CONTEXT_KEYS = ("input", "context")  # These go with an instruction, as in Alpaca and Dolly.
+_MESSAGES_KEYS = ("conversations", "conversation", "messages")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
-Record = Mapping[str, Any]
+_TRACE_COLUMNS = "timestamp, input_length and output_length"
+
+_Message = dict[str, Any]
 
 
-def _plain(name: str | None) -> str:
-    return re.sub(r"[\W_]", "", name or "").lower()
-
-
-@lru_cache
-def _plain_keys(keys: tuple[str | None, ...]) -> list[str]:
-    return list(map(_plain, keys))
-
-
-def _records(path: Path, wanted: Sequence[str], example: str) -> Iterator[tuple[str, Record]]:
-    """Each with its place in the file, and with its keys in lower case, without spaces or underscores.
-
-    A table's header must have one of the `wanted` keys.
-    """
-    place, name = "the start", str(path)
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UsageError(f"{path} is larger than the limit, {MAX_BYTES >> 30} GiB.")
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            skipped, first = next(((n, line) for n, line in enumerate(file) if line.strip()), (0, ""))
-            lines, found = itertools.chain([first], file), 0
-            numbered: Iterator[tuple[int, Any]]
-            if first.lstrip().startswith("["):
-                noun, numbered = "entry", enumerate(msgspec.json.decode("".join(lines), type=list[Any]), 1)
-            elif first.strip() == "{":
-                raise UsageError(f"{path} spreads an object over lines. Give one on each line, or a list in [ ].")
-            elif first.lstrip().startswith("{"):
-                noun, numbered = "line", ((n, line) for n, line in enumerate(lines, skipped + 1) if line.strip())
-            else:
-                csv.field_size_limit(MAX_BYTES)
-                delimiter = max(",;\t", key=first.count) if any(mark in first for mark in ",;\t") else "\0"
-                table = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-                header = table.fieldnames or ()
-                if header and not set(map(_plain, header)) & set(wanted):
-                    raise UsageError(
-                        f"{path} is read as a table, so its first line must name the columns, such as {example}. "
-                        f"It is {first.strip()[:80]!r}."
-                    )
-                noun, numbered = "line", ((skipped + table.line_num, row) for row in table if any(row.values()))
-            for number, entry in numbered:
-                place = f"{noun} {number}"
-                record = msgspec.json.decode(entry) if isinstance(entry, str) and noun == "line" else entry
-                record = {"prompt": record} if isinstance(record, str) else record
-                if not isinstance(record, dict) or any(record.get(None) or ()):
-                    raise UsageError(
-                        f"{path}, {place}: it is not one record. Does a value with a comma lack its quotes?"
-                    )
-                found += 1
-                yield f"{name}, {place}", dict(zip(_plain_keys(tuple(record)), record.values(), strict=True))
-            if not found:
-                raise UsageError(f"{path} holds no requests.")
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (msgspec.DecodeError, csv.Error, RecursionError) as error:
-        raise UsageError(f"{path} cannot be read from {place} on: {error}.") from None
-
-
-def _field(record: Record, names: Sequence[str]) -> Any:
-    for name in names:
-        if (value := record.get(name)) is not None and value != "":
+def _first_value(record: FileRecord, keys: Sequence[str]) -> Any:
+    """Return the value of the first of these keys that is not empty, or None."""
+    for key in keys:
+        if (value := record.get(key)) is not None and value != "":
             return value
     return None
 
 
-def _told(value: Any) -> str:
+def _describe(value: Any) -> str:
     return "empty" if value is None else reprlib.repr(value)
 
 
-def _tokens(value: Any, what: str, where: str) -> int:
-    """`1.024` could be a thousand or one, and is refused."""
+def _parse_length(value: Any, kind: str, location: str) -> int:
+    """Return a number of tokens. `1.024` is refused, because it could mean a thousand or one."""
     if type(value) is int and 0 < value <= MAX_TOKENS:
         return value
     text = str(value).strip().removesuffix(".0")
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= MAX_TOKENS):
-        raise UsageError(f"{where}: the {what} length is {_told(value)}. Give a whole number, up to {MAX_TOKENS:,}.")
+        raise UsageError(
+            f"{location}: the {kind} length is {_describe(value)}. Give a whole number, up to {MAX_TOKENS:,}."
+        )
     return max(1, int(text))
 
 
-def _seconds(value: Any, where: str) -> float:
-    """A number is milliseconds, as in Mooncake's traces."""
-    try:  # suppress() would take a second for a million
+def _parse_timestamp(value: Any, location: str) -> float:
+    """Return seconds, from an ISO date or from milliseconds, which Mooncake's traces use."""
+    try:  # `contextlib.suppress` would add a second to a trace of a million requests.
         if isinstance(value, str) and ":" in value:
             moment = datetime.fromisoformat(value.strip())
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-        if math.isfinite(number := float(value)):
-            return number / 1e3
+        if math.isfinite(milliseconds := float(value)):
+            return milliseconds / 1e3
     except ValueError, TypeError:
         pass
-    raise UsageError(f"{where}: the timestamp is {_told(value)}. Give milliseconds, or an ISO date and time.")
+    raise UsageError(f"{location}: the timestamp is {_describe(value)}. Give milliseconds, or an ISO date and time.")
 
 
-def trace(path: Path) -> Trace:
-    seconds, inputs, outputs, blocks = [], [], [], []
-    columns = "timestamp, input_length and output_length"
-    for where, record in _records(path, _TIME, columns):
-        moment, given, made = _field(record, _TIME), _field(record, _INPUT), _field(record, _OUTPUT)
-        if None in (moment, given, made) and not all(record.keys() & names for names in (_TIME, _INPUT, _OUTPUT)):
-            raise UsageError(f"{where} needs {columns}, but has {', '.join(record)}.")
-        seconds.append(_seconds(moment, where))
-        inputs.append(_tokens(given, "input", where))
-        outputs.append(_tokens(made, "output", where))
+def read_trace(path: Path) -> Trace:
+    seconds, input_lens, output_lens, block_hashes = [], [], [], []
+    for location, record in read_records(path, _TIME_KEYS, _TRACE_COLUMNS):
+        timestamp = _first_value(record, _TIME_KEYS)
+        input_len = _first_value(record, _INPUT_KEYS)
+        output_len = _first_value(record, _OUTPUT_KEYS)
+        if None in (timestamp, input_len, output_len) and _lacks_trace_column(record):
+            raise UsageError(f"{location} needs {_TRACE_COLUMNS}, but has {', '.join(record)}.")
+        seconds.append(_parse_timestamp(timestamp, location))
+        input_lens.append(_parse_length(input_len, "input", location))
+        output_lens.append(_parse_length(output_len, "output", location))
         hashes = record.get("hashids") or ()
         if hashes and not (isinstance(hashes, list) and set(map(type, hashes)) == {int}):
-            raise UsageError(f"{where}: hash_ids must be a list of whole numbers.")
-        blocks.append(hashes)
-    if 1e6 <= min(seconds) < 1e7 or min(seconds) >= 1e11:
+            raise UsageError(f"{location}: hash_ids must be a list of whole numbers.")
+        block_hashes.append(hashes)
+    if _is_unix_time_in_another_unit(min(seconds)):
         raise UsageError(
             f"{path}: the timestamps look like Unix time in another unit. Give milliseconds, or ISO dates."
         )
     order = np.argsort(seconds, kind="stable")
-    times, *lengths = (np.array(column)[order] for column in (seconds, inputs, outputs))
-    return Trace(times - times[0], lengths[0], lengths[1], [blocks[place] for place in order] if any(blocks) else [])
+    times = np.array(seconds)[order]
+    return Trace(
+        seconds=times - times[0],
+        input_lens=np.array(input_lens)[order],
+        output_lens=np.array(output_lens)[order],
+        block_hashes=[block_hashes[index] for index in order] if any(block_hashes) else [],
+    )
 
 
-def conversations(
-    path: Path, vocabulary: Vocabulary, output_len: int | None, is_chat: bool, most: int
+def _lacks_trace_column(record: FileRecord) -> bool:
+    return any(record.keys().isdisjoint(keys) for keys in (_TIME_KEYS, _INPUT_KEYS, _OUTPUT_KEYS))
+
+
+def _is_unix_time_in_another_unit(seconds: float) -> bool:
+    """Unix time is about 1e9 seconds. Misread as milliseconds, seconds give about 1e6 and microseconds 1e12."""
+    return 1e6 <= seconds < 1e7 or seconds >= 1e11
+
+
+def read_conversations(
+    path: Path, vocabulary: Vocabulary, output_len: int | None, endpoint: Endpoint, limit: int
 ) -> list[list[Turn]]:
-    """The first `most`. A turn asks for `output_len` tokens, else what the file says or its reply had, else 128."""
-    found: list[list[Turn]] = []
-    for where, record in _records(path, (*_PROMPT, *_MESSAGES), "`prompt`"):
-        given = _field(record, _OUTPUT)
-        asked = output_len or (None if given is None else _tokens(given, "output", where))
-        system, tools = _field(record, ("system", "systemprompt")), _tools(record, where)
-        if tools and not is_chat:
-            raise UsageError(f"{where} has tools, which only --endpoint chat can send.")
-        messages = _field(record, _MESSAGES)
-        text = _prompt(record, where, path.suffix.lower() in (".csv", ".tsv")) if messages is None else ""
-        if text and not (system or tools):
-            turns = [Turn(text, vocabulary.count(text), asked or 128)]
-        else:
-            messages = _messages([{"role": "user", "content": text}] if text else messages, system, where)
-            turns = list(_turns(messages, vocabulary, asked, "messages" not in record))
-            turns = turns if is_chat else list(map(_as_text, turns[:1]))
-        if tools:
-            size = vocabulary.count(tools.decode())
-            turns = [turn._replace(input_len=turn.input_len + size, fields=tools) for turn in turns]
-        found += [turns] if turns else []
-        if len(found) >= most:
+    """Return the file's first conversations, up to the limit.
+
+    A turn asks for `output_len` tokens, or else for what the file says, or else for as many as its recorded reply had.
+    """
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    conversations: list[list[Turn]] = []
+    for location, record in read_records(path, (*_PROMPT_KEYS, *_MESSAGES_KEYS), "`prompt`"):
+        tools_json = _tools_json(record, location)
+        if tools_json and not endpoint.accepts_tools:
+            names = " or ".join(name for name, other in ENDPOINTS.items() if other.accepts_tools)
+            raise UsageError(f"{location} has tools, which only --endpoint {names} can send.")
+        turns = endpoint.adapt(_record_turns(record, location, vocabulary, output_len, is_table, bool(tools_json)))
+        if tools_json:
+            tool_tokens = vocabulary.count(tools_json.decode())
+            turns = [turn._replace(input_len=turn.input_len + tool_tokens, extra_json=tools_json) for turn in turns]
+        if turns:
+            conversations.append(turns)
+        if len(conversations) >= limit:
             break
-    if not found:
+    if not conversations:
         raise UsageError(f"{path} holds no conversation with a user's turn.")
-    return found
+    return conversations
 
 
-def _prompt(record: Record, where: str, is_table: bool) -> str:
-    if not isinstance(text := _field(record, _PROMPT), str):
-        raise UsageError(f"{where} has no text in `prompt`, `messages` or `conversations`, but {', '.join(record)}.")
-    for name in _ATTACHED:
-        is_apart = text == record.get("instruction")  # a whole prompt may quote them already
-        if isinstance(more := record.get(name), str) and more.strip() and (is_apart or more not in text):
-            text += f"\n\n{more}"
+def _record_turns(
+    record: FileRecord, location: str, vocabulary: Vocabulary, output_len: int | None, is_table: bool, has_tools: bool
+) -> list[Turn]:
+    if not output_len and (file_output_len := _first_value(record, _OUTPUT_KEYS)) is not None:
+        output_len = _parse_length(file_output_len, "output", location)
+    system_prompt = _first_value(record, ("system", "systemprompt"))
+    raw_messages = _first_value(record, _MESSAGES_KEYS)
+    if raw_messages is None:
+        text = _prompt_text(record, location, is_table)
+        if not (system_prompt or has_tools):
+            return [Turn(text, vocabulary.count(text), output_len or DEFAULT_OUTPUT_LEN)]
+        raw_messages = [{"role": "user", "content": text}]
+    messages = _parse_messages(raw_messages, system_prompt, location)
+    return list(_message_turns(messages, vocabulary, output_len, sends_every_turn="messages" not in record))
+
+
+def _prompt_text(record: FileRecord, location: str, is_table: bool) -> str:
+    text = _first_value(record, _PROMPT_KEYS)
+    if not isinstance(text, str):
+        raise UsageError(
+            f"{location} has no text in `prompt`, `messages` or `conversations`. Its keys are {', '.join(record)}."
+        )
+    for key in _CONTEXT_KEYS:
+        context = record.get(key)
+        is_bare_instruction = text == record.get("instruction")  # A whole prompt may quote its context already.
+        if isinstance(context, str) and context.strip() and (is_bare_instruction or context not in text):
+            text += f"\n\n{context}"
     return text.replace("\r\n", "\n") if is_table else text
 
 
-def _decoded(value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
-    with contextlib.suppress(msgspec.DecodeError, RecursionError):
-        return msgspec.json.decode(value) if isinstance(value, str) else value
+def _decode_if_json(value: Any) -> Any:
+    """Return the value, decoded if it is JSON text. That is how a table's cell holds a list."""
+    if isinstance(value, str):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(value)
     return value
 
 
-def _tools(record: Record, where: str) -> bytes:
-    """As fields of a request, each after a comma."""
-    if not (tools := _decoded(_field(record, ("tools",)))):
+def _tools_json(record: FileRecord, location: str) -> bytes:
+    """Return the record's tools as fields of a request, each after a comma."""
+    tools = _decode_if_json(record.get("tools"))
+    if not tools:
         return b""
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise UsageError(f"{where}: `tools` must be a list of objects.")
+        raise UsageError(f"{location}: `tools` must be a list of objects.")
     fields = {"tools": [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]}
-    fields |= {"tool_choice": _decoded(choice)} if (choice := _field(record, ("toolchoice",))) else {}
+    if choice := record.get("toolchoice"):
+        fields["tool_choice"] = _decode_if_json(choice)
     return b"," + msgspec.json.encode(fields)[1:-1]
 
 
-def _messages(given: Any, system: Any, where: str) -> list[dict[str, Any]]:
-    given = _decoded(given)
-    if not isinstance(given, list) or not all(
-        isinstance(one, dict) and ("role" in one or "from" in one) for one in given
-    ):
-        raise UsageError(f"{where}: each message needs a `role` and `content`, or a `from` and `value`.")
-    messages = [one if "role" in one else _from_sharegpt(one) for one in given]
-    if system and not any(one["role"] == "system" and one.get("content") == system for one in messages):
-        messages.insert(0, {"role": "system", "content": system})
-    if not all(isinstance(one.get("content"), str | list | None) for one in messages):
-        raise UsageError(f"{where}: a message's `content` must be text, or a list of parts.")
+def _parse_messages(raw_messages: Any, system_prompt: Any, location: str) -> list[_Message]:
+    raw_messages = _decode_if_json(raw_messages)
+    if not isinstance(raw_messages, list) or not all(map(_is_message, raw_messages)):
+        raise UsageError(f"{location}: each message needs a `role` and `content`, or a `from` and `value`.")
+    messages = [message if "role" in message else _from_sharegpt(message) for message in raw_messages]
+    system_prompts = [message.get("content") for message in messages if message["role"] == "system"]
+    if system_prompt and system_prompt not in system_prompts:
+        messages.insert(0, {"role": "system", "content": system_prompt})
+    if not all(isinstance(message.get("content"), str | list | None) for message in messages):
+        raise UsageError(f"{location}: a message's `content` must be text, or a list of parts.")
     return messages
 
 
-def _from_sharegpt(message: Record) -> dict[str, Any]:
-    speaker, value = str(message["from"]).strip().lower(), message.get("value")
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def _from_sharegpt(message: _Message) -> _Message:
+    speaker = str(message["from"]).strip().lower()
+    value = message.get("value")
     return {"role": _ROLES.get(speaker, speaker), "content": "" if value is None else str(value)}
 
 
-def _turns(messages: list[dict[str, Any]], vocabulary: Vocabulary, asked: int | None, each: bool) -> Iterator[Turn]:
-    """With `each`, one for every message of the user's; otherwise the last alone."""
-    messages = list(itertools.dropwhile(lambda message: each and message["role"] == "assistant", messages))
-    sizes = vocabulary.counts([str(message.get("content") or "") for message in messages])
-    places = [place for place, message in enumerate(messages) if message["role"] in ("user", "tool")]
-    for place in places if each else places[-1:]:
-        has_reply = place + 1 < len(messages) and messages[place + 1]["role"] == "assistant"
-        if has_reply or place == places[-1]:
-            yield Turn(
-                messages[: place + 1],
-                sum(sizes[: place + 1]),
-                asked or (max(1, sizes[place + 1]) if has_reply else 128),
-            )
-
-
-def _as_text(turn: Turn) -> Turn:
-    assert not isinstance(turn.content, str)
-    return turn._replace(content="\n".join(str(message.get("content") or "") for message in turn.content))
+def _message_turns(
+    messages: list[_Message], vocabulary: Vocabulary, output_len: int | None, sends_every_turn: bool
+) -> Iterator[Turn]:
+    """Yield a turn for every message of the user's, or only for the last one."""
+    if sends_every_turn:
+        messages = list(itertools.dropwhile(lambda message: message["role"] == "assistant", messages))
+    lengths = vocabulary.counts([str(message.get("content") or "") for message in messages])
+    turn_ends = [end for end, message in enumerate(messages, 1) if message["role"] in ("user", "tool")]
+    if not sends_every_turn:
+        turn_ends = turn_ends[-1:]
+    for end in turn_ends:
+        has_reply = end < len(messages) and messages[end]["role"] == "assistant"
+        if has_reply or end == turn_ends[-1]:
+            reply_len = max(1, lengths[end]) if has_reply else DEFAULT_OUTPUT_LEN
+            yield Turn(messages[:end], sum(lengths[:end]), output_len or reply_len)

@@ -6,64 +6,85 @@ import json
 import ssl
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from abreast.commands.load.client.endpoint import Endpoint
+from abreast.commands.load.client.target import ServerTarget
 from abreast.common.errors import AbreastError
 
-_STARTING = (502, 503, 504)
-_MOST_BYTES = 1 << 20
+_STARTING_STATUSES = (502, 503, 504)
+_MAX_BYTES = 1 << 20
+_MIN_TIMEOUT = 1.0  # seconds for one try, however short the wait is
+_MAX_TIMEOUT = 10.0
+_RETRY_SECONDS = 0.2
 
 
 class Unreachable(AbreastError):
-    pass
+    """The server did not come up, or does not let the client in."""
 
 
-def _get(target: Endpoint, path: str, timeout: float) -> tuple[int, Any]:
+class ModelList(NamedTuple):
+    status: int | None  # None if the server did not answer in HTTP
+    entries: list[dict[str, Any]]  # each has an `id`
+
+
+def is_answering(target: ServerTarget) -> bool:
+    try:
+        _get_models(target, timeout=2)
+    except OSError, http.client.HTTPException:
+        return False
+    return True
+
+
+def wait_for_models(target: ServerTarget, wait: float, while_waiting: Callable[[], object]) -> ModelList:
+    """Wait until the server is up, and return its list of models, which may be empty."""
+    deadline = time.monotonic() + wait
+    while True:
+        try:
+            models = _get_models(target, min(max(wait, _MIN_TIMEOUT), _MAX_TIMEOUT))
+            if models.status not in _STARTING_STATUSES:
+                return models
+            cause = f"HTTP {models.status}"
+        except ssl.SSLError as error:
+            raise Unreachable(_tls_failure(target, error)) from None
+        except (http.client.HTTPException, TimeoutError, ConnectionResetError) as error:
+            if not isinstance(error, OSError) or time.monotonic() > deadline:
+                return ModelList(None, [])  # The server is up, and the failures of its requests will say what is wrong.
+            cause = "no answer"
+        except OSError as error:
+            cause = error.strerror or str(error)
+        if time.monotonic() > deadline:
+            raise Unreachable(f"{target.label} was not ready within {wait:g} s: {cause}.")
+        while_waiting()
+        time.sleep(_RETRY_SECONDS)
+
+
+def _tls_failure(target: ServerTarget, error: ssl.SSLError) -> str:
+    message = f"TLS with {target.label} failed: {getattr(error, 'verify_message', error.reason)}."
+    if isinstance(error, ssl.SSLCertVerificationError):
+        message += " Give the certificate of the server's authority with --ca-file."
+    return message
+
+
+def _get_models(target: ServerTarget, timeout: float) -> ModelList:
     connection = http.client.HTTPConnection(target.host, target.port, timeout=timeout)
     if target.tls:
         connection = http.client.HTTPSConnection(target.host, target.port, timeout=timeout, context=target.tls)
     with contextlib.closing(connection):
-        connection.request("GET", target.root + path, headers=dict(target.headers))
-        response, body, end = connection.getresponse(), b"", time.monotonic() + timeout
-        while len(body) < _MOST_BYTES and time.monotonic() < end and (more := response.read1(_MOST_BYTES)):
-            body += more
-    with contextlib.suppress(ValueError, RecursionError):
-        return response.status, json.loads(body)
-    return response.status, None
+        connection.request("GET", f"{target.root}/v1/models", headers=dict(target.headers))
+        response = connection.getresponse()
+        deadline = time.monotonic() + timeout
+        body = b""
+        while len(body) < _MAX_BYTES and time.monotonic() < deadline and (data := response.read1(_MAX_BYTES)):
+            body += data
+    return ModelList(response.status, _entries(body))
 
 
-def answers(target: Endpoint) -> bool:
-    with contextlib.suppress(OSError, http.client.HTTPException):
-        return bool(_get(target, "/v1/models", 2))
-    return False
-
-
-def models(target: Endpoint, wait: float, meanwhile: Callable[[], object]) -> tuple[int, list[dict[str, Any]]]:
-    """The status of its list of models, and the list. A server that is up may lack one."""
-    end = time.monotonic() + wait
-    while True:
-        try:
-            status, listing = _get(target, "/v1/models", min(max(wait, 1), 10))
-            cause = f"HTTP {status}"
-        except ssl.SSLError as error:
-            hint = " Give its authority's with --ca-file." if isinstance(error, ssl.SSLCertVerificationError) else ""
-            raise Unreachable(
-                f"TLS with {target.label} failed: {getattr(error, 'verify_message', error.reason)}.{hint}"
-            ) from None
-        except (http.client.HTTPException, TimeoutError, ConnectionResetError) as error:
-            if (
-                not isinstance(error, OSError) or time.monotonic() > end
-            ):  # it is up, and its requests will say what is wrong
-                return 0, []
-            status, cause = _STARTING[0], "no answer"
-        except OSError as error:
-            status, cause = _STARTING[0], error.strerror or str(error)
-        if status not in _STARTING:
-            entries = listing.get("data") if isinstance(listing, dict) else None
-            listed = entries if isinstance(entries, list) else []
-            return status, [entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
-        if time.monotonic() > end:
-            raise Unreachable(f"{target.label} was not ready within {wait:g} s: {cause}.")
-        meanwhile()
-        time.sleep(0.2)
+def _entries(body: bytes) -> list[dict[str, Any]]:
+    try:
+        document = json.loads(body)
+    except ValueError, RecursionError:
+        return []
+    entries = document.get("data") if isinstance(document, dict) else None
+    if not isinstance(entries, list):
+        return []
+    return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str)]

@@ -1,4 +1,4 @@
-"""The loop that sends one process's share of a point's requests, and reads their replies."""
+"""The loop that sends one process's share of a window's requests, and reads their replies."""
 
 import contextlib
 import errno
@@ -8,334 +8,429 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from abreast.commands.load.client.accounting import Ledger
-from abreast.commands.load.client.connection import READ, Address, Connection, nanoseconds, stamp_now
-from abreast.commands.load.client.endpoint import Endpoint, Writer
+from abreast.commands.load.client.accounting import RequestAccounting
+from abreast.commands.load.client.connection import READ, STAMP, ServerConnection, SocketAddress, nanoseconds, stamp_now
 from abreast.commands.load.client.prompts import Prompt, Prompts
-from abreast.commands.load.client.reply import Broken, Reply
+from abreast.commands.load.client.reply import CONNECTION_CLOSED, TIMEOUT, ReplyReader, RequestFailed
+from abreast.commands.load.client.request_writer import RequestWriter
 from abreast.commands.load.client.statistics import RequestStatistics
+from abreast.commands.load.client.target import ServerTarget
 from abreast.worker.system.channels import HAS_STAMPS, acknowledge, make_poller
 
-TICK = 0.25
-_LAUNCHES = 16  # between two looks at the sockets, so that a wave of requests makes no read late
-_CONNECTS = 64  # under way at once, before the clock starts
-_STALE = 1.0  # seconds idle, after which a server may be closing a connection just as it is used
-_LINGER = 1e8  # nanoseconds, which is more than a delayed acknowledgement explains
-_LATE = 0.01  # seconds, past which a request has waited for a place
+TICK_SECONDS = 0.25
+"""How often the loop reports its progress and looks for timeouts."""
+
+# Sending.
+_SENDS_PER_POLL = 16  # More would make reads late during a burst of requests.
+_QUEUED_SECONDS = 0.01  # A request that is later than this has waited for a free slot, not for the client.
+
+# Connections.
+_MAX_CONNECTING = 64  # at once, so that the server's backlog does not overflow
+_MAX_CONNECT_SECONDS = 30
+_STALE_SECONDS = 1.0  # After so long idle, a server may be closing a connection just as it is used.
+_LINGER_NS = 1e8  # A delayed acknowledgement cannot explain a longer wait after [DONE].
+
+# Waiting. A poll's timeout is rounded up to a millisecond, so the last part of a wait for an arrival is slept.
+_SHORTEST_POLL_SECONDS = 0.002
+_POLL_MARGIN_SECONDS = 0.0015
+_SHORT_SLEEP_SECONDS = 2e-4
+_MIN_REQUESTS_TO_BATCH_READS = 16
+
+# Faults.
+_MAX_CLOCK_DRIFT_SECONDS = 0.005  # If the wall clock moves further than this from the monotonic one, it was set.
+_MAX_TIMEOUTS_IN_A_ROW = 16
+_ENDLESS_FACTOR = 4  # A reply is endless past this many times the length asked for, plus the margin.
+_ENDLESS_MARGIN = 10_000
 
 
-class LoadOrder(NamedTuple):
-    target: Endpoint
-    address: Address
-    writer: Writer
+class WindowSpec(NamedTuple):
+    """Everything that the client needs to send one window of requests. It is pickled for other processes."""
+
+    target: ServerTarget
+    address: SocketAddress
+    writer: RequestWriter
     prompts: Prompts
     concurrency: int | None
-    arrivals: Callable[[], Iterator[float]] | None  # seconds from the start
     requests: int | None
-    duration: float | None
-    timeout: float  # without a token
-    limits: Mapping[str, float]
-    count_tokens: Callable[[str], int] | None = None  # where the server does not
-    connections: int = 1  # to open beforehand
-    reuses: bool | None = None
-    acknowledges_late: bool = False  # once tokens flow
-    lingers: bool = False  # the server leaves a response open after [DONE], so its end is not waited for
-    nap: float = 0.0  # between looks, which saves waking for each token
+    timeout: float  # the longest wait for a token
+    goodput_limits: Mapping[str, float]
+    arrivals: Callable[[], Iterator[float]] | None = None  # gives seconds from the start
+    duration: float | None = None
+    count_tokens: Callable[[str], int] | None = None  # for a server that does not report its usage
+    connections: int = 1  # to open before the clock starts
+    reuses_connections: bool | None = None  # whether the server does; None if that is not known
+    delays_acks: bool = False  # once a reply's tokens have begun, which saves a packet for each
+    hangs_up_at_done: bool = False  # for a server that leaves a response open after [DONE]
+    read_interval: float = 0.0  # seconds to sleep between polls, which saves waking for each token
 
 
 class Tick(NamedTuple):
-    completed: int
-    failed: int
-    ttft: float  # summed, as is `e2e`
-    e2e: float
-    busy: float  # since the last tick
+    """A window's progress so far."""
+
+    completed: int = 0
+    failed: int = 0
+    ttft_sum: float = 0.0
+    e2e_sum: float = 0.0
+    busy: float = 0.0  # the share of the time since the last tick that the client worked
     seconds: float = 0.0  # since the start
 
 
-Watcher = Callable[[Tick], str | None]
-"""Answers "stop" to let the open requests finish, "abandon" to drop them, or None."""
+StopMode = Literal["finish", "abandon"]
+"""Both stop the sending. The open requests are then finished, or abandoned."""
+
+Watcher = Callable[[Tick], StopMode | None]
+"""A function that is called at each tick, and returns None to go on."""
 
 
-class Flight:
-    __slots__ = ("chunks", "connection", "is_flowing", "may_retry", "prompt", "quiet_since", "reply", "sent", "start")
+class _OpenRequest:
+    __slots__ = ("chunks", "connection", "delays_acks", "may_retry", "prompt", "quiet_since", "reply", "sent", "start")
 
-    def __init__(self, prompt: Prompt, connection: Connection, reply: Reply, may_retry: bool) -> None:
-        self.prompt, self.connection, self.reply, self.may_retry = prompt, connection, reply, may_retry
-        self.chunks, self.quiet_since = 0, time.monotonic()
-        self.start = self.sent = 0
-        self.is_flowing = False
+    def __init__(self, prompt: Prompt, connection: ServerConnection, reply: ReplyReader, may_retry: bool) -> None:
+        self.prompt = prompt
+        self.connection = connection
+        self.reply = reply
+        self.may_retry = may_retry
+        self.chunks = 0  # at the last tick
+        self.quiet_since = time.monotonic()
+        self.start = 0  # when it was due, in nanoseconds on the wall clock
+        self.sent = 0
+        self.delays_acks = False
 
 
-class Driver:
-    def __init__(self, order: LoadOrder, share: int = 0, shares: int = 1) -> None:
-        def own(total: int | None) -> float:
-            return math.inf if total is None else len(range(share, total, shares))
+class _LastSuccess(NamedTuple):
+    """The counts at the last tick by which a new request had completed."""
 
-        self._order, self._ledger = order, Ledger(order.limits, order.count_tokens, order.target.scrub)
-        self._concurrency, self._connections = own(order.concurrency), own(order.connections)
-        # Requests are dealt out to the users, so a process with more of those has more requests.
-        users = order.concurrency or shares
-        is_ours = [user % shares == share for user in range(users)]
-        self._left = (
-            math.inf if order.requests is None else order.requests // users * own(users) + own(order.requests % users)
-        )
-        self._numbers = itertools.compress(itertools.count(), itertools.cycle(is_ours))
-        self._arrivals = itertools.compress(order.arrivals(), itertools.cycle(is_ours)) if order.arrivals else None
+    completed: int
+    timeouts: int
+    time: float
+
+
+class LoadDriver:
+    def __init__(self, spec: WindowSpec, rank: int = 0, processes: int = 1) -> None:
+        """Prepare the share of the window that belongs to one of several processes."""
+
+        def share_of(total: int | None) -> float:
+            return math.inf if total is None else len(range(rank, total, processes))
+
+        self._spec = spec
+        self._accounting = RequestAccounting(spec.goodput_limits, spec.count_tokens, spec.target.scrub)
+        self._stats = self._accounting.stats
+        self._concurrency = share_of(spec.concurrency)
+        self._first_connections = share_of(spec.connections)
+
+        # Requests go to the users in turn, so a process with more users has more requests.
+        users = spec.concurrency or processes
+        self._remaining = math.inf
+        if spec.requests is not None:
+            full_rounds, extra = divmod(spec.requests, users)
+            self._remaining = full_rounds * share_of(users) + share_of(extra)
+        is_own_user = [user % processes == rank for user in range(users)]
+        self._prompt_numbers = itertools.compress(itertools.count(), itertools.cycle(is_own_user))
+        self._arrivals = itertools.compress(spec.arrivals(), itertools.cycle(is_own_user)) if spec.arrivals else None
+
         self._poller, self._poll = make_poller()
-        self._flights: dict[int, Flight] = {}
-        self._idle: dict[int, Connection] = {}
-        self._follow_ups: deque[Prompt] = deque()
-        self._reuses = order.reuses
-        self._waited = self._due = self._origin = 0.0
-        self._last_success = (0, 0, -math.inf)  # the requests that had completed and timed out by then, and its time
+        self._open_requests: dict[int, _OpenRequest] = {}  # by file descriptor, as is `_idle`
+        self._idle: dict[int, ServerConnection] = {}
+        self._next_turns: deque[Prompt] = deque()
+        self._reuses_connections = spec.reuses_connections
+        self._start_time = 0.0  # on the wall clock
+        self._next_due = 0.0  # seconds from the start
+        self._seconds_waited = 0.0
+        self._last_success = _LastSuccess(0, 0, -math.inf)
 
     def connect(self) -> None:
-        """Before the clock starts. What goes wrong here will go wrong again, and be counted, with a request."""
-        left, end = int(min(self._connections, self._left)), time.monotonic() + min(self._order.timeout, 30)
-        opening: set[Connection] = set()
+        """Open connections before the clock starts. Errors are ignored, since a request will meet and count them."""
+        remaining = int(min(self._first_connections, self._remaining))
+        deadline = time.monotonic() + min(self._spec.timeout, _MAX_CONNECT_SECONDS)
+        pending: set[ServerConnection] = set()
         with contextlib.suppress(OSError):
-            while (left or opening) and time.monotonic() < end:
-                for _ in range(min(left, _CONNECTS - len(opening))):
-                    opening.add(connection := self._open())
+            while (remaining or pending) and time.monotonic() < deadline:
+                for _ in range(min(remaining, _MAX_CONNECTING - len(pending))):
+                    connection = self._open_connection()
+                    pending.add(connection)
                     self._idle[connection.fd] = connection
-                    left -= 1
-                for fd, events in self._poll(TICK):
-                    self._attend(fd, events)
-                opening = {one for one in opening if not one.is_ready and one.fd in self._idle}
+                    remaining -= 1
+                for fd, events in self._poll(TICK_SECONDS):
+                    self._handle_events(fd, events)
+                pending = {each for each in pending if not each.is_ready and each.fd in self._idle}
 
     def run(self, watch: Watcher, start: float | None = None) -> RequestStatistics:
-        """`start` is a time on the wall clock that several processes share."""
-        tally, flights, attend, monotonic = self._ledger.tally, self._flights, self._attend, time.monotonic
+        """Send the requests and return their statistics. `start` is a wall-clock time that several processes share."""
+        # The loop runs for every token, and local names are the fastest to look up.
+        open_requests, monotonic = self._open_requests, time.monotonic
         time.sleep(max(0.0, (start or 0) - time.time()))
-        self._origin = tally.began = start or time.time()
+        self._start_time = self._stats.began = start or time.time()
         began = last_tick = monotonic()
-        offset, waited_before = time.time() - began, 0.0
-        self._advance()
-        while self._left or flights:
-            for fd, events in self._wait(self._launch_some()):
-                flight = flights.get(fd)
-                if events != READ or flight is None:
-                    attend(fd, events)
+        clock_offset = time.time() - began
+        waited_at_last_tick = 0.0
+        self._schedule_next()
+        while self._remaining or open_requests:
+            for fd, events in self._wait(self._send_due_requests()):
+                request = open_requests.get(fd)
+                if events != READ or request is None:
+                    self._handle_events(fd, events)
                     continue
                 try:
-                    data, stamp = flight.connection.receive()
-                    if not (data and flight.reply.feed(data, stamp)):
-                        self._after_read(flight, data, stamp)
-                except (Broken, OSError) as fault:
-                    self._fail(flight, fault)
-            if (now := monotonic()) > last_tick + TICK:
-                busy = 1 - (self._waited - waited_before) / (now - last_tick)
-                last_tick, waited_before = now, self._waited
-                self._expire(now)
-                self._renew(now)
-                counts = (tally.counts["completed"], tally.failures.total())
-                if answer := watch(
-                    Tick(*counts, self._ledger.sums["ttft"], self._ledger.sums["e2e"], busy, now - began)
-                ):
-                    self._left = 0
-                    if answer == "abandon":
+                    data, stamp = request.connection.receive()
+                    if not (data and request.reply.feed(data, stamp)):
+                        self._after_read(request, data, stamp)
+                except (RequestFailed, OSError) as error:
+                    self._fail(request, error)
+            if (now := monotonic()) > last_tick + TICK_SECONDS:
+                busy = 1 - (self._seconds_waited - waited_at_last_tick) / (now - last_tick)
+                last_tick = now
+                waited_at_last_tick = self._seconds_waited
+                self._check_open_requests(now)
+                self._renew_stale_connections(now)
+                if stop := watch(self._tick(busy, now - began)):
+                    self._remaining = 0
+                    if stop == "abandon":
                         break
-        self._ledger.flush()
-        tally.counts["clock_steps"] += abs(time.time() - monotonic() - offset) > 0.005
-        tally.busy, tally.reuses = 1 - self._waited / (monotonic() - began), self._reuses
-        return tally
+        self._accounting.flush()
+        self._stats.counts["clock_steps"] += abs(time.time() - monotonic() - clock_offset) > _MAX_CLOCK_DRIFT_SECONDS
+        self._stats.busy = 1 - self._seconds_waited / (monotonic() - began)
+        self._stats.reuses_connections = self._reuses_connections
+        return self._stats
 
     def close(self) -> None:
-        for connection in [*self._idle.values(), *(flight.connection for flight in self._flights.values())]:
+        for connection in [*self._idle.values(), *(request.connection for request in self._open_requests.values())]:
             connection.socket.close()
 
-    def _advance(self) -> None:
-        if self._arrivals:
-            self._due = next(self._arrivals, math.inf)
-            if self._due >= (self._order.duration or math.inf):
-                self._left = 0
+    def _tick(self, busy: float, seconds: float) -> Tick:
+        completed, failed = self._stats.counts["completed"], self._stats.failures.total()
+        return Tick(completed, failed, self._accounting.ttft_sum, self._accounting.e2e_sum, busy, seconds)
 
-    def _launch_some(self) -> float:
-        """Returns the seconds until the next is due."""
-        for _ in range(_LAUNCHES):
-            if not self._left or len(self._flights) >= self._concurrency:
-                return TICK if self._flights else 0.0
-            elapsed = time.time() - self._origin
-            if self._arrivals and elapsed < self._due:
-                return self._due - elapsed
-            if elapsed >= (self._order.duration or math.inf) and self._close_queue(elapsed):
+    def _schedule_next(self) -> None:
+        if self._arrivals:
+            self._next_due = next(self._arrivals, math.inf)
+            if self._next_due >= (self._spec.duration or math.inf):
+                self._remaining = 0
+
+    def _send_due_requests(self) -> float:
+        """Send some of the requests that are due, and return the seconds until the next one is."""
+        for _ in range(_SENDS_PER_POLL):
+            if not self._remaining or len(self._open_requests) >= self._concurrency:
+                return TICK_SECONDS if self._open_requests else 0.0
+            elapsed = time.time() - self._start_time
+            if self._arrivals and elapsed < self._next_due:
+                return self._next_due - elapsed
+            if elapsed >= (self._spec.duration or math.inf) and not self._is_late_through_client(elapsed):
+                self._discard_queue()
                 continue
-            self._left -= 1
-            prompt = self._follow_ups.popleft() if self._follow_ups else self._draw()
-            self._launch(prompt, int((self._origin + self._due) * 1e9) if self._arrivals else None)
-            self._advance()
+            self._remaining -= 1
+            prompt = self._next_turns.popleft() if self._next_turns else self._next_prompt()
+            self._send(prompt, int((self._start_time + self._next_due) * 1e9) if self._arrivals else None)
+            self._schedule_next()
         return 0.0
 
-    def _close_queue(self, elapsed: float) -> bool:
-        """The time is up, for all but a request that is late through the client's own fault."""
-        if self._arrivals and not (self._order.concurrency and elapsed > self._due + _LATE):
-            return False
-        while self._arrivals and self._left:
-            self._ledger.tally.counts["unsent"] += 1
-            self._left -= 1
-            self._advance()
-        self._left = 0
-        return True
+    def _is_late_through_client(self, elapsed: float) -> bool:
+        """Return whether only the client has delayed the next arrival, which is then sent even after the duration."""
+        has_queued = self._spec.concurrency and elapsed > self._next_due + _QUEUED_SECONDS
+        return self._arrivals is not None and not has_queued
 
-    def _draw(self) -> Prompt:
-        number = next(self._numbers)
-        self._ledger.tally.drawn = number + 1
-        return self._order.prompts(number)
+    def _discard_queue(self) -> None:
+        while self._arrivals and self._remaining:
+            self._stats.counts["unsent"] += 1
+            self._remaining -= 1
+            self._schedule_next()
+        self._remaining = 0
+
+    def _next_prompt(self) -> Prompt:
+        number = next(self._prompt_numbers)
+        self._stats.prompts_used = number + 1
+        return self._spec.prompts(number)
 
     def _wait(self, seconds: float) -> list[tuple[int, int]]:
-        """A poll's timeout is rounded up to a millisecond, so the last of a wait for an arrival is slept."""
+        """Wait for at most this long, and return the sockets that are ready, each with its events."""
         began = time.monotonic()
-        if seconds < 0.002 or (HAS_STAMPS and self._order.nap and len(self._flights) >= 16):
-            events = self._poll(0) if seconds < 0.002 else []
+        read_interval = self._spec.read_interval
+        is_short = seconds < _SHORTEST_POLL_SECONDS
+        # With the kernel's timestamps, reading a little later does not change any measured time.
+        if is_short or (HAS_STAMPS and read_interval and len(self._open_requests) >= _MIN_REQUESTS_TO_BATCH_READS):
+            events = self._poll(0) if is_short else []
             if seconds and not events:
-                time.sleep(min(seconds, self._order.nap or 2e-4))
+                time.sleep(min(seconds, read_interval or _SHORT_SLEEP_SECONDS))
                 events = self._poll(0)
         else:
-            events = self._poll(min(seconds - 0.0015, TICK))
-        self._waited += time.monotonic() - began if seconds else 0.0
+            events = self._poll(min(seconds - _POLL_MARGIN_SECONDS, TICK_SECONDS))
+        if seconds:
+            self._seconds_waited += time.monotonic() - began
         return events
 
-    def _open(self) -> Connection:
-        connection = Connection(self._order.target, self._order.address)
-        self._poller.register(connection.fd, connection.watched)
+    def _open_connection(self) -> ServerConnection:
+        connection = ServerConnection(self._spec.target, self._spec.address)
+        self._poller.register(connection.fd, connection.polled_events)
         return connection
 
-    def _launch(self, prompt: Prompt, due: int | None, fresh: bool = False) -> None:
-        request = self._order.writer.request(prompt)
+    def _send(self, prompt: Prompt, due: int | None, on_new_connection: bool = False) -> None:
+        data = self._spec.writer.request(prompt)
         try:
-            connection = self._idle.popitem()[1] if self._idle and not fresh else self._open()
+            connection = self._idle.popitem()[1] if self._idle and not on_new_connection else self._open_connection()
         except OSError as error:
-            return self._ledger.fail(_as_broken(error), time.time_ns())
-        is_doubtful = connection.served and not self._reuses
-        flight = self._flights[connection.fd] = Flight(
-            prompt, connection, Reply(bool(self._order.count_tokens)), bool(is_doubtful)
-        )
-        flight.sent = time.time_ns()
-        flight.start = due or flight.sent
+            self._accounting.add_failure(_as_failure(error), time.time_ns())
+            return
+        may_retry = connection.requests_served > 0 and not self._reuses_connections
+        request = _OpenRequest(prompt, connection, ReplyReader(bool(self._spec.count_tokens)), may_retry)
+        self._open_requests[connection.fd] = request
+        request.sent = time.time_ns()
+        request.start = due or request.sent
         try:
-            connection.send(request)
+            connection.send(data)
             acknowledge(connection.socket, at_once=True)
-            self._watch(connection)
+            self._update_poller(connection)
         except OSError as error:
-            self._fail(flight, error)
+            self._fail(request, error)
         if due:
-            self._ledger.tally.times["send_delay"].add(max(0, flight.sent - due) / 1e9)
-        return None
+            self._stats.times["send_delay"].add(max(0, request.sent - due) / 1e9)
 
-    def _watch(self, connection: Connection) -> None:
-        if connection.wants != connection.watched:
-            connection.watched = connection.wants
-            self._poller.modify(connection.fd, connection.watched)
+    def _update_poller(self, connection: ServerConnection) -> None:
+        if connection.needed_events != connection.polled_events:
+            connection.polled_events = connection.needed_events
+            self._poller.modify(connection.fd, connection.polled_events)
 
-    def _attend(self, fd: int, events: int) -> None:
-        """All but the plain case of a reply's next bytes."""
-        flight = self._flights.get(fd)
-        if (connection := flight.connection if flight else self._idle.get(fd)) is None:
+    def _handle_events(self, fd: int, events: int) -> None:
+        """Handle every event but the common one, which is that more of a reply can be read."""
+        request = self._open_requests.get(fd)
+        connection = request.connection if request else self._idle.get(fd)
+        if connection is None:
             return
         try:
             if events != READ and not (events & READ and connection.is_ready):
                 connection.on_writable()
             data, stamp = connection.receive()
-            if flight:
+            if request:
                 if data:
-                    flight.reply.feed(data, stamp)
-                self._after_read(flight, data, stamp)
-            elif data is not None:  # the server has closed it, or speaks out of turn
-                self._drop(connection)
+                    request.reply.feed(data, stamp)
+                self._after_read(request, data, stamp)
+            elif data is not None:  # The server has closed an idle connection, or has sent something unasked.
+                self._close_connection(connection)
             else:
-                self._watch(connection)
-        except (Broken, OSError) as fault:
-            self._fail(flight, fault) if flight else self._drop(connection)
+                self._update_poller(connection)
+        except (RequestFailed, OSError) as error:
+            if request:
+                self._fail(request, error)
+            else:
+                self._close_connection(connection)
 
-    def _after_read(self, flight: Flight, data: bytes | None, stamp: bytes) -> None:
-        connection, reply = flight.connection, flight.reply
-        if data != b"" and not reply.is_complete and not (reply.is_done and self._order.lingers):
-            if reply.stamps and self._order.acknowledges_late and not flight.is_flowing:
-                flight.is_flowing = True
-                acknowledge(connection.socket, at_once=False)
-            return self._watch(connection)
+    def _after_read(self, request: _OpenRequest, data: bytes | None, stamp: bytes) -> None:
+        reply = request.reply
+        if data == b"" or reply.is_complete or (reply.is_done and self._spec.hangs_up_at_done):
+            self._finish(request, stamp)
+            return
+        if reply.stamps and self._spec.delays_acks and not request.delays_acks:
+            request.delays_acks = True
+            acknowledge(request.connection.socket, at_once=False)
+        self._update_poller(request.connection)
+
+    def _finish(self, request: _OpenRequest, stamp: bytes) -> None:
+        reply = request.reply
         reply.finish(stamp)
         end = nanoseconds(stamp)
-        self._ledger.succeed(flight.prompt, reply, flight.start, flight.sent, end)
-        self._ledger.tally.times["read_delay"].add(max(0, time.time_ns() - end) / 1e9)
-        self._ledger.tally.counts["lingered"] += reply.is_done and end - nanoseconds(reply.done_at) > _LINGER
-        self._follow_ups.extend(filter(None, [flight.prompt.follow]))
-        return self._release(flight)
+        self._accounting.add_success(request.prompt, reply, request.start, request.sent, end)
+        self._stats.times["read_delay"].add(max(0, time.time_ns() - end) / 1e9)
+        self._stats.counts["lingered"] += reply.is_done and end - nanoseconds(reply.done_at) > _LINGER_NS
+        if request.prompt.next_turn:
+            self._next_turns.append(request.prompt.next_turn)
+        self._release_connection(request)
 
-    def _release(self, flight: Flight) -> None:
-        connection, reply = flight.connection, flight.reply
-        del self._flights[connection.fd]
-        if connection.served and reply.status and self._reuses is None:
-            self._reuses = True
-        connection.served += 1
-        if reply.is_complete and reply.keeps_alive and self._reuses is not False and connection.wants == READ:
+    def _release_connection(self, request: _OpenRequest) -> None:
+        connection, reply = request.connection, request.reply
+        del self._open_requests[connection.fd]
+        if connection.requests_served and reply.status and self._reuses_connections is None:
+            self._reuses_connections = True
+        connection.requests_served += 1
+        is_reusable = reply.is_complete and reply.keeps_alive and connection.needed_events == READ
+        if is_reusable and self._reuses_connections is not False:
             connection.idle_since = time.monotonic()
             self._idle[connection.fd] = connection
         else:
-            self._drop(connection)
+            self._close_connection(connection)
 
-    def _drop(self, connection: Connection) -> None:
+    def _close_connection(self, connection: ServerConnection) -> None:
         self._idle.pop(connection.fd, None)
         self._poller.unregister(connection.fd)
         connection.socket.close()
 
-    def _fail(self, flight: Flight, fault: Broken | OSError) -> None:
-        """Some servers close a connection after a reply without saying so. Nothing else is ever sent again."""
-        reply, broken = flight.reply, fault if isinstance(fault, Broken) else _as_broken(fault)
-        if isinstance(fault, ConnectionResetError) and reply.is_done:
-            return self._after_read(flight, b"", stamp_now())
-        reply.keeps_alive &= reply.status != 200
-        is_stale = flight.may_retry and not reply.received and broken.cause == "connection closed"
-        is_stale &= time.time_ns() - flight.sent < _STALE * 1e9
-        if is_stale and self._reuses is None:
-            self._reuses = False
-        self._release(flight)
-        if is_stale:
-            self._ledger.tally.counts["resent"] += 1
-            return self._launch(flight.prompt, flight.start if self._arrivals else None, fresh=True)
-        return self._ledger.fail(broken, time.time_ns())
+    def _fail(self, request: _OpenRequest, error: RequestFailed | OSError) -> None:
+        """Count a failure, or send the request again if the server had already closed its connection.
 
-    def _expire(self, now: float) -> None:
-        tally = self._ledger.tally
-        if tally.counts["completed"] > self._last_success[0]:
-            self._last_success = (tally.counts["completed"], tally.failures["timeout"], now)
-        for flight in list(self._flights.values()):
-            reply = flight.reply
-            if reply.chunks > flight.chunks:
-                flight.chunks, flight.quiet_since = reply.chunks, now
-                if reply.chunks > 4 * flight.prompt.output_len + 10_000:
-                    self._fail(flight, Broken("endless reply", f"{reply.chunks:,} chunks"))
-            elif reply.is_done and now - flight.quiet_since > TICK:  # it has said all, but leaves the response open
-                tally.counts["lingered"] += 1
-                self._after_read(flight, b"", bytes(reply.stamps[-16:]) or stamp_now())
-            elif now - flight.quiet_since > self._order.timeout:
-                self._fail(flight, Broken("timeout", f"no token for {self._order.timeout:g} s"))
-        # It gives up once every user has timed out and nothing has completed meanwhile. One timeout may be chance.
-        completed, timeouts, since = self._last_success
-        if self._left and now - since > self._order.timeout:
-            enough = max(min(self._concurrency, 16), 2 if completed else 1)
-            if tally.failures["timeout"] - timeouts >= enough:
-                tally.counts["given_up"], self._left = 1, 0
-
-    def _renew(self, now: float) -> None:
-        """Replaces the connections that a server's keep-alive may be about to end, before a request needs them."""
-        stale = (
-            [one for one in self._idle.values() if one.served and now - one.idle_since > _STALE] if self._left else []
+        Some servers close a connection after each reply without saying so. No other request is ever sent again.
+        """
+        reply = request.reply
+        if isinstance(error, ConnectionResetError) and reply.is_done:
+            self._finish(request, stamp_now())
+            return
+        failure = error if isinstance(error, RequestFailed) else _as_failure(error)
+        if reply.status == 200:  # The rest of a broken reply may still come.
+            reply.keeps_alive = False
+        was_already_closed = (
+            request.may_retry
+            and failure.cause == CONNECTION_CLOSED
+            and not reply.received_bytes
+            and time.time_ns() - request.sent < _STALE_SECONDS * 1e9
         )
+        if was_already_closed and self._reuses_connections is None:
+            self._reuses_connections = False
+        self._release_connection(request)
+        if was_already_closed:
+            self._stats.counts["resent"] += 1
+            self._send(request.prompt, request.start if self._arrivals else None, on_new_connection=True)
+        else:
+            self._accounting.add_failure(failure, time.time_ns())
+
+    def _check_open_requests(self, now: float) -> None:
+        """End the requests that have stalled or never stop, and give up if the server no longer answers."""
+        stats = self._stats
+        if stats.counts["completed"] > self._last_success.completed:
+            self._last_success = _LastSuccess(stats.counts["completed"], stats.failures[TIMEOUT], now)
+        for request in list(self._open_requests.values()):
+            reply = request.reply
+            if reply.chunks > request.chunks:
+                request.chunks = reply.chunks
+                request.quiet_since = now
+                if reply.chunks > _ENDLESS_FACTOR * request.prompt.output_len + _ENDLESS_MARGIN:
+                    self._fail(request, RequestFailed("endless reply", f"{reply.chunks:,} chunks"))
+            elif reply.is_done and now - request.quiet_since > TICK_SECONDS:  # The response stays open after [DONE].
+                stats.counts["lingered"] += 1
+                self._finish(request, bytes(reply.stamps[-STAMP.size :]) or stamp_now())
+            elif now - request.quiet_since > self._spec.timeout:
+                self._fail(request, RequestFailed(TIMEOUT, f"no token for {self._spec.timeout:g} s"))
+        if self._remaining and self._has_server_stalled(now):
+            stats.counts["given_up"] = 1
+            self._remaining = 0
+
+    def _has_server_stalled(self, now: float) -> bool:
+        """Return whether every user has timed out since the last request completed."""
+        last = self._last_success
+        enough = min(self._concurrency, _MAX_TIMEOUTS_IN_A_ROW)
+        if last.completed:  # One timeout after a success may be chance.
+            enough = max(enough, 2)
+        timeouts = self._stats.failures[TIMEOUT] - last.timeouts
+        return now - last.time > self._spec.timeout and timeouts >= max(enough, 1)
+
+    def _renew_stale_connections(self, now: float) -> None:
+        """Replace the idle connections that the server may be about to close, before a request needs them."""
+        if not self._remaining:
+            return
+        stale = [
+            idle for idle in self._idle.values() if idle.requests_served and now - idle.idle_since > _STALE_SECONDS
+        ]
         for connection in stale:
-            self._drop(connection)
+            self._close_connection(connection)
         with contextlib.suppress(OSError):
-            for _ in stale[:_CONNECTS]:
-                connection = self._open()
-                self._idle = {connection.fd: connection} | self._idle  # the last is used first
+            for _ in range(min(len(stale), _MAX_CONNECTING)):
+                connection = self._open_connection()
+                # The last idle connection is used first, and this one is not ready yet.
+                self._idle = {connection.fd: connection} | self._idle
 
 
-def _as_broken(error: OSError) -> Broken:
+def _as_failure(error: OSError) -> RequestFailed:
     if isinstance(error, ssl.SSLError):
-        return Broken("TLS", getattr(error, "verify_message", None) or error.reason)
+        return RequestFailed("TLS", getattr(error, "verify_message", None) or error.reason)
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL):
-        return Broken("the client's own limit", error.strerror)
-    is_closed = isinstance(error, (ConnectionResetError, BrokenPipeError))
-    return Broken("connection closed" if is_closed else "no connection", error.strerror)
+        return RequestFailed("the client's own limit", error.strerror)
+    if isinstance(error, (ConnectionResetError, BrokenPipeError)):
+        return RequestFailed(CONNECTION_CLOSED, error.strerror)
+    return RequestFailed("no connection", error.strerror)

@@ -1,130 +1,178 @@
-"""Runs an order in this process, or shares it out among several."""
+"""Runs a window in this process, or divides it among several."""
 
 import contextlib
 import gc
 import multiprocessing
+import os
+import pickle
 import resource
-import signal
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from abreast.commands.load.client.connection import resolve
-from abreast.commands.load.client.driver import Driver, LoadOrder, Tick, Watcher
+from abreast.commands.load.client.driver import LoadDriver, StopMode, Tick, Watcher, WindowSpec
 from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.common.errors import AbreastError
 
-_SPARE_FILES = 64
+_SPARE_FILES = 64  # for everything but the connections
+_MACOS_MAX_FILES = 10_240  # macOS reports no hard limit, but refuses more than this.
+_START_DELAY_SECONDS = 0.01  # enough for every process to receive the start time
+
+# The parent decides what Ctrl-C does, so its children ignore it.
+_CHILD_PROGRAM = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:] = sys.argv[2:]
+from {__name__} import child_main
+child_main(int(sys.argv[1]))
+"""
+_CHILD_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # Each child gets one core.
 
 
-def most_connections() -> int:
-    """For one process, with its limit on open files raised as far as it goes."""
+def raise_connection_limit() -> int:
+    """Raise the limit on open files as far as it goes, and return how many connections one process can have."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = hard if hard > 0 else max(soft, _MACOS_MAX_FILES)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := hard if hard > 0 else max(soft, 10_240), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES
 
 
-def carry_out(order: LoadOrder, processes: int, watch: Watcher) -> RequestStatistics:
-    gc.freeze()  # a collection of all that is loaded would make reads late
+def run_window(spec: WindowSpec, processes: int, watch: Watcher) -> RequestStatistics:
+    if processes > 1:
+        return _run_in_children(spec, processes, watch)
+    gc.freeze()  # Collecting every object that is loaded would make reads late.
     try:
-        if processes > 1:
-            return _share_out(order, processes, watch)
-        with contextlib.closing(Driver(order)) as driver:
+        with contextlib.closing(LoadDriver(spec)) as driver:
             driver.connect()
             return driver.run(watch)
     finally:
         gc.unfreeze()
 
 
-def _share_out(order: LoadOrder, count: int, watch: Watcher) -> RequestStatistics:
-    """Forks, so that the prompts are shared and no caller needs a main guard."""
-    context = multiprocessing.get_context("fork")
-    children: dict[Any, Any] = {}
-    try:
-        for share in range(count):
-            ours, theirs = context.Pipe()
-            children[ours] = context.Process(target=_work, args=(order, share, count, theirs, list(children), ours))
-            children[ours].start()
-            theirs.close()
-        pipes = list(children)
+def _run_in_children(spec: WindowSpec, processes: int, watch: Watcher) -> RequestStatistics:
+    with contextlib.ExitStack() as cleanup:
+        pipes = [_start_child(cleanup) for _ in range(processes)]
+        turn_order = deque(pipes)
 
-        def hear() -> tuple[int, Any]:
-            ready: Any = wait(pipes)[0]
-            pipes.append(pipes.pop(pipes.index(ready)))  # so that none is starved
-            return list(children).index(ready), ready.recv()
+        def receive() -> tuple[int, Any]:
+            ready = wait(turn_order)
+            pipe = next(pipe for pipe in turn_order if pipe in ready)
+            turn_order.remove(pipe)  # It goes to the back, so that every process is heard.
+            turn_order.append(pipe)
+            return pipes.index(pipe), pipe.recv()
 
-        def tell(answer: object) -> None:
+        def broadcast(message: object) -> None:
             for pipe in pipes:
-                pipe.send(answer)
+                pipe.send(message)
 
-        return lead(count, hear, tell, watch, lambda: time.time() + 0.01)
-    except EOFError, ConnectionError:
-        raise AbreastError("One of the client's processes died.") from None
-    finally:
-        for child in children.values():
-            child.kill()
-            child.join()
-
-
-def lead(
-    count: int,
-    hear: Callable[[], tuple[int, Any]],
-    tell: Callable[[Any], None],
-    watch: Watcher,
-    start: Callable[[], float | None],
-) -> RequestStatistics:
-    """Starts so many shares together, and sums them up. Where they have no clock in common, `start` gives None."""
-    for _ in range(count):
-        hear()
-    began = time.time()
-    tell(shared := start())
-    whole, ticks, answer, running = RequestStatistics(), [Tick(0, 0, 0.0, 0.0, 0.0)] * count, None, set(range(count))
-    while running:
-        share, message = hear()
-        if isinstance(message, RequestStatistics):
-            if shared is None:
-                message.began, message.ended = began, began + message.duration
-            whole.merge(message, at_once=True)
-            running.remove(share)
-            continue
-        ticks[share] = message
-        if share == min(running):
-            *counts, busy, seconds = zip(*ticks, strict=True)
-            if (heard := watch(Tick._make([*map(sum, counts), max(busy), max(seconds)]))) and not answer:
-                tell(answer := heard)
-    return whole
+        try:
+            pickled_spec = pickle.dumps(spec)
+            for rank, pipe in enumerate(pipes):
+                pipe.send((pickled_spec, rank, processes))
+            return coordinate(processes, receive, broadcast, watch, share_clock=True)
+        except EOFError, ConnectionError:
+            raise AbreastError("One of the client's processes died.") from None
 
 
-def follow(order: LoadOrder, share: int, shares: int, pipe: Connection) -> RequestStatistics:
-    """The other end of `lead`."""
+def _start_child(cleanup: contextlib.ExitStack) -> Connection:
+    """Start a new interpreter, and return the pipe to it.
 
-    def watch(tick: Tick) -> str | None:
+    Forking can deadlock if the caller has threads, as it does after importing JAX. The other start methods of
+    `multiprocessing` would run the caller's script again.
+    """
+    pipe, child_pipe = multiprocessing.Pipe()
+    cleanup.enter_context(pipe)
+    with child_pipe:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-c", _CHILD_PROGRAM, str(child_pipe.fileno()), *map(str, sys.path)],
+            pass_fds=[child_pipe.fileno()],
+            stdin=subprocess.DEVNULL,
+            env=os.environ | _CHILD_VARIABLES,
+        )
+    cleanup.callback(child.wait)
+    cleanup.callback(child.kill)
+    return pipe
+
+
+def child_main(pipe_fd: int) -> None:
+    """Run one share of a window in a child process. It ends when its pipe closes, so it never outlives abreast."""
+    with contextlib.suppress(EOFError, ConnectionError), Connection(pipe_fd) as pipe:
+        pickled_spec, rank, processes = pipe.recv()
+        pipe.send(_run_share(pickle.loads(pickled_spec), rank, processes, pipe))
+        while True:  # Exiting with a message unread would reset the pipe before the parent has read the statistics.
+            pipe.recv()
+
+
+def run_remote_share(spec: WindowSpec, rank: int, processes: int, pipe: Connection) -> RequestStatistics:
+    """Run one share of a window on another host, which may reach the server at another address."""
+    raise_connection_limit()
+    return _run_share(spec._replace(address=resolve(spec.target)), rank, processes, pipe)
+
+
+def _run_share(spec: WindowSpec, rank: int, processes: int, pipe: Connection) -> RequestStatistics:
+    """Connect, report that this process is ready, and run from the time that `coordinate` sends."""
+
+    def watch(tick: Tick) -> StopMode | None:
         pipe.send(tick)
         return pipe.recv() if pipe.poll() else None
 
-    driver = Driver(order, share, shares)
+    gc.freeze()
+    driver = LoadDriver(spec, rank, processes)
     driver.connect()
     pipe.send(None)
     return driver.run(watch, pipe.recv())
 
 
-def follow_elsewhere(order: LoadOrder, share: int, shares: int, pipe: Connection) -> RequestStatistics:
-    """On another host, which may reach the server by another address."""
-    most_connections()
-    gc.freeze()
-    return follow(order._replace(address=resolve(order.target)), share, shares, pipe)
+def coordinate(
+    processes: int,
+    receive: Callable[[], tuple[int, Any]],
+    broadcast: Callable[[Any], None],
+    watch: Watcher,
+    share_clock: bool,
+) -> RequestStatistics:
+    """Start the processes together, and return their merged statistics.
+
+    `receive` returns a process's rank and its next message. That is None once it is ready, then a Tick at a time, and
+    finally its RequestStatistics.
+    """
+    for _ in range(processes):
+        receive()
+    began = time.time()
+    broadcast(began + _START_DELAY_SECONDS if share_clock else None)
+    merged = RequestStatistics()
+    ticks = [Tick()] * processes
+    running = set(range(processes))
+    is_stopping = False
+    while running:
+        rank, message = receive()
+        if isinstance(message, RequestStatistics):
+            if not share_clock:
+                message.ended = began + message.duration
+                message.began = began
+            merged.merge(message, is_simultaneous=True)
+            running.remove(rank)
+            continue
+        ticks[rank] = message
+        if rank == min(running):  # The watcher is called once for each round of ticks.
+            stop = watch(_combine(ticks))
+            if stop and not is_stopping:
+                is_stopping = True
+                broadcast(stop)
+    return merged
 
 
-def _work(
-    order: LoadOrder, share: int, shares: int, pipe: Connection, others: list[Connection], ours: Connection
-) -> None:
-    """It ends when its pipe does, so it never outlives abreast."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for other in (*others, ours):
-        other.close()
-    with contextlib.suppress(EOFError, ConnectionError):
-        pipe.send(follow(order, share, shares, pipe))
-        while True:  # leaving with an answer unread would cut the tally short
-            pipe.recv()
+def _combine(ticks: Sequence[Tick]) -> Tick:
+    return Tick(
+        completed=sum(tick.completed for tick in ticks),
+        failed=sum(tick.failed for tick in ticks),
+        ttft_sum=sum(tick.ttft_sum for tick in ticks),
+        e2e_sum=sum(tick.e2e_sum for tick in ticks),
+        busy=max(tick.busy for tick in ticks),
+        seconds=max(tick.seconds for tick in ticks),
+    )

@@ -1,17 +1,21 @@
-"""A point's prompts. Each is a function of its number, so that several processes can share them out."""
+"""A window's prompts. Each is a function of its number, so that several processes can divide them up."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from abreast.commands.load.client.vocabulary import Vocabulary
+from abreast.commands.load.client.vocabulary import UNIQUE_WORDS, Vocabulary
 
-BLOCK = 512
-"""Tokens under one hash of a Mooncake trace."""
-_MOST_TOKENS = 1 << 21  # in a corpus, unless one prompt is longer
-_DRAWS = 1 << 16
+BLOCK_TOKENS = 512
+"""The tokens that one hash of a Mooncake trace stands for."""
+_MAX_CORPUS_TOKENS = 1 << 21  # unless one prompt is longer
+_MAX_DRAWN_LENGTHS = 1 << 16  # After so many prompts, their lengths repeat.
+_STRIDE = 7919  # A prime, which spreads the starts of prompts over the corpus.
+_TAG_TOKENS = UNIQUE_WORDS + 1  # The tag ends with a line break.
 
 
 class Prompt(NamedTuple):
@@ -19,100 +23,138 @@ class Prompt(NamedTuple):
     input_len: int
     output_len: int
     is_conversation: bool = False
-    follow: Prompt | None = None  # is sent once this has its reply
+    next_turn: Prompt | None = None  # is sent once this prompt has its reply
 
 
 Prompts = Callable[[int], Prompt]
+"""A function from a prompt's number to the prompt. It must be possible to pickle it."""
 
 
 class Lengths(NamedTuple):
+    """The lengths of random prompts and of their replies, in tokens."""
+
     input: int
     output: int
-    least: float = 1.0  # and `most`: each length is drawn from between these shares of it
-    most: float = 1.0
-    shared: int = 0  # of the input's tokens, at its start
-    prefixes: int = 1
+    min_share: float = 1.0  # Each length is drawn from between these two shares of it.
+    max_share: float = 1.0
+    prefix: int = 0  # the shared tokens at the start of the input
+    prefixes: int = 1  # how many different prefixes there are
 
 
-def random(vocabulary: Vocabulary, lengths: Lengths, count: int | None, seed: Sequence[int]) -> Prompts:
-    draw, own = np.random.default_rng(seed), lengths.input - lengths.shared
-    inputs, outputs = (
-        draw.integers(
-            max(1, int(size * lengths.least)), int(size * lengths.most), min(count or _DRAWS, _DRAWS), endpoint=True
-        ).tolist()
-        for size in (own, lengths.output)
-    )
-    longest = max(inputs)
-    corpus = vocabulary.corpus(max(min((count or _DRAWS) * longest, _MOST_TOKENS), 2 * longest) + lengths.shared)
-    shared = [
-        corpus.piece(-1 - n, -7919 * n, lengths.shared) + b" " * bool(lengths.shared) for n in range(lengths.prefixes)
-    ]
+class RandomPrompts:
+    def __init__(self, vocabulary: Vocabulary, lengths: Lengths, count: int | None, seed: Sequence[int]) -> None:
+        generator = np.random.default_rng(seed)
+        count = count or _MAX_DRAWN_LENGTHS
 
-    def prompt(number: int) -> Prompt:
-        tokens = inputs[number % len(inputs)]
-        text = b'"%b%b"' % (shared[number % len(shared)], corpus.piece(number, number * longest, tokens))
-        return Prompt(text, lengths.shared + tokens, outputs[number % len(outputs)])
+        def draw(length: int) -> list[int]:
+            low, high = max(1, int(length * lengths.min_share)), int(length * lengths.max_share)
+            drawn: list[int] = generator.integers(low, high, min(count, _MAX_DRAWN_LENGTHS), endpoint=True).tolist()
+            return drawn
 
-    return prompt
+        self._input_lens = draw(lengths.input - lengths.prefix)  # without the prefix
+        self._output_lens = draw(lengths.output)
+        self._longest = max(self._input_lens)
+        corpus_tokens = max(min(count * self._longest, _MAX_CORPUS_TOKENS), 2 * self._longest)
+        self._corpus = vocabulary.corpus(corpus_tokens + lengths.prefix)
+        self._prefix_len = lengths.prefix
+        self._prefixes = [b""]
+        if lengths.prefix:  # Their numbers are negative, so that no prefix starts like a prompt.
+            self._prefixes = [
+                self._corpus.text(-1 - index, -_STRIDE * index, lengths.prefix) + b" "
+                for index in range(lengths.prefixes)
+            ]
+
+    def __call__(self, number: int) -> Prompt:
+        tokens = self._input_lens[number % len(self._input_lens)]
+        prefix = self._prefixes[number % len(self._prefixes)]
+        text = b'"%b%b"' % (prefix, self._corpus.text(number, number * self._longest, tokens))
+        return Prompt(text, self._prefix_len + tokens, self._output_lens[number % len(self._output_lens)])
 
 
 class Trace(NamedTuple):
-    seconds: Any  # arrays, in the order of arrival
-    inputs: Any
-    outputs: Any
-    blocks: Sequence[Sequence[int]]  # empty, or for each request the hashes of its prompt's blocks
+    """Recorded requests, in the order of their arrival."""
+
+    seconds: NDArray[np.float64]
+    input_lens: NDArray[np.int64]
+    output_lens: NDArray[np.int64]
+    block_hashes: Sequence[Sequence[int]]  # for each request's prompt; empty if the trace has none
+
+    def first(self, count: int) -> Trace:
+        return Trace(self.seconds[:count], self.input_lens[:count], self.output_lens[:count], self.block_hashes[:count])
 
 
-def replayed(vocabulary: Vocabulary, trace: Trace) -> Prompts:
-    """Blocks with one hash have one text, so prompts share what they shared when they were recorded."""
-    corpus = vocabulary.corpus(max(min(int(trace.inputs.sum()), _MOST_TOKENS), int(trace.inputs.max())) + BLOCK)
+class TracePrompts:
+    """Blocks with the same hash get the same text, so prompts share what they shared when they were recorded."""
 
-    def prompt(number: int) -> Prompt:
-        tokens, pieces = int(trace.inputs[number]), []
-        for place, block in enumerate(trace.blocks[number][: -(-tokens // BLOCK)] if trace.blocks else ()):
-            whole = corpus.piece(2 * block, block * BLOCK, BLOCK)
-            left = tokens - place * BLOCK
-            pieces.append(whole if left >= BLOCK else b" ".join(whole.split(b" ")[:left]))
-        if (left := tokens - len(pieces) * BLOCK) > 0:
-            pieces.append(corpus.piece(2 * number + 1, number * 7919, left))
-        return Prompt(b'"%b"' % b" ".join(pieces), tokens, int(trace.outputs[number]))
+    def __init__(self, vocabulary: Vocabulary, trace: Trace) -> None:
+        self._trace = trace
+        corpus_tokens = max(min(int(trace.input_lens.sum()), _MAX_CORPUS_TOKENS), int(trace.input_lens.max()))
+        self._corpus = vocabulary.corpus(corpus_tokens + BLOCK_TOKENS)
 
-    return prompt
+    def __call__(self, number: int) -> Prompt:
+        trace = self._trace
+        tokens = remaining = int(trace.input_lens[number])
+        hashes = trace.block_hashes[number] if trace.block_hashes else ()
+        parts = []
+        # Blocks have even numbers and the unshared ends have odd ones, so that they never start alike.
+        for block_hash in hashes[: math.ceil(tokens / BLOCK_TOKENS)]:
+            block = self._corpus.text(2 * block_hash, block_hash * BLOCK_TOKENS, BLOCK_TOKENS)
+            parts.append(block if remaining >= BLOCK_TOKENS else b" ".join(block.split(b" ")[:remaining]))
+            remaining -= BLOCK_TOKENS
+        if remaining > 0:
+            parts.append(self._corpus.text(2 * number + 1, number * _STRIDE, remaining))
+        return Prompt(b'"%b"' % b" ".join(parts), tokens, int(trace.output_lens[number]))
 
 
 class Turn(NamedTuple):
+    """One request of a conversation from a file."""
+
     content: str | list[dict[str, Any]]  # a prompt, or the messages so far
     input_len: int
     output_len: int
-    fields: bytes = b""  # more of the request, as JSON that follows the messages
+    extra_json: bytes = b""  # more fields of the request, which follow the messages
+
+    def as_text(self) -> Turn:
+        """Return the turn with its messages joined into one prompt."""
+        if isinstance(self.content, str):
+            return self
+        return self._replace(content="\n".join(str(message.get("content") or "") for message in self.content))
 
 
-def recorded(vocabulary: Vocabulary, conversations: Sequence[Sequence[Turn]], used: int, tagged: bool) -> Prompts:
-    """They go on from where earlier points stopped. One that comes round again gets a few fresh words in front."""
-    tags = vocabulary.corpus(1)
+class FilePrompts:
+    """A file's conversations, from where the earlier windows stopped."""
 
-    def prompt(number: int) -> Prompt:
-        laps, place = divmod(used + number, len(conversations))
-        tag = f"{tags.piece(number, 0, 4).decode()}\n" if laps and tagged else ""
-        made = None
-        for content, input_len, output_len, fields in reversed(conversations[place]):
-            is_conversation = not isinstance(content, str)
-            made = Prompt(
-                msgspec.json.encode(_tagged(content, tag)) + fields,
-                input_len + 5 * bool(tag),
-                output_len,
-                is_conversation,
-                made,
+    def __init__(
+        self, vocabulary: Vocabulary, conversations: Sequence[Sequence[Turn]], used: int, tags_repeats: bool
+    ) -> None:
+        """With `tags_repeats`, a conversation that is sent again gets a few fresh words in front, to defeat caches."""
+        self._conversations = conversations
+        self._used = used
+        self._tags_repeats = tags_repeats
+        self._tags = vocabulary.corpus(1)
+
+    def __call__(self, number: int) -> Prompt:
+        repeats, index = divmod(self._used + number, len(self._conversations))
+        tag = ""
+        if repeats and self._tags_repeats:
+            tag = self._tags.text(number, 0, UNIQUE_WORDS).decode() + "\n"
+        prompt = None
+        for turn in reversed(self._conversations[index]):
+            prompt = Prompt(
+                json=msgspec.json.encode(_with_tag(turn.content, tag) if tag else turn.content) + turn.extra_json,
+                input_len=turn.input_len + (_TAG_TOKENS if tag else 0),
+                output_len=turn.output_len,
+                is_conversation=not isinstance(turn.content, str),
+                next_turn=prompt,
             )
-        assert made
-        return made
-
-    return prompt
+        assert prompt
+        return prompt
 
 
-def _tagged(content: str | list[dict[str, Any]], tag: str) -> object:
+def _with_tag(content: str | list[dict[str, Any]], tag: str) -> object:
     if isinstance(content, str):
         return tag + content
-    first = content[0].get("content") or ""
-    own = tag + first if isinstance(first, str) else [{"type": "text", "text": tag}, *first]
-    return [content[0] | {"content": own}, *content[1:]] if tag else content
+    first, *others = content
+    text = first.get("content") or ""
+    tagged = tag + text if isinstance(text, str) else [{"type": "text", "text": tag}, *text]
+    return [first | {"content": tagged}, *others]

@@ -1,7 +1,7 @@
 """Reads one response, and keeps the time of each read that brought generated content.
 
-Most events of a stream differ only in their text. Once one has been decoded, the bytes round its text are the
-envelope, and later events that fit it are counted without being decoded.
+Most events of a stream differ only in their text. Once one has been decoded, the bytes before and after its text
+become the envelope. Later events that fit the envelope are counted without being decoded, which is much faster.
 """
 
 import codecs
@@ -13,17 +13,30 @@ import msgspec
 
 from abreast.commands.load.client.connection import STAMP
 
-_MOST_HEAD, _MOST_LINE, _MOST_BODY = 1 << 20, 1 << 22, 1 << 26
-_FIELDS = (b'"content":', b'"text":', b'"reasoning_content":', b'"reasoning":')
-_LESSONS = 3  # envelopes to make before any has fitted
-_NOTHING = (b"\0", b"\0", 1 << 30, 0)
+# These limits keep a faulty server from filling the memory.
+_MAX_HEADER_BYTES = 1 << 20
+_MAX_LINE_BYTES = 1 << 22
+_MAX_BODY_BYTES = 1 << 26
+_MAX_MULTILINE_EVENT_BYTES = 1 << 16
+_MAX_ERROR_BYTES = 1 << 16
+
+_TEXT_FIELDS = (b'"content":', b'"text":', b'"reasoning_content":', b'"reasoning":')
+# Making an envelope is wasted on a server whose events never fit it, so the number of tries is limited.
+_FIRST_ENVELOPES = 3
+_CHUNKS_PER_ENVELOPE = 8
+_NO_FAST_PATH = (b"\0", b"\0", 1 << 30, 0)  # No read matches this.
+_QUOTE = ord('"')
+
+CONNECTION_CLOSED = "connection closed"
+TIMEOUT = "timeout"
 
 
-class Broken(Exception):
-    """The request has failed, for this cause and with this detail."""
+class RequestFailed(Exception):
+    """A request has failed. `cause` is a code, and is saved as a key of the row's `failures`."""
 
     def __init__(self, cause: str, detail: object = "") -> None:
-        self.cause, self.detail = cause, detail
+        self.cause = cause
+        self.detail = detail
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -40,19 +53,19 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
 
-class _Details(msgspec.Struct, gc=False):
+class _PromptDetails(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct, gc=False):
+class TokenUsage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: TokenUsage | None = None
     error: Any = None
     object: Any = None
     message: Any = None
@@ -61,179 +74,206 @@ class _Event(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Event, strict=False).decode
 
 
-def _call_texts(calls: list[dict[str, Any]]) -> list[str]:
-    tools = [own for call in calls for own in call.values() if isinstance(own, dict)]
-    return [str(own.get(key) or "") for own in tools for key in ("name", "arguments", "input")]
+def _tool_call_text(calls: list[dict[str, Any]]) -> str:
+    tools = [value for call in calls for value in call.values() if isinstance(value, dict)]
+    return "".join(str(tool.get(key) or "") for tool in tools for key in ("name", "arguments", "input"))
 
 
-class Reply:
+class ReplyReader:
     def __init__(self, keeps_text: bool) -> None:
         self.stamps = bytearray()  # one for each read with content
-        self.shared = 0  # chunks of content that came in the same read as another
+        self.shared_chunks = 0  # chunks of content that came in the same read as an earlier one
         self.first_answer: bytes | None = None  # the stamp of the first content that is not reasoning or a tool call
-        self.done_at = b""
-        self.has_preamble = False
+        self.has_preamble = False  # reasoning or a tool call came before the answer
         self.text: list[str] | None = [] if keeps_text else None
-        self.usage: Usage | None = None
+        self.usage: TokenUsage | None = None
         self.finish_reason: str | None = None
-        self.status = self.received = 0
+        self.status = 0
+        self.received_bytes = 0
         self.is_stream: bool | None = None
-        self.is_done = self.is_complete = self.keeps_alive = self._is_framed = self._names_error = False
-        self._pieces: list[bytes] = []
-        self._pending = bytearray()
-        self._unfinished = b""  # the data lines so far of an event that has several
-        self._prefix = self._suffix = b""
-        self._expected = _NOTHING
-        self._decoded = 0
-        self.on_body = self._pieces.append
+        self.is_done = False  # [DONE] has come
+        self.done_at = b""
+        self.is_complete = False  # the HTTP response has ended
+        self.keeps_alive = False
+        self._states_its_end = False  # by a length or by chunks, and not by closing the connection
+        self._is_error_event = False
+        self._body_parts: list[bytes] = []
+        self._unparsed = bytearray()
+        self._partial_event = b""  # the data lines so far of an event that has several
+        self._prefix = self._suffix = b""  # the envelope
+        self._envelopes_tried = 0
+        self._fast_path = _NO_FAST_PATH
+        # httptools calls `on_body` and the three methods below.
+        self.on_body = self._body_parts.append
         self._parser: Any = httptools.HttpResponseParser(self)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._is_framed |= name.lower() in (b"content-length", b"transfer-encoding")
+        self._states_its_end |= name.lower() in (b"content-length", b"transfer-encoding")
 
     def on_headers_complete(self) -> None:
-        self.status, self.keeps_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
+        self.status = self._parser.get_status_code()
+        self.keeps_alive = self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
         self.is_complete = self.status >= 200
 
     @property
     def chunks(self) -> int:
-        return len(self.stamps) // STAMP.size + self.shared
+        return len(self.stamps) // STAMP.size + self.shared_chunks
 
     def feed(self, data: bytes, stamp: bytes) -> bool:
-        """Returns whether it was just the next token, so that nothing else has changed."""
-        prefix, tail, start, end = self._expected
-        if data.startswith(prefix, start) and data.endswith(tail) and data.find(34, end) == len(data) - len(tail) > end:
+        """Take one read. Return True if it was only the next token, so that nothing else has changed."""
+        # This test runs for every token: is the read one event in the envelope, with no quote in its text?
+        prefix, suffix, prefix_start, text_start = self._fast_path
+        if (
+            data.startswith(prefix, prefix_start)
+            and data.endswith(suffix)
+            and data.find(_QUOTE, text_start) == len(data) - len(suffix) > text_start
+        ):
             self.stamps += stamp
             return True
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserError, httptools.HttpParserUpgrade:
-            raise Broken("not HTTP", data) from None
-        self.received += len(data)
-        if not self.status and self.received > _MOST_HEAD:
-            raise Broken("endless headers")
-        body = b"".join(self._pieces)
-        self._pieces.clear()
-        self._take(body, stamp)
-        # If this read ended with a whole HTTP chunk, the next may be one event in one chunk, after its size.
-        self._expected = _NOTHING
-        if self._prefix and not self._pending and body.endswith(b"\n") and data.endswith(body[-4:] + b"\r\n"):
-            start = len(b"%x\r\n" % (len(self._prefix) + len(self._suffix) + 4))
-            self._expected = (self._prefix, self._suffix + b"\r\n", start, start + len(self._prefix))
+            raise RequestFailed("not HTTP", data) from None
+        self.received_bytes += len(data)
+        if not self.status and self.received_bytes > _MAX_HEADER_BYTES:
+            raise RequestFailed("endless headers")
+        body = b"".join(self._body_parts)
+        self._body_parts.clear()
+        self._read_body(body, stamp)
+        # If this read ended with a whole HTTP chunk, the next may be one event in one chunk, after the chunk's size.
+        self._fast_path = _NO_FAST_PATH
+        if self._prefix and not self._unparsed and body.endswith(b"\n") and data.endswith(body[-4:] + b"\r\n"):
+            size_line = b"%x\r\n" % (len(self._prefix) + len(self._suffix) + 4)  # A typical token has 4 bytes.
+            start = len(size_line)
+            self._fast_path = (self._prefix, self._suffix + b"\r\n", start, start + len(self._prefix))
         return False
 
-    def _take(self, body: bytes, stamp: bytes) -> None:
+    def _read_body(self, body: bytes, stamp: bytes) -> None:
         if self.is_stream is None and (body := body.removeprefix(codecs.BOM_UTF8)).strip():
             self.is_stream = self.status == 200 and not body.lstrip().startswith(b"{")
         lines, newline, rest = body.rpartition(b"\n") if self.is_stream else (b"", b"", body)
         if newline:
-            before = self.shared
-            self._lines(bytes(self._pending) + lines + newline if self._pending else lines + newline, stamp)
-            self._pending.clear()
-            if self.shared > before:
+            shared_before = self.shared_chunks
+            self._read_lines(bytes(self._unparsed) + lines + newline if self._unparsed else lines + newline, stamp)
+            self._unparsed.clear()
+            if self.shared_chunks > shared_before:  # The first chunk of this read gets the stamp.
                 self.stamps += stamp
-                self.shared -= 1
-        self._pending += rest
-        if len(self._pending) > (_MOST_BODY if self.status == 200 and not self.is_stream else _MOST_LINE):
-            raise Broken("endless line") if self.status == 200 else self._refusal()
+                self.shared_chunks -= 1
+        self._unparsed += rest
+        is_whole_reply = self.status == 200 and not self.is_stream
+        if len(self._unparsed) > (_MAX_BODY_BYTES if is_whole_reply else _MAX_LINE_BYTES):
+            raise RequestFailed("endless line") if self.status == 200 else self._http_error()
 
-    def _lines(self, lines: bytes, stamp: bytes) -> None:
-        start, may_skip = 0, True
+    def _read_lines(self, lines: bytes, stamp: bytes) -> None:
+        start = 0
+        may_skip = True
         while start < len(lines):
             if may_skip and self._prefix and lines.startswith(self._prefix, start):
-                start, may_skip = self._skip(lines, start), False
+                start = self._skip_plain_events(lines, start)
+                may_skip = False
             end = lines.index(b"\n", start) + 1
-            if end - start > 1 or self._unfinished:
-                self._line(lines[start:end], stamp, lines[end : end + 2])
+            if end - start > 1 or self._partial_event:
+                self._read_line(lines[start:end], stamp, lines[end : end + 2])
             start = end
 
-    def _skip(self, lines: bytes, start: int) -> int:
-        """Count a run of events that fit the envelope, but for the last. Returns where that starts."""
+    def _skip_plain_events(self, lines: bytes, start: int) -> int:
+        """Count a series of events that fit the envelope, apart from the last. Return where the last one starts."""
         *texts, last = lines[start + len(self._prefix) :].split(self._suffix + self._prefix)
         joined = b" ".join(texts)
         if not all(texts) or b"\n" in joined or b'"' in joined.replace(b"\\\\", b"").replace(b'\\"', b""):
             return start
-        self.shared += len(texts)
+        self.shared_chunks += len(texts)
         return len(lines) - len(last) - len(self._prefix)
 
-    def _line(self, line: bytes, stamp: bytes, after: bytes) -> None:
+    def _read_line(self, line: bytes, stamp: bytes, next_bytes: bytes) -> None:
         field, _, value = line.partition(b":")
         value = value.strip()
         if field == b"data" and value == b"[DONE]":
-            self.is_done, self.done_at = True, stamp
-        elif field == b"error" or (field == b"data" and self._names_error):
-            raise Broken("error event", value)
+            self.is_done = True
+            self.done_at = stamp
+        elif field == b"error" or (field == b"data" and self._is_error_event):
+            raise RequestFailed("error event", value)
         elif field == b"data" and value:
             try:
-                event = _decode(self._unfinished + value)
+                event = _decode(self._partial_event + value)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                if "truncated" not in str(error) or len(self._unfinished) > _MOST_LINE // 64:
-                    raise Broken("unreadable event", value) from None
-                self._unfinished += value + b"\n"
+                # Only msgspec's message tells JSON that continues on the next line from JSON that is wrong.
+                if "truncated" not in str(error) or len(self._partial_event) > _MAX_MULTILINE_EVENT_BYTES:
+                    raise RequestFailed("unreadable event", value) from None
+                self._partial_event += value + b"\n"
                 return
-            text, is_whole, self._unfinished = self._event(event, stamp), not self._unfinished, b""
-            if text and is_whole and self.text is None and self._decoded < _LESSONS + self.chunks / 8:
-                self._learn(line + (b"\r\n" if after == b"\r\n" else b"\n" * after.startswith(b"\n")), text)
+            text = self._read_event(event, stamp)
+            if self._partial_event:
+                self._partial_event = b""
+            elif text and self.text is None:
+                self._learn_envelope(line, next_bytes, text)
         elif field == b"event":
-            self._names_error = value == b"error"
-        elif self._unfinished or (field.strip() and field not in (b"data", b"id", b"retry")):
-            raise Broken("unreadable event", self._unfinished or line)
+            self._is_error_event = value == b"error"
+        elif self._partial_event or (field.strip() and field not in (b"data", b"id", b"retry")):
+            raise RequestFailed("unreadable event", self._partial_event or line)
 
-    def _event(self, event: _Event, stamp: bytes) -> str | None:
-        """Returns its text, if that is all that it holds."""
+    def _read_event(self, event: _Event, stamp: bytes) -> str | None:
+        """Take a decoded event. Return its text, if that is all that it holds."""
         if event.error or event.object == "error":
-            raise Broken("error event", event.error or event.message)
+            raise RequestFailed("error event", event.error or event.message)
         self.usage = event.usage or self.usage
         if not event.choices:
             return None
         choice = event.choices[0]
         self.finish_reason = choice.finish_reason or self.finish_reason
         if self.finish_reason in ("error", "abort"):
-            raise Broken("error event", f"finish_reason is {self.finish_reason}")
+            raise RequestFailed("error event", f"finish_reason is {self.finish_reason}")
         delta = choice.delta or choice.message or _Delta(choice.text)
-        preamble = delta.reasoning_content or delta.reasoning
-        calls = "".join(_call_texts(delta.tool_calls)) if delta.tool_calls else ""
-        if not (delta.content or preamble or calls):
+        reasoning = delta.reasoning_content or delta.reasoning
+        tool_text = _tool_call_text(delta.tool_calls) if delta.tool_calls else ""
+        if not (delta.content or reasoning or tool_text):
             return None
-        self.shared += 1
+        self.shared_chunks += 1
         if delta.content:
             self.first_answer = self.first_answer or stamp
         else:
             self.has_preamble |= self.first_answer is None
         if self.text is not None:
-            self.text += [preamble or "", delta.content or "", calls]
-        is_plain = not (event.usage or choice.finish_reason or delta.tool_calls or (delta.content and preamble))
-        return (delta.content or preamble) if is_plain else None
+            self.text += [reasoning or "", delta.content or "", tool_text]
+        is_plain = not (event.usage or choice.finish_reason or delta.tool_calls or (delta.content and reasoning))
+        return (delta.content or reasoning) if is_plain else None
 
-    def _learn(self, event: bytes, text: str) -> None:
-        self._decoded += 1
+    def _learn_envelope(self, line: bytes, next_bytes: bytes, text: str) -> None:
+        if self._envelopes_tried >= _FIRST_ENVELOPES + self.chunks / _CHUNKS_PER_ENVELOPE:
+            return
+        self._envelopes_tried += 1
+        if next_bytes == b"\r\n":  # The empty line that ends the event belongs to the envelope.
+            line += b"\r\n"
+        elif next_bytes.startswith(b"\n"):
+            line += b"\n"
         quoted = msgspec.json.encode(text)
-        before, found, after = event.partition(quoted)
-        if found and quoted not in after and before.rstrip().endswith(_FIELDS):
-            self._prefix, self._suffix = before + b'"', b'"' + after
+        before, match, after = line.partition(quoted)
+        if match and quoted not in after and before.rstrip().endswith(_TEXT_FIELDS):
+            self._prefix = before + b'"'
+            self._suffix = b'"' + after
 
     def finish(self, stamp: bytes) -> None:
-        """Called when the response or the connection has ended. Raises unless the reply is whole."""
+        """Take the end of the response or of the connection. Raise RequestFailed unless the reply is whole."""
         self._parser = None
         if not self.status:
-            raise Broken("connection closed", "before any response")
+            raise RequestFailed(CONNECTION_CLOSED, "before any response")
         if self.status != 200:
-            raise self._refusal()
-        if self._is_framed and not (self.is_complete or self.is_done):
-            raise Broken("connection cut", "in the middle of the reply")
+            raise self._http_error()
+        if self._states_its_end and not (self.is_complete or self.is_done):
+            raise RequestFailed("connection cut", "in the middle of the reply")
         if self.is_stream:
-            self._take(b"\n\n", stamp)
+            self._read_body(b"\n\n", stamp)
             if not (self.is_done or self.finish_reason):
-                raise Broken("connection cut", "the stream has neither a finish_reason nor [DONE]")
+                raise RequestFailed("connection cut", "the stream has neither a finish_reason nor [DONE]")
             return
         event = None
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            event = _decode(self._pending)
+            event = _decode(self._unparsed)
         if not event or not (event.choices or event.error):
-            raise Broken("unreadable reply", bytes(self._pending))
-        self._event(event, stamp)
+            raise RequestFailed("unreadable reply", bytes(self._unparsed))
+        self._read_event(event, stamp)
 
-    def _refusal(self) -> Broken:
-        return Broken(f"HTTP {self.status}", bytes(self._pending[: 1 << 16]))
+    def _http_error(self) -> RequestFailed:
+        return RequestFailed(f"HTTP {self.status}", bytes(self._unparsed[:_MAX_ERROR_BYTES]))

@@ -8,12 +8,16 @@ from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.common import units
 from abreast.common.errors import UsageError
 
-_SHARES = {"mean": 0.0, "max": 0.0, "median": 0.5, "p90": 0.1, "p95": 0.05, "p99": 0.01, "p999": 0.001}
-_MOST_LOST = 0.01  # of the requests, at a capacity
-_FORM = re.compile(r"(ttft|tpot|itl|e2e)l?(?:\.([\w.]+))?\s*<=?\s*(.*[a-zµμ])")
+_TAILS = {"mean": 0.0, "max": 0.0, "median": 0.5, "p90": 0.1, "p95": 0.05, "p99": 0.01, "p999": 0.001}
+"""For each statistic, the share of the requests that may be slower than the limit by any amount."""
+_ALIASES = {"p50": "median", "p99.9": "p999"}
+_DEFAULT_STATISTIC = "p99"
+_REQUESTS_WITHOUT_TAIL = 10  # enough for a mean or a maximum
+_MAX_UNSERVED_SHARE = 0.01  # at a capacity
+_SYNTAX = re.compile(r"(?P<metric>ttft|tpot|itl|e2e)l?(?:\.(?P<statistic>[\w.]+))?\s*<=?\s*(?P<time>.*[a-zµμ])")
 
 
-class Objective(NamedTuple):
+class SloLimit(NamedTuple):
     metric: str
     statistic: str
     seconds: float
@@ -22,48 +26,60 @@ class Objective(NamedTuple):
         return f"{self.metric}.{self.statistic}<{self.seconds * 1e3:g}ms"
 
     @property
-    def requests(self) -> int:
-        """The fewest that can show it."""
-        return round(1 / (_SHARES[self.statistic] or 0.1))
+    def min_requests(self) -> int:
+        """The fewest requests that can show whether the limit is met."""
+        tail = _TAILS[self.statistic]
+        return round(1 / tail) if tail else _REQUESTS_WITHOUT_TAIL
 
 
-def objectives(texts: Sequence[str]) -> list[Objective]:
-    """Without a statistic, p99."""
-    found = []
-    for text in filter(None, map(str.strip, ",".join(texts).split(","))):
-        match = _FORM.fullmatch(text.lower())
-        statistic = {"p50": "median", "p99.9": "p999", None: "p99"}.get(match[2], match[2]) if match else None
-        if not match or statistic not in _SHARES:
-            raise UsageError(
-                f"--slo cannot be {text!r}. Write it as ttft.p99<500ms, with a unit: ttft, tpot, itl or e2e, "
-                "and mean, median, p90, p95, p99, p99.9 or max."
-            )
-        found.append(Objective(match[1], statistic, units.duration(match[3], "--slo")))
-    return found
+def parse_limits(texts: Sequence[str]) -> list[SloLimit]:
+    parts = [part.strip() for text in texts for part in text.split(",")]
+    return [_parse_limit(part) for part in parts if part]
 
 
-def misses(tally: RequestStatistics, wanted: Sequence[Objective], is_capacity: bool) -> list[str]:
-    """A capacity must also serve nearly all of its load, whatever the limits' percentiles forgive."""
-    found = [f"{objective} ({miss})" for objective in wanted if (miss := _miss(tally, objective))]
-    counts, failed = tally.counts, tally.failures.total()
-    lost = (failed + counts["empty"] + counts["unsent"]) / (failed + counts["completed"] + counts["unsent"])
-    if is_capacity and not found and lost > _MOST_LOST:
-        return [f"a capacity's limit of {_MOST_LOST:.0%} on requests that are not served ({lost:.1%})"]
-    return found
+def _parse_limit(text: str) -> SloLimit:
+    if match := _SYNTAX.fullmatch(text.lower()):
+        statistic = match["statistic"] or _DEFAULT_STATISTIC
+        statistic = _ALIASES.get(statistic, statistic)
+        if statistic in _TAILS:
+            return SloLimit(match["metric"], statistic, units.duration(match["time"], "--slo"))
+    raise UsageError(
+        f"--slo cannot be {text!r}. Write it as ttft.p99<500ms, with a unit. The metrics are ttft, tpot, itl and e2e, "
+        "and the statistics are mean, median, p90, p95, p99, p99.9 and max."
+    )
 
 
-def _miss(tally: RequestStatistics, objective: Objective) -> str | None:
-    """A request that failed, was empty or cannot be timed ranks as infinitely slow."""
-    is_pace, beyond = objective.metric in ("tpot", "itl"), _SHARES[objective.statistic]
-    lost = {"failed": tally.failures.total(), "got an empty reply": tally.counts["empty"]}
-    lost |= {"got their reply all at once": tally.counts["buffered"]} if is_pace else {}
-    total = tally.counts["completed"] + lost["failed"]
-    share, times = sum(lost.values()) / total, tally.times[objective.metric]
-    causes = [f"{count / total:.1%} of the requests {cause}" for cause, count in lost.items() if count]
-    if share > beyond:
+def misses(stats: RequestStatistics, limits: Sequence[SloLimit], is_capacity: bool) -> list[str]:
+    """Describe each limit that was missed. At a capacity, nearly all requests must also have been served."""
+    missed = [f"{limit} ({reason})" for limit in limits if (reason := _why_missed(stats, limit))]
+    counts, failed = stats.counts, stats.failures.total()
+    unserved = (failed + counts["empty"] + counts["unsent"]) / (failed + counts["completed"] + counts["unsent"])
+    if is_capacity and not missed and unserved > _MAX_UNSERVED_SHARE:
+        return [f"a capacity's limit of {_MAX_UNSERVED_SHARE:.0%} on requests that are not served ({unserved:.1%})"]
+    return missed
+
+
+def _why_missed(stats: RequestStatistics, limit: SloLimit) -> str | None:
+    """Return None if the limit is met. A failed, empty or untimed request counts as infinitely slow."""
+    is_between_tokens = limit.metric in ("tpot", "itl")
+    untimed = {"failed": stats.failures.total(), "got an empty reply": stats.counts["empty"]}
+    if is_between_tokens:
+        untimed["got their reply all at once"] = stats.counts["buffered"]
+    total = stats.counts["completed"] + stats.failures.total()
+    untimed_share = sum(untimed.values()) / total
+    causes = [f"{count / total:.1%} of the requests {cause}" for cause, count in untimed.items() if count]
+    tail = _TAILS[limit.statistic]
+    if untimed_share > tail:
         return ", ".join(causes)
-    if not len(tally.times["tpot"] if is_pace else times):
-        return "no reply was streamed in parts" if is_pace else "no first token was streamed"
-    figures: Any = times.metric()
-    value = times.percentile(min(100, 100 * (1 - beyond) / (1 - share))) if share else figures[objective.statistic]
-    return ", ".join([f"{value * 1e3:,.1f} ms", *causes]) if value > objective.seconds else None
+
+    times = stats.times[limit.metric]
+    if is_between_tokens and not len(stats.times["tpot"]):
+        return "no reply was streamed in parts"
+    if not len(times):
+        return "no first token was streamed"
+    if untimed_share:  # The untimed requests take up a part of the tail.
+        seconds = times.percentile(min(100, 100 * (1 - tail) / (1 - untimed_share)))
+    else:
+        figures: Any = times.metric(limit.metric)
+        seconds = figures[limit.statistic]
+    return ", ".join([f"{seconds * 1e3:,.1f} ms", *causes]) if seconds > limit.seconds else None

@@ -1,125 +1,172 @@
-"""What a point's requests came to, in a space that does not grow with their number."""
+"""The statistics of a window's requests, in memory that does not grow with their number."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from abreast.commands.load import points
 from abreast.results import summaries
 from abreast.results.row import Metric, new_metric
 
-_EXACT = 50_000  # values, past which percentiles come from the histogram
-_STEP, _LEAST, _BUCKETS = math.log(1.001), 1e-6, 26_000
+_MAX_EXACT_VALUES = 50_000  # With more values, percentiles come from the histogram.
+# Each bucket is 0.1% wider than the last, so these cover a microsecond to two days.
+_SMALLEST_SECONDS = 1e-6
+_LOG_BUCKET_WIDTH = math.log(1.001)
+_BUCKETS = 26_000
 _PERCENTILES = {"median": 50, "p25": 25, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "p999": 99.9}
+_TIMES = (*points.LATENCIES, "first_answer", "send_delay", "read_delay")
+
+CountName = Literal[
+    # Requests.
+    "completed",
+    "good",  # met every limit of goodput
+    "stopped",  # the model ended the reply early
+    "short",  # the reply was shorter than asked, for any reason
+    "long",
+    "empty",
+    "buffered",  # the reply came all at once
+    "without_usage",
+    "lingered",  # the response stayed open after [DONE]
+    "resent",
+    "unsent",  # still waiting when --duration was over
+    # Sums over the completed requests.
+    "input_tokens",
+    "asked_input_tokens",
+    "cached_tokens",
+    "output_tokens",
+    "chunks",
+    "shared_reads",  # chunks that came in the same read as an earlier one
+    "open_ns",  # the time for which they were open
+    # Client processes.
+    "given_up",  # stopped sending, because its requests kept timing out
+    "clock_steps",  # saw the wall clock being set
+]
 
 
 class Distribution:
-    """Of seconds. Its mean is exact, and its percentiles within 0.05%."""
+    """A collection of times in seconds. Its mean is exact, and its percentiles are within 0.05%."""
 
     def __init__(self) -> None:
-        self.values: list[float] = []
-        self._buckets: Any = None
-        self._count, self._sum, self._squares, self._least, self._most = 0, 0.0, 0.0, math.inf, 0.0
+        self.values: list[float] = []  # those that are not in the histogram yet
+        self._histogram: NDArray[np.int64] | None = None
+        self._count = 0
+        self._sum = 0.0
+        self._sum_of_squares = 0.0
+        self._min = math.inf
+        self._max = 0.0
 
     def __len__(self) -> int:
         return self._count + len(self.values)
 
     def add(self, value: float) -> None:
         self.values.append(value)
-        if len(self.values) > _EXACT:
-            self._fold()
+        if len(self.values) > _MAX_EXACT_VALUES:
+            self._update_histogram()
 
-    def extend(self, values: Any, zeros: int = 0) -> None:
-        if self._buckets is None and len(self) + len(values) + zeros <= _EXACT:
-            self.values += [*values.tolist(), *[0.0] * zeros]
+    def extend(self, values: NDArray[np.float64], zeros: int = 0) -> None:
+        """Add these values, and this many zeros."""
+        if self._histogram is None and len(self) + len(values) + zeros <= _MAX_EXACT_VALUES:
+            self.values += values.tolist()
+            self.values += [0.0] * zeros
         else:
-            self._fold(values, zeros)
+            self._update_histogram(values, zeros)
 
-    def _fold(self, more: Any = (), zeros: int = 0) -> None:
-        values, self.values = np.concatenate([self.values, more]), []
-        places = np.ceil(np.log(np.maximum(values, _LEAST) / _LEAST) / _STEP).astype(int).clip(0, _BUCKETS - 1)
-        if self._buckets is None:
-            self._buckets = np.zeros(_BUCKETS, np.int64)
-        np.add.at(self._buckets, places, 1)
-        self._buckets[0] += zeros
+    def _update_histogram(self, new_values: ArrayLike = (), zeros: int = 0) -> NDArray[np.int64]:
+        """Move the kept values and the new ones into the histogram, and return it."""
+        values = np.concatenate([self.values, new_values])
+        self.values = []
+        logarithms = np.log(np.maximum(values, _SMALLEST_SECONDS) / _SMALLEST_SECONDS)
+        buckets = np.ceil(logarithms / _LOG_BUCKET_WIDTH).astype(int).clip(0, _BUCKETS - 1)
+        if self._histogram is None:
+            self._histogram = np.zeros(_BUCKETS, np.int64)
+        np.add.at(self._histogram, buckets, 1)
+        self._histogram[0] += zeros
         self._count += len(values) + zeros
         self._sum += float(values.sum())
-        self._squares += float(np.square(values).sum())
-        self._least = float(values.min(initial=0.0 if zeros else self._least))
-        self._most = float(values.max(initial=self._most))
+        self._sum_of_squares += float(np.square(values).sum())
+        self._min = float(values.min(initial=0.0 if zeros else self._min))
+        self._max = float(values.max(initial=self._max))
+        return self._histogram
 
     def merge(self, other: Distribution) -> None:
         self.extend(np.array(other.values))
-        if other._buckets is not None:
-            self._fold()
-            self._buckets += other._buckets
-            self._count, self._sum = self._count + other._count, self._sum + other._sum
-            self._squares += other._squares
-            self._least, self._most = min(self._least, other._least), max(self._most, other._most)
+        if other._histogram is not None:
+            self._histogram = self._update_histogram() + other._histogram
+            self._count += other._count
+            self._sum += other._sum
+            self._sum_of_squares += other._sum_of_squares
+            self._min = min(self._min, other._min)
+            self._max = max(self._max, other._max)
 
     def percentile(self, percent: float) -> float:
-        if self._buckets is None:
+        if self._histogram is None:
             return float(np.percentile(self.values, percent))
-        self._fold()
-        place = int(np.searchsorted(np.cumsum(self._buckets), percent / 100 * self._count))
-        return min(max(_LEAST * math.exp((place - 0.5) * _STEP) * bool(place), self._least), self._most)
+        histogram = self._update_histogram()
+        bucket = int(np.searchsorted(np.cumsum(histogram), percent / 100 * self._count))
+        middle = _SMALLEST_SECONDS * math.exp((bucket - 0.5) * _LOG_BUCKET_WIDTH) if bucket else 0.0
+        return min(max(middle, self._min), self._max)
 
-    def metric(self) -> Metric:
+    def metric(self, name: str) -> Metric:
         figures: dict[str, Any]
-        if self._buckets is None:
+        if self._histogram is None:
             figures = {"mean": math.fsum(self.values) / len(self), **summaries.distribution(self.values)}
             figures["p999"] = self.percentile(99.9)
         else:
-            self._fold()
+            self._update_histogram()
             mean = self._sum / self._count
-            figures = {"mean": mean, "min": self._least, "max": self._most}
-            figures["stdev"] = math.sqrt(max(0.0, self._squares / self._count - mean**2))
-            figures |= {name: self.percentile(percent) for name, percent in _PERCENTILES.items()}
-        return new_metric("time", **figures, calls=len(self))
+            figures = {"mean": mean, "min": self._min, "max": self._max}
+            figures["stdev"] = math.sqrt(max(0.0, self._sum_of_squares / self._count - mean**2))
+            figures |= {key: self.percentile(percent) for key, percent in _PERCENTILES.items()}
+        return new_metric(name, **figures, calls=len(self))
 
 
 class RequestStatistics:
     def __init__(self) -> None:
-        self.times = {name: Distribution() for name in (*points.LATENCIES, "first_answer", "send_delay", "read_delay")}
-        self.counts: Counter[str] = Counter()
-        self.failures: Counter[str] = Counter()
-        self.details: dict[str, str] = {}  # the first of each cause
-        self.began, self.ended = math.inf, -math.inf  # seconds on the wall clock
-        self.paused = 0.0  # between windows that were merged
-        self.busy = 0.0  # the largest share of its time that a process of the client worked
-        self.drawn = 0  # every prompt that was sent has a lower number
-        self.reuses: bool | None = None  # whether the server keeps connections open
+        self.times = {name: Distribution() for name in _TIMES}
+        self.counts: Counter[CountName] = Counter()
+        self.failures: Counter[str] = Counter()  # by cause
+        self.failure_details: dict[str, str] = {}  # of the first failure of each cause
+        self.began = math.inf  # seconds on the wall clock
+        self.ended = -math.inf
+        self.paused = 0.0  # seconds between the windows that were merged
+        self.busy = 0.0  # the largest share of its time that a client process worked
+        self.prompts_used = 0  # every prompt that was sent has a lower number
+        self.reuses_connections: bool | None = None  # whether the server does; None until it is known
 
     @property
     def duration(self) -> float:
         return max(0.0, self.ended - self.began - self.paused)
 
-    def merge(self, other: RequestStatistics, at_once: bool) -> None:
-        """`at_once`: it is another process's share of the same window, not a later window."""
-        for name, own in self.times.items():
-            own.merge(other.times[name])
+    def merge(self, other: RequestStatistics, is_simultaneous: bool) -> None:
+        """Add another process's share of the same window or, if it is not simultaneous, a later window."""
+        for name, distribution in self.times.items():
+            distribution.merge(other.times[name])
         self.counts += other.counts
         self.failures += other.failures
-        self.drawn = max(self.drawn, other.drawn)
-        self.details = other.details | self.details
-        if not at_once and self.began < self.ended < other.began < other.ended:
+        self.failure_details = other.failure_details | self.failure_details
+        self.prompts_used = max(self.prompts_used, other.prompts_used)
+        if not is_simultaneous and self.began < self.ended < other.began < other.ended:
             self.paused += other.began - self.ended
-        self.began, self.ended = min(self.began, other.began), max(self.ended, other.ended)
-        self.busy, self.reuses = max(self.busy, other.busy), other.reuses if self.reuses is None else self.reuses
+        self.began = min(self.began, other.began)
+        self.ended = max(self.ended, other.ended)
+        self.busy = max(self.busy, other.busy)
+        if self.reuses_connections is None:
+            self.reuses_connections = other.reuses_connections
 
     def latencies(self) -> dict[str, Metric]:
-        return {name: own.metric() for name, own in self.times.items() if len(own)}
+        return {name: distribution.metric(name) for name, distribution in self.times.items() if len(distribution)}
 
-    def totals(self, limits: Mapping[str, float]) -> dict[str, float | None]:
-        """As `points.point` takes them."""
-        counts = self.counts
+    def totals(self, has_goodput: bool) -> dict[str, float | None]:
+        """Return the totals from which a point's throughputs are worked out."""
         return {
             "duration": self.duration,
+            "completed": self.counts["completed"],
             "failed": self.failures.total(),
-            "good": counts["good"] if limits else None,
-            "busy": counts["open_ns"] / 1e9,
-            **{name: counts[name] for name in ("completed", "input_tokens", "output_tokens")},
+            "good": self.counts["good"] if has_goodput else None,
+            "busy": self.counts["open_ns"] / 1e9,
+            "input_tokens": self.counts["input_tokens"],
+            "output_tokens": self.counts["output_tokens"],
         }
