@@ -1,4 +1,4 @@
-"""Servers on loopback: one that a test scripts, and the reference server in C."""
+"""A server on loopback that follows a test's script, and helpers for its replies."""
 
 import json
 import socket
@@ -23,7 +23,7 @@ def usage(tokens, **more):
 
 
 def whole(body, pause=0.0):
-    """A script's steps are bytes to send, seconds to wait, a (status, document) in their place, or "cut"."""
+    """Return the steps of a reply with all the tokens that were asked for."""
     tokens = body["max_tokens"]
     return [pause, *[delta(content=" a")] * tokens, delta("length"), usage(tokens), DONE]
 
@@ -49,26 +49,26 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            server.seen.append({"at": time.monotonic(), "path": self.path, "headers": dict(self.headers)} | body)
+            server.requests.append({"at": time.monotonic(), "path": self.path, "headers": dict(self.headers)} | body)
             server.active += 1
-            body |= {"number": len(server.seen), "active": server.active, "headers": self.headers}
+            body |= {"number": len(server.requests), "active": server.active, "headers": self.headers}
         try:
             self.play(server.script(body))
         except OSError:
             self.close_connection = True
 
-    def leave(self):
-        """Before the last bytes, after which the client may send its next request at once."""
+    def end_request(self):
+        """Call this before the last bytes, because the client may send its next request right after them."""
         with self.server.lock:
             self.server.active -= 1
 
     def play(self, steps):
         if isinstance(steps, tuple):
-            self.leave()
+            self.end_request()
             return self.answer(*steps)
         started = False
         for step in steps:
-            if step == "cut" or self.server.is_over:
+            if step == "cut" or self.server.is_closed:
                 self.close_connection = True
                 return None
             if isinstance(step, bytes) and step.startswith(b"raw "):
@@ -78,43 +78,54 @@ class Handler(BaseHTTPRequestHandler):
                 started = self.wfile.write(b"%b%x\r\n%b\r\n" % (head, len(step), step))
             else:
                 time.sleep(step)
-        self.leave()
-        self.close_connection = self.server.closes
+        self.end_request()
+        self.close_connection = self.server.closes_connections
         return self.wfile.write(b"0\r\n\r\n")
 
 
 class Mock(ThreadingHTTPServer):
+    """Answers each request with what `script` returns for its body.
+
+    That is a (status, document), or a list of steps: bytes to stream, seconds to wait, or "cut" to hang up.
+    """
+
     request_queue_size = 512
 
-    def __init__(self, script=whole, closes=False, root=None, tls=None, starting=0.0):
+    def __init__(self, script=whole, closes_connections=False, root=None, tls=None, startup_seconds=0.0):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.script, self.closes, self.root = script, closes, root
-        self.seen, self.active, self.lock, self.is_over = [], 0, threading.Lock(), False
-        self.ready_at = time.monotonic() + starting
+        self.script = script
+        self.closes_connections = closes_connections
+        self.root = root
+        self.requests = []
+        self.active = 0
+        self.lock = threading.Lock()
+        self.is_closed = False
+        self.ready_at = time.monotonic() + startup_seconds
         self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
-        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, *_):
         pass
 
     def close(self):
-        self.is_over = True
+        self.is_closed = True
         self.shutdown()
         self.socket.close()
 
     @property
     def prompts(self):
-        return [body.get("prompt") or body["messages"][-1]["content"] for body in self.seen]
+        return [body.get("prompt") or body["messages"][-1]["content"] for body in self.requests]
 
 
-def truth(url):
+def reference_counts(url):
+    """Return what the reference server in C has counted."""
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/truth") as response:
         return json.load(response)
 
 
 def make_tokenizer(path, style):
-    """A real BPE tokenizer, trained on the standard library's own prose."""
+    """Save and return a real BPE tokenizer, trained on the standard library's own prose."""
     import pydoc_data.topics
 
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers

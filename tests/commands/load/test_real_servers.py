@@ -18,11 +18,11 @@ def test_transformers_serve(monkeypatch):
     servers.make_tokenizer("tokenizer.json", "bytes")
     python("""
         import tokenizers, transformers as t
-        own = tokenizers.Tokenizer.from_file("tokenizer.json")
-        own.decoder = tokenizers.decoders.ByteLevel()
-        own.no_truncation()
-        own.no_padding()
-        tokenizer = t.PreTrainedTokenizerFast(tokenizer_object=own, eos_token="<end>")
+        trained = tokenizers.Tokenizer.from_file("tokenizer.json")
+        trained.decoder = tokenizers.decoders.ByteLevel()
+        trained.no_truncation()
+        trained.no_padding()
+        tokenizer = t.PreTrainedTokenizerFast(tokenizer_object=trained, eos_token="<end>")
         tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
         tokenizer.save_pretrained("tiny")
         sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -40,4 +40,5 @@ def test_transformers_serve(monkeypatch):
         for row in run.rows
         if row["status"] == "ok"
     ]
-    assert (figures, run.exit_status) == ([[10, 40, 12], [20, 40, 12]], 0), run
+    assert figures == [[10, 40, 12], [20, 40, 12]], run
+    assert run.exit_status == 0, run
