@@ -1,12 +1,13 @@
-"""Tells each case that states its flops and bytes as a share of what the machine's peaks allow it."""
+"""Rates each case that states its flops and bytes against the best time that the machine's peak rates allow."""
 
 import contextlib
 import functools
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from abreast.commands.shared.run import Run
 from abreast.commands.shared.session import SuiteSession
@@ -17,66 +18,103 @@ from abreast.engine import machine
 from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.pool import WorkerFailed
 from abreast.engine.process_pool import ProcessPool
-from abreast.results.row import Bound, new_metric
+from abreast.results.row import Bound, Row, new_metric
 from abreast.worker import winners
+from abreast.worker.peaks import Peaks
 
-_QUIET = 0.05  # the most of the cores' time that other processes may take while the peaks are measured
+logger = logging.getLogger(__name__)
+
+# The peaks are discarded if other processes took more than this share of the cores' time while they were measured.
+_QUIET = 0.05
 
 
 def add[R: Run](session: SuiteSession[R], run: Run, comparisons: Sequence[Comparison], pool: ProcessPool) -> R:
-    """The run, saved once more."""
-    peaks = functools.cache(functools.partial(_peaks, session, pool))
-    for row, variant in zip(
-        run.rows, (variant for comparison in comparisons for variant in comparison.variants), strict=True
-    ):
-        flops, size, time = variant.counts.get("flops"), variant.counts.get("bytes"), row["metrics"].get("time")
-        if flops is None or not size or not time or row["outputs"] == "differ":
+    """Add the bound to each row that has one, and return the run after saving it again."""
+    peaks_of = functools.cache(functools.partial(_peaks, session, pool))
+    variants = [variant for comparison in comparisons for variant in comparison.variants]
+    for row, variant in zip(run.rows, variants, strict=True):
+        has_counts = variant.counts.get("flops") is not None and variant.counts.get("bytes")
+        if not has_counts or "time" not in row["metrics"] or row["outputs"] == "differ":
             continue
-        if found := peaks(_device(variant), variant.dtype):
-            rates = [rate for least, rate in found["bandwidths"] if least <= size] or [found["bandwidths"][0][1]]
-            computing, moving = flops / found["flops"], size / rates[-1]
-            row["metrics"]["share_of_bound"] = new_metric(
-                "share_of_bound", value=100 * max(computing, moving) / time["mean"]
-            )
-            row["bound"] = Bound(
-                limit="compute" if computing > moving else "memory",
-                dtype=variant.dtype,
-                flops_per_byte=flops / size,
-                flop_per_s=found["flops"],
-                bytes_per_s=rates[-1],
-                main_bytes_per_s=found["bandwidths"][-1][1],
-            )
+        if peaks := peaks_of(_first_device(variant), variant.dtype):
+            _add_bound(row, variant, peaks)
     return session.recorder.save_again(run)
 
 
-def _device(variant: Variant) -> str:
+def _add_bound(row: Row, variant: Variant, peaks: Peaks) -> None:
+    flops, data_bytes = variant.counts["flops"], variant.counts["bytes"]
+    bandwidth = _bandwidth_for(data_bytes, peaks)
+    compute_seconds = flops / peaks["flops"]
+    memory_seconds = data_bytes / bandwidth
+    percent = 100 * max(compute_seconds, memory_seconds) / row["metrics"]["time"]["mean"]
+    row["metrics"]["share_of_bound"] = new_metric("share_of_bound", value=percent)
+    _, main_memory_bandwidth = peaks["bandwidths"][-1]
+    row["bound"] = Bound(
+        limit="compute" if compute_seconds > memory_seconds else "memory",
+        dtype=variant.dtype,
+        flops_per_byte=flops / data_bytes,
+        flop_per_s=peaks["flops"],
+        bytes_per_s=bandwidth,
+        main_bytes_per_s=main_memory_bandwidth,
+    )
+
+
+def _bandwidth_for(data_bytes: float, peaks: Peaks) -> float:
+    """Return the bandwidth at the largest measured size that the data reaches, or else at the smallest size."""
+    _, bandwidth = peaks["bandwidths"][0]
+    for size, bandwidth_at_size in peaks["bandwidths"]:
+        if size <= data_bytes:
+            bandwidth = bandwidth_at_size
+    return bandwidth
+
+
+def _first_device(variant: Variant) -> str:
     return str(variant.runtime.get("device", "cpu")).partition(",")[0]
 
 
-def _peaks(session: SuiteSession, pool: ProcessPool, device: str, dtype: str) -> Any:
-    threads = {name: value for name, value in os.environ.items() if name.endswith(("_NUM_THREADS", "VISIBLE_DEVICES"))}
-    pinned = [session.settings.cpus, session.settings.threads]
-    file = Path(
-        session.settings.cache_dir, "peaks", f"{digest([winners.device(), threads, pinned, device, dtype])}.json"
-    )
+def _peaks(session: SuiteSession, pool: ProcessPool, device: str, dtype: str) -> Peaks | None:
+    """Return the device's peaks from the cache, or else measure them. Return None if they cannot be measured."""
+    settings = session.settings
+    variables = {name: text for name, text in os.environ.items() if name.endswith(("_NUM_THREADS", "VISIBLE_DEVICES"))}
+    key = digest([winners.device(), variables, [settings.cpus, settings.threads], device, dtype])
+    file = Path(settings.cache_dir, "peaks", f"{key}.json")
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(file.read_bytes())
+        cached_peaks = cast(Peaks, json.loads(file.read_bytes()))
+        logger.info("Took the peaks for %s on %s from %s.", dtype, device, file)
+        return cached_peaks
+    logger.info("Measuring the peaks for %s on %s, because none are cached for these cores and threads.", dtype, device)
+    peaks = _measure_peaks(session, pool, device, dtype)
+    if peaks:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, json.dumps(peaks).encode())
+    return peaks
+
+
+def _measure_peaks(session: SuiteSession, pool: ProcessPool, device: str, dtype: str) -> Peaks | None:
     session.recorder.announce(f"Measuring this machine's peaks for {dtype}")
-    notes = session.recorder.run.notes
+    run = session.recorder.run
     try:
         pool.stop()
-        began, busy = pool.now(), machine.busy_seconds()
-        found = pool.call("abreast.worker.peaks:measure", (device, dtype))
+        began = pool.now()
+        busy_before = machine.busy_seconds()
+        peaks: Peaks = pool.call("abreast.worker.peaks:measure", (device, dtype))
         pool.stop()
-    except WorkerFailed as failed:
-        notes.append(f"There is no roofline for {dtype} on {device}: {failed.failure.reason}")
+    except WorkerFailed as error:
+        run.add_note("no-roofline", f"There is no roofline for {dtype} on {device}: {error.failure.reason}")
         return None
     except OutOfTime:
         return None
-    others = machine.busy_seconds() - busy - found["cpu_seconds"]
-    if others > _QUIET * session.recorder.run.machine["cores"] * (pool.now() - began):
-        notes.append("There is no roofline yet, since the machine was too busy for its peaks to be measured.")
+    other_processes_seconds = machine.busy_seconds() - busy_before - peaks["cpu_seconds"]
+    core_seconds = run.machine["cores"] * (pool.now() - began)
+    if other_processes_seconds > _QUIET * core_seconds:
+        logger.info(
+            "Discarding the peaks: other processes took %.1f of %.1f core seconds.",
+            other_processes_seconds,
+            core_seconds,
+        )
+        run.add_note(
+            "too-busy-for-roofline",
+            "There is no roofline yet, since the machine was too busy for its peaks to be measured.",
+        )
         return None
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, json.dumps(found).encode())
-    return found
+    return peaks
