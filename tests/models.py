@@ -5,6 +5,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+from helpers import pythonpath
+
 NETS = """
     import torch
     from torch import nn
@@ -29,7 +31,7 @@ NETS = """
         return net
 """
 
-# They need numpy alone, so that their processes start at once.
+# These backends need only numpy, so that their processes start at once.
 BACKENDS = """
     import os, time
     import numpy as np
@@ -37,42 +39,47 @@ BACKENDS = """
 
     class Right:
         PRECISIONS = ("fp32", "int8")
-        pause, facts = 0.004, {}
+        delay = 0.004
+        runtime = {}
 
         def answer(self, x, model):
             return 2 * x
 
         def load(self, model):
             def bind(arrays):
-                return lambda: (time.sleep(self.pause), [self.answer(arrays[0], model)])[1]
+                def call():
+                    time.sleep(self.delay)
+                    return [self.answer(arrays[0], model)]
 
-            return abreast.Session(bind, read_back=lambda _: self.facts | {"pid": os.getpid()})
+                return call
+
+            return abreast.Session(bind, read_back=lambda _: self.runtime | {"pid": os.getpid()})
 
     class Quick(Right):
-        pause = 0.001
+        delay = 0.001
 
         def answer(self, x, model):
             return 2 * x * (1.02 if model.precision == "int8" else 1)
 
         def load(self, model):
-            self.pause = 0 if model.precision == "int8" else self.pause
+            self.delay = 0 if model.precision == "int8" else self.delay
             return super().load(model)
 
     class Wrong(Right):
-        pause = 0
+        delay = 0
 
         def answer(self, x, model):
             return 2 * x + 5 * (np.arange(x.size).reshape(x.shape) == 0)
 
-    class Stuck(Right):
+    class Stale(Right):
         def answer(self, x, model):
             return 2 * model.inputs[0]
 
-    class Astray(Right):
-        facts = {"device": "cuda:0"}
+    class WrongDevice(Right):
+        runtime = {"device": "cuda:0"}
 
-    class Narrow(Right):
-        facts = {"precision": "bf16"}
+    class WrongPrecision(Right):
+        runtime = {"precision": "bf16"}
 
     class Crash(Right):
         def load(self, model):
@@ -81,26 +88,27 @@ BACKENDS = """
 
 
 def install_backends(monkeypatch):
-    names = ("Right", "Quick", "Wrong", "Stuck", "Astray", "Narrow", "Crash")
-    (info := Path("site/abreast_test_backends-1.dist-info")).mkdir(parents=True)
+    names = ("Right", "Quick", "Wrong", "Stale", "WrongDevice", "WrongPrecision", "Crash")
+    info = Path("site/abreast_test_backends-1.dist-info")
+    info.mkdir(parents=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: abreast-test-backends\nVersion: 1\n")
-    points = "".join(f"{name.lower()} = abreast_test_backends:{name}\n" for name in names)
-    (info / "entry_points.txt").write_text(f"[abreast.backends]\n{points}")
+    entry_points = "".join(f"{name.lower()} = abreast_test_backends:{name}\n" for name in names)
+    (info / "entry_points.txt").write_text(f"[abreast.backends]\n{entry_points}")
     Path("site/abreast_test_backends.py").write_text(textwrap.dedent(BACKENDS))
-    monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
+    monkeypatch.setenv("PYTHONPATH", pythonpath(Path("site").resolve()))
 
 
 def doubler(path="double.onnx", batch="batch", width=1000):
-    """Twice its input, with its weight in a file of its own."""
+    """Save an ONNX model that doubles its input, with its weight in a separate file, and return its path."""
     import numpy as np
     import onnx
     from onnx import helper
 
-    ports = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, width])] for name in "xy"]
+    input_and_output = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, width])] for name in "xy"]
     two = onnx.numpy_helper.from_array(np.full(width, 2, "float32"), "two")
-    graph = helper.make_graph([helper.make_node("Mul", ["x", "two"], ["y"])], "double", *ports, [two])
-    made = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
-    onnx.save(made, path, save_as_external_data=True, location=f"{Path(path).name}.data", size_threshold=0)
+    graph = helper.make_graph([helper.make_node("Mul", ["x", "two"], ["y"])], "double", *input_and_output, [two])
+    proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    onnx.save(proto, path, save_as_external_data=True, location=f"{Path(path).name}.data", size_threshold=0)
     return path
 
 

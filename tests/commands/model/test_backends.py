@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import cli, make_venv, write
+from helpers import cli, make_venv, pythonpath, write
 from models import NETS, by_variant, doubler, outcomes, python
 
 import abreast
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.full
 
 @pytest.fixture(scope="session")
 def old_torch(tmp_path_factory):
-    """The interpreter of an environment with the last torch that has TorchScript, and without torchao."""
+    """Return the interpreter of an environment with the last torch that has TorchScript, and without torchao."""
     shared = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         shared = shared.parent
@@ -34,9 +34,29 @@ def old_torch(tmp_path_factory):
             make_venv(
                 folder, f"torch=={LAST_TORCH_WITH_TORCHSCRIPT}.*", "onnx", "onnxruntime", "onnxscript", "openvino"
             )
-            python("import onnx, onnxscript, torch.onnx", interpreter)  # writes bytecode, which workers do not
+            # Workers write no bytecode, so each of them would compile these packages again.
+            python("import onnx, onnxruntime, onnxscript, openvino, torch.onnx", interpreter)
             (folder / "ready").touch()
     return interpreter
+
+
+@pytest.fixture(scope="session")
+def torchscript_files(old_torch, tmp_path_factory):
+    """Return a folder of TorchScript files. They are made together, since each import of torch takes seconds."""
+    folder = tmp_path_factory.mktemp("torchscript")
+    write(folder, {"nets.py": NETS, "odd.py": ODD})
+    code = f"""
+        import os, torch
+        os.chdir({str(folder)!r})
+        import nets, odd
+
+        torch.jit.script(nets.convolutional()[0].eval()).save("net.jit.pt")
+        torch.jit.script(odd.Unused()).save("unused.pt")
+        torch.jit.script(torch.nn.ReLU()).save("relu.pt")
+        torch.jit.script(torch.nn.Tanh()).save("tanh.pt")
+    """
+    python(code, old_torch)
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -50,22 +70,27 @@ def smoke(model, **options):
 
 def test_every_backend_matches_and_is_built_once():
     run = smoke("nets.py:convolutional", batch_size=2, threads=1, device="cpu", save_artifacts="out")
-    ran = ["eager", "compile", "aoti", "onnxruntime", "openvino", "iree"]
-    assert {name[:-5]: outcome for name, outcome in outcomes(run).items()} == dict.fromkeys(
-        ran, "match"
-    ) | dict.fromkeys(["torchscript", "cudagraph", "tensorrt", "torch-tensorrt"], "unsupported"), run
+    supported = ["eager", "compile", "aoti", "onnxruntime", "openvino", "iree"]
+    unsupported = ["torchscript", "cudagraph", "tensorrt", "torch-tensorrt"]
+    expected = dict.fromkeys(supported, "match") | dict.fromkeys(unsupported, "unsupported")
+    assert outcomes(run) == {f"{backend}/fp32": outcome for backend, outcome in expected.items()}, run
     assert "needs torch 2.15 or older" in by_variant(run)["torchscript/fp32"]["reason"]
-    runtimes = {name: by_variant(run)[f"{name}/fp32"]["runtime"] for name in ran}
-    assert {(own["device"], own["precision"], own["threads"]) for own in runtimes.values()} == {("cpu", "fp32", 1)}
+    runtimes = {name: by_variant(run)[f"{name}/fp32"]["runtime"] for name in supported}
+    assert {(runtime["device"], runtime["precision"], runtime["threads"]) for runtime in runtimes.values()} == {
+        ("cpu", "fp32", 1)
+    }
     assert "--iree-llvmcpu-target-cpu=host" in runtimes["iree"]["flags"]
-    assert (runtimes["compile"]["graphs"], runtimes["compile"]["cached"], run.exit_status) == (1, False, 0)
+    assert runtimes["compile"]["graphs"] == 1
+    assert runtimes["compile"]["cached"] is False
+    assert run.exit_status == 0
 
-    again = smoke("nets.py:convolutional", batch_size=2, threads=1, device="cpu", backend=ran[:0:-1])
+    built = ["iree", "openvino", "onnxruntime", "aoti", "compile"]
+    again = smoke("nets.py:convolutional", batch_size=2, threads=1, device="cpu", backend=built)
     assert [(row["outputs"], row["runtime"]["cached"]) for row in again.rows] == [("match", True)] * 5
     for file, backend in {"model.onnx": "onnxruntime", "model.pt2": "aoti"}.items():
         [saved] = Path("out").glob(f"*/{backend}-fp32-batch2/{file}")
-        handed = smoke(saved, backend=backend, reference="nets.py:convolutional", batch_size=2, device="cpu")
-        assert outcomes(handed) == {f"{backend}/fp32": "match"}, handed
+        from_file = smoke(saved, backend=backend, reference="nets.py:convolutional", batch_size=2, device="cpu")
+        assert outcomes(from_file) == {f"{backend}/fp32": "match"}, from_file
 
 
 def test_torchscript_matches_and_is_built_once_on_an_older_torch(old_torch):
@@ -73,14 +98,16 @@ def test_torchscript_matches_and_is_built_once_on_an_older_torch(old_torch):
     for is_cached in (False, True):
         [row] = smoke("nets.py:convolutional", **options).rows
         runtime = row["runtime"]
-        assert (row["outputs"], runtime["cached"]) == ("match", is_cached), row
-        assert (runtime["device"], runtime["precision"], runtime["threads"]) == ("cpu", "fp32", 1)
+        assert row["outputs"] == "match", row
+        assert runtime["cached"] == is_cached, row
+        assert runtime["device"] == "cpu"
+        assert runtime["precision"] == "fp32"
+        assert runtime["threads"] == 1
 
 
-def test_a_torchscript_file_says_which_torch_it_needs(old_torch):
-    python("import torch; torch.jit.script(torch.nn.ReLU()).save('net.jit.pt')", old_torch)
+def test_a_torchscript_file_says_which_torch_it_needs(torchscript_files):
     with pytest.raises(abreast.UsageError, match=r"Cannot load net\.jit\.pt\. TorchScript needs torch 2\.15 or older"):
-        smoke("net.jit.pt", inputs="(1,4)")
+        smoke(torchscript_files / "net.jit.pt", inputs="(1,3,16,16)")
 
 
 def test_without_torchao_only_torchscript_has_int8(old_torch):
@@ -100,7 +127,8 @@ def test_int8_checks_that_torchao_quantised_the_layers():
     """
     write(".", {"idle.py": code})
     [row] = smoke("idle.py:make", inputs="(4,32)", backend="eager", precision="int8", device="cpu").rows
-    assert (row["status"], row["reason"]) == ("unsupported", "torchao left 2 of the model's 2 Linear layers in fp32.")
+    assert row["status"] == "unsupported"
+    assert row["reason"] == "torchao left 2 of the model's 2 Linear layers in fp32."
 
 
 def test_tf32_can_be_set_and_read_whichever_flags_the_model_uses():
@@ -127,7 +155,8 @@ def test_each_precision_is_read_back_and_no_cast_reaches_the_next():
         "nets.py:dense", inputs="(4,32)", backend="eager", precision="fp16,fp32,bf16,autocast,int8,tf32", device="cpu"
     )
     errors = {row["runtime"]["precision"]: row["metrics"]["relative_error"]["value"] for row in run.rows[:-1]}
-    assert (list(errors), outcomes(run)["eager/tf32"]) == (["fp16", "fp32", "bf16", "autocast", "int8"], "unsupported")
+    assert list(errors) == ["fp16", "fp32", "bf16", "autocast", "int8"]
+    assert outcomes(run)["eager/tf32"] == "unsupported"
     assert 0 == errors["fp32"] < errors["fp16"] < min(errors["bf16"], errors["autocast"], errors["int8"])
     assert by_variant(run)["eager/int8"]["runtime"]["quantiser"].startswith("torchao ")
 
@@ -138,26 +167,40 @@ def test_precisions_that_come_from_the_onnx_file():
     rows = by_variant(smoke("nets.py:convolutional", **options, device="cpu"))
     for variant in ("onnxruntime/int8", "openvino/int8", "iree/fp16"):
         row = rows[variant]
-        assert (row["outputs"], row["runtime"]["precision"], row["notes"]) == ("match", variant[-4:], []), row
+        assert row["outputs"] == "match", row
+        assert row["runtime"]["precision"] == variant.partition("/")[2], row
+        assert row["notes"] == [], row
         assert row["metrics"]["relative_error"]["value"] > 1e-5
     assert rows["iree/int8"]["status"] == "unsupported"
-    assert outcomes(
-        smoke(doubler("model.onnx"), backend="iree", precision="fp16,bf16", batch_size=3, device="cpu")
-    ) == {"iree/fp16": "match", "iree/bf16": "unsupported"}
+    run = smoke(doubler("model.onnx"), backend="iree", precision="fp16,bf16", batch_size=3, device="cpu")
+    assert outcomes(run) == {"iree/fp16": "match", "iree/bf16": "unsupported"}
 
 
 def test_a_changed_model_is_built_again(old_torch):
-    def row(factor, extra=""):
-        helper = f"import torch\nclass Net(torch.nn.Linear):\n def forward(s, x): return super().forward(x{extra})"
-        write(".", {"helper.py": helper, "own.py": "import helper, torch\n\ndef make():\n net = helper.Net(4, 4)\n"})
-        Path("own.py").write_text(
-            Path("own.py").read_text() + " net.bias.data += float(open('bias').read())\n return net"
-        )
-        Path("bias").write_text(str(factor))
-        [found] = smoke("own.py:make", inputs="(1,4)", backend="torchscript", python=old_torch).rows
-        return found["outputs"], found["runtime"]["cached"]
+    factory = """
+        import layers
 
-    assert [row(1.0), row(2.0), row(2.0, ".clone()")] == [("match", False)] * 3
+        def make():
+            net = layers.Net(4, 4)
+            net.bias.data += float(open("bias").read())
+            return net
+    """
+
+    def measure(bias, argument="x"):
+        layers = f"""
+            import torch
+
+            class Net(torch.nn.Linear):
+                def forward(self, x):
+                    return super().forward({argument})
+        """
+        write(".", {"layers.py": layers, "factory.py": factory, "bias": str(bias)})
+        [row] = smoke("factory.py:make", inputs="(1,4)", backend="torchscript", python=old_torch).rows
+        return row["outputs"], row["runtime"]["cached"]
+
+    assert measure(1.0) == ("match", False)
+    assert measure(2.0) == ("match", False)
+    assert measure(2.0, "x.clone()") == ("match", False)
 
 
 def test_keyword_inputs_and_nested_outputs(old_torch):
@@ -168,37 +211,28 @@ def test_keyword_inputs_and_nested_outputs(old_torch):
 
 def test_random_outputs_are_unchecked():
     [row] = smoke("nets.py:noisy", inputs="(1,32)", backend="eager").rows
-    assert (row["outputs"], "other outputs each time" in row["outputs_reason"]) == ("unchecked", True)
+    assert row["outputs"] == "unchecked"
+    assert "other outputs each time" in row["outputs_reason"]
 
 
-def test_torchs_files_with_torch_tensorrts_flags_and_config(old_torch):
-    python("import nets, torch; torch.jit.script(nets.convolutional()[0].eval()).save('net.jit.pt')", old_torch)
+def test_torch_files_with_the_flags_and_config_of_torch_tensorrt(old_torch, torchscript_files):
+    shutil.copy(torchscript_files / "net.jit.pt", ".")
     python("""
         import nets, torch
         net, example = nets.convolutional()
         torch.export.save(torch.export.export(net.eval(), example), "net.pt2")
     """)
     flags = ["--model", "net.jit.pt", "--inputs=(2, 3, 16, 16)", "--batch_size", "2", "--truncate", "--iterations", "5"]
-    done = cli(
-        "model",
-        *flags,
-        f"--python={old_torch}",
-        "--backends",
-        "torch,ort,ts_trt",
-        "--report",
-        "out.csv",
-        "--smoke",
-        "--format",
-        "json",
-        "--device",
-        "cpu",
-    )
-    rows = json.loads(done.stdout)["rows"]
+    flags += ["--backends", "torch,ort,ts_trt", "--report", "out.csv"]
+    process = cli("model", *flags, f"--python={old_torch}", "--smoke", "--format", "json", "--device", "cpu")
+    rows = json.loads(process.stdout)["rows"]
     assert [(row["variant"], row["outputs"]) for row in rows[:2]] == [
         ("eager/fp32", "match"),
         ("onnxruntime/fp32", "match"),
     ]
-    assert (rows[2]["variant"], done.returncode, Path("out.csv").exists()) == ("torch-tensorrt:ts/fp32", 0, True)
+    assert rows[2]["variant"] == "torch-tensorrt:ts/fp32"
+    assert process.returncode == 0
+    assert Path("out.csv").exists()
     text = "backend:\n  - torch\ninput:\n  input0: [1, 3, 16, 16]\n  num_inputs: 1\nmodel:\n  filename: net.jit.pt\n"
     write(".", {"config/net.yml": text + "  name: net\nruntime:\n  device: 0\n  precision:\n    - half\n"})
     assert outcomes(abreast.run("config/net.yml", smoke=True, python=old_torch)) == {"eager/fp16": "match"}
@@ -215,10 +249,11 @@ def test_a_hugging_face_model_says_what_it_takes():
         t.BertForSequenceClassification(t.BertConfig(vocab_size=50, **sizes)).save_pretrained("tiny")
     """)
     run = smoke("hf:tiny", backend="onnxruntime", seq_len=8, device="cpu")
-    assert (outcomes(run), run.rows[0]["metrics"]["top1_agreement"]["value"]) == ({"onnxruntime/fp32": "match"}, 1), run
+    assert outcomes(run) == {"onnxruntime/fp32": "match"}, run
+    assert run.rows[0]["metrics"]["top1_agreement"]["value"] == 1, run
 
 
-def test_what_torch_compile_leaves_to_eager_is_told(monkeypatch):
+def test_what_torch_compile_leaves_to_eager_is_noted(monkeypatch):
     code = """
         import torch
 
@@ -237,7 +272,8 @@ def test_what_torch_compile_leaves_to_eager_is_told(monkeypatch):
     """
     write(".", {"broken.py": code})
     [row] = smoke("broken.py:Net", inputs="(1,4)", backend="compile", device="cpu").rows
-    assert ["graph breaks" in row["notes"][0], "recompile limit" in row["notes"][1]] == [True, True]
+    assert "graph breaks" in row["notes"][0]
+    assert "recompile limit" in row["notes"][1]
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     assert "compiled nothing" in smoke("broken.py:Net", inputs="(1,4)", backend="compile").rows[0]["reason"]
 
@@ -246,9 +282,10 @@ def test_a_provider_that_does_not_load_fails_its_row(monkeypatch):
     """ONNX Runtime lists its CUDA provider even where CUDA's libraries are missing, and falls back to the CPU."""
     hook = "import onnxruntime as ort\nort.get_available_providers = lambda: ['CUDAExecutionProvider']"
     write(".", {"site/sitecustomize.py": hook})
-    monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
+    monkeypatch.setenv("PYTHONPATH", pythonpath(Path("site").resolve()))
     [row] = smoke(doubler(), backend="onnxruntime", device="cuda").rows
-    assert (row["status"], "would have run on CPUExecutionProvider" in row["reason"]) == ("failed", True)
+    assert row["status"] == "failed"
+    assert "would have run on CPUExecutionProvider" in row["reason"]
 
 
 def test_the_built_in_suite():
@@ -333,18 +370,19 @@ def odd():
     np.savez("x.npz", x=np.random.default_rng(0).normal(size=(6, 8)))
 
 
-def test_a_file_whose_code_changes_is_built_again(old_torch):
-    code = "import torch\nfor name in ('ReLU', 'Tanh'): torch.jit.script(getattr(torch.nn, name)()).save(name)"
-    python(code, old_torch)
-    for name in ("ReLU", "Tanh"):
-        Path("net.pt").write_bytes(Path(name).read_bytes())
-        run = smoke("net.pt", inputs="(1,4)", backend="torchscript", reference="ReLU", python=old_torch)
-        assert (run.rows[0]["runtime"]["cached"], run.rows[0]["outputs"] == "match") == (False, name == "ReLU")
+def test_a_file_whose_code_changes_is_built_again(old_torch, torchscript_files):
+    options = {"inputs": "(1,4)", "backend": "torchscript", "reference": torchscript_files / "relu.pt"}
+    for file, outputs in {"relu.pt": "match", "tanh.pt": "differ"}.items():
+        shutil.copy(torchscript_files / file, "net.pt")
+        [row] = smoke("net.pt", **options, python=old_torch).rows
+        assert row["runtime"]["cached"] is False
+        assert row["outputs"] == outputs
 
 
 def test_an_output_that_is_all_nan_checks_nothing(odd):
     [row] = smoke("odd.py:Blank", inputs="(1,4)", backend="eager").rows
-    assert (row["outputs"], "output 1 is all NaN" in row["outputs_reason"]) == ("unchecked", True)
+    assert row["outputs"] == "unchecked"
+    assert "output 1 is all NaN" in row["outputs_reason"]
 
 
 def test_given_inputs_take_the_places_of_the_examples(odd):
@@ -359,12 +397,14 @@ def test_a_tensor_inside_an_object_is_an_output(odd, old_torch):
         run = smoke("odd.py:Boxed", inputs="(2,8);(2,8)", **options, device="cpu", save_artifacts="out")
         assert set(outcomes(run).values()) == {"match"}, run
     [saved] = Path("out").glob("*/*/model.onnx")
-    assert len(onnx_files.ports(saved).outputs) == 2
+    assert len(onnx_files.tensor_names(saved).outputs) == 2
 
 
 def test_an_overwritten_input_is_put_back_before_each_call(odd):
     [row] = abreast.model("odd.py:Scaling", inputs="x.npz", backend="eager").rows
-    assert (row["status"], row["outputs"], "time" in row["metrics"]) == ("ok", "match", True), row["reason"]
+    assert row["status"] == "ok", row["reason"]
+    assert row["outputs"] == "match", row["reason"]
+    assert "time" in row["metrics"], row["reason"]
 
 
 def test_inputs_and_outputs_are_paired_by_name(odd):
@@ -389,7 +429,7 @@ def test_int8_covers_recurrent_layers_or_is_unsupported(odd):
     assert list(outcomes(run).values()) == ["match", "match", "unsupported"], run
 
 
-def test_a_models_own_precision(odd):
+def test_a_model_that_is_stored_in_another_precision(odd):
     python("""
         import torch
         torch.export.save(torch.export.export(torch.nn.Linear(8, 4).half(), (torch.ones(2, 8).half(),)), "half.pt2")
@@ -400,23 +440,23 @@ def test_a_models_own_precision(odd):
     assert "is in fp64" in smoke("odd.py:double", inputs="(1,8)", backend="eager").rows[0]["notes"][0]
 
 
-def test_an_unused_input_and_a_bad_row_stop_nothing(odd, old_torch):
-    python("import odd, torch; torch.jit.script(odd.Unused()).save('unused.pt')", old_torch)
+def test_an_unused_input_and_a_bad_row_stop_nothing(odd, old_torch, torchscript_files):
+    shutil.copy(torchscript_files / "unused.pt", ".")
     run = smoke("unused.pt", inputs="(2,3);(2,8)", backend="onnxruntime,openvino", device="cpu", python=old_torch)
     assert set(outcomes(run).values()) == {"match"}, run
     run = smoke("odd.py:steps", backend="compile:nothing,eager")
     assert list(outcomes(run).values()) == ["failed", "match"]
 
 
-def test_a_factorys_batch_need_not_be_the_first_dimension(odd):
+def test_the_batch_of_a_factory_need_not_be_the_first_dimension(odd):
     run = smoke("odd.py:time_first", backend="eager", batch_size=[1, 4])
     assert [(row["params"]["batch_size"], row["outputs"]) for row in run.rows] == [(1, "match"), (4, "match")]
 
 
-def test_weights_in_constants_are_among_a_files_own():
+def test_weights_in_constants_are_among_the_files_of_a_model():
     model = onnx.load(doubler())
     weights = onnx.numpy_helper.from_array(np.ones(9), "unused")
     model.graph.node.append(onnx.helper.make_node("Constant", [], ["unused"], value=weights))
     model.graph.ClearField("initializer")
     onnx.save(model, "a.onnx", save_as_external_data=True, location="a.data", size_threshold=0, convert_attribute=True)
-    assert [file.name for file in onnx_files.files("a.onnx")] == ["a.onnx", "a.data"]
+    assert [file.name for file in onnx_files.all_files("a.onnx")] == ["a.onnx", "a.data"]

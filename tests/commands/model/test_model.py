@@ -1,6 +1,7 @@
-"""The workflow, on backends that need no framework."""
+"""`abreast model` on backends that need no framework: its options, configs, accuracy and report."""
 
 import json
+import logging
 import textwrap
 from pathlib import Path
 
@@ -16,11 +17,13 @@ from pytest import approx
 
 import abreast
 from abreast.commands.model import config
-from abreast.commands.model.accuracy import accuracy
-from abreast.commands.model.matrix import matrix
-from abreast.worker import tensors
+from abreast.commands.model.accuracy import judge_accuracy
+from abreast.commands.model.matrix import read_matrix
+from abreast.commands.model.result import ModelRun
+from abreast.results.row import new_metric, new_row
 from abreast.worker.models import samples
-from abreast.worker.models.spec import Input
+from abreast.worker.models.artifacts import ArtifactCache
+from abreast.worker.models.spec import TensorSpec
 
 
 @pytest.fixture
@@ -29,52 +32,58 @@ def model(monkeypatch):
     return doubler()
 
 
+@pytest.mark.full
 def test_the_fastest_that_is_right_wins(model):
     arguments = ["--backend", "right,quick,wrong", "--precision", "fp32,int8", "--batch-size", "4", "--max-pairs", "40"]
-    done = cli(
+    process = cli(
         "model", model, *arguments, "-k", "fp32", "-k", "quick", "-o", "run.json", "-o", "run.xlsx", "-o", "run.html"
     )
-    rows, text = by_variant(abreast.open_run("run.json")), " ".join(done.stdout.split())
-    assert (done.returncode, max(map(len, done.stdout.splitlines())) <= 80) == (1, True)
-    assert "quick/fp32 is the fastest whose outputs match" in text and "no lossy row is recommended" in text
+    rows = by_variant(abreast.open_run("run.json"))
+    text = " ".join(process.stdout.split())
+    assert process.returncode == 1
+    assert max(map(len, process.stdout.splitlines())) <= 80
+    assert "quick/fp32 is the fastest whose outputs match" in text
+    assert "no lossy row is recommended" in text
     quick = rows["quick/fp32"]
-    assert (quick["id"], quick["verdict"]) == ("double.onnx[batch_size=4,backend=quick,precision=fp32]", "better")
+    assert quick["id"] == "double.onnx[batch_size=4,backend=quick,precision=fp32]"
+    assert quick["verdict"] == "better"
     assert quick["metrics"]["items_per_s"]["value"] == approx(4 / quick["metrics"]["time"]["mean"])
     assert {"peak_memory", "build_time", "first_call_time", "max_error", "top1_agreement"} < quick["metrics"].keys()
-    assert (rows["wrong/fp32"]["outputs"], rows["wrong/fp32"]["metrics"]["max_error"]["value"]) == ("differ", approx(5))
+    assert rows["wrong/fp32"]["outputs"] == "differ"
+    assert rows["wrong/fp32"]["metrics"]["max_error"]["value"] == approx(5)
     assert len({row["runtime"]["pid"] for row in rows.values()}) == 4
     assert "WRONG" in [cell for line in openpyxl.load_workbook("run.xlsx")["Summary"].values for cell in line]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("ending", ["npz", "safetensors"])
 def test_on_real_inputs_a_lossy_row_can_win_or_miss_its_tolerance(model, ending):
-    samples = {"x": np.random.default_rng(0).normal(size=(6, 1000)).astype("float16")}
-    np.savez("real.npz", **samples)
-    safetensors.numpy.save_file(samples, "real.safetensors")
+    arrays = {"x": np.random.default_rng(0).normal(size=(6, 1000)).astype("float16")}
+    np.savez("real.npz", **arrays)
+    safetensors.numpy.save_file(arrays, "real.safetensors")
     options = {"backend": "quick", "precision": "fp32,int8", "inputs": f"real.{ending}", "batch_size": 2}
     if ending == "npz":
         run = abreast.model(model, **options)
         assert "quick/int8 is the fastest" in " ".join(repr(run).split())
     else:
         run = abreast.model(model, **options, tolerance="int8=1%", smoke=True)
-        assert (outcomes(run)["quick/int8"], "too lossy" in repr(run)) == ("differ", True)
+        assert outcomes(run)["quick/int8"] == "differ"
+        assert "too lossy" in repr(run)
     lossy = by_variant(run)["quick/int8"]["metrics"]
-    assert (lossy["relative_error"]["value"], lossy["top1_agreement"]["calls"], run.exit_status) == (
-        approx(0.02, 1e-3),
-        6,
-        0,
-    )
+    assert lossy["relative_error"]["value"] == approx(0.02, 1e-3)
+    assert lossy["top1_agreement"]["calls"] == 6
+    assert run.exit_status == 0
 
 
-def test_a_row_is_what_it_is_called_or_it_is_not_measured(model):
-    run = abreast.model(model, backend="crash,stuck,astray,narrow,right,eager,tensorrt", smoke=True)
+@pytest.mark.full
+def test_a_row_is_measured_only_if_it_runs_as_its_label_says(model):
+    run = abreast.model(model, backend="crash,stale,wrongdevice,wrongprecision,right,eager,tensorrt", smoke=True)
     assert list(outcomes(run).values()) == ["failed", "differ", "failed", "unsupported", "match", *["unsupported"] * 2]
-    assert (by_variant(run)["astray/fp32"]["reason"][:44], run.exit_status) == (
-        "It was to run on cpu, but ran on cuda:0.",
-        3,
-    )
+    assert by_variant(run)["wrongdevice/fp32"]["reason"] == "The backend was asked for cpu, but ran on cuda:0."
+    assert run.exit_status == 3
 
 
+@pytest.mark.full
 def test_a_batch_size_that_the_file_does_not_take(model):
     run = abreast.model(doubler("two.onnx", batch=2), backend="right", batch_size=[2, 3], smoke=True)
     assert [(row["status"], row["reason"]) for row in run.rows] == [
@@ -83,13 +92,16 @@ def test_a_batch_size_that_the_file_does_not_take(model):
     ]
 
 
+@pytest.mark.full
 def test_a_missing_package_comes_with_its_command():
     python = make_venv("bare")
     run = abreast.model(doubler(), backend="onnxruntime", python=python)
-    assert (run.exit_status, run.rows[0]["status"]) == (3, "unsupported")
+    assert run.exit_status == 3
+    assert run.rows[0]["status"] == "unsupported"
     assert run.rows[0]["reason"] == f"It needs numpy. Install with: uv pip install --python {python.absolute()} numpy"
 
 
+@pytest.mark.full
 def test_a_config_of_several_models(model):
     Path("sub folder").mkdir()
     doubler("sub folder/other.onnx", width=8)
@@ -119,10 +131,13 @@ def test_a_config_of_several_models(model):
         ("model: hf:a\nbacknd: eager", "no key 'backnd'. Did you mean 'backend'"),
         ("models: [{model: 'hf:a', precison: fp16}]", "Model 1 has no key 'precison'. Did you mean 'precision'"),
         ("model: hf:a\nprecision: fp61", "no precision 'fp61'"),
-        ("model: hf:a\nprecision: fp16\nprecision: fp32", "'precision' stands twice"),
+        ("model: hf:a\nprecision: fp16\nprecision: fp32", "'precision' appears twice"),
         ("model: hf:a\nbatch_size: [1, 0]", "batch size cannot be '0'"),
         ("model: hf:a\ninputs: (1,3)@fp23", "no dtype 'fp23'"),
         ("model: hf:a\ninputs: [[1, 3]]", "Give one value"),
+        ("model: hf:a\nseq_len: 0", "seq_len cannot be 0. Give a whole number from 1 to"),
+        ("model: hf:a\nthreads: true", "threads cannot be True. Give a whole number from 1 to"),
+        ("model: hf:a\nrandom_weights: maybe", "random_weights cannot be 'maybe'. Give true or false"),
         ("model: gone.onnx", "There is no model gone.onnx"),
         ("model: !!python/object/apply:print [1]", "could not determine a constructor"),
         ("model: {filename: a.pt}\ninput: {input0: [1], num_input: 1}", "Did you mean 'num_inputs'"),
@@ -139,19 +154,18 @@ def test_a_config_is_checked_strictly(text, message):
         abreast.run("a.yml")
 
 
-def test_torch_tensorrts_config_for_an_engine():
+def test_a_torch_tensorrt_config_for_an_engine():
     text = "backend: [tensorrt]\ninput: {input0: [3, 8, 8], num_inputs: 1}\ncalibration_cache: [a.cache]\nbatch: 4\n"
     text += "model: {filename: models/a.plan, name: net}\nruntime: {device: 1, precision: [fp32, half]}"
     write(".", {"config/a.yml": text, "models/a.plan": ""})
-    [found], _ = config.read(Path("config/a.yml"), {})
-    assert (found.model.kind, found.precision, found.device, found.batch_size) == (
-        "engine",
-        ["fp32", "fp16"],
-        "cuda:1",
-        [4],
-    )
+    [matrix] = config.read_config(Path("config/a.yml"), {}).matrices
+    assert matrix.source.kind == "engine"
+    assert matrix.precisions == ["fp32", "fp16"]
+    assert matrix.device == "cuda:1"
+    assert matrix.batch_sizes == [4]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -171,8 +185,9 @@ def test_bad_input_names_its_cause(arguments, message):
     Path("alone/double.onnx").write_bytes(whole)
     np.savez("other.npz", a=np.ones(1), b=np.ones(1))
     np.savez("objects.npz", x=np.array([{}]))
-    done = cli("model", *arguments)
-    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+    process = cli("model", *arguments)
+    assert process.returncode == 2, process.stderr
+    assert message in process.stderr, process.stderr
 
 
 @given(
@@ -182,56 +197,67 @@ def test_bad_input_names_its_cause(arguments, message):
 )
 def test_shapes_are_read_as_written(inputs):
     text = "; ".join(f"{tuple(shape)}{'@' if dtype else ''}{dtype}" for shape, dtype in inputs)
-    found = matrix({"model": "hf:a", "inputs": text}, Path()).inputs
-    assert [(list(one.shape), bool(one.dtype)) for one in found] == [(shape, bool(dtype)) for shape, dtype in inputs]
+    specs = read_matrix({"model": "hf:a", "inputs": text}, Path()).inputs
+    assert [list(spec.shape) for spec in specs] == [shape for shape, _ in inputs]
+    assert [bool(spec.dtype) for spec in specs] == [bool(dtype) for _, dtype in inputs]
 
 
-def judged(expected, actual, tolerance):
-    return accuracy(*([[tensors.pack(array) for array in side]] for side in (expected, actual)), tolerance, False)
+def judge(expected, actual, tolerance, is_lossy=False):
+    """Judge the outputs of a single batch."""
+    return judge_accuracy([samples.pack_batch(expected)], [samples.pack_batch(actual)], tolerance, False, is_lossy)
 
 
-def test_a_good_cosine_hides_no_large_error():
+def test_a_small_relative_error_hides_no_wrong_element():
     expected = np.random.default_rng(0).normal(size=(1, 50_000)).astype("float32")
     actual = expected.copy()
     actual[0, 7] += 5
-    metrics, fault = judged([expected], [actual], 5e-2)
-    assert (metrics["relative_error"]["value"] < 5e-2, metrics["max_error"]["value"]) == (True, approx(5))
-    assert "[0, 7]" in fault
+    metrics, mismatch = judge([expected], [actual], 5e-2)
+    assert metrics["relative_error"]["value"] < 5e-2
+    assert metrics["max_error"]["value"] == approx(5)
+    assert "[0, 7]" in mismatch
 
 
 @given(st.floats(1e-20, 1e10), st.floats(0, 0.2))
 def test_the_error_is_relative_to_each_output(scale, error):
     large, small = (np.linspace(-1, 1, 50) * size for size in (1e12, scale))
-    metrics, fault = judged([large, small], [large, small * (1 + error)], 0.1)
+    metrics, mismatch = judge([large, small], [large, small * (1 + error)], 0.1)
     assert metrics["relative_error"]["value"] == approx(error, abs=1e-9)
-    assert bool(fault) == (error > 0.1) or error == approx(0.1)
+    assert bool(mismatch) == (error > 0.1) or error == approx(0.1)
 
 
 @pytest.mark.parametrize("actual", [[np.full(3, np.nan)], [np.ones((1, 3))], [np.ones(3)] * 2])
-def test_what_has_no_error_to_speak_of_is_wrong(actual):
-    metrics, fault = judged([np.ones(3)], actual, 0.5)
-    assert (metrics, bool(fault)) == ({}, True)
+def test_nan_or_other_shapes_are_wrong_and_have_no_error(actual):
+    metrics, mismatch = judge([np.ones(3)], actual, 0.5)
+    assert metrics == {}
+    assert mismatch
 
 
 def test_whole_numbers_of_a_lossy_row_are_judged_by_the_share_that_differ():
-    sides = [[[tensors.pack(np.arange(100).clip(least))]] for least in (0, 4)]
-    metrics, fault = accuracy(*sides, 0.05, False, is_lossy=True)
-    assert (metrics["relative_error"]["value"], fault) == (0.04, None)
-    assert accuracy(*sides, 0.03, False, is_lossy=True).fault and accuracy(*sides, 0.05, False).fault
+    expected, actual = [np.arange(100)], [np.arange(100).clip(4)]
+    metrics, mismatch = judge(expected, actual, 0.05, is_lossy=True)
+    assert metrics["relative_error"]["value"] == 0.04
+    assert mismatch is None
+    assert judge(expected, actual, 0.03, is_lossy=True).mismatch
+    assert judge(expected, actual, 0.05).mismatch
 
 
 def test_random_inputs_keep_their_shapes_and_hide_nothing():
-    inputs = [Input("query", "float32", (1, 4)), Input("pad_mask", "bool", (8, 4))]
-    query, mask = next(samples._random(inputs, None, 128).batches())
-    assert (query.shape, mask.shape, mask.all()) == ((1, 4), (8, 4), False)
+    inputs = [TensorSpec("query", "float32", (1, 4)), TensorSpec("pad_mask", "bool", (8, 4))]
+    query, mask = samples.draw_random(inputs, None, 128).first_batch()
+    assert query.shape == (1, 4)
+    assert mask.shape == (8, 4)
+    assert not mask.all()
 
 
+@pytest.mark.full
 def test_a_files_fixed_batch_size_is_the_default(model):
     np.savez("x.npz", x=np.ones((6, 1000)))
     [row] = abreast.model(doubler("two.onnx", batch=2), backend="right", inputs="x.npz", smoke=True).rows
-    assert (row["case"], row["outputs"]) == ("two.onnx[batch_size=2]", "match")
+    assert row["case"] == "two.onnx[batch_size=2]"
+    assert row["outputs"] == "match"
 
 
+@pytest.mark.full
 def test_a_config_says_where_artifacts_go():
     write(".", {"sub/a.yml": f"model: ../{doubler()}\nbackend: onnxruntime\nsave_artifacts: out\nsmoke: true"})
     abreast.run("sub/a.yml")
@@ -241,3 +267,73 @@ def test_a_config_says_where_artifacts_go():
 def test_the_samples_past_the_last_whole_batch_are_checked_too():
     batches = samples.InputSamples([np.arange(5)], None, 3, [True]).batches()
     assert [batch[0].tolist() for batch in batches] == [[0, 1, 2], [3, 4, 0]]
+
+
+def timed_row(variant, ratio, outputs="match", **fields):
+    """Return a row whose time is `ratio` times the baseline's, give or take 5%."""
+    time = new_metric("time", mean=ratio * 1e-3)
+    if ratio != 1:
+        time.update(ratio=ratio, interval=[ratio * 0.95, ratio * 1.05], verdict="better")
+    return new_row("net", {"time": time}, variant=variant, baseline=ratio == 1, outputs=outputs, **fields)
+
+
+def closing_sentence(*rows):
+    return ModelRun(started="", ending="complete", rows=list(rows)).report().closing
+
+
+def test_the_winner_is_known_to_be_right_and_is_named_with_its_ties():
+    sentence = closing_sentence(
+        timed_row("base", 1),
+        timed_row("wrong", 0.1, "differ"),
+        timed_row("unchecked", 0.2, "unchecked"),
+        timed_row("lossy", 0.3, lossy=True, runtime={"inputs": "random"}),
+        timed_row("close", 0.52),
+        timed_row("best", 0.5),
+    )
+    assert sentence.startswith("net: best is the fastest whose outputs match")
+    assert "2.0 times as fast as base; it cannot be told from close." in sentence
+
+
+def test_no_row_wins_if_none_was_checked():
+    assert closing_sentence(timed_row("base", 1, "unchecked")) == "net: no row is known to be right."
+
+
+def test_an_unknown_keyword_gets_a_suggestion():
+    with pytest.raises(abreast.UsageError, match="Did you mean 'backend'"):
+        abreast.model("hf:a", backends="eager")
+
+
+@pytest.mark.full
+def test_run_passes_its_settings_on_with_a_config(model):
+    write(".", {"a.yml": f"model: {model}\nbackend: [right, quick]\nmetadata: {{source: config}}"})
+    run = abreast.run("a.yml", smoke=True, select="quick", metadata={"source": "call"}, device="cpu", build=False)
+    assert outcomes(run) == {"quick/fp32": "match"}
+    assert run.metadata == {"source": "call"}
+
+
+def test_the_cache_says_why_it_builds():
+    def miss_reason(case, key, build=lambda folder: None):
+        cache = ArtifactCache(Path("model", case))
+        return cache.used[cache.get("onnx", build, key)].miss_reason
+
+    assert "none is cached" in miss_reason("a", "fp32")
+    assert miss_reason("a", "fp32") is None
+    assert "other options" in miss_reason("a", "fp16")
+    assert "other weights, code or input shapes" in miss_reason("b", "fp32")
+    with pytest.raises(ZeroDivisionError):
+        miss_reason("b", "fp16", lambda folder: 1 / 0)
+    assert "did not finish" in miss_reason("b", "fp16")
+
+
+@pytest.mark.full
+def test_the_log_gives_each_decision_and_its_reason(caplog):
+    caplog.set_level(logging.INFO, "abreast")
+    options = {"backend": "onnxruntime,eager", "precision": "int8", "device": "cpu", "smoke": True}
+    file = doubler("logged.onnx", width=8)
+    for _ in range(2):
+        abreast.model(file, **options)
+    assert "logged.onnx[batch_size=1]: the device is cpu, because it was asked for." in caplog.text
+    assert "the inputs are random, in the shapes that the model gives: (1, 8)@float32." in caplog.text
+    assert "eager/int8: unsupported. The backend needs a PyTorch model" in caplog.text
+    assert "onnxruntime/int8: built onnx-int8, because none is cached" in caplog.text
+    assert "onnxruntime/int8: took onnx-int8 from the cache" in caplog.text

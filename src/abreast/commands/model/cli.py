@@ -10,9 +10,17 @@ from abreast.commands.shared import options
 from abreast.commands.shared.options import Texts, option
 
 Text = str | None
+_PERF_RUN_MODELS = {
+    "bert_base_uncased": "hf:google-bert/bert-base-uncased",
+    "gpt2": "hf:openai-community/gpt2",
+    "vit": "timm:vit_base_patch16_224",
+    "vit_large": "timm:vit_giant_patch14_224",
+    "google_vit": "hf:google/vit-base-patch16-224",
+    "efficientnet_b0": "timm:efficientnet_b0",
+}
 
 
-def _theirs(*names: str) -> Any:
+def _perf_run_option(*names: str) -> Any:
     return typer.Option(*names, hidden=True)
 
 
@@ -78,36 +86,39 @@ def command(
     fail_on: options.FailOn = None,
     format: options.Printed = options.Format.table,
     output: options.Output = None,
-    file: Annotated[Text, _theirs("--model", "--config")] = None,
-    module: Annotated[Text, _theirs("--model_torch")] = None,
-    report: Annotated[Path | None, _theirs("--report")] = None,
-    min_block_size: Annotated[int | None, _theirs("--min_block_size")] = None,
-    optimization_level: Annotated[int | None, _theirs("--optimization_level")] = None,
-    needless: Annotated[Texts, _theirs("--iterations", "--calibration_cache")] = None,
-    implied: Annotated[bool, _theirs("--truncate", "--is_trt_engine", "--immutable_weights")] = False,
+    model_file: Annotated[Text, _perf_run_option("--model", "--config")] = None,
+    torch_model: Annotated[Text, _perf_run_option("--model_torch")] = None,
+    report: Annotated[Path | None, _perf_run_option("--report")] = None,
+    min_block_size: Annotated[int | None, _perf_run_option("--min_block_size")] = None,
+    optimization_level: Annotated[int | None, _perf_run_option("--optimization_level")] = None,
+    ignored_values: Annotated[Texts, _perf_run_option("--iterations", "--calibration_cache")] = None,
+    ignored_flags: Annotated[bool, _perf_run_option("--truncate", "--is_trt_engine", "--immutable_weights")] = False,
 ) -> None:
     """Find the fastest backend and precision whose outputs are still right."""
-    given = dict(locals())
-    from abreast.commands.shared.output import deliver
+    arguments = dict(locals())
+    from abreast.commands.shared.output import deliver  # It is imported late, so that --help stays quick.
 
-    for name in ("model", "format", "output", "file", "module", "report", "needless", "implied"):
-        del given[name]
-    chosen = model or _their_model(module) or file or onnx
-    if not chosen:
+    for name in ("model", "format", "output", "model_file", "torch_model", "report", "ignored_values", "ignored_flags"):
+        del arguments[name]
+    source = model or _perf_run_model(torch_model) or model_file or onnx
+    if not source:
         raise abreast.UsageError("Name the model: hf:ID, timm:NAME, torchvision:NAME, file.py:factory, or a file.")
-    targets = [*(output or []), *filter(None, [report])]
-    settings = options.settings(given)
-    raise typer.Exit(deliver(lambda progress: abreast.model(chosen, progress=progress, **settings), format, targets))
+    report_files = list(output or [])
+    if report:
+        report_files.append(report)
+    settings = options.settings(arguments)
+    raise typer.Exit(
+        deliver(lambda progress: abreast.model(source, progress=progress, **settings), format, report_files)
+    )
 
 
-def _their_model(name: str | None) -> str | None:
-    """Their tool takes a file, or the name of one of its own models."""
+def _perf_run_model(name: str | None) -> str | None:
+    """Return the model that `--model_torch` means. `perf_run.py` takes a file, or the name of a model that it knows."""
     if not name or ":" in name or Path(name).exists():
         return name
-    named = {"bert_base_uncased": "hf:google-bert/bert-base-uncased", "gpt2": "hf:openai-community/gpt2"}
-    named |= {"vit": "timm:vit_base_patch16_224", "vit_large": "timm:vit_giant_patch14_224"}
-    named |= {"google_vit": "hf:google/vit-base-patch16-224", "efficientnet_b0": "timm:efficientnet_b0"}
-    return named.get(name) or (f"hf:{name}" if "/" in name else f"torchvision:{name}")
+    if name in _PERF_RUN_MODELS:
+        return _PERF_RUN_MODELS[name]
+    return f"hf:{name}" if "/" in name else f"torchvision:{name}"
 
 
 def register(app: typer.Typer) -> None:

@@ -1,19 +1,28 @@
-"""What the user asks of one model, checked: the same names in the command, in Python and in a config."""
+"""Checks the options of one model, which have the same names on the command line, in Python and in a config."""
 
+import os
 import re
+import reprlib
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
 
 from abreast.commands.model.accuracy import TOLERANCES
 from abreast.commands.shared.values import count, one, words
 from abreast.common.errors import UsageError, suggest
 from abreast.worker.api import amount
-from abreast.worker.models.spec import PRECISIONS, Input, Kind, ModelSource
+from abreast.worker.models.spec import LOSSY_PRECISIONS, PRECISIONS, ModelKind, ModelSource, TensorSpec
 
 MAX_ROWS = 10_000
-_BACKENDS = {
+ENGINE_ENDINGS = (".plan", ".engine", ".trt")
+_MAX_COUNT = 10**9
+_MODEL_FORMS = "hf:ID, timm:NAME, torchvision:NAME, file.py:factory, or a file"
+_LIBRARY_PREFIXES: tuple[ModelKind, ...] = ("hf", "timm", "torchvision")
+_BACKEND_ALIASES = {
     "torch": "eager",
     "pytorch": "eager",
     "inductor": "compile",
@@ -23,7 +32,7 @@ _BACKENDS = {
     "ts_trt": "torch-tensorrt:ts",
     "torch_compile": "torch-tensorrt:compile",
 }
-_PRECISIONS = {
+_PRECISION_ALIASES = {
     "half": "fp16",
     "float16": "fp16",
     "float": "fp32",
@@ -36,76 +45,136 @@ _DTYPES = {
     for name in ("float16", "float32", "float64", "bfloat16", "int8", "uint8", "int16", "int32", "int64", "bool")
 }
 _DTYPES |= {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp64": "float64"}
-_FILES: dict[str, Kind] = {".onnx": "onnx", ".plan": "engine", ".engine": "engine", ".trt": "engine"}
+_KIND_BY_ARCHIVE_MEMBER: dict[str, ModelKind] = {
+    "/constants.pkl": "torchscript",
+    "/aotinductor/": "aoti",
+    "/models/": "pt2",
+    "serialized_exported_program": "pt2",  # before torch 2.8
+}
+_SHAPE_AND_DTYPE = re.compile(  # such as (1,3,224,224)@fp32
+    r"""\s* [(\[] (?P<sizes> (?: \s* [1-9]\d{0,9} \s* (?: , | (?=[)\]]) ) )* ) \s* [)\]]
+        \s* (?: @ \s* (?P<dtype> \w+ ) \s* )?""",
+    re.VERBOSE,
+)
+
+# Each description is the advice that follows a value which msgspec refuses.
+_Text = Annotated[str | None, Meta(description="Give one value, as text.")]
+_TextOrNumber = Annotated[str | int | float | None, Meta(description="Give one value.")]
+_Flag = Annotated[bool, Meta(description="Give true or false.")]
+_Count = Annotated[
+    Annotated[int, Meta(ge=1, le=_MAX_COUNT)] | None, Meta(description=f"Give a whole number from 1 to {_MAX_COUNT:,}.")
+]
+_Level = Annotated[
+    Annotated[int, Meta(ge=0, le=_MAX_COUNT)] | None, Meta(description=f"Give a whole number from 0 to {_MAX_COUNT:,}.")
+]
+
+
+class _Options(msgspec.Struct, kw_only=True):
+    """The options as the user writes them. Those of type `Any` may be a value, a list, or text with commas."""
+
+    model: _Text = None
+    name: _TextOrNumber = None
+    backend: Any = "all"
+    precision: Any = "fp32"
+    batch_size: Any = None
+    inputs: _Text = None
+    calibration: _Text = None
+    reference: _Text = None
+    onnx: _Text = None
+    seq_len: _Count = None
+    device: _TextOrNumber = None
+    threads: _Count = None
+    tolerance: Any = None
+    random_weights: _Flag = False
+    min_block_size: _Count = None
+    optimization_level: _Level = None
+
+
+OPTION_NAMES = _Options.__struct_fields__
 
 
 class Matrix(NamedTuple):
-    model: ModelSource
+    """One model, with a row to measure for each combination of backend, precision and batch size."""
+
+    source: ModelSource
     name: str
-    backend: list[str]  # each with its mode; "all" is resolved in the measured environment
-    precision: list[str]
-    batch_size: list[int]
-    inputs: tuple[Input, ...] | Path
+    backends: list[str]  # each with its mode; "all" is resolved in the measured environment
+    precisions: list[str]
+    batch_sizes: list[int]
+    inputs: tuple[TensorSpec, ...] | Path
     calibration: Path | None
     reference: ModelSource | None
     onnx: Path | None
     seq_len: int | None
     device: str | None
     threads: int | None
-    tolerance: dict[str, float]
-    random_weights: bool
+    tolerances: dict[str, float]  # by precision
     min_block_size: int | None
     optimization_level: int | None
 
 
-def matrix(given: Mapping[str, Any], folder: Path) -> Matrix:
-    """Paths are relative to `folder`. None means not given."""
-    values = {key: value for key, value in given.items() if value is not None}
-    if not isinstance(model := values.get("model"), (str, Path)):
-        raise UsageError("Name the model: hf:ID, timm:NAME, torchvision:NAME, file.py:factory, or a file.")
-    if not isinstance(random_weights := values.get("random_weights", False), bool):
-        raise UsageError("random_weights must be true or false.")
-
-    def optional(key: str, read: Any) -> Any:
-        return read(values[key]) if key in values else None
-
-    backends = [_BACKENDS.get(word.lower(), word) for word in words(values.get("backend", "all"), "backend")]
-    precisions = [_precision(word) for word in words(values.get("precision", "fp32"), "precision")]
-    sizes = (
-        [count(word, "batch size") for word in words(values["batch_size"], "batch size")]
-        if "batch_size" in values
-        else []
-    )
-    if len(backends) * len(precisions) * len(sizes) > MAX_ROWS:
-        raise UsageError(f"That makes more rows than the limit, {MAX_ROWS:,}.")
+def read_matrix(values: Mapping[str, Any], folder: Path) -> Matrix:
+    """Check a model's options and return its matrix. Paths are relative to `folder`, and None means not given."""
+    options = _validate(values)
+    if options.model is None:
+        raise UsageError(f"Name the model: {_MODEL_FORMS}.")
+    backends = _read_list(options.backend, "backend", lambda word: _BACKEND_ALIASES.get(word.lower(), word))
+    precisions = _read_list(options.precision, "precision", _precision)
+    batch_sizes = _read_list(options.batch_size, "batch size", lambda word: count(word, "batch size"))
+    if len(backends) * len(precisions) * len(batch_sizes) > MAX_ROWS:
+        raise UsageError(f"These backends, precisions and batch sizes make more rows than the limit, {MAX_ROWS:,}.")
     return Matrix(
-        model=source(str(model), folder, random_weights),
-        name=one(values["name"], "name") if "name" in values else _name(str(model)),
-        backend=list(dict.fromkeys(backends)),
-        precision=list(dict.fromkeys(precisions)),
-        batch_size=list(dict.fromkeys(sizes)),
-        inputs=optional("inputs", lambda text: _inputs(one(text, "inputs"), folder)) or (),
-        calibration=optional("calibration", lambda text: _file(one(text, "calibration"), folder)),
-        reference=optional("reference", lambda text: source(one(text, "reference"), folder, random_weights)),
-        onnx=optional("onnx", lambda text: _file(one(text, "onnx"), folder)),
-        seq_len=optional("seq_len", lambda text: count(text, "seq-len")),
-        device=optional("device", lambda text: _device(one(text, "device"))),
-        threads=optional("threads", lambda text: count(text, "threads")),
-        tolerance=TOLERANCES | (optional("tolerance", _tolerances) or {}),
-        random_weights=random_weights,
-        min_block_size=optional("min_block_size", lambda text: count(text, "min_block_size")),
-        optimization_level=optional("optimization_level", lambda text: count(text, "optimization_level", 0)),
+        source=_source(options.model, folder, options.random_weights),
+        name=_default_name(options.model) if options.name is None else str(options.name),
+        backends=backends,
+        precisions=precisions,
+        batch_sizes=batch_sizes,
+        inputs=() if options.inputs is None else _inputs(options.inputs, folder),
+        calibration=None if options.calibration is None else _existing_file(options.calibration, folder),
+        reference=None if options.reference is None else _source(options.reference, folder, options.random_weights),
+        onnx=None if options.onnx is None else _existing_file(options.onnx, folder),
+        seq_len=options.seq_len,
+        device=None if options.device is None else _device(str(options.device)),
+        threads=options.threads,
+        tolerances=TOLERANCES if options.tolerance is None else TOLERANCES | _tolerances(options.tolerance),
+        min_block_size=options.min_block_size,
+        optimization_level=options.optimization_level,
     )
+
+
+def _validate(values: Mapping[str, Any]) -> _Options:
+    """Convert the options one at a time, so that a refusal can quote the value and give advice."""
+    converted = {}
+    for field in msgspec.structs.fields(_Options):
+        value = values.get(field.name)
+        if value is None:
+            continue
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        try:
+            converted[field.name] = msgspec.convert(value, field.type, strict=False)
+        except msgspec.ValidationError:
+            advice = field.type.__metadata__[0].description
+            raise UsageError(f"{field.name} cannot be {reprlib.repr(value)}. {advice}") from None
+    return _Options(**converted)
+
+
+def _read_list[T](value: Any, name: str, read_word: Callable[[str], T]) -> list[T]:
+    """Return the distinct items of an option that takes a list."""
+    if value is None:
+        return []
+    return list(dict.fromkeys(map(read_word, words(value, name))))
 
 
 def _precision(word: str) -> str:
-    if (name := _PRECISIONS.get(word.lower(), word.lower())) not in PRECISIONS:
+    precision = _PRECISION_ALIASES.get(word.lower(), word.lower())
+    if precision not in PRECISIONS:
         raise UsageError(f"There is no precision {word!r}. {suggest(word, PRECISIONS)}")
-    return name
+    return precision
 
 
 def _device(text: str) -> str | None:
-    """A bare number is a GPU's, as in Torch-TensorRT, whose default of 0 is here the default device."""
+    """Return the device's name. As in Torch-TensorRT, a bare number is a GPU, and 0 is the default device."""
     if text.isdigit():
         return f"cuda:{text}" if int(text) else None
     if not re.fullmatch(r"cpu|mps|(cuda|xpu)(:\d+)?", text.lower()):
@@ -114,75 +183,87 @@ def _device(text: str) -> str | None:
 
 
 def _tolerances(value: Any) -> dict[str, float]:
-    """A bare number is for every lossy precision."""
-    pairs = (
-        value.items()
-        if isinstance(value, Mapping)
-        else (word.rpartition("=")[::2] for word in words(value, "tolerance"))
-    )
-    found: dict[str, float] = {}
-    for name, given in pairs:
-        try:
-            number = float((text := one(given, "tolerance")).removesuffix("%")) / (100 if "%" in text else 1)
-        except ValueError:
-            raise UsageError(f"tolerance cannot be {given!r}. Write int8=0.05 or int8=5%.") from None
-        found |= dict.fromkeys([_precision(str(name))] if name else PRECISIONS[1:], amount(number, "tolerance") or 0.0)
-    return found
+    """Return the given tolerances by precision. A bare number is for every lossy precision."""
+    pairs: Iterable[tuple[Any, Any]]
+    if isinstance(value, Mapping):
+        pairs = value.items()
+    else:
+        pairs = [(name, number) for name, _, number in (word.rpartition("=") for word in words(value, "tolerance"))]
+    tolerances: dict[str, float] = {}
+    for name, number in pairs:
+        tolerance = _tolerance(number)
+        for precision in [_precision(str(name))] if name else LOSSY_PRECISIONS:
+            tolerances[precision] = tolerance
+    return tolerances
 
 
-def _file(text: str, folder: Path) -> Path:
-    if not (path := (folder / Path(text).expanduser()).absolute()).is_file():
+def _tolerance(value: Any) -> float:
+    try:
+        text = one(value, "tolerance")
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        raise UsageError(f"tolerance cannot be {value!r}. Write int8=0.05 or int8=5%.") from None
+    return amount(number, "tolerance") or 0.0
+
+
+def _existing_file(text: str, folder: Path) -> Path:
+    path = (folder / Path(text).expanduser()).absolute()
+    if not path.is_file():
         raise UsageError(f"There is no file {text}.")
     return path
 
 
-def _name(model: str) -> str:
-    """Without folders, which differ from machine to machine."""
-    return model if re.match(r"(hf|timm|torchvision):(?![/.~])", model) else Path(model).name
+def _default_name(model: str) -> str:
+    """Return the model's name without folders, which differ from machine to machine."""
+    is_library_name = re.match(r"(hf|timm|torchvision):(?![/.~])", model)
+    return model if is_library_name else Path(model).name
 
 
-def source(text: str, folder: Path, random_weights: bool) -> ModelSource:
-    prefix, _, rest = text.partition(":")
-    if prefix in ("hf", "timm", "torchvision") and rest:
-        local = folder / Path(rest).expanduser()
-        return ModelSource(prefix, str(local.absolute()) if prefix == "hf" and local.is_dir() else rest, random_weights)  # type: ignore[arg-type]
+def _source(text: str, folder: Path, random_weights: bool) -> ModelSource:
+    prefix, _, name = text.partition(":")
+    if prefix in _LIBRARY_PREFIXES and name:
+        local_folder = folder / Path(name).expanduser()
+        if prefix == "hf" and local_folder.is_dir():
+            name = str(local_folder.absolute())
+        return ModelSource(prefix, name, random_weights)
     file, _, function = text.rpartition(":")
     if file.endswith(".py"):
-        return ModelSource("factory", f"{_file(file, folder)}:{function}")
+        return ModelSource("factory", f"{_existing_file(file, folder)}:{function}")
     if text.endswith(".py") or not (folder / Path(text).expanduser()).is_file():
-        raise UsageError(
-            f"There is no model {text}. Give hf:ID, timm:NAME, torchvision:NAME, file.py:factory, or a file."
-        )
-    path = _file(text, folder)
-    return ModelSource(_FILES.get(path.suffix.lower()) or _kind_of_archive(path), str(path))
+        raise UsageError(f"There is no model {text}. Give {_MODEL_FORMS}.")
+    path = _existing_file(text, folder)
+    return ModelSource(_kind_of_file(path), str(path))
 
 
-def _kind_of_archive(path: Path) -> Kind:
-    names = []
+def _kind_of_file(path: Path) -> ModelKind:
+    if path.suffix.lower() == ".onnx":
+        return "onnx"
+    if path.suffix.lower() in ENGINE_ENDINGS:
+        return "engine"
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-    marks: dict[str, Kind] = {"/constants.pkl": "torchscript", "/aotinductor/": "aoti", "/models/": "pt2"}
-    marks["serialized_exported_program"] = "pt2"  # before torch 2.8
-    for mark, kind in marks.items():
-        if any(mark in name for name in names):
-            return kind
+            members = archive.namelist()
+        for marker, kind in _KIND_BY_ARCHIVE_MEMBER.items():
+            if any(marker in member for member in members):
+                return kind
     raise UsageError(
         f"{path.name} is not a whole ONNX, TorchScript, .pt2 or TensorRT (.plan, .engine) file. "
         "If it holds weights or a pickled module, load it in a function and give file.py:function."
     )
 
 
-def _inputs(text: str, folder: Path) -> tuple[Input, ...] | Path:
+def _inputs(text: str, folder: Path) -> tuple[TensorSpec, ...] | Path:
     if text.lower().endswith((".npz", ".safetensors", ".npy")):
-        return _file(text, folder)
-    inputs = []
-    for part in filter(str.strip, text.split(";")):
-        match = re.fullmatch(r"\s*[(\[]((?:\s*[1-9]\d{0,9}\s*(?:,|(?=[)\]])))*)\s*[)\]]\s*(?:@\s*(\w+)\s*)?", part)
-        if not match:
-            raise UsageError(f"inputs cannot be {part!r}. Write '(1,3,224,224)@fp32;(1,128)@int64', or name a file.")
-        if match[2] and match[2].lower() not in _DTYPES:
-            raise UsageError(f"There is no dtype {match[2]!r}. {suggest(match[2], _DTYPES)}")
-        shape = tuple(map(int, re.findall(r"\d+", match[1])))
-        inputs.append(Input("", _DTYPES[match[2].lower()] if match[2] else "", shape))
-    return tuple(inputs)
+        return _existing_file(text, folder)
+    return tuple(_input_spec(part) for part in text.split(";") if part.strip())
+
+
+def _input_spec(text: str) -> TensorSpec:
+    match = _SHAPE_AND_DTYPE.fullmatch(text)
+    if not match:
+        raise UsageError(f"inputs cannot be {text!r}. Write '(1,3,224,224)@fp32;(1,128)@int64', or name a file.")
+    dtype = match["dtype"]
+    if dtype and dtype.lower() not in _DTYPES:
+        raise UsageError(f"There is no dtype {dtype!r}. {suggest(dtype, _DTYPES)}")
+    shape = tuple(int(size) for size in re.findall(r"\d+", match["sizes"]))
+    return TensorSpec("", _DTYPES[dtype.lower()] if dtype else "", shape)

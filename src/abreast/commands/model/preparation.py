@@ -1,15 +1,15 @@
-"""Takes a matrix to comparisons that are ready for timing: each row built, tried in a fresh process, and judged."""
+"""Makes a matrix's rows ready for timing: each is built, run in a fresh process, and checked against the reference."""
 
+import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-from abreast.commands.model.accuracy import accuracy
+from abreast.commands.model.accuracy import ERROR_METRICS, judge_accuracy
 from abreast.commands.model.matrix import Matrix
 from abreast.commands.model.tensor_files import copy_for_workers
 from abreast.commands.shared.session import SuiteSession
@@ -20,182 +20,278 @@ from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.pool import WorkerFailed
 from abreast.engine.process_pool import ProcessPool
 from abreast.results.row import new_metric
-from abreast.worker.backends import BUILT_IN, ON_TORCH_STREAMS
-from abreast.worker.models.spec import Answer, Built, ModelInfo, ModelRequest, PreparedRow, RowCheck, RowSpec
-from abreast.worker.protocol import CallFunction, CaseInfo, Failure
+from abreast.worker.backends import BUILT_IN, ON_TORCH_STREAMS, WITHOUT_MODES
+from abreast.worker.models.spec import (
+    InspectedCase,
+    ModelCase,
+    ModelInfo,
+    ModelRequest,
+    PreparedRow,
+    RowBuild,
+    RowCheck,
+    RowSpec,
+)
+from abreast.worker.protocol import CallFunction, CaseInfo, Failure, GpuTiming
 
-FILE = "models"
-_TASKS = "abreast.worker.models"
-_LEAST_TRIAL_SECONDS = 60.0
-_REPLAYS = (("cudagraph", ""), ("compile", "reduce-overhead"), ("compile", "max-autotune"))
+logger = logging.getLogger(__name__)
+
+SUITE_LABEL = "models"
+_TASKS_MODULE = "abreast.worker.backends.tasks"
+_MIN_CHECK_SECONDS = 60.0  # --timeout is meant for one call, whereas the check runs every batch of samples.
+_REPLAYS_CUDA_GRAPHS = (("cudagraph", ""), ("compile", "reduce-overhead"), ("compile", "max-autotune"))
 
 
-class Preparation:
-    def __init__(self, session: SuiteSession, pool: ProcessPool, cache: Callable[[Matrix], Path]) -> None:
-        self._session, self._pool, self._cache = session, pool, cache
-        self._slots: dict[tuple[RowSpec, str, int], int] = {}  # each has processes of its own
-        self._rows: list[tuple[Variant, PreparedRow, Answer, Matrix, ModelInfo]] = []
+class _PendingRow(NamedTuple):
+    """A row that has yet to be built and checked."""
+
+    variant: Variant
+    spec: RowSpec
+    inspected: InspectedCase
+    model_info: ModelInfo
+    tolerance: float
+
+
+class RowPreparer:
+    """Collects the rows of each model, and then builds and checks them."""
+
+    def __init__(self, session: SuiteSession, pool: ProcessPool) -> None:
+        self._session = session
+        self._pool = pool
+        self._slots: dict[tuple[RowSpec, str, int], int] = {}
+        self._pending_rows: list[_PendingRow] = []
         self.comparisons: list[Comparison] = []
-        self.entries: dict[Variant, PreparedRow] = {}
+        self.built_rows: dict[Variant, PreparedRow] = {}
 
-    def add(self, matrix: Matrix, name: str) -> None:
-        """Look at the model, and list its rows."""
+    def add_model(self, matrix: Matrix, name: str, cache: Path) -> None:
+        """Inspect the model in a worker, and add a comparison for each of its batch sizes."""
         self._session.recorder.announce(f"Loading {name}")
         try:
             self._pool.call("abreast.common.errors:require", "numpy")
-            survey: ModelInfo = self._call("inspection:survey", self._wish(matrix))
-        except WorkerFailed as failed:
-            if failed.failure.code == "usage":
-                raise UsageError(failed.failure.reason) from None
-            for size in matrix.batch_size or [1]:
-                self._comparison(matrix, name, size, [], lambda row_spec: 0, failed.failure)
+            model_info: ModelInfo = self._run_task("inspect_model", self._request(matrix, cache))
+        except WorkerFailed as error:
+            _raise_if_usage_error(error.failure)
+            for batch_size in matrix.batch_sizes or [1]:
+                self._add_comparison(name, batch_size, _row_specs(matrix, [], check_names=False), error.failure)
             return
-        for answer in survey.answers:
-            problem, fault = answer.problem, answer.expected if isinstance(answer.expected, Failure) else None
-            if fault and fault.code == "usage":
-                raise UsageError(fault.reason)
+        for inspected in model_info.cases:
+            case = inspected.case
+            failure = inspected.expected if isinstance(inspected.expected, Failure) else None
+            if failure:
+                _raise_if_usage_error(failure)
+            _log_case(name, inspected, model_info)
+            specs = _row_specs(matrix, model_info.plugin_backends, check_names=not failure)
+            for spec, variant in self._add_comparison(name, case.batch_size, specs, failure, case).items():
+                if not failure:
+                    tolerance = matrix.tolerances[spec.precision]
+                    self._pending_rows.append(_PendingRow(variant, spec, inspected, model_info, tolerance))
 
-            def slot(row_spec: RowSpec, where: tuple[str, int] = (problem.device, problem.threads)) -> int:
-                return self._slots.setdefault((row_spec, *where), len(self._slots))
-
-            for variant, row_spec in self._comparison(matrix, name, problem.batch_size, survey.backends, slot, fault):
-                self._rows.append((variant, PreparedRow(problem, row_spec), answer, matrix, survey))
-
-    def _wish(self, matrix: Matrix) -> ModelRequest:
+    def _request(self, matrix: Matrix, cache: Path) -> ModelRequest:
         settings = self._session.settings
         scratch = self._session.supervisor.scratch / f"model-{len(self.comparisons)}"
         scratch.mkdir(exist_ok=True)
-        is_file = isinstance(matrix.inputs, Path)
+        inputs_file = calibration_file = None
+        if isinstance(matrix.inputs, Path):
+            inputs_file = copy_for_workers(matrix.inputs, scratch / "inputs.npz")
+        if matrix.calibration:
+            calibration_file = copy_for_workers(matrix.calibration, scratch / "calibration.npz")
         return ModelRequest(
-            source=matrix.model,
+            source=matrix.source,
             reference=matrix.reference,
             onnx=str(matrix.onnx) if matrix.onnx else None,
             shapes=() if isinstance(matrix.inputs, Path) else matrix.inputs,
-            samples=copy_for_workers(Path(str(matrix.inputs)), scratch / "inputs.npz") if is_file else None,
-            calibration=copy_for_workers(matrix.calibration, scratch / "calibration.npz")
-            if matrix.calibration
-            else None,
-            batch_sizes=tuple(matrix.batch_size),
+            inputs_file=inputs_file,
+            calibration_file=calibration_file,
+            batch_sizes=tuple(matrix.batch_sizes),
             seq_len=matrix.seq_len,
             device=matrix.device,
             threads=matrix.threads or settings.threads or len(settings.cpus) or _default_threads(),
             scratch=str(scratch),
-            cache=str(self._cache(matrix)),
+            cache=str(cache),
         )
 
-    def _comparison(
-        self,
-        matrix: Matrix,
-        name: str,
-        size: int,
-        offered: list[str],
-        slot: Callable[[RowSpec], int],
-        fault: Failure | None,
-    ) -> list[tuple[Variant, RowSpec]]:
-        problem, made = f"{name}[batch_size={size}]", []
-        for row_spec in _variants(matrix, offered, strict=not fault):
-            params = {"batch_size": size, "backend": row_spec.label.partition("/")[0], "precision": row_spec.precision}
-            case_id = f"{name}[{','.join(f'{key}={value}' for key, value in params.items())}]"
-            if self._session.is_selected(case_id):
-                case = CaseInfo(case_id, case_id, FILE, params, problem, row_spec.label, group=name)
-                made.append((Variant(slot(row_spec), case, problem, row_spec.label, fault), row_spec))
-        if made:
-            self.comparisons.append(
-                comparison := self._session.comparison(problem, [variant for variant, _ in made], False)
-            )
-            comparison.is_checked = True
-        return made
-
-    def try_all(self) -> None:
-        for variant, entry, answer, matrix, survey in self._rows:
-            if variant.failure:
+    def _add_comparison(
+        self, name: str, batch_size: int, specs: list[RowSpec], failure: Failure | None, case: ModelCase | None = None
+    ) -> dict[RowSpec, Variant]:
+        """Add the comparison of the selected rows at one batch size. There is no `case` if the model did not load."""
+        comparison_id = _comparison_id(name, batch_size)
+        variants = {}
+        for spec in specs:
+            params = {"batch_size": batch_size, "backend": spec.backend_and_mode, "precision": spec.precision}
+            row_id = f"{name}[{','.join(f'{key}={value}' for key, value in params.items())}]"
+            if not self._session.is_selected(row_id):
                 continue
-            try:
-                self._try(variant, entry, answer, matrix, survey)
-            except WorkerFailed as failed:
-                variant.failure = failed.failure
+            info = CaseInfo(row_id, row_id, SUITE_LABEL, params, comparison_id, spec.label, group=name)
+            variants[spec] = Variant(self._slot(spec, case) if case else 0, info, comparison_id, spec.label, failure)
+            if failure:
+                _log_failure(variants[spec], failure)
+        if variants:
+            comparison = self._session.comparison(comparison_id, list(variants.values()), False)
+            comparison.is_checked = True
+            self.comparisons.append(comparison)
+        return variants
 
-    def _try(self, variant: Variant, entry: PreparedRow, answer: Answer, matrix: Matrix, survey: ModelInfo) -> None:
-        session, row_spec = self._session, entry.variant
-        if (
-            entry.problem.device != "cpu"
-            and session.meter != type(session.meter)()
-            and row_spec.backend not in ON_TORCH_STREAMS
-        ):
-            raise WorkerFailed(0, Failure("unsupported", "--timer and --l2 reach only what runs on torch's streams."))
-        if entry.problem.device != "cpu" and session.meter.timer == "graph" and row_spec[:2] in _REPLAYS:
-            raise WorkerFailed(0, Failure("unsupported", "It replays CUDA graphs of its own. Give --timer events."))
-        session.recorder.announce(f"Building {variant.name} {variant.label}")
-        built: Built = self._call("tasks:build", entry)
-        entry = self.entries[variant] = entry._replace(files=tuple(built.files))
-        held = gpus.memory_of(self._call("tasks:begin_trial", entry))
-        timeout = max(self.comparisons[0].timeout, _LEAST_TRIAL_SECONDS)
-        trial: RowCheck = self._pool.ask(0, CallFunction(f"{_TASKS}.tasks:end_trial", None), timeout)
-        figures = {
-            "peak_memory": trial.peak_memory,
-            "device_memory": held or trial.device_memory,
-            "build_time": built.seconds,
-            "load_time": trial.load_seconds,
-            "first_call_time": trial.first_call_seconds,
-        }
-        variant.ran, variant.weight = True, trial.peak_memory or 0
-        variant.known = {name: new_metric(name, value=value) for name, value in figures.items() if value is not None}
-        variant.runtime |= trial.runtime | {
-            "cached": built.cached,
-            "inputs": "real" if survey.has_real_inputs else "random",
-        }
-        variant.lossy = row_spec.precision != "fp32"
-        variant.facts = {"versions": trial.versions}
-        variant.notes |= dict.fromkeys([*survey.notes, *built.notes, *trial.notes])
-        if isinstance(answer.expected, list):
-            tolerance = matrix.tolerance[row_spec.precision]
-            judged = accuracy(answer.expected, trial.outputs, tolerance, survey.is_classifier, variant.lossy)
-            variant.known |= judged.metrics
-            variant.outputs, variant.outputs_reason = "differ" if judged.fault else "match", judged.fault
-            # A wrong shape, or nothing like the right answer, is no precision's doing.
-            variant.lossy &= not judged.fault or not judged.metrics.keys().isdisjoint(("max_error", "relative_error"))
-        else:
-            variant.outputs_reason = str(answer.expected)
+    def _slot(self, spec: RowSpec, case: ModelCase) -> int:
+        """Return the row's worker slot. Rows share processes only if they set up their runtime in the same way."""
+        return self._slots.setdefault((spec, case.device, case.threads), len(self._slots))
 
-    def _call(self, task: str, argument: object) -> Any:
-        return self._pool.call(f"{_TASKS}.{task}", argument)
+    def build_and_check_rows(self) -> None:
+        for row in self._pending_rows:
+            failure = _timer_conflict(row.spec, row.inspected.case.device, self._session.meter)
+            if not failure:
+                try:
+                    self._build_and_check(row)
+                except WorkerFailed as error:
+                    failure = error.failure
+            if failure:
+                row.variant.failure = failure
+                _log_failure(row.variant, failure)
+
+    def _build_and_check(self, row: _PendingRow) -> None:
+        variant = row.variant
+        self._session.recorder.announce(f"Building {variant.name} {variant.label}")
+        unbuilt = PreparedRow(row.inspected.case, row.spec)
+        build: RowBuild = self._run_task("build", unbuilt)
+        _log_artifacts(variant, build)
+        self.built_rows[variant] = unbuilt._replace(files=tuple(build.files))
+
+        pid = self._run_task("begin_check", self.built_rows[variant])
+        gpu_memory = gpus.memory_of(pid)
+        timeout = max(self.comparisons[0].timeout, _MIN_CHECK_SECONDS)
+        check: RowCheck = self._pool.ask(0, CallFunction(f"{_TASKS_MODULE}:finish_check", None), timeout)
+        _record_check(row, build, check._replace(device_memory=gpu_memory or check.device_memory))
+        _judge_outputs(row, check)
+
+    def _run_task(self, function: str, argument: object) -> Any:
+        return self._pool.call(f"{_TASKS_MODULE}:{function}", argument)
 
     def save_artifacts(self, folder: Path) -> None:
-        groups = list(dict.fromkeys(variant.case.group or "" for variant in self.entries))
-        names = dict(zip(groups, distinct(map(_file_name, groups)), strict=True))
-        for variant, entry in self.entries.items():
-            if entry.files and not variant.failure and (variant.outputs != "differ" or variant.lossy):
-                row = _file_name(f"{variant.label}-batch{entry.problem.batch_size}")
-                target = folder / names[variant.case.group or ""] / row
-                for file in map(Path, entry.files):
-                    copy = target / file.relative_to(Path(entry.files[0]).parent)
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    if not (copy.exists() and copy.samefile(file)):
-                        shutil.copyfile(file, copy)
+        """Copy the files of each row into a folder of its own, unless the row failed or is wrong."""
+        model_names = list(dict.fromkeys(variant.case.group or "" for variant in self.built_rows))
+        folder_names = dict(zip(model_names, distinct(map(_safe_file_name, model_names)), strict=True))
+        for variant, row in self.built_rows.items():
+            is_wrong = variant.outputs == "differ" and not variant.lossy
+            if not row.files or variant.failure or is_wrong:
+                continue
+            row_name = _safe_file_name(f"{variant.label}-batch{row.problem.batch_size}")
+            row_folder = folder / folder_names[variant.case.group or ""] / row_name
+            for file in map(Path, row.files):
+                copy = row_folder / file.relative_to(Path(row.files[0]).parent)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                if not (copy.exists() and copy.samefile(file)):
+                    shutil.copyfile(file, copy)
 
 
-def _file_name(text: str) -> str:
+def _comparison_id(name: str, batch_size: int) -> str:
+    return f"{name}[batch_size={batch_size}]"
+
+
+def _raise_if_usage_error(failure: Failure) -> None:
+    if failure.code == "usage":
+        raise UsageError(failure.reason) from None
+
+
+def _timer_conflict(spec: RowSpec, device: str, timing: GpuTiming) -> Failure | None:
+    """Return why the row cannot be timed with this `--timer` and `--l2`, or None if it can."""
+    if device == "cpu":
+        return None
+    if timing != GpuTiming() and spec.backend not in ON_TORCH_STREAMS:
+        return Failure("unsupported", "--timer and --l2 work only for backends that run on torch's streams.")
+    if timing.timer == "graph" and (spec.backend, spec.mode) in _REPLAYS_CUDA_GRAPHS:
+        return Failure("unsupported", "The backend replays CUDA graphs of its own. Give --timer events.")
+    return None
+
+
+def _record_check(row: _PendingRow, build: RowBuild, check: RowCheck) -> None:
+    """Copy the costs of the build and of the first calls, and what they ran on, to the row's variant."""
+    variant = row.variant
+    figures = {
+        "peak_memory": check.peak_memory,
+        "device_memory": check.device_memory,
+        "build_time": build.seconds,
+        "load_time": check.load_seconds,
+        "first_call_time": check.first_call_seconds,
+    }
+    variant.ran = True
+    variant.weight = check.peak_memory or 0
+    variant.known = {name: new_metric(name, value=value) for name, value in figures.items() if value is not None}
+    variant.runtime.update(check.runtime)
+    variant.runtime["cached"] = build.is_cached
+    variant.runtime["inputs"] = "real" if row.model_info.has_real_inputs else "random"
+    variant.facts = {"versions": check.versions}
+    variant.notes |= dict.fromkeys([*row.model_info.notes, *build.notes, *check.notes])
+
+
+def _judge_outputs(row: _PendingRow, check: RowCheck) -> None:
+    variant, expected = row.variant, row.inspected.expected
+    variant.lossy = row.spec.precision != "fp32"
+    if isinstance(expected, list):
+        accuracy = judge_accuracy(expected, check.outputs, row.tolerance, row.model_info.is_classifier, variant.lossy)
+        variant.known |= accuracy.metrics
+        variant.outputs = "differ" if accuracy.mismatch else "match"
+        variant.outputs_reason = accuracy.mismatch
+        if accuracy.mismatch and accuracy.metrics.keys().isdisjoint(ERROR_METRICS):
+            variant.lossy = False  # A lower precision does not explain a wrong shape or a NaN.
+    else:
+        variant.outputs_reason = str(expected)
+    reason = variant.outputs_reason or f"They are within the tolerance, {row.tolerance:g}."
+    logger.info("%s %s: outputs %s. %s", variant.name, variant.label, variant.outputs, reason)
+
+
+def _log_case(name: str, inspected: InspectedCase, model_info: ModelInfo) -> None:
+    case = inspected.case
+    subject = _comparison_id(name, case.batch_size)
+    logger.info("%s: the device is %s, because %s.", subject, case.device, model_info.device_reason)
+    logger.info("%s: the inputs are %s.", subject, inspected.inputs_description)
+    logger.debug("%s: threads: %d, batches to check: %d, cache: %s", subject, case.threads, case.batches, case.cache)
+
+
+def _log_artifacts(variant: Variant, build: RowBuild) -> None:
+    for artifact in build.artifacts:
+        subject = f"{variant.name} {variant.label}"
+        if artifact.miss_reason:
+            logger.info("%s: built %s, because %s.", subject, artifact.name, artifact.miss_reason)
+        else:
+            logger.info("%s: took %s from the cache, because nothing it depends on changed.", subject, artifact.name)
+        logger.debug(
+            "%s: %s took %.1f s to build, and is in %s.", subject, artifact.name, artifact.seconds, artifact.folder
+        )
+
+
+def _log_failure(variant: Variant, failure: Failure) -> None:
+    logger.info("%s %s: %s. %s", variant.name, variant.label, failure.status, failure.reason)
+
+
+def _safe_file_name(text: str) -> str:
     return re.sub(r"[^\w.-]+|^\.", "-", text)
 
 
 def _default_threads() -> int:
-    """The same for every runtime, whose own defaults differ."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    cores = machine.facts()["cores"]
-    return int(asked) if asked.isdigit() and int(asked) else min(cores, psutil.cpu_count(logical=False) or cores)
+    """Return one number of threads for every runtime, because their own defaults differ."""
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdigit() and int(requested):
+        return int(requested)
+    usable_cores: int = machine.facts()["cores"]
+    return min(usable_cores, psutil.cpu_count(logical=False) or usable_cores)
 
 
-def _variants(matrix: Matrix, offered: list[str], strict: bool) -> list[RowSpec]:
-    known = [*BUILT_IN, *offered]
+def _row_specs(matrix: Matrix, plugin_backends: list[str], check_names: bool) -> list[RowSpec]:
+    """Return each backend of the matrix at each of its precisions."""
+    known = [*BUILT_IN, *plugin_backends]
+    requested: list[str] = []
+    for word in matrix.backends:
+        requested += known if word == "all" else [word]
     options = {"min_block_size": matrix.min_block_size, "optimization_level": matrix.optimization_level}
-    precisions = matrix.precision[:1] if matrix.model.kind == "engine" else matrix.precision  # it has but one
-    variants = []
-    for text in dict.fromkeys(name for word in matrix.backend for name in (known if word == "all" else [word])):
+    tensorrt_options = tuple((name, value) for name, value in options.items() if value is not None)
+    # An engine keeps the precision that it was built with, so it gets one row.
+    precisions = matrix.precisions[:1] if matrix.source.kind == "engine" else matrix.precisions
+
+    specs = []
+    for text in dict.fromkeys(requested):
         backend, _, mode = text.partition(":")
-        if strict and backend not in known:
+        if check_names and backend not in known:
             raise UsageError(f"There is no backend {backend!r}. {suggest(backend, known)}")
-        if mode and backend in ("eager", "torchscript", "aoti", "cudagraph", "iree", "tensorrt"):
-            raise UsageError(f"The backend {backend} has no modes, so {text!r} means nothing.")
-        own = tuple((key, value) for key, value in options.items() if value is not None and "tensorrt" in backend)
-        variants += [RowSpec(backend, mode, precision, own) for precision in precisions]
-    return variants
+        if mode and backend in WITHOUT_MODES:
+            raise UsageError(f"The backend {backend} has no modes. Write {backend!r} in place of {text!r}.")
+        backend_options = tensorrt_options if "tensorrt" in backend else ()
+        specs += [RowSpec(backend, mode, precision, backend_options) for precision in precisions]
+    return list(dict.fromkeys(specs))

@@ -6,8 +6,9 @@ from abreast.reporting import cases, numbers, sentences
 from abreast.reporting.charts import suite_charts
 from abreast.reporting.layout import Report, base_report, by_group, grouped, with_scores
 from abreast.reporting.tables import SHARE, Cell, Column, Line, change, statistic
-from abreast.results.row import Row, figure
+from abreast.results.row import Metric, Row, amount
 from abreast.results.run import RunRecord
+from abreast.results.verdicts import choose_winner
 
 _COLUMNS = (
     Column("mean"),
@@ -24,102 +25,134 @@ _COLUMNS = (
     Column("ran on", rank=6, is_text=True),
     Column("change"),
 )
+_SCIENTIFIC_BELOW = 1e-3  # A smaller error is written as 3e-5, to keep its column narrow.
+_SMALL_SPEEDUP = 1.5  # A smaller one gets three digits, so that 1.04 does not read as 1.0.
+_MAX_UNSUPPORTED_NAMES = 12  # This is enough to name every built-in backend.
 
 
 def report(run: RunRecord) -> Report:
-    groups, found = grouped(run, _lines), sentences.counts(run)
-    winners = " ".join(filter(None, (_winner(group.rows[0]["case"], group.rows) for group in groups)))
-    said = base_report(run, "Backends and precisions", _COLUMNS, groups)._replace(
+    groups = grouped(run, _lines)
+    counts = sentences.counts(run)
+    winners = " ".join(filter(None, (_winner_sentence(group.rows) for group in groups)))
+    model_report = base_report(run, "Backends and precisions", _COLUMNS, groups)._replace(
         title=sentences.named(dict.fromkeys(row.get("group", "") for row in run.rows), "model"),
         environment=sentences.environment(run, every_version=True),
-        closing=sentences.closing(run, winners, [(found["outputs"], "wrong output"), (found["failed"], "failure")]),
+        closing=sentences.closing(run, winners, [(counts["outputs"], "wrong output"), (counts["failed"], "failure")]),
         tables=by_group(_COLUMNS, groups, "variant", hidden="unsupported"),
         whole=by_group(_COLUMNS, groups, "variant"),
         notes=_notes(run),
         charts=suite_charts,
     )
-    return with_scores(said, needs_groups=True)
+    return with_scores(model_report, needs_groups=True)
 
 
 def _lines(name: str, source: str, rows: Sequence[Row]) -> list[Line]:
-    """The fastest first."""
-    ordered = sorted(rows, key=lambda row: (row["status"] != "ok", row["status"] == "unsupported", _mean(row)))
-    return [_line(row, len(rows) > 1)._replace(parent=f"{name} ({source})" if source else name) for row in ordered]
+    """Return the lines of one comparison: the fastest first, then the failed rows, then the unsupported ones."""
+    ordered = sorted(rows, key=lambda row: (row["status"] != "ok", row["status"] == "unsupported", amount(row, "time")))
+    heading = f"{name} ({source})" if source else name
+    return [_line(row, is_alone=len(rows) == 1)._replace(parent=heading) for row in ordered]
 
 
-def _mean(row: Row) -> float:
-    return figure(row["metrics"]["time"]) or 0 if "time" in row["metrics"] else 0
+def _line(row: Row, is_alone: bool) -> Line:
+    time = row["metrics"].get("time")
+    verdict, tone = cases.judgement("time", time, False)
+    if row["baseline"] and time and not is_alone:
+        verdict = "baseline"
+    line = cases.amend(Line(row["variant"], _cells(row), verdict, tone), row, row["notes"])
+    if row["outputs"] != "differ" or row["status"] != "ok":
+        return line
+    if row.get("lossy"):
+        return line._replace(verdict="too lossy", tone="unsure")
+    return line._replace(verdict="WRONG")
 
 
-def _line(row: Row, has_others: bool) -> Line:
-    metrics, runtime = row["metrics"], row.get("runtime", {})
+def _cells(row: Row) -> list[Cell]:
+    """Return the row's cell for each of `_COLUMNS`."""
+    metrics = row["metrics"]
     time = metrics.get("time")
-
-    def error(name: str) -> Cell:
-        value = metrics[name]["value"] if name in metrics else None
-        text = "" if value is None else f"{value:.0e}".replace("e-0", "e-") if 0 < value < 1e-3 else f"{value:.2g}"
-        return Cell(text, value, digits=2)
-
-    top = metrics["top1_agreement"]["value"] if "top1_agreement" in metrics else None
-    threads = runtime.get("threads") and numbers.count(runtime["threads"], "thread")
-    where = [
-        runtime.get("device"),
-        runtime.get("provider"),
-        runtime.get("autocast") or runtime.get("precision"),
-        threads,
-    ]
-    cells = [
-        *(statistic(time, key) for key in (None, "median", "p99")),
+    return [
+        statistic(time),
+        statistic(time, "median"),
+        statistic(time, "p99"),
         statistic(metrics.get("items_per_s")),
-        error("relative_error"),
-        error("max_error"),
-        Cell() if top is None else Cell(f"{top:.0%}" if top in (0, 1) else f"{top:.1%}", top, SHARE),
-        statistic(metrics["build_time"]) if metrics.get("build_time", {}).get("value") else Cell(),  # type: ignore[call-overload]
-        *(statistic(metrics.get(key)) for key in ("first_call_time", "peak_memory", "device_memory")),
-        Cell(", ".join(map(str, filter(None, where)))),
+        _error_cell(metrics.get("relative_error")),
+        _error_cell(metrics.get("max_error")),
+        _agreement_cell(metrics.get("top1_agreement")),
+        statistic(metrics["build_time"]) if amount(row, "build_time") else Cell(),
+        statistic(metrics.get("first_call_time")),
+        statistic(metrics.get("peak_memory")),
+        statistic(metrics.get("device_memory")),
+        _runtime_cell(row),
         change(time["ratio"], time["interval"]) if time else Cell(),
     ]
-    verdict, tone = cases.judgement("time", time, False)
-    line = Line(row["variant"], cells, "baseline" if row["baseline"] and time and has_others else verdict, tone)
-    line = cases.amend(line, row, row["notes"])
-    if row["outputs"] == "differ" and row["status"] == "ok":
-        return line._replace(verdict="too lossy", tone="unsure") if row.get("lossy") else line._replace(verdict="WRONG")
-    return line
 
 
-def _is_eligible(row: Row) -> bool:
-    has_evidence = not row.get("lossy") or row.get("runtime", {}).get("inputs") == "real"
-    return row["status"] == "ok" and row["outputs"] == "match" and "time" in row["metrics"] and has_evidence
+def _error_cell(metric: Metric | None) -> Cell:
+    if metric is None:
+        return Cell("", None, digits=2)
+    error = metric["value"]
+    if 0 < error < _SCIENTIFIC_BELOW:
+        return Cell(f"{error:.0e}".replace("e-0", "e-"), error, digits=2)
+    return Cell(f"{error:.2g}", error, digits=2)
 
 
-def _winner(name: str, rows: Sequence[Row]) -> str:
-    """Another is named beside it if their intervals overlap."""
+def _agreement_cell(metric: Metric | None) -> Cell:
+    if metric is None:
+        return Cell()
+    share = metric["value"]
+    return Cell(f"{share:.0%}" if share in (0, 1) else f"{share:.1%}", share, SHARE)
+
+
+def _runtime_cell(row: Row) -> Cell:
+    runtime = row.get("runtime", {})
+    parts = [runtime.get("device"), runtime.get("provider"), runtime.get("autocast") or runtime.get("precision")]
+    if threads := runtime.get("threads"):
+        parts.append(numbers.count(threads, "thread"))
+    return Cell(", ".join(str(part) for part in parts if part))
+
+
+def _has_random_inputs(row: Row) -> bool:
+    return row.get("runtime", {}).get("inputs") == "random"
+
+
+def _is_known_to_be_right(row: Row) -> bool:
+    """Return whether the row may win. Random inputs do not show that a lossy row is accurate enough."""
+    has_real_inputs = row.get("runtime", {}).get("inputs") == "real"
+    return row["outputs"] == "match" and (has_real_inputs or not row.get("lossy"))
+
+
+def _winner_sentence(rows: Sequence[Row]) -> str:
+    """Return the sentence that names the fastest right row of a comparison, and the rows that tie with it."""
     if not any("time" in row["metrics"] for row in rows):
         return ""
-    if not (right := sorted(filter(_is_eligible, rows), key=_mean)):
+    name = rows[0]["case"]
+    winner = choose_winner([row for row in rows if _is_known_to_be_right(row)])
+    if winner is None:
         return f"{name}: no row is known to be right."
-    best, baseline = right[0], next(row for row in rows if row["baseline"])
-
-    def ends(row: Row) -> Sequence[float]:
-        return row["metrics"]["time"]["interval"] or ((1, 1) if row["baseline"] else (0, float("inf")))
-
-    time = best["metrics"]["time"]
-    text = f"{name}: {best['variant']} is the fastest whose outputs match, at {statistic(time).text}"
+    time = winner.row["metrics"]["time"]
+    text = f"{name}: {winner.row['variant']} is the fastest whose outputs match, at {statistic(time).text}"
     if time["verdict"] == "better" and time["ratio"]:
-        times = numbers.significant(1 / time["ratio"], 2 + (time["ratio"] > 0.67))
-        text += f", {times} times as fast as {baseline['variant']}"
-    close = [row["variant"] for row in right[1:] if ends(row)[0] <= ends(best)[1]]
-    return f"{text}{'; it cannot be told from ' if close else ''}{' or '.join(close)}."
+        speedup = 1 / time["ratio"]
+        digits = 3 if speedup < _SMALL_SPEEDUP else 2
+        baseline = next(row for row in rows if row["baseline"])
+        text += f", {numbers.significant(speedup, digits)} times as fast as {baseline['variant']}"
+    if winner.ties:
+        text += f"; it cannot be told from {' or '.join(row['variant'] for row in winner.ties)}"
+    return f"{text}."
 
 
 def _notes(run: RunRecord) -> list[str]:
-    ran = [row for row in run.rows if row["status"] == "ok"]
-    refused = [(row["variant"], row["reason"]) for row in run.rows if row["status"] == "unsupported"]
-    unjudged = [(row["case"], row["outputs_reason"]) for row in run.rows if row["outputs"] == "unchecked"]
-    found = run.notes + sentences.by_reason("Unsupported:", refused, 12) + sentences.by_reason("Unchecked:", unjudged)
-    if any(row.get("runtime", {}).get("inputs") == "random" and row["outputs"] != "unchecked" for row in ran):
-        advice = ", so no lossy row is recommended. Give real ones with --inputs FILE" * any(
-            row.get("lossy") for row in ran
-        )
-        found.append(f"Accuracy was judged on random inputs{advice}.")
-    return found
+    unsupported = [(row["variant"], row["reason"]) for row in run.rows if row["status"] == "unsupported"]
+    unchecked = [(row["case"], row["outputs_reason"]) for row in run.rows if row["outputs"] == "unchecked"]
+    notes = [
+        *run.notes,
+        *sentences.by_reason("Unsupported:", unsupported, _MAX_UNSUPPORTED_NAMES),
+        *sentences.by_reason("Unchecked:", unchecked),
+    ]
+    measured = [row for row in run.rows if row["status"] == "ok"]
+    if not any(_has_random_inputs(row) and row["outputs"] != "unchecked" for row in measured):
+        return notes
+    advice = ""
+    if any(row.get("lossy") for row in measured):
+        advice = ", so no lossy row is recommended. Give real ones with --inputs FILE"
+    return [*notes, f"Accuracy was judged on random inputs{advice}."]

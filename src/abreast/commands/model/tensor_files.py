@@ -1,4 +1,4 @@
-"""The user's files of tensors, as plain .npz files that a worker needs only numpy to read."""
+"""Converts the user's files of tensors to plain .npz files, which a worker can read with numpy alone."""
 
 import zipfile
 from pathlib import Path
@@ -10,20 +10,22 @@ from abreast.common.errors import UsageError
 from abreast.results.outputs import decode
 from abreast.results.tensor_store import read_tensors
 
+_NUMERIC_KINDS = "biufc"  # numpy's codes for bool, int, unsigned, float and complex
+
 
 def copy_for_workers(path: Path, target: Path) -> str:
-    """Floats become fp32. Nothing is unpickled."""
-    arrays = _arrays(path)
-    if not arrays or any(array.dtype.kind not in "biufc" or not array.size for array in arrays.values()):
+    """Write the file's tensors to `target`, with floats in fp32, and return that path. Nothing is unpickled."""
+    arrays = _read_arrays(path)
+    if not arrays or any(array.dtype.kind not in _NUMERIC_KINDS or not array.size for array in arrays.values()):
         raise UsageError(f"{path} must hold tensors of numbers, none of them empty.")
-    with zipfile.ZipFile(target, "w") as archive:  # np.savez would take some names for its own options
+    with zipfile.ZipFile(target, "w") as archive:  # np.savez would mistake some names for its own options.
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array.astype("float32" if array.dtype.kind == "f" else array.dtype.name, order="C"))
     return str(target)
 
 
-def _arrays(path: Path) -> dict[str, Any]:
+def _read_arrays(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".safetensors":
         return {name: decode(tensor).reshape(tensor.shape) for name, tensor in read_tensors(path).items()}
     if path.suffix.lower() not in (".npz", ".npy"):

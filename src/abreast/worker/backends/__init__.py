@@ -1,16 +1,20 @@
-"""The runtimes that a model can run on. Each is a module here, or an entry point in the group `abreast.backends`."""
+"""The runtimes that a model can run on. Each is a module here, or an entry point in the group `abreast.backends`.
 
-from collections.abc import Callable, Sequence
+The one other module, `tasks`, uses a backend to build, load and check a row.
+"""
+
+from collections.abc import Sequence
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from abreast.common.errors import UsageError, suggest
+from abreast.worker.models.session import Session as Session
 
 if TYPE_CHECKING:
     from abreast.worker.models.model import Model
 
-GROUP = "abreast.backends"
+_ENTRY_POINT_GROUP = "abreast.backends"
 BUILT_IN = (
     "eager",
     "torchscript",
@@ -24,42 +28,32 @@ BUILT_IN = (
     "torch-tensorrt",
 )
 ON_TORCH_STREAMS = ("eager", "torchscript", "compile", "aoti", "cudagraph", "tensorrt", "torch-tensorrt")
-
-
-class Session(NamedTuple):
-    """A loaded model."""
-
-    bind: Callable[[Sequence[Any]], Callable[[], Any]]
-    """Puts a batch of numpy arrays on the device, and returns the call that is timed."""
-    fetch: Callable[[Any], Sequence[Any]] = list
-    """From that call's result to numpy arrays, in the order of the model's outputs."""
-    read_back: Callable[[Any], dict[str, Any]] = lambda _: {}
-    """From a result to what the runtime says that it used: `device`, `provider`, `precision` and `threads`."""
-    restore: Callable[[], object] | None = None
-    """Puts back the inputs that were last bound, in a runtime where a model can overwrite them."""
+WITHOUT_MODES = ("eager", "torchscript", "aoti", "cudagraph", "iree", "tensorrt")
 
 
 class Backend(Protocol):
-    """All but `load` may be left out. Either function may raise `Unsupported`."""
+    """The interface of a backend. All but `load` may be left out, and either function may raise `Unsupported`."""
 
-    PACKAGES: Sequence[str]  # to import
+    PACKAGES: Sequence[str]  # that must be installed
     PRECISIONS: Sequence[str]  # by default, fp32 alone
     DEVICES: Sequence[str]  # by default, any
 
     def build(self, model: "Model") -> Sequence[Path]:
-        """The files to deploy, made through `model.artifact`. They reach `load` as `model.files`."""
+        """Return the files to deploy, made through `model.artifact`. They reach `load` as `model.files`."""
 
     def load(self, model: "Model") -> Session: ...
 
 
-def offered() -> list[str]:
-    return sorted({point.name for point in metadata.entry_points(group=GROUP)} - set(BUILT_IN))
+def plugin_names() -> list[str]:
+    """Return the names of the backends that other installed packages offer."""
+    return sorted({entry_point.name for entry_point in metadata.entry_points(group=_ENTRY_POINT_GROUP)} - set(BUILT_IN))
 
 
 def find(name: str) -> Backend:
     if name in BUILT_IN:
         return import_module(f"{__name__}.{name.replace('-', '_')}")
-    for point in metadata.entry_points(group=GROUP, name=name):
-        found = point.load()
-        return found() if isinstance(found, type) else found  # type: ignore[no-any-return]
-    raise UsageError(f"There is no backend {name!r}. {suggest(name, [*BUILT_IN, *offered()])}")
+    entry_point = next(iter(metadata.entry_points(group=_ENTRY_POINT_GROUP, name=name)), None)
+    if entry_point is None:
+        raise UsageError(f"There is no backend {name!r}. {suggest(name, [*BUILT_IN, *plugin_names()])}")
+    module_or_class = entry_point.load()
+    return cast(Backend, module_or_class() if isinstance(module_or_class, type) else module_or_class)

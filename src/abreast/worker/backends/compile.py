@@ -6,26 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from abreast.common.errors import AbreastError, Unsupported, UsageError, suggest
-from abreast.common.notes import Note
-from abreast.worker.backends import Session
 from abreast.worker.models.model import Model
+from abreast.worker.models.session import Session
 
 PACKAGES = ("torch",)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "autocast")
-_FILE = "cache_artifacts.bin"
+_CACHE_FILE = "cache_artifacts.bin"
 
 
 def build(model: Model) -> list[Path]:
     def first_call(folder: Path) -> None:
         import torch
 
-        model.files = [folder / _FILE]
+        model.files = [folder / _CACHE_FILE]
         session = load(model)
         session.read_back(session.bind(model.inputs)())
-        (folder / _FILE).write_bytes((torch.compiler.save_cache_artifacts() or [b""])[0])
+        artifacts = torch.compiler.save_cache_artifacts()
+        (folder / _CACHE_FILE).write_bytes(artifacts[0] if artifacts else b"")
 
-    files = [model.own_artifact("compile", first_call) / _FILE]
-    model.notes.clear()  # the trial finds them again
+    files = [model.row_artifact("compile", first_call) / _CACHE_FILE]
+    model.notes.clear()  # The row's check adds the same notes again.
     return files
 
 
@@ -37,11 +37,11 @@ def load(model: Model) -> Session:
 
     if model.mode and model.mode not in (modes := torch._inductor.list_mode_options()):
         raise UsageError(f"torch.compile has no mode {model.mode!r}. {suggest(model.mode, modes)}")
-    return compiled(model, "inductor", backend="inductor", mode=model.mode or None)
+    return compiled_session(model, "inductor", backend="inductor", mode=model.mode or None)
 
 
-def compiled(model: Model, provider: str, **options: Any) -> Session:
-    """Its row says what was left to run eagerly."""
+def compiled_session(model: Model, provider: str, **options: Any) -> Session:
+    """Return the session of `torch.compile` with these options. It notes any part of the model that runs eagerly."""
     import torch
     from torch._dynamo.utils import counters
 
@@ -49,27 +49,30 @@ def compiled(model: Model, provider: str, **options: Any) -> Session:
     torch.compiler.reset()
     counters.clear()
     torch._dynamo.config.suppress_errors = False
-    logging.getLogger("torch._dynamo").addHandler(warnings := _Warnings())
+    watcher = _RecompileLimitWatcher()
+    logging.getLogger("torch._dynamo").addHandler(watcher)
     session = network.session(torch.compile(network.module, dynamic=False, **options), provider)
 
     def read_back(result: Any) -> dict[str, Any]:
-        if not (graphs := counters["stats"]["unique_graphs"]):
+        graphs = counters["stats"]["unique_graphs"]
+        if not graphs:
             raise AbreastError("torch.compile compiled nothing, and the model ran eagerly.")
         if breaks := counters["graph_break"]:
-            first = next(iter(breaks)).strip().partition("\n")[0]
-            model.notes.append(Note("graph-breaks", f"Not all of it is compiled: the graph breaks ({first})."))
-        if warnings.hit_limit:
-            model.notes.append(
-                Note(
-                    "recompile-limit", "Not all of it is compiled: a function hit the recompile limit and runs eagerly."
-                )
+            first_cause = next(iter(breaks)).strip().partition("\n")[0]
+            model.add_note("graph-breaks", f"The model is only partly compiled: the graph breaks ({first_cause}).")
+        if watcher.hit_limit:
+            model.add_note(
+                "recompile-limit",
+                "The model is only partly compiled: a function hit the recompile limit and runs eagerly.",
             )
         return session.read_back(result) | {"graphs": graphs, "graph_breaks": sum(breaks.values())}
 
     return session._replace(read_back=read_back)
 
 
-class _Warnings(logging.Handler):
+class _RecompileLimitWatcher(logging.Handler):
+    """Watches torch's log, which is the only place where it reports hitting the recompile limit."""
+
     hit_limit = False
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from abreast.worker import gpu
-from abreast.worker.backends import Session
 from abreast.worker.models.model import Model
+from abreast.worker.models.session import Session
 
 PACKAGES = ("torch",)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "autocast")
@@ -18,7 +18,7 @@ def load(model: Model) -> Session:
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
         replay = gpu.captured(eager.bind(arrays))
-        if eager.restore:  # capturing has called it
+        if eager.restore:  # Capturing calls the model, which may have overwritten its inputs.
             eager.restore()
         return replay
 

@@ -1,7 +1,7 @@
-"""PyTorch as it is."""
+"""Eager PyTorch, without any export or compilation."""
 
-from abreast.worker.backends import Session
 from abreast.worker.models.model import Model
+from abreast.worker.models.session import Session
 from abreast.worker.models.spec import PRECISIONS as PRECISIONS
 
 PACKAGES = ("torch",)

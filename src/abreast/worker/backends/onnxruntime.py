@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from abreast.common.errors import AbreastError, Unsupported
-from abreast.common.notes import Note
-from abreast.worker.backends import Session
 from abreast.worker.models import onnx_files
 from abreast.worker.models.model import Model
-from abreast.worker.models.spec import Input
+from abreast.worker.models.session import Session
+from abreast.worker.models.spec import TensorSpec
 
 PACKAGES = ("onnxruntime",)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
-_CPU, _CUDA, _TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
-_TYPES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
-_DTYPES = {"float": "float32", "double": "float64"}
+_CPU = "CPUExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
+_PRECISION_OF_TYPE = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
+_DTYPE_OF_TYPE = {"float": "float32", "double": "float64"}
+_INTEGER_OPERATOR_WORDS = ("Integer", "Quantize", "QLinear", "QGemm")
+_MIN_SHARE_AT_PRECISION = 0.25  # of the heavy nodes; a converted model keeps some of them in fp32
 
 
 def build(model: Model) -> list[Path]:
@@ -28,99 +31,142 @@ def build(model: Model) -> list[Path]:
     return model.onnx(quantiser="symmetric" if provider == _TENSORRT else "auto")
 
 
+def _short_name(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
+
+
 def _provider(model: Model) -> str:
+    """Return the full name of the row's execution provider. Raise Unsupported if it cannot be used."""
     import onnxruntime
 
-    wanted = (model.mode or model.device.partition(":")[0]).lower().removesuffix("executionprovider")
-    available = {name.lower().removesuffix("executionprovider"): name for name in onnxruntime.get_available_providers()}
-    if wanted not in available or wanted == "azure":
+    wanted = _short_name(model.mode or model.device.partition(":")[0])
+    available: dict[str, str] = {_short_name(name): name for name in onnxruntime.get_available_providers()}
+    if wanted not in available or wanted == "azure":  # Azure's provider only calls remote endpoints.
         hint = " Install onnxruntime-gpu in its place." if wanted in ("cuda", "tensorrt") else ""
         raise Unsupported(f"This onnxruntime has no provider {wanted!r}.{hint}")
-    if available[wanted] in (_CUDA, _TENSORRT) and not model.device.startswith("cuda"):
-        raise Unsupported(f"{available[wanted]} needs --device cuda.")
-    return str(available[wanted])
+    provider = available[wanted]
+    if provider in (_CUDA, _TENSORRT) and not model.device.startswith("cuda"):
+        raise Unsupported(f"{provider} needs --device cuda.")
+    return provider
 
 
-def _index(model: Model) -> int:
+def _device_index(model: Model) -> int:
     return int(model.device.partition(":")[2] or 0)
 
 
-def _open(model: Model, provider: str, profile: Path | None = None) -> Any:
+def _providers_with_options(model: Model, provider: str) -> list[Any]:
+    if provider not in (_CUDA, _TENSORRT):
+        return [provider]
+    cuda = (_CUDA, {"device_id": _device_index(model), "use_tf32": int(model.precision == "tf32")})
+    if provider == _CUDA:
+        return [cuda]
+    tensorrt_options = {
+        "device_id": _device_index(model),
+        "trt_engine_cache_enable": True,
+        "trt_engine_cache_path": f"{model.case.cache}/ort-{model.precision}",
+    }
+    if model.precision != "tf32":
+        tensorrt_options[f"trt_{model.precision}_enable"] = True
+    return [(_TENSORRT, tensorrt_options), cuda]
+
+
+def _open_session(model: Model, provider: str, profile_prefix: str | None = None) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = model.threads
-    if profile:
-        options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    index = {"device_id": _index(model)}
-    cuda = (_CUDA, index | {"use_tf32": int(model.precision == "tf32")})
-    engines = {"trt_engine_cache_enable": True, "trt_engine_cache_path": f"{model.problem.cache}/ort-{model.precision}"}
-    engines |= {f"trt_{model.precision}_enable": True} if model.precision != "tf32" else {}
-    providers = {_CUDA: [cuda], _TENSORRT: [(_TENSORRT, index | engines), cuda]}.get(provider, [provider])
+    if profile_prefix:
+        options.enable_profiling = True
+        options.profile_file_prefix = profile_prefix
     if provider in (_CUDA, _TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
+    providers = _providers_with_options(model, provider)
     session = onnxruntime.InferenceSession(str(model.files[0]), options, providers, enable_fallback=False)
-    if (used := session.get_providers()[0]) != provider:
-        raise AbreastError(f"ONNX Runtime could not load {provider}, and would have run on {used}.")
+    actual_provider = session.get_providers()[0]
+    if actual_provider != provider:
+        raise AbreastError(f"ONNX Runtime could not load {provider}, and would have run on {actual_provider}.")
     return session
 
 
-def load(model: Model) -> Session:
-    import onnxruntime
+def _input_spec(node_arg: Any) -> TensorSpec:
+    element_type = node_arg.type.removeprefix("tensor(").removesuffix(")")
+    return TensorSpec(node_arg.name, _DTYPE_OF_TYPE.get(element_type, element_type), ())
 
-    session = _open(model, provider := _provider(model))
-    on_gpu, index = provider in (_CUDA, _TENSORRT), _index(model)
-    expected = tuple(Input(one.name, _DTYPES.get(one.type[7:-1], one.type[7:-1]), ()) for one in session.get_inputs())
+
+def load(model: Model) -> Session:
+    provider = _provider(model)
+    session = _open_session(model, provider)
+    is_on_gpu = provider in (_CUDA, _TENSORRT)
+    specs = [_input_spec(node_arg) for node_arg in session.get_inputs()]
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
-        feeds = onnx_files.feeds(expected, list(arrays))
-        if not on_gpu:
-            return partial(session.run, None, feeds)
-        binding = session.io_binding()
-        held = [onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda", index) for array in feeds.values()]
-        for name, value in zip(feeds, held, strict=True):
-            binding.bind_ortvalue_input(name, value)
-        for output in session.get_outputs():
-            binding.bind_output(output.name, "cuda", index)
+        feeds = onnx_files.feeds(specs, arrays)
+        return _bind_on_gpu(session, feeds, _device_index(model)) if is_on_gpu else partial(session.run, None, feeds)
 
-        def call(held: object = held) -> Any:
-            session.run_with_iobinding(binding)
-            binding.synchronize_outputs()
-            return binding
-
-        return call
+    def fetch(result: Any) -> list[Any]:
+        return list(result.copy_outputs_to_cpu() if is_on_gpu else result)
 
     def read_back(_: Any) -> dict[str, Any]:
-        precision = _profiled(model, provider, onnx_files.feeds(expected, model.inputs))
-        if on_gpu and precision == "fp32":
-            uses_tf32 = provider == _TENSORRT or session.get_provider_options()[_CUDA].get("use_tf32") == "1"
-            precision = "tf32" if uses_tf32 else precision
-        device = f"cuda:{index}" if on_gpu else "cpu" if provider == _CPU else model.device
+        precision = _profiled_precision(model, provider, onnx_files.feeds(specs, model.inputs))
+        device = "cpu" if provider == _CPU else model.device
+        if is_on_gpu:
+            device = f"cuda:{_device_index(model)}"
+            if precision == "fp32" and _uses_tf32(session, provider):
+                precision = "tf32"
         threads = session.get_session_options().intra_op_num_threads
         return {"device": device, "provider": session.get_providers()[0], "precision": precision, "threads": threads}
 
-    return Session(bind, (lambda binding: binding.copy_outputs_to_cpu()) if on_gpu else list, read_back)
+    return Session(bind, fetch, read_back)
 
 
-def _profiled(model: Model, provider: str, feeds: dict[str, Any]) -> str:
-    """A provider may widen what it lacks, or hand it to the CPU. Only a profile shows what each node did."""
-    session = _open(model, provider, Path(model.problem.samples))
+def _uses_tf32(session: Any, provider: str) -> bool:
+    return provider == _TENSORRT or session.get_provider_options()[_CUDA].get("use_tf32") == "1"
+
+
+def _bind_on_gpu(session: Any, feeds: dict[str, Any], device_index: int) -> Callable[[], Any]:
+    """Return a call whose inputs and outputs stay on the GPU, so that no copy is timed."""
+    import onnxruntime
+
+    binding = session.io_binding()
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda", device_index) for array in feeds.values()]
+    for name, value in zip(feeds, values, strict=True):
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        binding.bind_output(output.name, "cuda", device_index)
+
+    def call(_kept_alive: object = values) -> Any:
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return binding
+
+    return call
+
+
+def _profiled_precision(model: Model, provider: str, feeds: dict[str, Any]) -> str:
+    """Return the precision that the model really computes in.
+
+    A provider may widen a precision that it lacks, or hand nodes to the CPU. Only a profile shows what each node did.
+    """
+    session = _open_session(model, provider, profile_prefix=model.case.inputs_prefix)
     session.run(None, feeds)
     events = json.loads(Path(session.end_profiling()).read_text())
     nodes = [event["args"] for event in events if "provider" in event.get("args", {})]
-    heavy = [node for node in nodes if any(word in node["op_name"] for word in onnx_files.HEAVY)]
     if nodes and all(node["provider"] != provider for node in nodes):
-        raise AbreastError(f"{provider} took no part of the model, and it ran on {nodes[0]['provider']}.")
-    if elsewhere := sum(node["provider"] != provider for node in heavy):
-        model.notes.append(
-            Note("other-provider", f"{elsewhere} convolutions or products of matrices do not run on {provider}.")
-        )
-    weights = Counter(_precision_of(node) for node in heavy)
-    stated = onnx_files.precision(model.files[0])
-    return stated if not weights or weights[stated] >= len(heavy) / 4 else weights.most_common(1)[0][0]
+        raise AbreastError(f"{provider} took no part of the model, which ran on {nodes[0]['provider']}.")
+    heavy_nodes = [node for node in nodes if any(word in node["op_name"] for word in onnx_files.HEAVY_OPERATORS)]
+    if count := sum(node["provider"] != provider for node in heavy_nodes):
+        model.add_note("other-provider", f"{count} convolutions or products of matrices do not run on {provider}.")
+    node_counts = Counter(_node_precision(node) for node in heavy_nodes)
+    file_precision = onnx_files.precision(model.files[0])
+    if node_counts[file_precision] >= _MIN_SHARE_AT_PRECISION * len(heavy_nodes):
+        return file_precision
+    return node_counts.most_common(1)[0][0]
 
 
-def _precision_of(node: dict[str, Any]) -> str:
-    kinds = [kind for given in node.get("input_type_shape", []) for kind in given]
-    is_integer = any(word in node["op_name"] for word in ("Integer", "Quantize", "QLinear", "QGemm"))
-    return "int8" if is_integer else _TYPES.get(kinds[0], kinds[0]) if kinds else "fp32"
+def _node_precision(node: dict[str, Any]) -> str:
+    if any(word in node["op_name"] for word in _INTEGER_OPERATOR_WORDS):
+        return "int8"
+    input_types: list[str] = [name for shape_by_type in node.get("input_type_shape", []) for name in shape_by_type]
+    if not input_types:
+        return "fp32"
+    return _PRECISION_OF_TYPE.get(input_types[0], input_types[0])

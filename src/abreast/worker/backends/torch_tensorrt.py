@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from abreast.common.errors import AbreastError, UsageError
-from abreast.common.notes import Note
-from abreast.worker.backends import Session
-from abreast.worker.backends.compile import compiled
+from abreast.worker.backends.compile import compiled_session
 from abreast.worker.models import torch_compat
 from abreast.worker.models.model import Model
+from abreast.worker.models.session import Session
 
 PACKAGES = ("torch-tensorrt", "torch")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 DEVICES = ("cuda",)
+_NOTE_FILE = "note.txt"  # It keeps the build's note for runs that take the build from the cache.
 
 
 def _settings(model: Model) -> dict[str, Any]:
@@ -22,62 +22,84 @@ def _settings(model: Model) -> dict[str, Any]:
     return settings | model.options
 
 
-def _is_script(model: Model) -> bool:
+def _uses_torchscript(model: Model) -> bool:
     return model.mode == "ts" or model.kind == "torchscript"
 
 
 def _parts(graphs: Sequence[Any]) -> tuple[int, int]:
-    """How many run on TensorRT, and how many on torch. A graph that was not worth splitting is one of the latter."""
-    names = [[name for name, _ in getattr(graph, "named_children", list)()] for graph in graphs]
-    engines = [sum("_run_on_acc" in name for name in own) for own in names]
-    others = [sum("_run_on_gpu" in name for name in own) for own in names]
-    return sum(engines), sum(left if count else 1 for count, left in zip(engines, others, strict=True))
+    """Return how many parts of the graphs run on TensorRT, and how many on torch."""
+    on_tensorrt = on_torch = 0
+    for graph in graphs:
+        names = [name for name, _ in graph.named_children()] if hasattr(graph, "named_children") else []
+        if engines := sum("_run_on_acc" in name for name in names):
+            on_tensorrt += engines
+            on_torch += sum("_run_on_gpu" in name for name in names)
+        else:  # The graph was not worth splitting, so all of it runs on torch.
+            on_torch += 1
+    return on_tensorrt, on_torch
 
 
-def _left(engines: int, others: int) -> str:
-    """A note on what is left to torch, which must not be everything."""
-    if not engines:
+def _left(on_tensorrt: int, on_torch: int) -> str:
+    """Return a note on the parts that are left to torch, or "" if there are none. Raise if all of them are."""
+    if not on_tensorrt:
         raise AbreastError("Torch-TensorRT gave no part of the model to TensorRT.")
-    return f"Not all of it runs on TensorRT: {others} of its parts run on torch." if others else ""
+    return f"The model runs only partly on TensorRT: {on_torch} of its parts run on torch." if on_torch else ""
 
 
 def build(model: Model) -> list[Path]:
     if model.mode not in ("", "ts", "compile"):
         raise UsageError(f"torch-tensorrt has no mode {model.mode!r}. Choose from: compile, ts.")
-    name = "model.ts" if _is_script(model) else "model.ep"
-
-    def make(folder: Path) -> None:
-        import torch
-        import torch_tensorrt
-
-        network = model.network()
-        flat, example = network.flat(), network.tensors(model.inputs)
-        if _is_script(model):
-            with torch_compat.torchscript():
-                made = torch_tensorrt.ts.compile(
-                    torch.jit.trace(flat, example, check_trace=False),
-                    inputs=list(example),
-                    device=torch_tensorrt.Device(gpu_id=torch.cuda.current_device()),  # its default is fixed at import
-                    enabled_precisions={network.dtype},
-                    truncate_long_and_double=True,
-                    **{key: _settings(model)[key] for key in ("disable_tf32", "min_block_size")},
-                )
-                graph = str(made.inlined_graph)
-                left = _left(graph.count("tensorrt::execute_engine"), len(re.findall(r"aten::(?!to\(|__)", graph)))
-                torch.jit.save(made, folder / name)
-        else:
-            made = torch_tensorrt.dynamo.compile(
-                torch.export.export(flat, example), arg_inputs=example, **_settings(model)
-            )
-            left = _left(*_parts([made]))
-            torch_tensorrt.save(made, str(folder / name), arg_inputs=example)
-        (folder / "left").write_text(left)
-
     if model.mode == "compile":
         return []
-    folder = model.own_artifact("torch-tensorrt", make)
-    model.notes += [Note("partly-converted", text) for text in (folder / "left").read_text().splitlines()]
-    return [folder / name]
+    file_name = "model.ts" if _uses_torchscript(model) else "model.ep"
+    convert = _convert_torchscript if _uses_torchscript(model) else _convert_exported_program
+
+    def convert_into(folder: Path) -> None:
+        (folder / _NOTE_FILE).write_text(convert(model, folder / file_name))
+
+    folder = model.row_artifact("torch-tensorrt", convert_into)
+    if note := (folder / _NOTE_FILE).read_text():
+        model.add_note("partly-converted", note)
+    return [folder / file_name]
+
+
+def _convert_torchscript(model: Model, path: Path) -> str:
+    """Trace, convert and save the model. Return the note on what is left to torch."""
+    import torch
+    import torch_tensorrt
+
+    network = model.network()
+    example = network.tensors(model.inputs)
+    settings = _settings(model)
+    with torch_compat.torchscript():
+        converted = torch_tensorrt.ts.compile(
+            torch.jit.trace(network.flat_module(), example, check_trace=False),
+            inputs=list(example),
+            device=torch_tensorrt.Device(gpu_id=torch.cuda.current_device()),  # Its default is fixed at import.
+            enabled_precisions={network.dtype},
+            truncate_long_and_double=True,
+            disable_tf32=settings["disable_tf32"],
+            min_block_size=settings["min_block_size"],
+        )
+        graph = str(converted.inlined_graph)
+        torch_operators = re.findall(r"aten::(?!to\(|__)", graph)  # Casts and indexing do no real work.
+        note = _left(graph.count("tensorrt::execute_engine"), len(torch_operators))
+        torch.jit.save(converted, path)
+    return note
+
+
+def _convert_exported_program(model: Model, path: Path) -> str:
+    """Export, convert and save the model. Return the note on what is left to torch."""
+    import torch
+    import torch_tensorrt
+
+    network = model.network()
+    example = network.tensors(model.inputs)
+    program = torch.export.export(network.flat_module(), example)
+    converted = torch_tensorrt.dynamo.compile(program, arg_inputs=example, **_settings(model))
+    note = _left(*_parts([converted]))
+    torch_tensorrt.save(converted, str(path), arg_inputs=example)
+    return note
 
 
 def load(model: Model) -> Session:
@@ -87,9 +109,9 @@ def load(model: Model) -> Session:
     from abreast.worker.models import torch_models
 
     if model.mode == "compile":
-        return _just_in_time(model, torch._dynamo.lookup_backend("torch_tensorrt"))
+        return _just_in_time_session(model, torch._dynamo.lookup_backend("torch_tensorrt"))
     torch_models.configure(model.device, model.precision, model.threads)
-    if _is_script(model):
+    if _uses_torchscript(model):
         with torch_compat.torchscript():
             module = torch.jit.load(model.files[0])
     else:
@@ -97,18 +119,19 @@ def load(model: Model) -> Session:
     return torch_models.flat_session(module, "Torch-TensorRT", model.device, model.precision)
 
 
-def _just_in_time(model: Model, convert: Any) -> Session:
+def _just_in_time_session(model: Model, convert: Any) -> Session:
     graphs: list[Any] = []
 
     def backend(graph: Any, inputs: Sequence[Any]) -> Any:
         graphs.append(convert(graph, inputs, options=_settings(model) | {"pass_through_build_failures": True}))
         return graphs[-1]
 
-    session = compiled(model, "torch_tensorrt", backend=backend)
+    session = compiled_session(model, "torch_tensorrt", backend=backend)
 
     def read_back(result: Any) -> dict[str, Any]:
-        facts = session.read_back(result)
-        model.notes += [Note("partly-converted", text) for text in _left(*_parts(graphs)).splitlines()]
-        return facts
+        runtime = session.read_back(result)
+        if note := _left(*_parts(graphs)):
+            model.add_note("partly-converted", note)
+        return runtime
 
     return session._replace(read_back=read_back)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from abreast.worker.backends import Session
 from abreast.worker.models import torch_compat
 from abreast.worker.models.model import Model
+from abreast.worker.models.session import Session
 
 PACKAGES = ("torch",)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
@@ -16,10 +16,10 @@ def build(model: Model) -> list[Path]:
 
         with torch_compat.torchscript():
             network = model.network(for_tracing=True)
-            traced = torch.jit.trace(network.flat(), network.tensors(model.inputs), check_trace=False)
+            traced = torch.jit.trace(network.flat_module(), network.tensors(model.inputs), check_trace=False)
             traced.save(str(folder / "model.pt"))
 
-    return [model.own_artifact("torchscript", trace) / "model.pt"]
+    return [model.row_artifact("torchscript", trace) / "model.pt"]
 
 
 def load(model: Model) -> Session:

@@ -1,4 +1,5 @@
-"""Models for `abreast model`: loading them, making their inputs and right answers, and exporting them.
+"""Models for `abreast model`: loading them, making their inputs and reference outputs, and exporting them.
 
-Only `spec` is imported outside the measured environment. The rest needs numpy, and a framework when asked for one.
+Only `spec` and `session` are imported outside the measured environment. The rest needs numpy, and a framework when
+the model uses one.
 """

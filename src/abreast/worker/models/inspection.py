@@ -1,134 +1,227 @@
-"""The first look at a model: its inputs, its right answers in fp32, and a name for all that its builds depend on."""
+"""Inspects a model before any row is built: its device, its inputs, its reference outputs and its cache key."""
 
 import importlib.util
 import os
 import sys
 import sysconfig
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from abreast.common.digests import of_blocks
-from abreast.common.errors import Unsupported, UsageError, require
+from abreast.common.errors import Unsupported, UsageError
 from abreast.common.notes import Note
-from abreast.worker import backends, tensors
-from abreast.worker.models import onnx_files, samples, sources
-from abreast.worker.models.samples import Batch, InputSamples
-from abreast.worker.models.sources import Loaded
-from abreast.worker.models.spec import Answer, ModelCase, ModelInfo, ModelRequest, ModelSource, Outputs, Ports, by_name
+from abreast.worker.models import onnx_files, reference, samples, sources
+from abreast.worker.models.reference import ReferenceCall
+from abreast.worker.models.samples import Batch, InputMapping, InputSamples
+from abreast.worker.models.sources import LoadedModel
+from abreast.worker.models.spec import (
+    InspectedCase,
+    ModelCase,
+    ModelInfo,
+    ModelRequest,
+    ModelSource,
+    OutputBatches,
+    TensorNames,
+    reorder_by_name,
+)
 from abreast.worker.protocol import Failure
 from abreast.worker.suites.case import failure
 
-_MOST_BYTES, _MOST_SECONDS = 1 << 27, 10.0  # of right answers, after which no more samples are taken
+_GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's; looking for them saves importing a runtime
+_READ_BLOCK_BYTES = 1 << 20
 
 
-class _Result(NamedTuple):
-    """Of one call."""
+class _Models(NamedTuple):
+    measured: LoadedModel
+    reference: LoadedModel  # the same object, unless --reference is given
+    # These two are taken before the model's first call, which casts its weights to fp32.
+    weights_checksum: str
+    notes: list[Note]
 
-    names: tuple[str, ...]
-    arrays: Batch
-    overwrote: bool  # its inputs
-
-
-_Runner = Callable[[Batch], _Result]
-
-
-def survey(wish: ModelRequest) -> ModelInfo:
-    device = wish.device or _best_device(wish.source)
-    answers: list[Answer] = []
-    loaded = oracle = None
-    for size in wish.batch_sizes or [None]:
-        if loaded is None or oracle is None or loaded.takes_batch_size or oracle.takes_batch_size:
-            loaded = sources.load(wish.source, size, wish.seq_len, online=True)
-            oracle = sources.load(wish.reference, size, wish.seq_len, online=True) if wish.reference else loaded
-            weights, notes = _weights(wish.source, loaded), _notes(wish.source, loaded)
-        teller = loaded if loaded.inputs or loaded.example or loaded.module is not None else oracle
-        chosen = samples.choose(wish, teller, size)
-        stem = os.path.join(wish.scratch, f"samples-{len(answers)}")
-        expected: Outputs | str | Failure
-        ports, own = Ports(chosen.names(teller), loaded.outputs), _Result((), [], False)
-        try:
-            _check_shapes(wish.source, loaded, chosen)
-            first_batch = next(chosen.batches())
-            samples.save(stem, 0, first_batch)
-            if loaded.module is not None:
-                own = _on_torch(loaded, chosen.keywords, device, wish.threads)(first_batch)
-                ports = ports._replace(outputs=own.names)
-            places = range(len(chosen.arrays)), chosen.keywords
-            order, keywords = places if oracle is teller else samples.match(ports.inputs, oracle, "For --reference, it")
-            if run := _reference(wish.reference or wish.source, oracle, keywords, device, wish.threads):
-                expected = _answers(partial(_answer, run, order, ports), chosen, stem)
-            else:
-                expected = "A compiled file has no right answers of its own. Give --reference MODEL."
-        except Exception as error:
-            expected = failure(error)
-        calibration = _save_calibration(wish, teller, chosen, f"{stem}-calibration")
-        shapes = [(array.shape, array.dtype.name) for array in next(chosen.batches())]
-        files = [Path(wish.source.name)] if wish.source.kind in ("pt2", "torchscript") else []  # they hold its code
-        files += onnx_files.files(wish.onnx) if wish.onnx else []
-        key = _digest(weights, shapes, chosen.keywords, ports, pack(own.arrays), files=[*files, *_own_code()])
-        batches = len(expected) if isinstance(expected, list) else 1
-        cache = os.path.join(wish.cache, key)
-        problem = ModelCase(
-            wish.source,
-            wish.onnx,
-            chosen.batch_size,
-            size,
-            chosen.keywords,
-            device,
-            wish.threads,
-            stem,
-            batches,
-            calibration,
-            weights,
-            cache,
-            ports,
-            own.overwrote or wish.source.kind == "aoti",  # which has not been run yet, and may
-        )
-        answers.append(Answer(problem, expected))
-    assert oracle
-    first = next((answer.expected[0][0] for answer in answers if isinstance(answer.expected, list)), None)
-    has_scores = first is not None and len(first.shape) == 2 and first.shape[1] > 1 and "float" in first.dtype
-    is_classifier = has_scores and oracle.is_classifier is not False
-    return ModelInfo(answers, bool(wish.samples), is_classifier, backends.offered(), notes)
+    @property
+    def input_source(self) -> LoadedModel:
+        """The model that says what inputs it takes. An AOTInductor package leaves that to the reference."""
+        describes_inputs = self.measured.inputs or self.measured.example or self.measured.module is not None
+        return self.measured if describes_inputs else self.reference
 
 
-def _notes(source: ModelSource, loaded: Loaded) -> list[Note]:
+def inspect_model(request: ModelRequest, plugin_backends: list[str]) -> ModelInfo:
+    """Load the model, and return its case for each batch size."""
+    device, device_reason = _choose_device(request)
+    batch_sizes = request.batch_sizes or (None,)
+    models = _load_models(request, batch_sizes[0])
+    cases = []
+    for index, batch_size in enumerate(batch_sizes):
+        if index and (models.measured.takes_batch_size or models.reference.takes_batch_size):
+            models = _load_models(request, batch_size)
+        inputs_prefix = os.path.join(request.scratch, f"samples-{index}")
+        cases.append(_inspect_case(request, models, device, batch_size, inputs_prefix))
+    is_classifier = _returns_scores(cases) and models.reference.is_classifier is not False
+    return ModelInfo(cases, bool(request.inputs_file), is_classifier, plugin_backends, device_reason, models.notes)
+
+
+def _choose_device(request: ModelRequest) -> tuple[str, str]:
+    """Return the device, and the reason for it."""
+    if request.device:
+        return request.device, "it was asked for"
+    if request.source.kind == "engine":
+        return "cuda", "a TensorRT engine needs a GPU"
+    if not any(map(os.path.exists, _GPU_DEVICE_FILES)):
+        return "cpu", "the machine has no NVIDIA or AMD GPU"
+    if request.source.kind == "onnx" and importlib.util.find_spec("onnxruntime"):
+        import onnxruntime
+
+        if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            return "cuda", "ONNX Runtime has a CUDA provider"
+        return "cpu", "ONNX Runtime has no CUDA provider"
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            return "cuda", "torch finds a GPU"
+        return "cpu", "torch finds no GPU"
+    return "cpu", "no installed runtime can use the GPU"
+
+
+def _load_models(request: ModelRequest, batch_size: int | None) -> _Models:
+    measured = sources.load(request.source, batch_size, request.seq_len, online=True)
+    reference_model = measured
+    if request.reference:
+        reference_model = sources.load(request.reference, batch_size, request.seq_len, online=True)
+    checksum = _weights_checksum(request.source, measured)
+    return _Models(measured, reference_model, checksum, _cast_notes(request.source, measured))
+
+
+def _inspect_case(
+    request: ModelRequest, models: _Models, device: str, batch_size: int | None, inputs_prefix: str
+) -> InspectedCase:
+    inputs = samples.choose(request, models.input_source, batch_size)
+    names = TensorNames(inputs.names(models.input_source), models.measured.output_names)
+    first_call = ReferenceCall((), [])
+    expected: OutputBatches | str | Failure
+    try:
+        _check_shapes(request.source, models.measured, inputs.first_batch())
+        samples.save_batch(inputs_prefix, 0, inputs.first_batch())
+        if models.measured.module is not None:
+            run = reference.torch_runner(models.measured, inputs.keywords, device, request.threads)
+            first_call = run(inputs.first_batch())
+            names = names._replace(outputs=first_call.output_names)
+        expected = _expected_outputs(request, models, device, inputs, names, inputs_prefix)
+    except Exception as error:  # The model may still work at the other batch sizes.
+        expected = failure(error)
+    case = ModelCase(
+        source=request.source,
+        onnx=request.onnx,
+        batch_size=inputs.batch_size,
+        factory_batch_size=batch_size,
+        keywords=inputs.keywords,
+        device=device,
+        threads=request.threads,
+        inputs_prefix=inputs_prefix,
+        batches=len(expected) if isinstance(expected, list) else 1,
+        calibration_prefix=_save_calibration(request, models.input_source, inputs, f"{inputs_prefix}-calibration"),
+        weights_checksum=models.weights_checksum,
+        cache=os.path.join(request.cache, _cache_key(request, models, inputs, names, first_call.outputs)),
+        tensor_names=names,
+        # An AOTInductor package has not been run yet, so it may overwrite its inputs.
+        overwrites_inputs=first_call.overwrote_inputs or request.source.kind == "aoti",
+    )
+    return InspectedCase(case, expected, _describe_inputs(inputs))
+
+
+def _expected_outputs(
+    request: ModelRequest, models: _Models, device: str, inputs: InputSamples, names: TensorNames, inputs_prefix: str
+) -> OutputBatches | str:
+    """Return the reference outputs in the measured model's order, or why there are none."""
+    if models.reference is models.input_source:
+        mapping = InputMapping(list(range(len(inputs.arrays))), inputs.keywords)
+    else:
+        mapping = samples.map_inputs(names.inputs, models.reference, "For --reference, the model's inputs")
+    source = request.reference or request.source
+    runner = reference.make_runner(source, models.reference, mapping.keywords, device, request.threads)
+    if runner is None:
+        return "A compiled file has no right answers of its own. Give --reference MODEL."
+
+    def run(batch: Batch) -> Batch:
+        call = runner([batch[index] for index in mapping.order])
+        return reorder_by_name(call.outputs, call.output_names, names.outputs)
+
+    return reference.compute_outputs(run, inputs, inputs_prefix)
+
+
+def _describe_inputs(inputs: InputSamples) -> str:
+    shapes = ";".join(f"{array.shape}@{array.dtype.name}" for array in inputs.first_batch())
+    return f"{inputs.origin}: {shapes}"
+
+
+def _returns_scores(cases: Sequence[InspectedCase]) -> bool:
+    """Return whether the first output is a table of floats, with a column for each of several classes."""
+    for inspected in cases:
+        if isinstance(inspected.expected, list):
+            output = inspected.expected[0][0]
+            return len(output.shape) == 2 and output.shape[1] > 1 and "float" in output.dtype
+    return False
+
+
+def _cast_notes(source: ModelSource, loaded: LoadedModel) -> list[Note]:
+    """Return a note if the model's weights are cast to fp32 for the reference outputs."""
     if loaded.module is None:
         return []
     from abreast.worker.models import torch_models
 
-    own = torch_models.own_precision(loaded)
-    is_cast = own == "fp64" or (own != "fp32" and source.kind != "pt2")
-    text = f"The model is in {own}. It is cast to each row's precision, and to fp32 for its right answers."
-    return [Note("cast", text)] if is_cast else []
+    precision = torch_models.stored_precision(loaded)
+    if precision == "fp32" or (source.kind == "pt2" and precision != "fp64"):
+        return []
+    text = f"The model is in {precision}. It is cast to each row's precision, and to fp32 for its right answers."
+    return [Note("cast", text)]
 
 
-def _best_device(source: ModelSource) -> str:
-    if source.kind == "engine":
-        return "cuda"
-    if os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd"):
-        if source.kind == "onnx" and importlib.util.find_spec("onnxruntime"):
-            import onnxruntime
-
-            return "cuda" if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "cpu"
-        if importlib.util.find_spec("torch"):
-            import torch
-
-            return "cuda" if torch.cuda.is_available() else "cpu"
-    return "cpu"
+def _check_shapes(source: ModelSource, loaded: LoadedModel, batch: Batch) -> None:
+    """Raise Unsupported if the model is a file whose inputs are fixed to other shapes."""
+    if source.kind not in ("onnx", "engine"):
+        return
+    for spec, array in zip(loaded.inputs, batch, strict=False):
+        sizes_fit = all(size in (None, actual) for size, actual in zip(spec.shape, array.shape, strict=False))
+        if spec.shape and (len(spec.shape) != array.ndim or not sizes_fit):
+            shape = ", ".join("any" if size is None else str(size) for size in spec.shape)
+            raise Unsupported(f"The file's input {spec.name!r} has the shape ({shape}), not {array.shape}.")
 
 
-def _weights(source: ModelSource, loaded: Loaded) -> str:
+def _save_calibration(request: ModelRequest, loaded: LoadedModel, inputs: InputSamples, prefix: str) -> str | None:
+    """Save the batches of `--calibration` and return their prefix, or return None if it was not given."""
+    if not request.calibration_file:
+        return None
+    input_shapes = [array.shape for array in inputs.first_batch()]
+    calibration = samples.from_file(request.calibration_file, "--calibration", loaded, inputs.batch_size)
+    for number, batch in enumerate(calibration.batches()):
+        shapes = [array.shape for array in batch]
+        if shapes != input_shapes:
+            raise UsageError(f"--calibration gives batches of the shapes {shapes}, but the inputs have {input_shapes}.")
+        samples.save_batch(prefix, number, batch)
+    return prefix
+
+
+def _weights_checksum(source: ModelSource, loaded: LoadedModel) -> str:
     if loaded.module is None:
-        return _digest(files=onnx_files.files(source.name) if source.kind == "onnx" else [Path(source.name)])
+        return _digest(files=onnx_files.all_files(source.name) if source.kind == "onnx" else [Path(source.name)])
     from abreast.worker.models import torch_models
 
     return torch_models.checksum(loaded.module)
+
+
+def _cache_key(request: ModelRequest, models: _Models, inputs: InputSamples, names: TensorNames, outputs: Batch) -> str:
+    """Return a digest of what the case's builds depend on. The outputs show changes that the rest would miss."""
+    files = []
+    if request.source.kind in ("pt2", "torchscript"):  # These files hold the model's code.
+        files.append(Path(request.source.name))
+    if request.onnx:
+        files += onnx_files.all_files(request.onnx)
+    files += _imported_user_files()
+    shapes = [(array.shape, array.dtype.name) for array in inputs.first_batch()]
+    packed_outputs = samples.pack_batch(outputs)
+    return _digest(models.weights_checksum, shapes, inputs.keywords, names, packed_outputs, files=files)
 
 
 def _digest(*parts: object, files: Sequence[Path]) -> str:
@@ -136,110 +229,19 @@ def _digest(*parts: object, files: Sequence[Path]) -> str:
         yield repr(parts).encode()
         for path in files:
             with path.open("rb") as file:
-                yield from iter(partial(file.read, 1 << 20), b"")
+                yield from iter(partial(file.read, _READ_BLOCK_BYTES), b"")
 
     return of_blocks(blocks())
 
 
-def _own_code() -> list[Path]:
-    """What has been imported from outside the installed packages, whose versions stand for theirs."""
-    named = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    standard, ours = sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])
-    own = {file for file in named if isinstance(file, str) and not file.startswith((standard, ours))}
-    return [
-        Path(file)
-        for file in sorted(own)
-        if "-packages" not in file and "_remote_module" not in file and os.path.isfile(file)
-    ]
-
-
-def _check_shapes(source: ModelSource, loaded: Loaded, chosen: InputSamples) -> None:
-    if source.kind not in ("onnx", "engine"):
-        return
-    for given, array in zip(loaded.inputs, next(chosen.batches()), strict=False):
-        fits = [size in (None, actual) for size, actual in zip(given.shape, array.shape, strict=False)]
-        if given.shape and (len(given.shape) != array.ndim or not all(fits)):
-            shape = ", ".join("any" if size is None else str(size) for size in given.shape)
-            raise Unsupported(f"The file's input {given.name!r} has the shape ({shape}), not {array.shape}.")
-
-
-def _answer(run: _Runner, order: Sequence[int], ports: Ports, batch: Batch) -> Batch:
-    """The reference may take its inputs, and give its outputs, in another order than the model."""
-    result = run([batch[place] for place in order])
-    return by_name(result.arrays, result.names, ports.outputs)
-
-
-def _answers(run: Callable[[Batch], Batch], chosen: InputSamples, stem: str) -> Outputs | str:
-    """Saves each batch that has an answer."""
-    found: Outputs = []
-    end = time.monotonic() + _MOST_SECONDS
-    for batch in chosen.batches():
-        samples.save(stem, len(found), batch)
-        found.append(pack(outputs := run(batch)))
-        if not outputs:
-            raise UsageError("The model returns no tensor.")
-        if time.monotonic() > end or sum(len(tensor.data) for own in found for tensor in own) > _MOST_BYTES:
-            break
-    for place, again in enumerate(run(next(chosen.batches()))):
-        were = [np.frombuffer(own[place].data, own[place].dtype) for own in found if place < len(own)]
-        if again.size != were[0].size or not np.allclose(again.ravel(), were[0], 1e-4, 1e-5, equal_nan=True):
-            return "The model gives other outputs each time for the same inputs, so there is no right answer."
-        if any(was.size for was in were) and not any(np.isfinite(was).any() for was in were):
-            return f"On these inputs, output {place} is all NaN or infinite, so any model would match. Give others."
-    return found
-
-
-def pack(arrays: Sequence[Any]) -> list[Any]:
-    return [tensors.pack(array) for array in arrays]
-
-
-def _on_torch(loaded: Loaded, keywords: Sequence[str] | None, device: str, threads: int) -> _Runner:
-    from abreast.worker.models import torch_models
-
-    try:
-        torch_models.configure(device, "fp32", threads)
-    except Unsupported:  # another runtime may still have the device
-        torch_models.configure(device := "cpu", "fp32", threads)
-    network = torch_models.Network(loaded, keywords, device, "fp32")
-
-    def run(batch: Batch) -> _Result:
-        result = network.bind(network.module, inputs := network.tensors(batch))()
-        pairs = zip(torch_models.to_arrays(inputs), batch, strict=True)
-        overwrote = not all(np.array_equal(now, was, equal_nan=True) for now, was in pairs)
-        return _Result(torch_models.names(result), torch_models.to_arrays(result), overwrote)
-
-    return run
-
-
-def _reference(
-    source: ModelSource, oracle: Loaded, keywords: Sequence[str] | None, device: str, threads: int
-) -> _Runner | None:
-    if oracle.module is not None:
-        return _on_torch(oracle, keywords, device, threads)
-    if source.kind != "onnx":
-        return None
-    if importlib.util.find_spec("onnxruntime"):
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        runner = onnxruntime.InferenceSession(source.name, options, ["CPUExecutionProvider"])
-    else:
-        require("onnx")
-        from onnx.reference import ReferenceEvaluator
-
-        runner = ReferenceEvaluator(source.name)
-    return lambda batch: _Result(oracle.outputs, runner.run(None, onnx_files.feeds(oracle.inputs, batch)), False)
-
-
-def _save_calibration(wish: ModelRequest, loaded: Loaded, chosen: InputSamples, stem: str) -> str | None:
-    if not wish.calibration:
-        return None
-    wanted = [array.shape for array in next(chosen.batches())]
-    for number, batch in enumerate(
-        samples.from_file(wish.calibration, "--calibration", loaded, chosen.batch_size).batches()
-    ):
-        if (shapes := [array.shape for array in batch]) != wanted:
-            raise UsageError(f"--calibration gives batches of the shapes {shapes}, but the inputs have {wanted}.")
-        samples.save(stem, number, batch)
-    return stem
+def _imported_user_files() -> list[Path]:
+    """Return the imported files that are not part of Python, abreast or an installed package, which have versions."""
+    excluded_folders = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
+    files = set()
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or file.startswith(excluded_folders) or "-packages" in file:
+            continue
+        if "_remote_module" not in file and os.path.isfile(file):  # torch writes that one to a new folder each time.
+            files.add(file)
+    return [Path(file) for file in sorted(files)]

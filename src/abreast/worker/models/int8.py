@@ -16,24 +16,24 @@ from abreast.common.errors import Unsupported, describe, require
 from abreast.worker.models.torch_compat import ignore_deprecation
 
 _RECURRENT_LAYERS = {nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell}  # those that torch's own quantiser takes
-_HEAVY_BASES = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
+_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
 _TORCHAO_WEIGHTS = ("Int8Tensor", "LinearActivationQuantizedTensor")  # the second is from older releases
 
 
 def quantise(module: Any, device: str, for_tracing: bool) -> None:
-    """Quantises the module in place. Raises Unsupported if most of its work would stay in fp32."""
+    """Quantise the module in place. Raise Unsupported if most of its work would stay in fp32."""
     if device != "cpu":
         raise Unsupported("torch's int8 rows run only on the CPU.")
     has_recurrent_layers = any(type(layer) in _RECURRENT_LAYERS for layer in module.modules())
-    has_own_quantiser = hasattr(getattr(torch.ao, "quantization", None), "quantize_dynamic")
-    if has_own_quantiser and (for_tracing or has_recurrent_layers):
+    torch_has_quantiser = hasattr(getattr(torch.ao, "quantization", None), "quantize_dynamic")
+    if torch_has_quantiser and (for_tracing or has_recurrent_layers):
         _quantise_with_torch(module)
     else:
         _quantise_with_torchao(module)
 
 
 def quantiser_of(module: Any) -> str | None:
-    """Returns the library whose int8 layers the module has, or None if it has no such layers."""
+    """Return the library whose int8 layers the module has, or None if it has no such layers."""
     if isinstance(module, torch.jit.ScriptModule):
         has_int8_layers = bool(re.search("quantized::|::quantized_", str(module.inlined_graph)))
     elif any(_is_torchao_int8(weight) for weight in module.parameters()):
@@ -48,12 +48,12 @@ def _is_torchao_int8(weight: Any) -> bool:
 
 
 def _check_coverage(module: Any, layer_types: Collection[type]) -> None:
-    """Raises Unsupported unless layers of these types hold most of the weights of the module's heavy layers."""
+    """Raise Unsupported unless layers of these types hold most of the weights of the module's heavy layers."""
     covered = uncovered = 0
     for layer in module.modules():
         if type(layer) in layer_types:
             covered += sum(weight.numel() for weight in layer.parameters())
-        elif isinstance(layer, _HEAVY_BASES):
+        elif isinstance(layer, _HEAVY_LAYERS):
             uncovered += sum(weight.numel() for weight in layer.parameters())
     if covered <= uncovered:
         names = ", ".join(sorted(layer_type.__name__ for layer_type in layer_types))

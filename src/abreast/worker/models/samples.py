@@ -1,159 +1,217 @@
-"""A model's inputs: from the user's file, from its own example, or drawn at random; cut into batches."""
+"""Takes a model's inputs from a file or from its example, or draws them at random, and cuts them into batches."""
 
+import glob
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from abreast.common.errors import UsageError
 from abreast.worker import tensors
 from abreast.worker.models import sources
-from abreast.worker.models.sources import Loaded
-from abreast.worker.models.spec import Input, ModelRequest
+from abreast.worker.models.sources import LoadedModel
+from abreast.worker.models.spec import ModelRequest, TensorSpec
+from abreast.worker.protocol import Tensor
 
 Batch = list[Any]
-"""An array for each input."""
+"""A numpy array for each input or output of a model."""
 
-_RANDOM_SAMPLES = 8
-_MOST_SAMPLES = 256
-_MOST_ELEMENTS = 2**31
-_ALL_ONES = re.compile("(attention|input|pixel)_mask")  # in other masks, a one may hide its element
+_MIN_RANDOM_SAMPLES = 8  # With several, a backend that ignores new inputs cannot match.
+_MAX_SAMPLES = 256  # Every row runs them all.
+_MAX_ELEMENTS = 2**31  # in one random input, which is 8 GiB in fp32
+_ALL_ONES_MASK = re.compile("(attention|input|pixel)_mask")  # In other masks, a one may hide its element.
 
 
 class InputSamples(NamedTuple):
     arrays: Batch
-    keywords: tuple[str, ...] | None  # as in a Problem
+    keywords: tuple[str, ...] | None  # as in a ModelCase
     batch_size: int
-    batched: Sequence[bool]  # the other inputs are given whole
+    is_batched: Sequence[bool]  # for each input; the others are given whole
+    origin: str = ""  # for the log
 
     def batches(self) -> Iterator[Batch]:
-        """Whole ones. The first samples fill the last."""
-        pairs = list(zip(self.arrays, self.batched, strict=True))
-        count = next((len(array) for array, is_batched in pairs if is_batched), 0)
-        for start in range(0, max(1, min(count, _MOST_SAMPLES)), self.batch_size):
-            rows = np.arange(start, start + self.batch_size) % (count or 1)
-            yield [array[rows] if is_batched else array for array, is_batched in pairs]
+        """Yield full batches. The last one is filled up with the first samples."""
+        inputs = list(zip(self.arrays, self.is_batched, strict=True))
+        count = next((len(array) for array, is_batched in inputs if is_batched), 0) or 1
+        for start in range(0, min(count, _MAX_SAMPLES), self.batch_size):
+            rows = np.arange(start, start + self.batch_size) % count
+            yield [array[rows] if is_batched else array for array, is_batched in inputs]
 
-    def names(self, loaded: Loaded) -> tuple[str, ...]:
-        """Of the inputs as the model knows them; "" where it does not."""
+    def first_batch(self) -> Batch:
+        return next(self.batches())
+
+    def names(self, loaded: LoadedModel) -> tuple[str, ...]:
+        """Return the model's name for each input, or "" where it has none."""
         if self.keywords is None:
-            return tuple(_slots(loaded))
-        known = [*sources.parameter_names(loaded), *[""] * len(self.keywords)]
-        return tuple(name or known[place] for place, name in enumerate(self.keywords))
+            return tuple(_example_names(loaded))
+        parameters = sources.padded_parameter_names(loaded, len(self.keywords))
+        return tuple(keyword or parameter for keyword, parameter in zip(self.keywords, parameters, strict=True))
 
 
-def choose(wish: ModelRequest, loaded: Loaded, batch_size: int | None) -> InputSamples:
-    """Without a `batch_size`, the only one that the model takes, or that of the inputs as they are given."""
-    if wish.samples:
-        return from_file(wish.samples, "--inputs", loaded, batch_size or loaded.fixed_batch)
-    if loaded.example and not wish.shapes:
-        from abreast.worker.models import torch_models
+class InputMapping(NamedTuple):
+    """How some tensors are passed to a model."""
 
-        arrays = torch_models.to_arrays([leaf for _, leaf in sources.example_leaves(loaded) if tensors.is_torch(leaf)])
-        if not arrays:
-            raise UsageError("The model's example inputs hold no tensor.")
-        if loaded.takes_batch_size and loaded.fixed_batch:  # which need not be its first dimension
-            return InputSamples(arrays, None, loaded.fixed_batch, [False] * len(arrays))
-        return _given(arrays, None, None if loaded.takes_batch_size or not arrays[0].ndim else batch_size)
-    inputs = _merged(wish.shapes, loaded.inputs) if wish.shapes else loaded.inputs
-    if not inputs:
+    order: list[int]  # their indices, in the order in which the model takes them
+    keywords: tuple[str, ...] | None  # as in a ModelCase
+
+
+def choose(request: ModelRequest, loaded: LoadedModel, batch_size: int | None) -> InputSamples:
+    """Return the model's inputs. The default batch size is the only one that it takes, or else that of the inputs."""
+    if request.inputs_file:
+        return from_file(request.inputs_file, "--inputs", loaded, batch_size or loaded.fixed_batch_size)
+    if loaded.example and not request.shapes:
+        return _from_example(loaded, batch_size)._replace(origin="the model's example")
+    specs = _complete_specs(request.shapes, loaded.inputs) if request.shapes else loaded.inputs
+    if not specs:
         raise UsageError("The model does not say what it takes. Give --inputs, such as '(1,3,224,224)@fp32'.")
-    drawn = _random(inputs, batch_size, wish.seq_len or sources.SEQ_LEN)
-    return drawn._replace(keywords=match([""] * len(inputs), loaded, "--inputs")[1]) if loaded.example else drawn
+    samples = draw_random(specs, batch_size, request.seq_len or sources.DEFAULT_SEQ_LEN)
+    if loaded.example:
+        samples = samples._replace(keywords=map_inputs([""] * len(specs), loaded, "--inputs").keywords)
+    return samples._replace(origin=f"random, in the shapes that {'--inputs' if request.shapes else 'the model'} gives")
 
 
-def _slots(loaded: Loaded) -> list[str]:
-    """The names of the example's tensors."""
-    return [name for name, leaf in sources.example_leaves(loaded) if tensors.is_torch(leaf)]
+def _from_example(loaded: LoadedModel, batch_size: int | None) -> InputSamples:
+    from abreast.worker.models import torch_models
+
+    arrays = torch_models.to_arrays([tensor for _, tensor in sources.example_tensors(loaded)])
+    if not arrays:
+        raise UsageError("The model's example inputs hold no tensor.")
+    if loaded.takes_batch_size and loaded.fixed_batch_size:
+        # The factory made the example at this batch size, which need not be its first dimension.
+        return InputSamples(arrays, None, loaded.fixed_batch_size, [False] * len(arrays))
+    if loaded.takes_batch_size or not arrays[0].ndim:
+        batch_size = None
+    return _from_arrays(arrays, None, batch_size)
 
 
-def _known(loaded: Loaded) -> list[str]:
-    return list(dict.fromkeys(filter(None, [*sources.parameter_names(loaded), *_slots(loaded)])))
+def _example_names(loaded: LoadedModel) -> list[str]:
+    return [name for name, _ in sources.example_tensors(loaded)]
 
 
-def match(names: Sequence[str], loaded: Loaded, giver: str) -> tuple[list[int], tuple[str, ...] | None]:
-    """The order in which a model takes tensors of these names, and its keywords for them.
+def _accepted_names(loaded: LoadedModel) -> list[str]:
+    """Return every name by which the model takes an input."""
+    return list(dict.fromkeys(filter(None, [*sources.parameter_names(loaded), *_example_names(loaded)])))
 
-    They go by name if it knows every one, and else in order. They take the places of its example's tensors.
+
+def map_inputs(names: Sequence[str], loaded: LoadedModel, subject: str) -> InputMapping:
+    """Return how tensors of these names are passed to the model. `subject` says in an error where they come from.
+
+    They go by name if the model knows every name, and else in order. They replace the tensors of its example.
     """
-    known, slots, order = _known(loaded), _slots(loaded), list(range(len(names)))
-    if is_named := set(names) <= set(known):
-        order.sort(key=lambda place: known.index(names[place]))
-        keywords = tuple(names[place] for place in order)
+    accepted_names = _accepted_names(loaded)
+    example_names = _example_names(loaded)
+    order = list(range(len(names)))
+    if set(names) <= set(accepted_names):
+        order.sort(key=lambda index: accepted_names.index(names[index]))
+        keywords = tuple(names[index] for index in order)
+        fits_example = list(keywords) == example_names
     else:
-        own = tuple(given.name for given in loaded.inputs[: len(names)])
-        keywords = own if len(own) == len(names) else ("",) * len(names)
-    if loaded.example and (list(keywords) == slots if is_named else len(names) == len(slots)):
-        return order, None
-    if len(sources.example_leaves(loaded)) > len(slots):
+        declared_names = tuple(spec.name for spec in loaded.inputs[: len(names)])
+        keywords = declared_names if len(declared_names) == len(names) else ("",) * len(names)
+        fits_example = len(names) == len(example_names)
+    if loaded.example and fits_example:
+        return InputMapping(order, None)
+    if len(sources.example_leaves(loaded)) > len(example_names):
+        listed = ", ".join(name or "?" for name in example_names)
         raise UsageError(
-            f"{giver} must give the {len(slots)} tensors of the example ({', '.join(name or '?' for name in slots)}), "
+            f"{subject} must give the {len(example_names)} tensors of the example ({listed}), "
             "or the example's other arguments would be lost."
         )
-    return order, keywords
+    return InputMapping(order, keywords)
 
 
-def _given(arrays: Batch, keywords: tuple[str, ...] | None, batch_size: int | None) -> InputSamples:
-    """An input of another length than the first is no part of the batch."""
-    first = arrays[0].shape[:1]
-    batched = [bool(first) and array.shape[:1] == first for array in arrays]
-    return InputSamples(arrays, keywords, batch_size or (first[0] if first else 1), batched)
+def _from_arrays(arrays: Batch, keywords: tuple[str, ...] | None, batch_size: int | None) -> InputSamples:
+    """Return the arrays as samples. One whose length differs from the first one's is not cut into batches."""
+    if not arrays[0].ndim:
+        return InputSamples(arrays, keywords, batch_size or 1, [False] * len(arrays))
+    count = len(arrays[0])
+    return InputSamples(arrays, keywords, batch_size or count, [array.shape[:1] == (count,) for array in arrays])
 
 
-def _merged(shapes: Sequence[Input], known: Sequence[Input]) -> list[Input]:
-    """The user's shapes, under the names and with the ranges that the model gives."""
-    merged = [
-        own._replace(name=theirs.name, values=theirs.values, dtype=own.dtype or theirs.dtype)
-        for own, theirs in zip(shapes, known, strict=False)
+def _complete_specs(user_specs: Sequence[TensorSpec], model_specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """Return the user's shapes with the names, ranges and default dtypes that the model gives."""
+    completed = [
+        model_spec._replace(shape=user_spec.shape, dtype=user_spec.dtype or model_spec.dtype)
+        for user_spec, model_spec in zip(user_specs, model_specs, strict=False)
     ]
-    return [own._replace(dtype=own.dtype or "float32") for own in [*merged, *shapes[len(merged) :]]]
+    completed += user_specs[len(completed) :]
+    return [spec._replace(dtype=spec.dtype or "float32") for spec in completed]
 
 
-def _random(inputs: Sequence[Input], batch_size: int | None, seq_len: int) -> InputSamples:
-    first = inputs[0].shape[:1]
-    batch_size = (batch_size or first[0] or 1) if first else 1
-    draw, arrays = np.random.default_rng(0), []
-    batched = [bool(given.shape) and given.shape[0] in (None, *first) for given in inputs]
-    for given, is_batched in zip(inputs, batched, strict=True):
-        shape, is_float = list(given.shape), "float" in given.dtype
-        if is_batched:
-            shape[0] = batch_size * math.ceil(_RANDOM_SAMPLES / batch_size)
-        if len(shape) == 2 and not is_float:
-            shape[1] = shape[1] or seq_len
-        if None in shape:
-            raise UsageError(f"The model's input {given.name!r} may have any size. Give its shape with --inputs.")
-        if math.prod(sizes := [size or 0 for size in shape]) > _MOST_ELEMENTS:
-            raise UsageError(f"An input of shape {tuple(sizes)} is past the limit of {_MOST_ELEMENTS:,} elements.")
-        array: Any
-        if _ALL_ONES.search(given.name):
-            array = np.ones(sizes)
-        else:
-            array = draw.standard_normal(sizes, np.float32) if is_float else draw.integers(*given.values, sizes)
-        arrays.append(np.asarray(array, "float32" if is_float else given.dtype))
-    return InputSamples(arrays, tuple(given.name for given in inputs), batch_size, batched)
+def draw_random(specs: Sequence[TensorSpec], batch_size: int | None, seq_len: int) -> InputSamples:
+    """Return random samples, which are the same in every run."""
+    first_length = specs[0].shape[0] if specs[0].shape else None
+    batch_size = (batch_size or first_length or 1) if specs[0].shape else 1
+    sample_count = batch_size * math.ceil(_MIN_RANDOM_SAMPLES / batch_size)
+    is_batched = [bool(spec.shape) and spec.shape[0] in (None, first_length) for spec in specs]
+    generator = np.random.default_rng(0)
+    arrays = []
+    for spec, has_batch_dimension in zip(specs, is_batched, strict=True):
+        shape = _fixed_shape(spec, sample_count if has_batch_dimension else None, seq_len)
+        arrays.append(_random_array(spec, shape, generator))
+    return InputSamples(arrays, tuple(spec.name for spec in specs), batch_size, is_batched)
 
 
-def from_file(path: str, option: str, loaded: Loaded, batch_size: int | None) -> InputSamples:
-    """Tensors go by their names if those are the model's, and in order if they are numbered or there is but one."""
+def _fixed_shape(spec: TensorSpec, sample_count: int | None, seq_len: int) -> tuple[int, ...]:
+    """Return the input's shape with a size for every dimension. A matrix of integers is taken to be text."""
+    sizes = list(spec.shape)
+    if sample_count:
+        sizes[0] = sample_count
+    if len(sizes) == 2 and "float" not in spec.dtype:
+        sizes[1] = sizes[1] or seq_len
+    shape = tuple(size for size in sizes if size is not None)
+    if len(shape) < len(sizes):
+        raise UsageError(f"The model's input {spec.name!r} may have any size. Give its shape with --inputs.")
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise UsageError(f"An input of shape {shape} is past the limit of {_MAX_ELEMENTS:,} elements.")
+    return shape
+
+
+def _random_array(spec: TensorSpec, shape: tuple[int, ...], generator: "np.random.Generator") -> Any:
+    is_float = "float" in spec.dtype
+    dtype = "float32" if is_float else spec.dtype
+    if _ALL_ONES_MASK.search(spec.name):
+        return np.ones(shape, dtype)
+    if is_float:
+        return np.asarray(generator.standard_normal(shape, np.float32))
+    return np.asarray(generator.integers(*spec.value_range, shape), dtype)
+
+
+def from_file(path: str, option: str, loaded: LoadedModel, batch_size: int | None) -> InputSamples:
+    """Return the samples in the file that `option` named.
+
+    Its tensors go by name if the model knows their names, and in order if they are numbered or there is only one.
+    """
     with np.load(path) as file:
-        named = dict(file)
-    names, known = list(named), _known(loaded)
-    if not named.keys() <= set(known):
+        arrays = dict(file)
+    names = list(arrays)
+    accepted_names = _accepted_names(loaded)
+    if not arrays.keys() <= set(accepted_names):
         if len(names) > 1 and not all(re.fullmatch(r"\D*\d+", name) for name in names):
-            raise UsageError(
-                f"{option} holds {', '.join(names)}, but the model takes {', '.join(known) or 'no names'}."
-            )
+            accepted = ", ".join(accepted_names) or "no names"
+            raise UsageError(f"{option} holds {', '.join(names)}, but the model takes {accepted}.")
         names.sort(key=lambda name: int(re.sub(r"\D", "", name) or 0))
-    order, keywords = match(names, loaded, option)
-    return _given([named[names[place]] for place in order], keywords, batch_size)
+    order, keywords = map_inputs(names, loaded, option)
+    samples = _from_arrays([arrays[names[index]] for index in order], keywords, batch_size)
+    return samples._replace(origin=f"from the file that {option} names")
 
 
-def save(stem: str, number: int, batch: Batch) -> None:
-    np.savez(f"{stem}.{number}.npz", *batch)
+def pack_batch(arrays: Sequence[Any]) -> list[Tensor]:
+    """Return the arrays in the form in which workers send tensors."""
+    return [cast(Tensor, tensors.pack(array)) for array in arrays]
 
 
-def read(stem: str, number: int) -> Batch:
-    with np.load(f"{stem}.{number}.npz") as file:
+def save_batch(prefix: str, number: int, batch: Batch) -> None:
+    np.savez(f"{prefix}.{number}.npz", *batch)
+
+
+def read_batch(prefix: str, number: int) -> Batch:
+    with np.load(f"{prefix}.{number}.npz") as file:
         return list(file.values())
+
+
+def read_batches(prefix: str) -> Iterator[Batch]:
+    count = len(glob.glob(f"{glob.escape(prefix)}.*.npz"))
+    return (read_batch(prefix, number) for number in range(count))

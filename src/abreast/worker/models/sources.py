@@ -8,48 +8,59 @@ from typing import Any, NamedTuple
 
 from abreast.common.errors import Unsupported, UsageError, describe, require, suggest
 from abreast.worker import seeds, tensors
-from abreast.worker.models import torch_compat
-from abreast.worker.models.spec import Input, ModelSource
+from abreast.worker.models import onnx_files, tensorrt_files, torch_compat
+from abreast.worker.models.spec import ModelSource, TensorSpec
 from abreast.worker.signatures import signature_of
 from abreast.worker.suites.case import import_file, module_name
 
-SEQ_LEN = 128
-Example = tuple[tuple[Any, ...], dict[str, Any]]
+DEFAULT_SEQ_LEN = 128
+_DEFAULT_IMAGE_SIDE = 224  # ImageNet's
+_AUDIO_SAMPLES = 16_000  # one second, at the rate of most speech models
+
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and keyword arguments of one call of a model."""
 
 
-class Loaded(NamedTuple):
-    module: Any = None  # torch's; None for a file that only its own runtime opens
-    inputs: tuple[Input, ...] = ()
-    example: Example | None = None
-    is_classifier: bool | None = None  # None: its output will have to tell
-    takes_batch_size: bool = False
-    fixed_batch: int | None = None  # the only size that it takes
-    outputs: tuple[str, ...] = ()  # their names, where a file gives them
+class LoadedModel(NamedTuple):
+    module: Any = None  # a torch module, or None for a file that only its own runtime opens
+    inputs: tuple[TensorSpec, ...] = ()
+    example: CallArguments | None = None
+    is_classifier: bool | None = None  # None leaves it to the shape of the output
+    takes_batch_size: bool = False  # its factory does
+    fixed_batch_size: int | None = None  # the only size that it takes
+    output_names: tuple[str, ...] = ()  # where a file gives them
 
 
 def load(
     source: ModelSource, batch_size: int | None = None, seq_len: int | None = None, online: bool = False
-) -> Loaded:
-    """A fresh copy each time, with the same weights in every process."""
+) -> LoadedModel:
+    """Return a fresh copy of the model, with the same weights in every process."""
     if source.kind not in ("onnx", "engine"):
         require("torch")
     seeds.seed(0)
-    if source.kind == "hf":
-        return _hugging_face(source, seq_len, online)
-    if source.kind == "factory":
-        return _factory(source, batch_size)
-    loaders: dict[str, Callable[[ModelSource], Loaded]] = {
-        "timm": _timm,
-        "torchvision": _torchvision,
-        "pt2": _exported,
-        "torchscript": _script,
-        "onnx": _onnx,
-        "engine": _engine,
-    }
-    return loaders[source.kind](source) if source.kind in loaders else Loaded()
+    match source.kind:
+        case "hf":
+            return _load_hugging_face(source, seq_len, online)
+        case "timm":
+            return _load_timm(source)
+        case "torchvision":
+            return _load_torchvision(source)
+        case "factory":
+            return _load_from_factory(source, batch_size)
+        case "pt2":
+            return _load_exported_program(source)
+        case "torchscript":
+            return _load_torchscript(source)
+        case "onnx":
+            return _described_file(onnx_files.input_specs(source.name), onnx_files.tensor_names(source.name).outputs)
+        case "engine":
+            file = tensorrt_files.open_engine(source.name)
+            return _described_file(file.inputs, tuple(output.name for output in file.outputs))
+        case "aoti":
+            return LoadedModel()
 
 
-def _hugging_face(source: ModelSource, seq_len: int | None, online: bool) -> Loaded:
+def _load_hugging_face(source: ModelSource, seq_len: int | None, online: bool) -> LoadedModel:
     require("transformers")
     import torch
     import transformers
@@ -58,56 +69,69 @@ def _hugging_face(source: ModelSource, seq_len: int | None, online: bool) -> Loa
     try:
         config = transformers.AutoConfig.from_pretrained(source.name, **options)
         config.use_cache = False
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-        if source.random_weights:
-            module = kind.from_config(config) if kind is transformers.AutoModel else kind(config)
+        model_class = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        if not source.random_weights:
+            module = model_class.from_pretrained(source.name, config=config, dtype=torch.float32, **options)
+        elif model_class is transformers.AutoModel:
+            module = model_class.from_config(config)
         else:
-            module = kind.from_pretrained(source.name, config=config, dtype=torch.float32, **options)
+            module = model_class(config)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load hf:{source.name}. {describe(error)}") from None
-    seq_len = seq_len or min(SEQ_LEN, max(0, getattr(config, "max_position_embeddings", None) or 0) or SEQ_LEN)
-    return Loaded(module, _hugging_face_inputs(module, seq_len), None, type(module).__name__.endswith("Classification"))
+    inputs = _hugging_face_inputs(module, seq_len or _default_seq_len(config))
+    return LoadedModel(module, inputs, is_classifier=type(module).__name__.endswith("Classification"))
 
 
-def _hugging_face_inputs(module: Any, seq_len: int) -> tuple[Input, ...]:
-    config, main = module.config, module.main_input_name
-    tokens = (0, getattr(config, "vocab_size", 2))
-    if hasattr(config, "vision_config"):  # it takes images and text together
+def _default_seq_len(config: Any) -> int:
+    limit = getattr(config, "max_position_embeddings", None) or 0  # Some models without a limit give -1.
+    return min(DEFAULT_SEQ_LEN, limit) if limit > 0 else DEFAULT_SEQ_LEN
+
+
+def _hugging_face_inputs(module: Any, seq_len: int) -> tuple[TensorSpec, ...]:
+    """Return the inputs that the model's config implies, or none if it does not tell."""
+    config, name = module.config, module.main_input_name
+    token_ids = (0, getattr(config, "vocab_size", 2))
+    text_shape = (None, seq_len)
+    if hasattr(config, "vision_config"):  # The model takes images and text together.
         return ()
-    if main == "input_ids":
-        inputs = [Input(main, "int64", (None, seq_len), tokens), Input("attention_mask", "int64", (None, seq_len))]
-    elif main == "pixel_values":
-        size = getattr(config, "image_size", None) or 224
+    if name == "input_ids":
+        inputs = [TensorSpec(name, "int64", text_shape, token_ids), TensorSpec("attention_mask", "int64", text_shape)]
+    elif name == "pixel_values":
+        size = getattr(config, "image_size", None) or _DEFAULT_IMAGE_SIDE
         sides = (size, size) if isinstance(size, int) else tuple(size)
-        inputs = [Input(main, "float32", (None, getattr(config, "num_channels", 3), *sides))]
-    elif main == "input_features" and hasattr(config, "num_mel_bins"):
-        inputs = [Input(main, "float32", (None, config.num_mel_bins, 2 * config.max_source_positions))]
-    elif main == "input_values":
-        inputs = [Input(main, "float32", (None, 16_000))]
+        inputs = [TensorSpec(name, "float32", (None, getattr(config, "num_channels", 3), *sides))]
+    elif name == "input_features" and hasattr(config, "num_mel_bins"):
+        frames = 2 * config.max_source_positions  # Whisper's encoder has one position for every two frames.
+        inputs = [TensorSpec(name, "float32", (None, config.num_mel_bins, frames))]
+    elif name == "input_values":
+        inputs = [TensorSpec(name, "float32", (None, _AUDIO_SAMPLES))]
     else:
         return ()
-    return (*inputs, *[Input("decoder_input_ids", "int64", (None, seq_len), tokens)] * config.is_encoder_decoder)
+    if config.is_encoder_decoder:
+        inputs.append(TensorSpec("decoder_input_ids", "int64", text_shape, token_ids))
+    return tuple(inputs)
 
 
-def _with_weights(source: ModelSource, make: Callable[[], Any]) -> Any:
+def _create_module(source: ModelSource, create: Callable[[], Any]) -> Any:
+    """Return what `create` makes, and turn a failure to fetch the weights into advice."""
     try:
-        return make()
+        return create()
     except (OSError, RuntimeError, ValueError) as error:
         hint = "" if source.random_weights else " If its weights cannot be fetched, give --random-weights."
         raise UsageError(f"Cannot load {source.kind}:{source.name}. {describe(error)}{hint}") from None
 
 
-def _timm(source: ModelSource) -> Loaded:
+def _load_timm(source: ModelSource) -> LoadedModel:
     require("timm")
     import timm
 
     if ":" not in source.name and not timm.is_model(source.name):
         raise UsageError(f"timm has no model {source.name!r}. {suggest(source.name, timm.list_models())}")
-    module = _with_weights(source, lambda: timm.create_model(source.name, pretrained=not source.random_weights))
-    return Loaded(module, (Input("", "float32", (None, *module.pretrained_cfg["input_size"])),))
+    module = _create_module(source, lambda: timm.create_model(source.name, pretrained=not source.random_weights))
+    return LoadedModel(module, (TensorSpec("", "float32", (None, *module.pretrained_cfg["input_size"])),))
 
 
-def _torchvision(source: ModelSource) -> Loaded:
+def _load_torchvision(source: ModelSource) -> LoadedModel:
     require("torchvision")
     from torchvision import models
 
@@ -117,95 +141,118 @@ def _torchvision(source: ModelSource) -> Loaded:
     options: dict[str, Any] = {"weights": None if source.random_weights else weights}
     if source.random_weights and "weights_backbone" in signature_of(models.get_model_builder(source.name)).parameters:
         options["weights_backbone"] = None
-    module = _with_weights(source, lambda: models.get_model(source.name, **options))
-    crop = getattr(weights.transforms(), "crop_size", [224]) if weights else [224]
-    is_video = source.name in models.list_models(models.video)
-    return Loaded(module, () if is_video else (Input("", "float32", (None, 3, crop[0], crop[-1])),))
+    module = _create_module(source, lambda: models.get_model(source.name, **options))
+    if source.name in models.list_models(models.video):
+        return LoadedModel(module)
+    transforms = weights.transforms() if weights else None
+    crop_size = getattr(transforms, "crop_size", [_DEFAULT_IMAGE_SIDE])
+    return LoadedModel(module, (TensorSpec("", "float32", (None, 3, crop_size[0], crop_size[-1])),))
 
 
-def _factory(source: ModelSource, batch_size: int | None) -> Loaded:
+def _load_from_factory(source: ModelSource, requested_batch_size: int | None) -> LoadedModel:
     path, _, name = source.name.rpartition(":")
-    dotted, folder = module_name(path)
-    sys.path[:0] = [entry for entry in (folder, os.getcwd()) if entry not in sys.path]
-    known = sys.modules.get(dotted)
-    home = known if known and known.__file__ == path else import_file(dotted + "_" * bool(known), path)
-    if not hasattr(home, name):
-        names = [key for key, value in vars(home).items() if callable(value) and not key.startswith("_")]
-        raise UsageError(f"{os.path.basename(path)} has no {name!r}. {suggest(name, names)}")
+    factory = _import_factory(path, name)
     seeds.seed(0)
-    made, takes_batch_size, size = getattr(home, name), False, None
-    if callable(made) and not tensors.is_module(made):
-        takes_batch_size = "batch_size" in (parameters := signature_of(made).parameters)
-        if takes_batch_size:
-            default = parameters["batch_size"].default
-            size = batch_size or (1 if default is inspect.Parameter.empty else default)
-        made = made(batch_size=size) if takes_batch_size else made()
-    module, *rest = made if isinstance(made, (tuple, list)) and made else [made]
+    takes_batch_size = False
+    batch_size = None
+    if tensors.is_module(factory) or not callable(factory):
+        result = factory
+    elif parameter := signature_of(factory).parameters.get("batch_size"):
+        takes_batch_size = True
+        batch_size = requested_batch_size or (1 if parameter.default is inspect.Parameter.empty else parameter.default)
+        result = factory(batch_size=batch_size)
+    else:
+        result = factory()
+
+    module, *rest = result if isinstance(result, (tuple, list)) and result else [result]
     if not tensors.is_module(module) or len(rest) > 1:
-        raise UsageError(f"{name} must return a torch module, or (module, example inputs), not {type(made).__name__}.")
+        raise UsageError(
+            f"{name} must return a torch module, or (module, example inputs), not {type(result).__name__}."
+        )
     if not rest:
-        return Loaded(module, takes_batch_size=takes_batch_size)
-    given = rest[0]
-    args = () if isinstance(given, Mapping) else tuple(given) if isinstance(given, (tuple, list)) else (given,)
-    kwargs = dict(given) if isinstance(given, Mapping) else {}
-    # In the order of the signature, which is that of numbered inputs and of other tools' exports.
-    kwargs = {key: kwargs[key] for key in parameter_names(Loaded(module)) if key in kwargs} | kwargs
-    return Loaded(module, (), (args, kwargs), None, takes_batch_size, size)
+        return LoadedModel(module, takes_batch_size=takes_batch_size)
+    example = _as_arguments(rest[0], module)
+    return LoadedModel(module, example=example, takes_batch_size=takes_batch_size, fixed_batch_size=batch_size)
 
 
-def _exported(source: ModelSource) -> Loaded:
+def _import_factory(path: str, name: str) -> Any:
+    dotted_name, folder = module_name(path)
+    sys.path[:0] = [entry for entry in (folder, os.getcwd()) if entry not in sys.path]
+    python_module = sys.modules.get(dotted_name)
+    if python_module is None:
+        python_module = import_file(dotted_name, path)
+    elif python_module.__file__ != path:  # Another module has that name, and must stay in place.
+        python_module = import_file(f"{dotted_name}_", path)
+    if not hasattr(python_module, name):
+        functions = [key for key, value in vars(python_module).items() if callable(value) and not key.startswith("_")]
+        raise UsageError(f"{os.path.basename(path)} has no {name!r}. {suggest(name, functions)}")
+    return getattr(python_module, name)
+
+
+def _as_arguments(example: Any, module: Any) -> CallArguments:
+    """Return the arguments that a factory's example stands for: a tensor, a sequence or a dict of keywords."""
+    if isinstance(example, Mapping):
+        # Numbered inputs and other tools' exports follow the order of the signature.
+        in_order = {name: example[name] for name in parameter_names(LoadedModel(module)) if name in example}
+        return (), in_order | dict(example)
+    if isinstance(example, (tuple, list)):
+        return tuple(example), {}
+    return (example,), {}
+
+
+def _load_exported_program(source: ModelSource) -> LoadedModel:
     import torch
 
     program = torch.export.load(source.name)
-    loaded = Loaded(program.module(), (), program.example_inputs)
-    shape = next((value.shape for _, value in example_leaves(loaded) if tensors.is_torch(value)), ())
-    return loaded._replace(fixed_batch=shape[0] if shape and not program.range_constraints else None)
+    loaded = LoadedModel(program.module(), example=program.example_inputs)
+    shape = next((tensor.shape for _, tensor in example_tensors(loaded)), None)
+    if shape and not program.range_constraints:
+        return loaded._replace(fixed_batch_size=shape[0])
+    return loaded
 
 
-def _script(source: ModelSource) -> Loaded:
+def _load_torchscript(source: ModelSource) -> LoadedModel:
     import torch
 
     try:
         with torch_compat.torchscript():
-            return Loaded(torch.jit.load(source.name, map_location="cpu"))
+            return LoadedModel(torch.jit.load(source.name, map_location="cpu"))
     except Unsupported as error:
         raise UsageError(f"Cannot load {os.path.basename(source.name)}. {error}") from None
 
 
-def _onnx(source: ModelSource) -> Loaded:
-    from abreast.worker.models import onnx_files
-
-    return _compiled(onnx_files.inputs(source.name), onnx_files.ports(source.name).outputs)
-
-
-def _engine(source: ModelSource) -> Loaded:
-    from abreast.worker.backends import tensorrt
-
-    _, given, made = tensorrt.open_engine(source.name)
-    return _compiled(tuple(given), tuple(port.name for port in made))
+def _described_file(inputs: tuple[TensorSpec, ...], output_names: tuple[str, ...]) -> LoadedModel:
+    """Return the description of a file that torch does not open."""
+    batch_size = inputs[0].shape[0] if inputs and inputs[0].shape else None
+    return LoadedModel(inputs=inputs, fixed_batch_size=batch_size, output_names=output_names)
 
 
-def _compiled(inputs: tuple[Input, ...], outputs: tuple[str, ...]) -> Loaded:
-    return Loaded(None, inputs, fixed_batch=inputs[0].shape[0] if inputs and inputs[0].shape else None, outputs=outputs)
-
-
-def example_leaves(loaded: Loaded) -> list[tuple[str, Any]]:
-    """All that its example holds, in order. What is an argument by itself has that argument's name."""
+def example_leaves(loaded: LoadedModel) -> list[tuple[str, Any]]:
+    """Return each value in the model's example, with its argument's name, or with "" if it is nested in one."""
     if not loaded.example:
         return []
     from torch.utils import _pytree as pytree
 
     args, kwargs = loaded.example
-    pairs = [*zip([*parameter_names(loaded), *[""] * len(args)], args, strict=False), *kwargs.items()]
-    return [(name if leaf is value else "", leaf) for name, value in pairs for leaf in pytree.tree_leaves(value)]
+    arguments = [*zip(padded_parameter_names(loaded, len(args)), args, strict=True), *kwargs.items()]
+    return [(name if leaf is value else "", leaf) for name, value in arguments for leaf in pytree.tree_leaves(value)]
 
 
-def parameter_names(loaded: Loaded) -> list[str]:
-    """The names by which inputs can be given."""
+def example_tensors(loaded: LoadedModel) -> list[tuple[str, Any]]:
+    return [(name, leaf) for name, leaf in example_leaves(loaded) if tensors.is_torch(leaf)]
+
+
+def parameter_names(loaded: LoadedModel) -> list[str]:
+    """Return the names by which the model's inputs can be given."""
     if loaded.module is None:
-        return [given.name for given in loaded.inputs]
+        return [spec.name for spec in loaded.inputs]
     forward = loaded.module.forward
     if hasattr(forward, "schema"):  # TorchScript
         return [argument.name for argument in forward.schema.arguments[1:]]
-    parameters = signature_of(forward).parameters.values()
-    return [one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    named_kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return [name for name, parameter in signature_of(forward).parameters.items() if parameter.kind in named_kinds]
+
+
+def padded_parameter_names(loaded: LoadedModel, count: int) -> list[str]:
+    """Return the names of the first `count` parameters, with "" for each that has none."""
+    return (parameter_names(loaded) + [""] * count)[:count]

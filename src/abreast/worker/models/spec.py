@@ -1,51 +1,53 @@
-"""What abreast and its workers tell each other about a model."""
+"""The data that abreast and its workers exchange about a model."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from abreast.common.notes import Note
-from abreast.worker.protocol import Failure, Tensor
+from abreast.worker.protocol import Failure, Runtime, Tensor
 
-Kind = Literal["hf", "timm", "torchvision", "factory", "pt2", "torchscript", "onnx", "aoti", "engine"]
-TORCH_KINDS: tuple[Kind, ...] = ("hf", "timm", "torchvision", "factory", "pt2", "torchscript")
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "autocast", "int8")
-QUIET = dict.fromkeys(
-    (
-        "ORT_DISABLE_TELEMETRY",
-        "OPENVINO_TELEMETRY_OPTOUT",
-        "HF_HUB_DISABLE_TELEMETRY",
-        "DISABLE_SAFETENSORS_CONVERSION",  # which would ask the hub to open a pull request
-    ),
-    "1",
-)
-"""Variables that keep the runtimes from reporting home. They count only if set before the import."""
+T = TypeVar("T")
 
-Outputs = list[list[Tensor]]
-"""For each batch of samples."""
+ModelKind = Literal["hf", "timm", "torchvision", "factory", "pt2", "torchscript", "onnx", "aoti", "engine"]
+TORCH_KINDS: tuple[ModelKind, ...] = ("hf", "timm", "torchvision", "factory", "pt2", "torchscript")
+LOSSY_PRECISIONS = ("tf32", "fp16", "bf16", "autocast", "int8")
+PRECISIONS = ("fp32", *LOSSY_PRECISIONS)
+QUIET = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",  # which would ask the hub to open a pull request
+}
+"""These variables turn off the runtimes' telemetry. They have an effect only if they are set before the import."""
+
+OutputBatches = list[list[Tensor]]
+"""The model's outputs for each batch of samples."""
 
 
 class ModelSource(NamedTuple):
-    kind: Kind
+    kind: ModelKind
     name: str  # an id or a path; for a factory, `path:function`
     random_weights: bool = False
 
 
-class Input(NamedTuple):
+class TensorSpec(NamedTuple):
+    """Describes an input or an output of a model. An empty name or dtype is unknown."""
+
     name: str
     dtype: str
-    shape: tuple[int | None, ...]  # None: any size
-    values: tuple[int, int] = (0, 2)  # the range of random whole numbers
+    shape: tuple[int | None, ...]  # None means any size
+    value_range: tuple[int, int] = (0, 2)  # for random integers, without its upper end
 
 
 class ModelRequest(NamedTuple):
-    """What the user said of one model."""
+    """The user's options for one model."""
 
     source: ModelSource
     reference: ModelSource | None
-    onnx: str | None  # to be used in place of an export
-    shapes: tuple[Input, ...]
-    samples: str | None  # an .npz file of real inputs
-    calibration: str | None  # likewise
+    onnx: str | None  # a file to use in place of an export
+    shapes: tuple[TensorSpec, ...]  # for random inputs
+    inputs_file: str | None  # an .npz file
+    calibration_file: str | None  # an .npz file
     batch_sizes: tuple[int, ...]
     seq_len: int | None
     device: str | None
@@ -54,18 +56,18 @@ class ModelRequest(NamedTuple):
     cache: str
 
 
-class Ports(NamedTuple):
-    """The names of a model's inputs and outputs, in order; "" for one that has none."""
+class TensorNames(NamedTuple):
+    """The names of a model's inputs and outputs, in order. A tensor without a name has an empty one."""
 
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
 
 
-def by_name(items: Sequence[Any], names: Sequence[str], wanted: Sequence[str]) -> list[Any]:
-    """The items in the order of `wanted`, if those are their very names, and else as they are."""
-    named = dict(zip(names, items, strict=False))
-    is_same = all(names) and len(named) == len(items) and sorted(names) == sorted(wanted)
-    return [named[name] for name in wanted] if is_same else list(items)
+def reorder_by_name(items: Sequence[T], names: Sequence[str], wanted_names: Sequence[str]) -> list[T]:
+    """Return the items in the order of `wanted_names` if those are exactly their names, and else as they are."""
+    by_name = dict(zip(names, items, strict=False))
+    has_same_names = all(names) and len(by_name) == len(items) and sorted(names) == sorted(wanted_names)
+    return [by_name[name] for name in wanted_names] if has_same_names else list(items)
 
 
 class ModelCase(NamedTuple):
@@ -74,63 +76,90 @@ class ModelCase(NamedTuple):
     source: ModelSource
     onnx: str | None
     batch_size: int
-    factory_batch: int | None  # what a factory is called with
-    keywords: tuple[str, ...] | None  # of the inputs, each "" if positional; None: as in the model's own example
+    factory_batch_size: int | None  # what a factory is called with
+    keywords: tuple[str, ...] | None  # one for each input, "" if it is positional; None means as in the example
     device: str
     threads: int
-    samples: str  # a stem: batch N is in `STEM.N.npz`
-    batches: int
-    calibration: str | None  # a stem likewise
-    weights: str  # their checksum
+    inputs_prefix: str  # batch N is in `PREFIX.N.npz`
+    batches: int  # how many are checked
+    calibration_prefix: str | None
+    weights_checksum: str
     cache: str  # the folder for its builds, which is named after all that they depend on
-    ports: Ports
-    overwrites: bool  # a call changes its inputs
+    tensor_names: TensorNames
+    overwrites_inputs: bool
 
 
-class Answer(NamedTuple):
-    problem: ModelCase
-    expected: Outputs | str | Failure  # or why there are none, or why the model does not run at this size
+class InspectedCase(NamedTuple):
+    case: ModelCase
+    # The reference outputs, or the reason why there are none, or the failure of the model at this batch size.
+    expected: OutputBatches | str | Failure
+    inputs_description: str  # for the log
 
 
 class ModelInfo(NamedTuple):
-    answers: list[Answer]
+    """What the inspection of a model found."""
+
+    cases: list[InspectedCase]
     has_real_inputs: bool
     is_classifier: bool
-    backends: list[str]  # that other packages offer
+    plugin_backends: list[str]  # those that other packages offer
+    device_reason: str  # for the log
     notes: list[Note]  # for every row
 
 
 class RowSpec(NamedTuple):
+    """One way of running a model."""
+
     backend: str
     mode: str
     precision: str
     options: tuple[tuple[str, Any], ...] = ()
 
     @property
+    def backend_and_mode(self) -> str:
+        return f"{self.backend}:{self.mode}" if self.mode else self.backend
+
+    @property
     def label(self) -> str:
-        return f"{self.backend}{':' if self.mode else ''}{self.mode}/{self.precision}"
+        return f"{self.backend_and_mode}/{self.precision}"
 
 
-class Built(NamedTuple):
+class Artifact(NamedTuple):
+    """An export or a build that a row uses."""
+
+    name: str
+    folder: str
+    seconds: float  # that it took when it was made
+    miss_reason: str | None  # why it was not taken from the cache; None if it was
+
+
+class RowBuild(NamedTuple):
     files: list[str]
-    seconds: float  # that its exports and builds took when they were made
-    cached: bool
+    artifacts: list[Artifact]
     notes: list[Note]
+
+    @property
+    def seconds(self) -> float:
+        return sum(artifact.seconds for artifact in self.artifacts)
+
+    @property
+    def is_cached(self) -> bool:
+        return bool(self.artifacts) and not any(artifact.miss_reason for artifact in self.artifacts)
 
 
 class PreparedRow(NamedTuple):
     """All that a worker needs to run one row."""
 
     problem: ModelCase
-    variant: RowSpec
+    spec: RowSpec
     files: tuple[str, ...] = ()
 
 
 class RowCheck(NamedTuple):
-    """What a fresh process saw when it loaded an entry and ran it on the samples."""
+    """What a fresh process observed when it loaded a row and ran it on the samples."""
 
-    outputs: Outputs
-    runtime: dict[str, Any]
+    outputs: OutputBatches
+    runtime: Runtime
     versions: dict[str, str]
     notes: list[Note]
     load_seconds: float

@@ -11,7 +11,7 @@ LAST_TORCH_WITH_TORCHSCRIPT = "2.15"
 
 @contextlib.contextmanager
 def ignore_deprecation(*messages: str) -> Iterator[None]:
-    """Hides the warnings that start with one of these patterns. The user can do nothing about them."""
+    """Hide the warnings that start with one of these patterns. The user can do nothing about them."""
     with warnings.catch_warnings():
         for message in messages:
             warnings.filterwarnings("ignore", message)
@@ -20,7 +20,7 @@ def ignore_deprecation(*messages: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def torchscript() -> Iterator[None]:
-    """Surrounds calls of `torch.jit`. Raises Unsupported if the installed torch no longer has them."""
+    """Surround calls of `torch.jit`. Raise Unsupported if the installed torch no longer has them."""
     import torch
 
     if not hasattr(torch.jit, "trace"):

@@ -14,123 +14,150 @@ from torch.utils import _pytree as pytree
 
 from abreast.common.errors import Unsupported
 from abreast.worker import gpu, tensors, trees
-from abreast.worker.backends import Session
 from abreast.worker.models import int8
-from abreast.worker.models.sources import Example, Loaded
+from abreast.worker.models.session import Session
+from abreast.worker.models.sources import CallArguments, LoadedModel
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_NAMES = {torch.float32: "fp32", torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
+HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_PRECISION_OF_DTYPE = {torch.float32: "fp32", torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_AMPERE_CAPABILITY = (8, 0)
 
 
-def _is_count(value: Any) -> bool:
-    """Tracing turns a size, such as a cache's length, into a tensor, which would be one output too many."""
+def _is_traced_size(value: Any) -> bool:
+    """Return whether the value may be a size, such as a cache's length, which tracing turns into a tensor."""
     return isinstance(value, torch.Tensor) and not value.ndim and value.dtype == torch.int64
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
-    """What a mapping or an object holds."""
+    """Return what a mapping or an object holds, by name."""
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value):
-        keys = [field.name for field in dataclasses.fields(value)]
+        names = [field.name for field in dataclasses.fields(value)]
     elif callable(value) or isinstance(value, (ModuleType, torch.Tensor)):
-        keys = []
+        names = []
     else:
-        slots = [key for key in dir(type(value)) if isinstance(getattr(type(value), key, None), MemberDescriptorType)]
-        keys = [key for key in [*getattr(value, "__dict__", ()), *slots] if not _is_count(getattr(value, key, None))]
-        keys += getattr(value, "_fields", ()) if isinstance(value, tuple) else ()
-    return {key: getattr(value, key, None) for key in keys}
+        slots = [
+            name for name in dir(type(value)) if isinstance(getattr(type(value), name, None), MemberDescriptorType)
+        ]
+        attributes = [*getattr(value, "__dict__", ()), *slots]
+        names = [name for name in attributes if not _is_traced_size(getattr(value, name, None))]
+        if isinstance(value, tuple):
+            names += getattr(value, "_fields", ())
+    return {name: getattr(value, name, None) for name in names}
 
 
-def flatten(value: Any, within: tuple[int, ...] = ()) -> list[Any]:
-    """The tensors in a result, in order, with those inside objects: an export would skip the work of any other."""
+def flatten(value: Any, ancestor_ids: tuple[int, ...] = ()) -> list[Any]:
+    """Return the tensors in a result, in order. Those inside objects count too, or an export would skip their work."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if type(value) in trees.SCALARS or id(value) in within:
+    if type(value) in trees.SCALARS or id(value) in ancestor_ids:
         return []
     items = value if isinstance(value, (list, tuple, deque)) else _fields(value).values()
-    return [tensor for item in items for tensor in flatten(item, (*within, id(value)))]
+    return [tensor for item in items for tensor in flatten(item, (*ancestor_ids, id(value)))]
 
 
-def names(result: Any) -> tuple[str, ...]:
-    """Of the tensors in a result, if it names them."""
-    return tuple(str(key) for key, item in _fields(result).items() for _ in flatten(item))
+def output_names(result: Any) -> tuple[str, ...]:
+    """Return a name for each tensor in a result, or none if the result does not name them."""
+    return tuple(str(name) for name, item in _fields(result).items() for _ in flatten(item))
 
 
-def _precision(values: Iterable[Any]) -> str | None:
-    """That of most of the floats."""
+def _main_precision(values: Iterable[Any]) -> str | None:
+    """Return the precision of most of the floats in these tensors, or None if they hold no floats."""
     sizes: Counter[str] = Counter()
     for tensor in values:
-        if tensor.dtype in _NAMES:
-            sizes[_NAMES[tensor.dtype]] += tensor.numel()
+        if tensor.dtype in _PRECISION_OF_DTYPE:
+            sizes[_PRECISION_OF_DTYPE[tensor.dtype]] += tensor.numel()
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def own_precision(loaded: Loaded) -> str:
-    return _precision(tensors.weights(loaded.module).values()) or _precision(flatten(loaded.example)) or "fp32"
+def stored_precision(loaded: LoadedModel) -> str:
+    """Return the precision of the model's weights or, if it has none, of its example."""
+    weights = tensors.weights(loaded.module).values()
+    return _main_precision(weights) or _main_precision(flatten(loaded.example)) or "fp32"
 
 
 def to_arrays(value: Any) -> list[Any]:
-    found = [tensor.detach().cpu() for tensor in flatten(value)]
-    return [(tensor.float() if tensor.is_floating_point() else tensor).numpy().copy() for tensor in found]
+    """Return copies of the tensors in a value as numpy arrays, with floats in fp32."""
+    on_cpu = [tensor.detach().cpu() for tensor in flatten(value)]
+    return [tensor.numpy().copy() for tensor in _cast(on_cpu, torch.float32)]
+
+
+def to_tensors(arrays: Sequence[Any], device: str, precision: str) -> tuple[Any, ...]:
+    dtype = HALF_DTYPES.get(precision, torch.float32)
+    return tuple(_cast([torch.tensor(array, device=device) for array in arrays], dtype))
+
+
+def _cast(values: Sequence[Any], dtype: Any) -> list[Any]:
+    return [value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value for value in values]
 
 
 def configure(device: str, precision: str, threads: int) -> None:
-    """cuDNN uses TF32 unless it is told not to."""
-    kind = torch.device(device).type
-    if kind != "cpu" and not (
-        getattr(torch, kind).is_available() and (torch.device(device).index or 0) < getattr(torch, kind).device_count()
-    ):
-        raise Unsupported(f"torch finds no device {device}.")
-    if precision == "tf32" and (kind != "cuda" or torch.cuda.get_device_capability(device) < (8, 0)):
+    """Set up torch for inference in this process. Raise Unsupported if it lacks the device or the precision."""
+    device_type = torch.device(device).type
+    index = torch.device(device).index or 0
+    if device_type != "cpu":
+        accelerator = getattr(torch, device_type)
+        if not accelerator.is_available() or index >= accelerator.device_count():
+            raise Unsupported(f"torch finds no device {device}.")
+    if precision == "tf32" and (device_type != "cuda" or torch.cuda.get_device_capability(device) < _AMPERE_CAPABILITY):
         raise Unsupported("tf32 needs an NVIDIA GPU, Ampere or later.")
-    if kind == "cuda":
-        torch.cuda.set_device(torch.device(device).index or 0)
+    if device_type == "cuda":
+        torch.cuda.set_device(index)
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    gpu.set_tf32(precision == "tf32")
+    gpu.set_tf32(precision == "tf32")  # cuDNN uses TF32 unless it is told not to.
 
 
 def checksum(module: Any) -> str:
-    """Of its weights and its settings."""
-    plain = [
-        {k: v for k, v in vars(part).items() if type(v) in trees.SCALARS and k[0] != "_"} for part in module.modules()
+    """Return a checksum of the module's weights, and of its layers' settings, such as an epsilon."""
+    settings = [
+        {name: value for name, value in vars(layer).items() if type(value) in trees.SCALARS and name[0] != "_"}
+        for layer in module.modules()
     ]
-    return f"{trees.checksum(tensors.weights(module)):x}-{zlib.crc32(repr(plain).encode()):x}"
+    return f"{trees.checksum(tensors.weights(module)):x}-{zlib.crc32(repr(settings).encode()):x}"
 
 
 class Network:
-    """A module of this variant's own, so that no cast reaches another."""
+    """A torch module on a device and at a precision. It changes the module in place, so each row loads its own."""
 
     def __init__(
         self,
-        loaded: Loaded,
+        loaded: LoadedModel,
         keywords: Sequence[str] | None,
         device: str,
         precision: str,
-        cast: bool = True,
+        should_cast: bool = True,
         for_tracing: bool = False,
     ) -> None:
-        self.device, self.precision, self.dtype = device, precision, DTYPES.get(precision, torch.float32)
-        self._keywords, self._example = keywords, loaded.example
-        self.module = loaded.module
-        with contextlib.suppress(NotImplementedError):  # an exported program stays as it was exported
-            self.module.eval()
-        self.module = self.module.to(device)
-        for weight in tensors.weights(self.module).values():  # `to(dtype)` would drop a complex weight's half
-            weight.data = weight.data.to(self.dtype) if cast and weight.is_floating_point() else weight.data
+        self.device = device
+        self.precision = precision
+        self.dtype = HALF_DTYPES.get(precision, torch.float32)
+        self._keywords = keywords
+        self._example = loaded.example
+        with contextlib.suppress(NotImplementedError):  # An exported program stays in the mode it was exported in.
+            loaded.module.eval()
+        self.module = loaded.module.to(device)
+        if should_cast:
+            # `module.to(dtype)` would drop the imaginary part of a complex weight.
+            for weight in tensors.weights(self.module).values():
+                if weight.is_floating_point():
+                    weight.data = weight.data.to(self.dtype)
         if precision == "int8":
             int8.quantise(self.module, device, for_tracing)
 
-    def arrange(self, inputs: Sequence[Any]) -> Example:
+    def arguments(self, inputs: Sequence[Any]) -> CallArguments:
+        """Return the arguments that pass these tensors to the module."""
         if self._keywords is None:
-            rest = iter(inputs)
-            return pytree.tree_map_only(torch.Tensor, lambda _: next(rest), self._example)  # type: ignore[no-any-return]
+            remaining = iter(inputs)
+            replaced: CallArguments = pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self._example)
+            return replaced
         pairs = list(zip(self._keywords, inputs, strict=True))
-        return tuple(given for name, given in pairs if not name), {name: given for name, given in pairs if name}
+        args = tuple(tensor for keyword, tensor in pairs if not keyword)
+        return args, {keyword: tensor for keyword, tensor in pairs if keyword}
 
-    def flat(self, in_fp32: bool = False) -> Any:
-        """A module from tensors to a tuple of tensors, as exporters want. `in_fp32` casts them on the way."""
+    def flat_module(self, fp32_outputs: bool = False) -> Any:
+        """Return a module that takes only tensors and returns a tuple of tensors, as exporters need."""
         network = self
 
         class Flat(torch.nn.Module):  # type: ignore[misc]
@@ -139,9 +166,9 @@ class Network:
                 self.model = network.module
 
             def forward(self, *inputs: Any) -> tuple[Any, ...]:
-                args, kwargs = network.arrange(_cast(inputs, network.dtype))
+                args, kwargs = network.arguments(_cast(inputs, network.dtype))
                 outputs = flatten(self.model(*args, **kwargs))
-                return tuple(_cast(outputs, torch.float32) if in_fp32 else outputs)
+                return tuple(_cast(outputs, torch.float32) if fp32_outputs else outputs)
 
         flat = Flat()
         flat.training = False
@@ -151,7 +178,8 @@ class Network:
         return to_tensors(arrays, self.device, self.precision)
 
     def bind(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[[], Any]:
-        args, kwargs = self.arrange(inputs)
+        """Return a call of the function, which is the module or a compiled form of it, on these tensors."""
+        args, kwargs = self.arguments(inputs)
         call = partial(function, *args, **kwargs)
         return torch.autocast(torch.device(self.device).type)(call) if self.precision == "autocast" else call
 
@@ -159,47 +187,43 @@ class Network:
         return _session(partial(self.bind, function), provider, self.module, self.device, self.precision)
 
 
-def _cast(values: Sequence[Any], dtype: Any) -> list[Any]:
-    return [value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value for value in values]
-
-
-def to_tensors(arrays: Sequence[Any], device: str, precision: str) -> tuple[Any, ...]:
-    return tuple(_cast([torch.tensor(array, device=device) for array in arrays], DTYPES.get(precision, torch.float32)))
-
-
 def flat_session(function: Any, provider: str, device: str, precision: str) -> Session:
-    """For what was made from `Network.flat`."""
+    """Return the session of a function that was built from `Network.flat_module`."""
     module = function if isinstance(function, torch.jit.ScriptModule) else None
     return _session(lambda inputs: partial(function, *inputs), provider, module, device, precision)
 
 
 def _session(
-    call_on: Callable[[Sequence[Any]], Callable[[], Any]], provider: str, module: Any, place: str, precision: str
+    bind_tensors: Callable[[Sequence[Any]], Callable[[], Any]], provider: str, module: Any, device: str, precision: str
 ) -> Session:
-    """What ran is read from the result, and from the module's weights if there is a module."""
-    bound: list[tuple[Any, Any]] = []
+    bound_inputs: list[tuple[Any, Any]] = []  # each tensor, with the array that it was made from
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
-        bound[:] = zip(inputs := to_tensors(arrays, place, precision), arrays, strict=True)
-        return call_on(inputs)
+        inputs = to_tensors(arrays, device, precision)
+        bound_inputs[:] = zip(inputs, arrays, strict=True)
+        return bind_tensors(inputs)
 
     def restore() -> None:
-        for tensor, array in bound:
-            fresh = torch.from_numpy(array)
-            tensor.as_strided_(fresh.shape, fresh.stride()).copy_(fresh)
+        for tensor, array in bound_inputs:
+            original = torch.from_numpy(array)
+            tensor.as_strided_(original.shape, original.stride()).copy_(original)
 
-    def read_back(result: Any) -> dict[str, Any]:
-        outputs = flatten(result)
-        weights = list(tensors.weights(module).values()) if module is not None else []
-        found = _precision(weights or outputs) or precision
-        device = outputs[0].device
-        facts = {"device": str(device), "provider": provider, "threads": torch.get_num_threads()}
-        if module is not None and (quantiser := int8.quantiser_of(module)):
-            found, facts["quantiser"] = "int8", quantiser
-        elif found == "fp32" and precision == "autocast":
-            found, facts["autocast"] = precision, _NAMES[torch.get_autocast_dtype(device.type)]
-        elif found == "fp32" and device.type == "cuda" and gpu.uses_tf32():
-            found = "tf32"
-        return facts | {"precision": found}
+    return Session(bind, to_arrays, partial(_read_back, provider, module, precision), restore)
 
-    return Session(bind, to_arrays, read_back, restore)
+
+def _read_back(provider: str, module: Any, requested_precision: str, result: Any) -> dict[str, Any]:
+    """Return what a call ran on, as its result shows it, and as the weights do if there is a module."""
+    outputs = flatten(result)
+    weights = [] if module is None else list(tensors.weights(module).values())
+    precision = _main_precision(weights or outputs) or requested_precision
+    device = outputs[0].device
+    runtime = {"device": str(device), "provider": provider, "threads": torch.get_num_threads()}
+    if module is not None and (quantiser := int8.quantiser_of(module)):
+        precision = "int8"
+        runtime["quantiser"] = quantiser
+    elif precision == "fp32" and requested_precision == "autocast":
+        precision = "autocast"
+        runtime["autocast"] = _PRECISION_OF_DTYPE[torch.get_autocast_dtype(device.type)]
+    elif precision == "fp32" and device.type == "cuda" and gpu.uses_tf32():
+        precision = "tf32"
+    return runtime | {"precision": precision}
