@@ -1,4 +1,4 @@
-"""The process that carries out one task on a host."""
+"""The agent: a fresh process that runs one task on a host, apart from the Dask worker that starts it."""
 
 import contextlib
 import os
@@ -14,52 +14,60 @@ from abreast.common.digests import of_bytes
 from abreast.common.errors import AbreastError, describe
 from abreast.environments.cache import DEFAULT_SIZE, Cache, default_folder
 
-DONE = b"done"
-"""Starts its last message."""
+RESULT_PREFIX = b"done"
+"""The start of an agent's last message, which holds a TaskResult."""
 
 
 class Checkout(NamedTuple):
+    """The client's project, by its paths on the client."""
+
     root: Path
-    folder: Path  # to work in
-    token: Path  # a file that only the client's own checkout has
-    environments: dict[str, str]  # the client's activated ones, which a host may have too
+    working_folder: Path
+    marker: Path  # a file that only the client's own checkout has
+    environments: dict[str, str]  # the variables that name the client's activated environment, which a host may have
 
 
-class Task(NamedTuple):
+class AgentTask(NamedTuple):
     function: Callable[..., Any]
     checkout: Checkout | None
-    talks: bool  # so that it is called with the pipe
+    takes_pipe: bool  # the function is called with a pipe, through which it talks to the client
 
 
-class Done(NamedTuple):
-    result: Any
+class TaskResult(NamedTuple):
+    value: Any
     error: AbreastError | None
 
 
-def _enter(checkout: Checkout, parcel: SourceBundle | None, held: contextlib.ExitStack) -> None:
+def _enter_checkout(checkout: Checkout, bundle: SourceBundle | None, stack: contextlib.ExitStack) -> None:
+    """Change into the client's checkout if this host can see it, and otherwise into a copy that `bundle` holds."""
     root = checkout.root
-    if not checkout.token.exists():
-        if parcel is None:
-            raise AbreastError(f"It joined the cluster late, and cannot see {root}.")
-        name = f"parcel-{of_bytes(pickle.dumps(parcel))}"
-        cache = Cache(Path(default_folder()), DEFAULT_SIZE, held)
-        root = cache.entry(name, lambda entry: unpack(parcel, entry / checkout.root.name)) / root.name
-    (folder := root / checkout.folder.relative_to(checkout.root)).mkdir(parents=True, exist_ok=True)
+    if not checkout.marker.exists():
+        if bundle is None:
+            raise AbreastError(f"This host joined the cluster after the run began, and cannot see {root}.")
+        name = f"bundle-{of_bytes(pickle.dumps(bundle))}"
+        cache = Cache(Path(default_folder()), DEFAULT_SIZE, stack)
+        root = cache.entry(name, lambda entry: unpack(bundle, entry / checkout.root.name)) / root.name
+    folder = root / checkout.working_folder.relative_to(checkout.root)
+    folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     if any(map(os.path.isdir, checkout.environments.values())):
         os.environ.update({"VIRTUAL_ENV": "", **checkout.environments})
 
 
 def main() -> None:
-    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    """Receive a task through the pipe whose descriptor is the first argument, run it, and send back its result."""
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
     pipe = Connection(descriptor)
-    task: Task = pickle.loads(pipe.recv_bytes())
-    parcel: SourceBundle | None = pipe.recv()
+    task: AgentTask = pickle.loads(pipe.recv_bytes())
+    bundle: SourceBundle | None = pipe.recv()
     try:
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             if task.checkout:
-                _enter(task.checkout, parcel, held)
-            done = Done(task.function(pipe) if task.talks else task.function(), None)
+                _enter_checkout(task.checkout, bundle, stack)
+            result = TaskResult(task.function(pipe) if task.takes_pipe else task.function(), None)
+    except AbreastError as error:
+        result = TaskResult(None, error)
     except Exception as error:
-        done = Done(None, error if isinstance(error, AbreastError) else AbreastError(describe(error)))
-    pipe.send_bytes(DONE + pickle.dumps(done))
+        result = TaskResult(None, AbreastError(describe(error)))
+    pipe.send_bytes(RESULT_PREFIX + pickle.dumps(result))

@@ -17,7 +17,7 @@ import distributed
 from distributed.comm import get_address_host
 
 from abreast.cluster import host
-from abreast.cluster.agent import Checkout, Done, Task
+from abreast.cluster.agent import AgentTask, Checkout, TaskResult
 from abreast.cluster.source_bundle import pack
 from abreast.common.errors import AbreastError, UsageError, describe
 from abreast.common.version import VERSION
@@ -25,152 +25,192 @@ from abreast.environments.git import Git
 from abreast.environments.source import Source
 from abreast.results import store
 
-_GONE = (OSError, AttributeError, RuntimeError)  # what Dask raises once the scheduler is lost
-_CONNECT_SECONDS, _WORKER_SECONDS, _POLL_SECONDS = 10, 60, 0.2
+logger = logging.getLogger(__name__)
+
+_SCHEDULER_ERRORS = (OSError, AttributeError, RuntimeError)  # what Dask raises once the scheduler is lost
+_CONNECT_SECONDS = 10
+_WORKER_SECONDS = 60  # long enough for a worker that has died to be restarted
+_WORKER_CHECK_SECONDS = 1
+_POLL_SECONDS = 0.2
+_MESSAGE_POLL_SECONDS = 0.05
 
 
 class Lost(Exception):
-    """A worker has gone, in a task that cannot move to another."""
+    """A worker was lost during a task that cannot move to another worker."""
 
 
 class Cluster:
     def __init__(self, address: str) -> None:
-        """`address` is a scheduler's, or its scheduler file."""
-        address = str(getattr(address, "scheduler_address", address))  # one of Dask's own clusters
-        where = {"scheduler_file": address} if os.path.isfile(address) else {"address": address}
+        """Connect to a scheduler. `address` is its address, its scheduler file, or one of Dask's cluster objects."""
+        address = str(getattr(address, "scheduler_address", address))
+        target = {"scheduler_file": address} if os.path.isfile(address) else {"address": address}
         try:
-            if not address.strip():  # Dask would start a cluster of its own
-                raise ValueError("it is empty")
-            self._client = distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
+            if not address.strip():  # Dask would start a cluster of its own.
+                raise ValueError("the address is empty")
+            self._client = distributed.Client(**target, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
             raise UsageError(f"There is no Dask scheduler at {address!r}: {error}") from None
-        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # a lost scheduler is told once, by abreast
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # abreast reports a lost scheduler itself.
         self.address: str = self._client.scheduler.address
         self._checkout: Checkout | None = None
-        self._parcel: Any = None
+        self._bundle: Any = None
 
     def close(self) -> None:
         self._client.close()
 
     def workers(self) -> list[str]:
-        """It waits a while for the first, as after a restart."""
+        """Return the workers' addresses. If there is no worker, wait a while for one."""
         try:
             self._client.wait_for_workers(1, timeout=_WORKER_SECONDS)
             return sorted(self._client.nthreads()) or self.workers()
         except TimeoutError:
             raise AbreastError(f"The cluster at {self.address} has had no worker for {_WORKER_SECONDS} s.") from None
-        except _GONE:
+        except _SCHEDULER_ERRORS:
             raise AbreastError(f"The scheduler at {self.address} was lost.") from None
 
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(map(get_address_host, self.workers())))
 
-    def check(self, token: Path | None = None) -> bool:
-        """Whether every worker sees the file."""
+    def check(self, marker: Path | None = None) -> bool:
+        """Require this version of abreast on every worker, and return whether all of them see the file `marker`."""
         self.workers()
-        found = self._client.run(host.look, token, on_error="return")
-        for worker, answer in found.items():
-            if isinstance(answer, OSError):  # it has gone
+        all_see_file = True
+        for worker, answer in self._client.run(host.look, marker, on_error="return").items():
+            requirement = f"The worker {worker} needs abreast {VERSION} installed"
+            if isinstance(answer, OSError):  # The worker has gone.
+                all_see_file = False
                 continue
-            if isinstance(answer, Exception) or answer[0] != VERSION:
-                has = describe(answer) if isinstance(answer, Exception) else f"It has {answer[0]}"
-                raise UsageError(f"The worker {worker} needs abreast {VERSION} installed. {has}.")
-        return all(not isinstance(answer, Exception) and answer[1] for answer in found.values())
+            if isinstance(answer, Exception):
+                raise UsageError(f"{requirement}. {describe(answer)}.")
+            version, sees_file = answer
+            if version != VERSION:
+                raise UsageError(f"{requirement}, but has {version}.")
+            all_see_file = all_see_file and sees_file
+        return all_see_file
 
     @contextlib.contextmanager
     def working_in(
         self, root: Path, home: Path, git: Git | None, folder: Path, sources: Sequence[Source]
     ) -> Iterator[None]:
-        """Hosts that see the checkout use it in place. It is sent to the others."""
-        token = store.folder(home, "clusters") / secrets.token_hex()
+        """Run the tasks of this block in a checkout. Hosts that see it use it in place, and the others get a copy."""
+        marker = store.folder(home, "clusters") / secrets.token_hex()
         activated = {name: value for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if (value := os.environ.get(name))}
-        self._checkout = Checkout(root, folder, token, activated)
+        self._checkout = Checkout(root, folder, marker, activated)
         try:
-            token.touch()
-            if not self.check(token):  # as a task's result, it is made again if the worker that holds it dies
-                with warnings.catch_warnings(action="ignore"):
-                    self._parcel = self._client.submit(pickle.loads, pickle.dumps(pack(root, git, sources)), pure=False)
+            marker.touch()
+            if self.check(marker):
+                logger.info("Using the checkout in place, because every worker sees %s.", root)
+            else:
+                logger.info("Sending the checkout to the hosts, because some worker cannot see %s.", root)
+                # The bundle is a task's result, so Dask makes it again if the worker that holds it dies.
+                with warnings.catch_warnings(action="ignore"):  # Dask warns of a large task.
+                    self._bundle = self._client.submit(pickle.loads, pickle.dumps(pack(root, git, sources)), pure=False)
             yield
         finally:
-            token.unlink(missing_ok=True)
+            marker.unlink(missing_ok=True)
 
-    def _submit(self, function: Callable[..., Any], where: str, mail: host.Mail | None = None) -> Any:
-        task = cloudpickle.dumps(Task(function, self._checkout, bool(mail)))
-        with warnings.catch_warnings(action="ignore"):  # of a large task
+    def _submit(self, function: Callable[..., Any], worker: str, queues: host.AgentQueues | None = None) -> Any:
+        """Start a task on a worker or a host, and return its future. A task with `queues` may not move elsewhere."""
+        has_queues = queues is not None
+        task = cloudpickle.dumps(AgentTask(function, self._checkout, takes_pipe=has_queues))
+        with warnings.catch_warnings(action="ignore"):  # Dask warns of a large task.
             return self._client.submit(
-                host.attend, task, self._parcel, mail, pure=False, workers=[where], allow_other_workers=not mail
+                host.run_agent,
+                task,
+                self._bundle,
+                queues,
+                pure=False,
+                workers=[worker],
+                allow_other_workers=not has_queues,
             )
 
-    def each[T](self, tasks: Sequence[Callable[[], T]], meanwhile: Callable[[], None]) -> Iterator[tuple[int, str, T]]:
-        """Each task's place, its host and its result, once. Dask runs a lost worker's task again on another."""
-        waiting, running = deque(enumerate(tasks)), dict[str, tuple[int, Any]]()
+    def each[T](self, tasks: Sequence[Callable[[], T]], on_poll: Callable[[], None]) -> Iterator[tuple[int, str, T]]:
+        """Run the tasks, one at a time on each host, and yield each one's index, host and result as it finishes.
+
+        Dask runs a lost worker's task again on another worker. `on_poll` is called several times a second.
+        """
+        waiting = deque(enumerate(tasks))
+        running: dict[str, tuple[int, Any]] = {}  # the index and the future of each host's task
         while waiting or running:
             for name in self.hosts():
                 if waiting and name not in running:
-                    place, task = waiting.popleft()
-                    running[name] = place, self._submit(task, name)
-            meanwhile()
-            for name, (place, future) in list(running.items()):
+                    index, task = waiting.popleft()
+                    logger.debug("Sending task %d of %d to %s.", index + 1, len(tasks), name)
+                    running[name] = index, self._submit(task, name)
+            on_poll()
+            for name, (index, future) in list(running.items()):
                 with contextlib.suppress(TimeoutError):
-                    worker, result = _result(future, _POLL_SECONDS / len(running))
+                    worker, result = _task_result(future, _POLL_SECONDS / len(running))
                     del running[name]
-                    yield place, get_address_host(worker), result
+                    yield index, get_address_host(worker), result
 
     @contextlib.contextmanager
     def talk(self, tasks: Mapping[str, Callable[[Any], Any]]) -> Iterator[Talk]:
-        """Each of these workers calls its task with a pipe."""
-        queues = [distributed.Queue(client=self._client) for _ in range(len(tasks) + 1)]
+        """Start a task on each of these workers. Each is called with a pipe, whose other end is the yielded object."""
+        to_agents = [distributed.Queue(client=self._client) for _ in tasks]
+        from_agents = distributed.Queue(client=self._client)
         futures = [
-            self._submit(task, worker, host.Mail(queues[-1], queues[place], place))
-            for place, (worker, task) in enumerate(tasks.items())
+            self._submit(task, worker, host.AgentQueues(from_agents, to_agents[index], index))
+            for index, (worker, task) in enumerate(tasks.items())
         ]
         try:
-            yield Talk(self, set(tasks), dict(enumerate(futures)), queues)
+            yield Talk(self, set(tasks), futures, to_agents, from_agents)
         except OSError:
             raise AbreastError(f"The scheduler at {self.address} was lost.") from None
         finally:
-            with contextlib.suppress(*_GONE):
+            with contextlib.suppress(*_SCHEDULER_ERRORS):
                 self._client.cancel(futures)
-                for queue in queues:
+                for queue in [*to_agents, from_agents]:
                     queue.close()
 
 
 class Talk:
-    def __init__(self, cluster: Cluster, workers: set[str], futures: dict[int, Any], queues: list[Any]) -> None:
-        self._cluster, self._workers, self._futures = cluster, workers, futures
-        *self._queues, self._heard = queues
-        self._next_look = 0.0
+    """Exchanges messages with tasks that are running on some workers."""
+
+    def __init__(
+        self, cluster: Cluster, workers: set[str], futures: list[Any], to_agents: list[Any], from_agents: Any
+    ) -> None:
+        self._cluster = cluster
+        self._workers = workers
+        self._futures = dict(enumerate(futures))  # of the tasks whose results have not been returned yet
+        self._to_agents = to_agents
+        self._from_agents = from_agents
+        self._next_worker_check = 0.0
 
     def tell(self, message: object) -> None:
-        for queue in self._queues:
+        """Send a message to every task."""
+        for queue in self._to_agents:
             queue.put(pickle.dumps(message))
 
     def hear(self) -> tuple[int, Any]:
-        """The next message or result, with the place of its task."""
+        """Wait for the next message or result of any task, and return it after the index of that task."""
         while True:
-            if time.monotonic() > self._next_look:
-                self._next_look = time.monotonic() + 1
+            if time.monotonic() > self._next_worker_check:
+                self._next_worker_check = time.monotonic() + _WORKER_CHECK_SECONDS
                 if not self._workers <= set(self._cluster.workers()):
                     raise Lost
             with contextlib.suppress(TimeoutError):
-                for place, future in self._futures.items():
+                for index, future in self._futures.items():
                     if future.done():
-                        result = _result(future, _POLL_SECONDS)[1]
-                        del self._futures[place]
-                        return place, result
-                place, message = self._heard.get(timeout=_POLL_SECONDS / 4)
-                if place in self._futures:
-                    return place, pickle.loads(message)
+                        _, result = _task_result(future, _POLL_SECONDS)
+                        del self._futures[index]
+                        return index, result
+                index, message = self._from_agents.get(timeout=_MESSAGE_POLL_SECONDS)
+                if index in self._futures:
+                    return index, pickle.loads(message)
 
 
-def _result(future: Any, seconds: float) -> tuple[str, Any]:
+def _task_result(future: Any, seconds: float) -> tuple[str, Any]:
+    """Return the worker that ran a task and its result. Raise TimeoutError if it does not finish in `seconds`."""
     try:
         worker, message = future.result(timeout=seconds)
     except distributed.KilledWorker:
-        raise AbreastError("One task has cost several workers their lives, perhaps for lack of memory.") from None
+        raise AbreastError(
+            "Several Dask workers died while running the same task. Look at their logs for an out-of-memory error."
+        ) from None
     except distributed.CancelledError:
         raise AbreastError("The scheduler has cancelled a task, or was lost.") from None
-    done: Done = pickle.loads(message)
-    if done.error:
-        raise type(done.error)(f"On {get_address_host(worker)}: {done.error}")
-    return worker, done.result
+    result: TaskResult = pickle.loads(message)
+    if result.error:
+        raise type(result.error)(f"On {get_address_host(worker)}: {result.error}")
+    return worker, result.value

@@ -1,4 +1,4 @@
-"""What runs in a Dask worker."""
+"""The functions that run inside a Dask worker. They start an agent for each task."""
 
 import contextlib
 import fcntl
@@ -15,95 +15,119 @@ from typing import Any, NamedTuple
 import dask.config
 import distributed
 
-from abreast.cluster.agent import DONE
+from abreast.cluster.agent import RESULT_PREFIX
 from abreast.cluster.source_bundle import SourceBundle
 from abreast.common.errors import AbreastError
 from abreast.common.version import VERSION
 from abreast.environments.supervisor import Supervisor
 
-_TURNS = "/tmp/abreast-host"  # the same for every user and job, whatever their TMPDIR
-_ENTRY = "from abreast.cluster.agent import main; main()"
+_LOCK_FOLDER = "/tmp/abreast-host"  # the same for every user and job, whatever their TMPDIR
+_AGENT_CODE = "from abreast.cluster.agent import main; main()"
 _POLL_SECONDS = 0.2
+_LOG_TAIL_BYTES = 300  # of a dead agent's output, for the error message
+_DASK_HASH_SEED = 6640  # Dask's nanny sets PYTHONHASHSEED to this, outside its configuration.
 
 
-class Mail(NamedTuple):
-    """Dask's queues, for an agent that talks. It waits for an answer to its first message."""
+class AgentQueues(NamedTuple):
+    """The Dask queues through which an agent talks to the client."""
 
-    outgoing: Any
+    outgoing: Any  # shared by all agents
     incoming: Any
-    sender: int
+    sender: int  # the index of the agent's task
 
 
-def look(token: Path | None) -> tuple[str, bool]:
-    """This abreast's version, and whether it sees the client's checkout."""
-    return VERSION, token is None or token.exists()
+def look(marker: Path | None) -> tuple[str, bool]:
+    """Return this abreast's version, and whether this worker sees the client's checkout.
+
+    Clients of other versions call this too, so its name and its result must stay as they are.
+    """
+    return VERSION, marker is None or marker.exists()
 
 
-def attend(task: bytes, parcel: SourceBundle | None, mail: Mail | None) -> tuple[str, bytes]:
-    """The worker's address, and the agent's last message. If the worker dies, its supervisor ends the agent."""
-    ours, theirs = multiprocessing.Pipe()
-    with ours, theirs, _turn(is_shared=bool(mail)) as turn, Supervisor() as supervisor, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-P", "-c", _ENTRY, str(theirs.fileno())]
-        process = supervisor.spawn(command, env=_variables(), stdout=log, stderr=log, pass_fds=(theirs.fileno(), turn))
+def run_agent(task: bytes, bundle: SourceBundle | None, queues: AgentQueues | None) -> tuple[str, bytes]:
+    """Run a task in an agent, and return this worker's address and the pickled TaskResult.
+
+    If the worker dies, the supervisor ends the agent.
+    """
+    pipe, agent_pipe = multiprocessing.Pipe()
+    with (
+        pipe,
+        agent_pipe,
+        _host_lock(is_shared=queues is not None) as lock,
+        Supervisor() as supervisor,
+        tempfile.TemporaryFile() as log,
+    ):
+        command = [sys.executable, "-P", "-c", _AGENT_CODE, str(agent_pipe.fileno())]
+        inherited = (agent_pipe.fileno(), lock)
+        process = supervisor.spawn(command, env=_agent_environment(), stdout=log, stderr=log, pass_fds=inherited)
         supervisor.cleanup.callback(supervisor.end, process)
-        theirs.close()
+        agent_pipe.close()
         try:
-            ours.send_bytes(task)
-            ours.send(parcel)
-            return distributed.get_worker().address, _relay(ours, mail)
+            pipe.send_bytes(task)
+            pipe.send(bundle)
+            return distributed.get_worker().address, _relay(pipe, queues)
         except EOFError, ConnectionError:
-            log.seek(max(0, log.tell() - 300))
-            raise AbreastError(
-                f"abreast's process on a host died. {log.read().decode(errors='replace')}".strip()
-            ) from None
+            log.seek(max(0, log.tell() - _LOG_TAIL_BYTES))
+            last_output = log.read().decode(errors="replace")
+            raise AbreastError(f"abreast's process on a host died. {last_output}".strip()) from None
 
 
-def _relay(pipe: Any, mail: Mail | None) -> bytes:
-    is_first = True
+def _relay(pipe: Any, queues: AgentQueues | None) -> bytes:
+    """Pass messages between the agent and the client, and return the agent's result.
+
+    The agent's first message waits for an answer. After later ones, only the answers that have arrived are passed on.
+    """
+    awaits_answer = True
     while True:
         while not pipe.poll(_POLL_SECONDS):
-            _go_on()
-        if (message := pipe.recv_bytes()).startswith(DONE):
-            return bytes(message[len(DONE) :])
-        assert mail
-        _go_on()
-        mail.outgoing.put([mail.sender, message])
-        while is_first or mail.incoming.qsize():
-            _go_on()
+            _raise_if_cancelled()
+        message: bytes = pipe.recv_bytes()
+        if message.startswith(RESULT_PREFIX):
+            return message.removeprefix(RESULT_PREFIX)
+        assert queues
+        _raise_if_cancelled()
+        queues.outgoing.put([queues.sender, message])
+        while awaits_answer or queues.incoming.qsize():
+            _raise_if_cancelled()
             with contextlib.suppress(TimeoutError):
-                pipe.send(pickle.loads(mail.incoming.get(timeout=_POLL_SECONDS)))
-                is_first = False
+                pipe.send(pickle.loads(queues.incoming.get(timeout=_POLL_SECONDS)))
+                awaits_answer = False
 
 
-def _go_on() -> None:
-    """Dask cannot stop a task that runs, so it looks for itself whether it is still wanted."""
+def _raise_if_cancelled() -> None:
+    """Raise an error if this task is no longer wanted. Dask cannot stop a task that is running."""
     worker = distributed.get_worker()
-    state = worker.state.tasks.get(worker.get_current_task())
-    if state is None or state.state == "cancelled" or worker.status.name.startswith("clos"):
+    task = worker.state.tasks.get(worker.get_current_task())
+    if task is None or task.state == "cancelled" or worker.status.name.startswith(("closing", "closed")):
         raise AbreastError("The task was cancelled.")
 
 
 @contextlib.contextmanager
-def _turn(is_shared: bool) -> Iterator[int]:
-    """A host times one thing at a time, however many workers and clients it has. Load generators share a turn."""
+def _host_lock(is_shared: bool) -> Iterator[int]:
+    """Hold the lock that lets a host time only one thing at a time, and yield its descriptor.
+
+    All the workers and clients of a host use the same lock. Load generators share it.
+    """
     with contextlib.suppress(FileExistsError):
-        os.mkdir(_TURNS)
-        os.chmod(_TURNS, 0o755)
-    descriptor = os.open(_TURNS, os.O_RDONLY)
+        os.mkdir(_LOCK_FOLDER)
+        os.chmod(_LOCK_FOLDER, 0o755)
+    descriptor = os.open(_LOCK_FOLDER, os.O_RDONLY)
     try:
         while True:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
                 break
-            _go_on()
+            _raise_if_cancelled()
             time.sleep(_POLL_SECONDS)
         yield descriptor
     finally:
         os.close(descriptor)
 
 
-def _variables() -> dict[str, str]:
-    """Without those that Dask sets for its workers, which hold every library to one thread."""
+def _agent_environment() -> dict[str, str]:
+    """Return this process's variables without those that Dask sets, which would hold every library to one thread."""
     nanny = dask.config.get("distributed.nanny")
-    theirs = {"PYTHONHASHSEED": 6640} | nanny["pre-spawn-environ"] | nanny["environ"]
-    return {name: value for name, value in os.environ.items() if name not in theirs or value != str(theirs[name])}
+    set_by_dask = {"PYTHONHASHSEED": _DASK_HASH_SEED} | nanny["pre-spawn-environ"] | nanny["environ"]
+    return {
+        name: value for name, value in os.environ.items() if name not in set_by_dask or value != str(set_by_dask[name])
+    }

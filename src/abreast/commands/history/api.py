@@ -2,173 +2,103 @@
 
 import contextlib
 import os
-import re
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import replace
-
+from abreast.commands.history import adding, ordering
 from abreast.commands.history.details import TimelinePoint
-from abreast.commands.history.figures import figures
-from abreast.commands.history.index import Index, IndexEntry
+from abreast.commands.history.index import Index, cache_name
 from abreast.commands.history.result import HistoryRun
-from abreast.commands.history.trends import Trends
-from abreast.commands.saved.opening import open_each
+from abreast.commands.history.trends import find_trends
+from abreast.commands.shared.keywords import public
 from abreast.commands.shared.location import locate
 from abreast.commands.shared.recorder import Recorder
 from abreast.commands.shared.run import Run
-from abreast.commands.shared.settings import resolve, texts
+from abreast.commands.shared.settings import resolve, settings_among, texts
 from abreast.commands.shared.team_store import TeamStore
-from abreast.common.digests import digest
-from abreast.common.errors import UsageError, suggest
+from abreast.common.errors import UsageError
 from abreast.common.progress import Progress, ProgressCallback
-from abreast.common.version import VERSION
 from abreast.environments.cache import Cache
-from abreast.environments.git import Git
 from abreast.results.store import FOLDER, folder
 
 File = str | os.PathLike[str]
-_TOLD = 3
+_MAX_NAMED_ERRORS = 3  # Further files that cannot be read are only counted.
 
 
+@public
 def history(
     store: File | None = None,
     *,
-    add: File | Sequence[File] | None = None,
-    commit: str | None = None,
+    select: str | Sequence[str] | None = None,
+    threshold: float | str | None = None,
+    machine: str | None = None,
     branch: str | None = None,
     by_time: bool = False,
-    machine: str | None = None,
+    add: File | Sequence[File] | None = None,
+    commit: str | None = None,
+    metadata: Mapping[str, object] | None = None,
+    cache_dir: File | None = None,
+    cache_size: int | str | None = None,
     progress: ProgressCallback | None = None,
-    **given: Any,
 ) -> HistoryRun:
-    """The trends of the runs in a store, and their steps, which are `run.changes`.
+    """Return the trends of the runs in a store. Their steps are in `run.changes`, the latest first.
 
-    `add` first puts result files into the store, as measured at `commit`. `given` are the command's other options:
-    `select`, `threshold`, `metadata` for the added runs, and `cache_dir`.
+    `add` first puts result files into the store. `commit` and `metadata` describe those files.
+
+    >>> run = abreast.history("s3://bucket/benchmarks", select="attention")
+    >>> [(change["case"], change["ratio"], change["commit"]) for change in run.changes]
     """
-    _, home, git = locate([], prefer_git=False)
-    settings = resolve(home, given | {"store": store})
+    arguments = settings_among(locals())
+    location = locate([], prefer_git=False)
+    settings = resolve(location.home, arguments)
     recorder = Recorder(HistoryRun, settings._replace(fail_on=(), smoke=False, store=None, metadata={}), None, progress)
-    archive = TeamStore(settings.store or str(home / FOLDER))
+    team_store = TeamStore(settings.store or str(location.home / FOLDER))
     if add:
-        metadata = {str(name): str(fact) for name, fact in given.get("metadata", {}).items()}
-        metadata |= {"commit": _commit(git, commit)} if commit else {}
+        added_metadata = {str(name): str(value) for name, value in (metadata or {}).items()}
+        if commit:
+            added_metadata["commit"] = adding.resolve_commit(location.git, commit)
         if not settings.store:
-            folder(home, "runs")
-        _add(archive, texts(add, "add"), metadata, recorder.run.notes)
-    elif commit or given.get("metadata"):
+            folder(location.home, "runs")  # This also tells git to ignore the store.
+        adding.add_files(team_store, texts(add, "add"), added_metadata, recorder.run)
+    elif commit or metadata:
         raise UsageError("--commit and --metadata describe the files of --add.")
-    with contextlib.ExitStack() as held:
-        cache = Cache(Path(settings.cache_dir), settings.cache_size, held)
-        own = cache.shared(f"history-{digest(archive.url, VERSION)}")
-        index = Index(own / "index.npz")
-        index.update(
-            archive, lambda done, total: recorder.observe(Progress(archive.label, done, total, None, "runs read"))
-        )
-        notes = recorder.run.notes
-        notes += [f"Left out: {fault}" for fault in index.faults[:_TOLD]]
-        notes += [f"{len(index.faults) - _TOLD:,} more files cannot be read."] * (len(index.faults) > _TOLD)
-        entries = _on_machine(list(index.entries()), machine, archive)
-        entries.sort(key=lambda entry: (_instant(entry.measured.started), entry.file))
-        along = _along(entries, None if by_time else git, branch, notes)
-        entries = along or _dated(entries, notes)
-        trends = Trends(
-            index, entries, settings.select if given.get("select") else (), settings.threshold, own / "steps.json"
-        )
-    timeline = [
-        TimelinePoint(commit=own.commit, uncommitted=own.uncommitted, started=own.started, file=file)
-        for file, own, _ in entries
-    ]
-    found = {"rows": trends.rows, "trends": trends.trends, "changes": trends.changes, "timeline": timeline}
+
+    def show_progress(done: int, total: int) -> None:
+        recorder.observe(Progress(team_store.label, done, total, None, "runs read"))
+
+    with contextlib.ExitStack() as stack:
+        cache_folder = Cache(Path(settings.cache_dir), settings.cache_size, stack).shared(cache_name(team_store))
+        index = Index(cache_folder / "index.npz")
+        index.update(team_store, show_progress)
+        _note_unreadable_files(index.errors, recorder.run)
+        entries = list(index.entries())
+        if not entries:
+            raise UsageError(
+                f"There are no runs in {team_store.label}. Make some with `abreast run`, or give --add FILE."
+            )
+        if machine:
+            entries = ordering.select_machine(entries, machine)
+        entries, follows_branch = ordering.order(entries, None if by_time else location.git, branch, recorder.run)
+        selected = settings.select if select else ()  # The project's own `select` chooses what to measure, not to show.
+        trends = find_trends(index, entries, selected, settings.threshold, cache_folder / "steps.json")
     return recorder.save(
         "complete",
-        label=archive.label if settings.store else "",
-        revisions=bool(along),
+        label=team_store.label if settings.store else "",
+        revisions=follows_branch,
         side_by_side=False,
         machine={},
-        **found,
+        rows=trends.rows,
+        trends=trends.trends,
+        changes=trends.changes,
+        timeline=[
+            TimelinePoint(commit=side.commit, uncommitted=side.uncommitted, started=side.started, file=file)
+            for file, side, _ in entries
+        ],
     )
 
 
-def _commit(git: Git | None, name: str) -> str:
-    """A whole hash may be of another repository."""
-    return name if not git or re.fullmatch("[0-9a-f]{40}", name) else git.revision(name).commit
-
-
-def _add(archive: TeamStore, files: Sequence[str], metadata: dict[str, str], notes: list[str]) -> None:
-    """All are read before any is added."""
-    parts, runs = open_each([list(map(Path, files))])[0].parts(), []
-    for part in parts:
-        run = replace(_unlabelled(part), metadata=part.metadata | metadata)
-        if sides := [measured for measured, found in figures(run) if found]:
-            if run.is_test and "commit" in metadata:
-                raise UsageError(f"{part.label or files[0]} compares two commits, so leave out --commit.")
-            if not (run.started or sides[0].commit):
-                raise UsageError(f"{part.label or files[0]} tells neither its commit nor its date. Give --commit.")
-            runs.append(run)
-    if not runs:
-        raise UsageError(f"{', '.join(files)} holds no figures of a finished suite, model or load test.")
-    if left := len(parts) - len(runs):
-        notes.append(f"Not added, for having no figures of a finished suite, model or load test: {left:,}.")
-    for run in runs:
-        archive.add(run)
-
-
-def _unlabelled(part: Run) -> Run:
-    """As it would be alone, so that a run that is added again is the same file."""
-    for own in [*part.rows, *part.samples]:
-        own.pop("source", None)
-    return replace(part, label="")
-
-
-def _on_machine(entries: list[IndexEntry], text: str | None, archive: TeamStore) -> list[IndexEntry]:
-    if not entries:
-        raise UsageError(f"There are no runs in {archive.label}. Make some with `abreast run`, or give --add FILE.")
-    if not (kept := [entry for entry in entries if (text or "").lower() in entry.measured.machine.lower()]):
-        machines = {entry.measured.machine for entry in entries}
-        raise UsageError(f"--machine {text!r} selects no run. {suggest(text or '', machines)}")
-    return kept
-
-
-def _along(entries: list[IndexEntry], git: Git | None, branch: str | None, notes: list[str]) -> list[IndexEntry]:
-    """Those of a branch in its order, if it has any. A run that names no commit follows the one made before it."""
-    if branch and not git:
-        raise UsageError("--branch needs a git repository, and does not go with --by-time.")
-    tip = git and (git.revision(branch).commit if branch else git.commit("HEAD"))
-    if not git or not tip or not (sizes := {len(own.commit) for _, own, _ in entries if own.commit}):
-        return []
-    if git.shallow_remedy():
-        notes.append("This is a shallow clone, so the runs of all branches are shown, by time.")
-        return []
-    line = git.run("rev-list", "--first-parent", "--reverse", tip, "--").split()
-    places = {commit[:size]: place for size in sizes for place, commit in enumerate(line)}
-    placed, place = [], -1
-    for entry in entries:
-        if not (commit := entry.measured.commit) or (commit in places and not entry.measured.uncommitted):
-            place = places[commit] if commit else place
-            placed.append((place, entry))
-    if place < 0:
-        notes.append("No run is of a commit on this branch without edits, so all are shown, by time.")
-        return []
-    if left := len(entries) - len(placed):
-        notes.append(f"Left out, as of other branches or with uncommitted edits: {left:,}. --by-time shows them.")
-    return [entry for _, entry in sorted(placed, key=lambda pair: pair[0])]
-
-
-def _dated(entries: list[IndexEntry], notes: list[str]) -> list[IndexEntry]:
-    if not (dated := [entry for entry in entries if _instant(entry.measured.started)]):
-        raise UsageError(
-            "The runs have no dates, so only their commits can order them. Use a full clone that has those."
-        )
-    if left := len(entries) - len(dated):
-        notes.append(f"Left out, for having no date to order them by: {left:,}.")
-    return dated
-
-
-def _instant(started: str) -> float:
-    with contextlib.suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(started).timestamp()
-    return 0.0
+def _note_unreadable_files(errors: Sequence[str], run: Run) -> None:
+    for error in errors[:_MAX_NAMED_ERRORS]:
+        run.add_note("unreadable-file", f"Left out: {error}")
+    if len(errors) > _MAX_NAMED_ERRORS:
+        run.add_note("unreadable-file", f"{len(errors) - _MAX_NAMED_ERRORS:,} more files cannot be read.")

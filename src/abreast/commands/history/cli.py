@@ -1,4 +1,4 @@
-"""`abreast history`."""
+"""The options of `abreast history`."""
 
 from typing import Annotated, Any
 
@@ -22,7 +22,9 @@ def command(
     machine: Annotated[
         _Text, option("--machine", metavar="TEXT", help="Only machines whose name contains TEXT.")
     ] = None,
-    branch: Annotated[_Text, option("--branch", metavar="REV", help="Whose commits are shown. Default: HEAD.")] = None,
+    branch: Annotated[
+        _Text, option("--branch", metavar="REV", help="Show the commits of this branch. Default: HEAD.")
+    ] = None,
     by_time: Annotated[bool, option("--by-time", help="Show every run, in the order in which they were made.")] = False,
     add: Annotated[
         Texts,
@@ -30,10 +32,12 @@ def command(
             "--add", metavar="FILE", help="First put a result file, or a folder of them, into the store. Repeatable."
         ),
     ] = None,
-    commit: Annotated[_Text, option("--commit", metavar="REV", help="At which the added files were measured.")] = None,
+    commit: Annotated[
+        _Text, option("--commit", metavar="REV", help="The commit that the added files measured.")
+    ] = None,
     **settings: Any,
 ) -> abreast.Run:
-    """Show how the figures of saved runs went from commit to commit, and where they changed."""
+    """Show the figures of saved runs from commit to commit, and where they changed."""
     return abreast.history(store, machine=machine, branch=branch, by_time=by_time, add=add, commit=commit, **settings)
 
 

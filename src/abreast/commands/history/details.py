@@ -15,16 +15,20 @@ class TimelinePoint(TypedDict):
 
 
 class Trend(TypedDict):
+    """The values of one metric of one case on one machine."""
+
     id: str  # of its row, whose variant is the machine
     machine: str
     metric: str
     unit: str
-    moments: list[int]  # places in the timeline
+    moments: list[int]  # positions in the timeline
     values: list[float]
-    steps: list[int]  # places in `values`
+    steps: list[int]  # positions in `values`
 
 
 class Change(TypedDict):
+    """A step in a trend."""
+
     id: str
     case: str
     machine: str
@@ -35,11 +39,11 @@ class Change(TypedDict):
     ratio: float
     interval: list[float]
     verdict: Literal["worse", "better"]
-    commit: str | None  # the likeliest to be the first that was measured after it
+    commit: str | None  # the first measured commit that most likely has the step
     started: str
-    good: str | None  # very likely before it
-    bad: str | None  # and after it
-    differences: list[FactDifference]  # of versions
+    good: str | None  # a commit that is very likely before the step
+    bad: str | None  # a commit that is very likely after the step
+    differences: list[FactDifference]  # the versions that differ between `good` and `bad`
 
 
 class History(NamedTuple):
@@ -48,5 +52,10 @@ class History(NamedTuple):
     changes: list[Change]
 
 
-def when(moment: TimelinePoint | Change) -> str:
-    return short(moment["commit"] or "") or moment["started"][:16].replace("T", " ")
+def commit_or_date(point: TimelinePoint | Change) -> str:
+    """Return the short commit, or else the start to the minute, such as `2026-01-31 09:30`."""
+    return short(point["commit"] or "") or point["started"][: len("2026-01-31T09:30")].replace("T", " ")
+
+
+def date_of(point: TimelinePoint) -> str:
+    return point["started"][: len("2026-01-31")]

@@ -1,4 +1,7 @@
-"""What a history takes from a saved run."""
+"""Takes from a saved run the figures that belong in a history.
+
+The index keeps these figures in the cache. After changing which are taken, raise `INDEX_VERSION` in `index.py`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,9 +14,11 @@ from abreast.results.metrics import Direction, judged_metrics
 from abreast.results.row import Row, figure
 from abreast.results.sides import SideFacts
 
+_DEFAULT_TIMING_MODES = {"timer": "wall", "l2": "warm"}
 
-class Measured(NamedTuple):
-    """One side of a run."""
+
+class MeasuredSide(NamedTuple):
+    """Where and when one side of a run was measured, and what it ran."""
 
     machine: str
     commit: str | None
@@ -22,7 +27,7 @@ class Measured(NamedTuple):
     versions: dict[str, str]
 
 
-class Key(NamedTuple):
+class SeriesKey(NamedTuple):
     """Figures are put in one series only if all of this is the same."""
 
     machine: str
@@ -32,52 +37,80 @@ class Key(NamedTuple):
     better: Direction
 
 
-def figures(run: Run) -> Iterator[tuple[Measured, dict[Key, float]]]:
-    """Comparisons of environments, searches and the like are no part of a history."""
+class SideFigures(NamedTuple):
+    side: MeasuredSide
+    values: dict[SeriesKey, float]
+
+
+def figures(run: Run) -> Iterator[SideFigures]:
+    """Yield the figures of each side. Unfinished runs, searches and comparisons of environments have none."""
     for part in run.parts():
-        if part.smoke or part.ending not in ("complete", "out of time"):
+        if not part.is_history or part.smoke or part.ending not in ("complete", "out of time"):
             continue
-        if part.is_history and part.is_test and part.revisions:
+        if not part.is_test:
+            yield _side_figures(part, part.sides[0] if part.sides else {}, part.rows)
+        elif part.revisions:
             for side, variant in zip(part.sides, ("base", "head"), strict=False):
                 if side.get("has_these_benchmarks", True):
-                    yield _of_side(part, side, [row for row in part.rows if row["variant"] == variant])
-        elif part.is_history and not part.is_test:
-            yield _of_side(part, part.sides[0] if part.sides else {}, part.rows)
+                    yield _side_figures(part, side, [row for row in part.rows if row["variant"] == variant])
 
 
-def _of_side(run: Run, side: SideFacts, rows: list[Row]) -> tuple[Measured, dict[Key, float]]:
-    machine, shared, found = _machine(run, side), Counter(row["id"] for row in rows), {}
-    for row in rows:
-        if row["status"] == "ok" and (row["outputs"] != "differ" or row["accepted"]) and not lost_requests(row):
-            runtime = row.get("runtime", {})
-            more = [row["variant"]] * (shared[row["id"]] > 1)
-            more += [
-                str(runtime[name]) for name in ("timer", "l2") if runtime.get(name, "wall") not in ("wall", "warm")
-            ]
-            for name, metric in row["metrics"].items():
-                if name in judged_metrics(row["metrics"]) and (value := figure(metric)) is not None:
-                    found[Key(machine, " ".join([row["id"], *more]), name, metric["unit"], metric["better"])] = value
+def _side_figures(run: Run, side: SideFacts, rows: list[Row]) -> SideFigures:
+    measured = _measured_side(run, side)
+    id_counts = Counter(row["id"] for row in rows)
+    values = {}
+    for row in filter(_is_valid, rows):
+        series_id = _series_id(row, has_variants=id_counts[row["id"]] > 1)
+        judged = judged_metrics(row["metrics"])
+        for name, metric in row["metrics"].items():
+            if name in judged and (value := figure(metric)) is not None:
+                values[SeriesKey(measured.machine, series_id, name, metric["unit"], metric["better"])] = value
+    return SideFigures(measured, values)
+
+
+def _is_valid(row: Row) -> bool:
+    """Return whether a row timed correct work. Wrong outputs and failed requests can be fast for the wrong reason."""
+    is_wrong = row["outputs"] == "differ" and not row["accepted"]
+    return row["status"] == "ok" and not is_wrong and not lost_requests(row)
+
+
+def _series_id(row: Row, has_variants: bool) -> str:
+    """Return the row's id, followed by its variant and timing modes where those make it a different series."""
+    words = [row["id"]]
+    if has_variants:
+        words.append(row["variant"])
+    runtime = row.get("runtime", {})
+    for option, default in _DEFAULT_TIMING_MODES.items():
+        if (mode := runtime.get(option, default)) != default:
+            words.append(str(mode))
+    return " ".join(words)
+
+
+def _measured_side(run: Run, side: SideFacts) -> MeasuredSide:
+    commit = side.get("commit")
+    if not run.is_test:  # A test has two commits, so the metadata cannot stand for either.
+        commit = run.metadata.get("commit") or commit
     versions = {"Python": side.get("python_version"), "driver": run.machine.get("driver")} | side.get("versions", {})
-    commit = (not run.is_test and run.metadata.get("commit")) or side.get("commit")
-    known = {str(name): str(version) for name, version in versions.items() if version}
-    return Measured(machine, commit and str(commit), bool(side.get("uncommitted")), run.started, known), found
+    return MeasuredSide(
+        machine=_machine_name(run, side),
+        commit=commit,
+        uncommitted=bool(side.get("uncommitted")),
+        started=run.started,
+        versions={name: str(version) for name, version in versions.items() if version},
+    )
 
 
-def _machine(run: Run, side: SideFacts) -> str:
-    """What a load test measures is the server."""
-    facts = run.machine
+def _machine_name(run: Run, side: SideFacts) -> str:
+    """Return the name of what was measured on. For a load test, that is the server and not the client."""
     parts = [run.metadata.get("machine")]
     if isinstance(run, LoadRun):
-        parts += [side.get("model") or run.metadata.get("model") or "a server"]
+        parts.append(side.get("model") or run.metadata.get("model") or "a server")
     else:
-        parts += [
-            facts.get("cpu"),
-            *(
-                f"{facts[name]} {name.rstrip('s' * (facts[name] == 1))}"
-                for name in ("cores", "threads")
-                if name in facts
-            ),
-        ]
-        parts += [facts.get("gpu")]
-    name = ", ".join(map(str, filter(None, parts))) or "an unknown machine"
+        parts.append(run.machine.get("cpu"))
+        for plural, singular in (("cores", "core"), ("threads", "thread")):
+            if plural in run.machine:
+                number = run.machine[plural]
+                parts.append(f"{number} {singular if number == 1 else plural}")
+        parts.append(run.machine.get("gpu"))
+    name = ", ".join(str(part) for part in parts if part) or "an unknown machine"
     return name if run.tool == "abreast" else f"{name}, by {run.tool}"

@@ -1,12 +1,14 @@
-"""The report of `abreast history`: its steps, the latest first, and each case's level."""
+"""The report of `abreast history`: its steps, the latest first, and each case's present level."""
 
+import math
 import statistics
 from collections import Counter
 from functools import partial
 
 from abreast.commands.history import trend_charts
-from abreast.commands.history.details import Change, History, Trend, when
-from abreast.commands.history.steps import SHORTEST
+from abreast.commands.history.details import Change, History, Trend, commit_or_date, date_of
+from abreast.commands.history.tuning import MIN_LEVEL_RUNS
+from abreast.common.names import CaseId
 from abreast.reporting import cases, numbers, sentences
 from abreast.reporting.layout import Report, base_report
 from abreast.reporting.numbers import count
@@ -15,90 +17,124 @@ from abreast.results.metrics import Direction, spec_of
 from abreast.results.row import Row, main_metric
 from abreast.results.run import RunRecord
 
-_MOST_LINES = 30  # of a table, where it is not given whole
-_BARS, _SPARK = "▁▂▃▄▅▆▇█", 12
+_MAX_LINES = 30  # of a table in a terminal or a comment; a page or a workbook has them all
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_WIDTH = 12
+_RUNS_PER_BAR = 15  # A bar is the median of at most so many of its runs, to keep a long history quick.
+_MIN_SPARKLINE_RANGE = 0.1  # The full height is at least this fraction of the level, so that noise looks small.
 
 
 def report(run: RunRecord, history: History) -> Report:
     machines = list(dict.fromkeys(row["variant"] for row in run.rows))
-    shared = Counter(case for _, case in {(row["id"], row["case"]) for row in run.rows})
-    names = {row["id"]: row["id"] if shared[row["case"]] > 1 else row["case"] for row in run.rows}
-    trends = {(trend["machine"], trend["id"], trend["metric"]): trend for trend in history.trends}
-    brief, whole = [], []
+    names = _display_names(run.rows)
+    brief_tables = []
+    whole_tables = []
     for machine in machines:
-        on = f" on {machine}" * (len(machines) > 1)
-        lines = [_change(names[own["id"]], own) for own in history.changes if own["machine"] == machine]
-        columns = [Column("from"), Column("before", rank=1), Column("after", rank=1), Column("change")]
-        steps = Table(columns, lines, f"Steps{on}, the latest first")
-        rows = [row for row in run.rows if row["variant"] == machine]
-        lines = [_level(names[row["id"]], row, trends.get((machine, row["id"], main_metric(row)))) for row in rows]
-        levels = Table(
-            [Column("runs"), Column("trend", rank=1), Column("now"), Column("since the first")], lines, f"Cases{on}"
-        )
-        whole += [steps, levels] if steps.lines else [levels]
-        brief += [steps._replace(lines=steps.lines[:_MOST_LINES]), *[levels] * (len(rows) <= _MOST_LINES)]
-    is_cut = any(len(table.lines) > _MOST_LINES for table in whole)
-    days = sorted(moment["started"][:10] for moment in history.timeline if moment["started"])
-    about = [
-        count(len({moment["file"] for moment in history.timeline}), "run"),
-        " to ".join(dict.fromkeys(days[:1] + days[-1:])),
-    ]
+        suffix = f" on {machine}" if len(machines) > 1 else ""
+        steps = _steps_table(history, machine, names, f"Steps{suffix}, the latest first")
+        levels = _levels_table(run, history, machine, names, f"Cases{suffix}")
+        if steps.lines:
+            whole_tables.append(steps)
+        whole_tables.append(levels)
+        brief_tables.append(steps._replace(lines=steps.lines[:_MAX_LINES]))
+        if len(levels.lines) <= _MAX_LINES:
+            brief_tables.append(levels)
+    notes = list(run.notes)
+    if any(len(table.lines) > _MAX_LINES for table in whole_tables):
+        notes.append("-k selects cases. A page or a workbook lists them all.")
     return base_report(run, "History", [], [])._replace(
         title=run.label or "Saved runs",
-        environment=", ".join(filter(None, [*about, f"on {sentences.named(machines, 'machine', 1)}"])),
+        environment=_overview(history, machines),
         machine="",
         closing=_closing(history),
-        trends=partial(trend_charts.drawn, history),
-        advice=_way_to_the_commit(run, history),
-        tables=brief,
-        whole=whole,
-        notes=run.notes + ["-k selects cases. A page or a workbook lists them all."] * is_cut,
+        trends=partial(trend_charts.chart_data, history),
+        advice=_bisect_advice(run, history),
+        tables=brief_tables,
+        whole=whole_tables,
+        notes=notes,
     )
 
 
-def _change(name: str, own: Change) -> Line:
-    levels = (Cell(numbers.quantity(value, own["unit"]), value, own["unit"]) for value in (own["before"], own["after"]))
-    details = [f"{found['fact']} went from {found['base']} to {found['head']}." for found in own["differences"]]
-    if own["good"] and own["good"] == own["bad"]:
-        details.insert(0, "The commit is the same before and after it.")
-    name += f", {spec_of(own['metric']).label}" if own["metric"] not in ("time", "value") else ""
-    better: Direction = "lower" if (own["ratio"] > 1) == (own["verdict"] == "worse") else "higher"
-    cells = [Cell(when(own)), *levels, change(own["ratio"], own["interval"])]
-    return Line(name, cells, *cases.verdict_words(own["metric"], better, own["verdict"], True), details)
+def _display_names(rows: list[Row]) -> dict[str, str]:
+    """Return each id's name in a table: its case alone, unless several files have a case of that name."""
+    case_counts = Counter(case for _, case in {(row["id"], row["case"]) for row in rows})
+    return {row["id"]: row["id"] if case_counts[row["case"]] > 1 else row["case"] for row in rows}
 
 
-def _level(name: str, row: Row, trend: Trend | None) -> Line:
+def _overview(history: History, machines: list[str]) -> str:
+    """Return a line such as `40 runs, 2026-01-01 to 2026-03-01, on 2 machines`."""
+    parts = [count(len({point["file"] for point in history.timeline}), "run")]
+    if dates := sorted({date_of(point) for point in history.timeline if point["started"]}):
+        parts.append(dates[0] if len(dates) == 1 else f"{dates[0]} to {dates[-1]}")
+    parts.append(f"on {sentences.named(machines, 'machine', 1)}")
+    return ", ".join(parts)
+
+
+def _steps_table(history: History, machine: str, names: dict[str, str], title: str) -> Table:
+    lines = [_step_line(names[step["id"]], step) for step in history.changes if step["machine"] == machine]
+    return Table([Column("from"), Column("before", rank=1), Column("after", rank=1), Column("change")], lines, title)
+
+
+def _step_line(name: str, step: Change) -> Line:
+    if step["metric"] not in ("time", "value"):
+        name += f", {spec_of(step['metric']).label}"
+    unit = step["unit"]
+    levels = [Cell(numbers.quantity(value, unit), value, unit) for value in (step["before"], step["after"])]
+    cells = [Cell(commit_or_date(step)), *levels, change(step["ratio"], step["interval"])]
+    details = [
+        f"{version['fact']} went from {version['base']} to {version['head']}." for version in step["differences"]
+    ]
+    if step["good"] and step["good"] == step["bad"]:
+        details.insert(0, "The commit is the same before and after this step.")
+    rose = step["ratio"] > 1
+    better: Direction = "lower" if rose == (step["verdict"] == "worse") else "higher"
+    return Line(name, cells, *cases.verdict_words(step["metric"], better, step["verdict"], True), details)
+
+
+def _levels_table(run: RunRecord, history: History, machine: str, names: dict[str, str], title: str) -> Table:
+    trends = {(trend["id"], trend["metric"]): trend for trend in history.trends if trend["machine"] == machine}
+    rows = [row for row in run.rows if row["variant"] == machine]
+    lines = [_level_line(names[row["id"]], row, trends.get((row["id"], main_metric(row)))) for row in rows]
+    return Table([Column("runs"), Column("trend", rank=1), Column("now"), Column("since the first")], lines, title)
+
+
+def _level_line(name: str, row: Row, trend: Trend | None) -> Line:
     metric = row["metrics"][main_metric(row)]
     overall = change(metric["ratio"], None)
     cells = [
         Cell(f"{metric['runs']:,}", metric["runs"], digits=0),
-        Cell(_spark(trend["values"]) if trend else ""),
+        Cell(_sparkline(trend["values"]) if trend else ""),
         cases.figure_cell(row["metrics"], main_metric(row)),
         overall._replace(text=overall.text.removesuffix(" ±?")),
     ]
     return Line(name, cells, details=row["notes"])
 
 
-def _spark(values: list[float]) -> str:
-    """Its height stands for a tenth of the level at least, so that noise looks small."""
-    size = -(-len(values) // _SPARK)
-    parts = [statistics.median(values[start : start + size : 1 + size // 15]) for start in range(0, len(values), size)]
-    parts[-1] = statistics.median(values[-min(size, SHORTEST) :])  # the present level
-    span = max(max(parts) - min(parts), abs(min(parts)) / 10) or 1
-    return "".join(_BARS[round((part - min(parts)) / span * (len(_BARS) - 1))] for part in parts)
+def _sparkline(values: list[float]) -> str:
+    size = math.ceil(len(values) / _SPARKLINE_WIDTH)
+    stride = 1 + size // _RUNS_PER_BAR
+    levels = [statistics.median(values[start : start + size : stride]) for start in range(0, len(values), size)]
+    levels[-1] = statistics.median(values[-min(size, MIN_LEVEL_RUNS) :])  # The last bar shows the present level.
+    lowest = min(levels)
+    span = max(max(levels) - lowest, abs(lowest) * _MIN_SPARKLINE_RANGE) or 1
+    return "".join(_BARS[round((level - lowest) / span * (len(_BARS) - 1))] for level in levels)
 
 
 def _closing(history: History) -> str:
     if not history.changes:
-        is_short = all(len(trend["values"]) < 2 * SHORTEST for trend in history.trends)
+        is_short = all(len(trend["values"]) < 2 * MIN_LEVEL_RUNS for trend in history.trends)
         return "There are too few runs to look for steps." if is_short else "No case shows a step."
-    verdicts = Counter(own["verdict"] for own in history.changes)
+    verdicts = Counter(step["verdict"] for step in history.changes)
     text = " and ".join(f"{count(number, 'step')} for the {verdict}" for verdict, number in verdicts.items())
     return f"{text}. The runs were not side by side, so the machine may be the cause."
 
 
-def _way_to_the_commit(run: RunRecord, history: History) -> str:
-    for own in history.changes if run.revisions else ():  # in the order of time, the commits may be in any
-        if own["verdict"] == "worse" and own["good"] and own["bad"] and own["good"] != own["bad"] and "::" in own["id"]:
-            return sentences.bisection(own["good"], own["bad"], own["case"])
+def _bisect_advice(run: RunRecord, history: History) -> str:
+    """Return the command that finds the commit behind the latest regression, if there is one."""
+    if not run.revisions:  # The runs are ordered by date, so `good` need not be an ancestor of `bad`.
+        return ""
+    for step in history.changes:
+        good, bad = step["good"], step["bad"]
+        if step["verdict"] == "worse" and good and bad and good != bad and CaseId.parse(step["id"]).file:
+            return sentences.bisection(good, bad, step["case"])
     return ""

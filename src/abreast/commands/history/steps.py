@@ -1,79 +1,89 @@
-"""The steps in a series of figures from separate runs.
+"""Finds the steps in a series of figures from separate runs.
 
-A least-squares segmentation proposes places. One is kept if the runs just before it surely differ from those just
-after, so that neither an outlier nor a slow creep is put down to a commit.
+A least-squares segmentation proposes positions. A position is kept if the runs just before it surely differ from those
+just after it, so that neither an outlier nor a slow creep is blamed on a commit. `tuning.py` explains the constants.
 """
 
 import functools
+import logging
 import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from abreast.commands.history import tuning
 from abreast.results import statistics
+
+logger = logging.getLogger(__name__)
 
 Series = NDArray[np.float64]
 
-SHORTEST = 3
-"""Runs that a level must last."""
-
-_MOST_POINTS = 500  # for `segment`, whose time and memory grow with their square
 _ENDS_PER_BLOCK = 32  # so that a block's arrays stay in the processor's cache
-_USUAL_SCATTER, _ITS_WEIGHT = 0.02, 4  # a few runs may agree by chance, so they are pooled with so many of these
-_LEAST_MEMORY = 0.3  # the correlation of a run with the next
-_NEAR = 30  # runs on each side, unless the noise calls for more
+_STDEVS_PER_MAD = 1.4826  # for normal noise, whose median absolute deviation is 0.6745 standard deviations
+_INTERVAL_TAIL = 0.025  # on each side of a 95% interval
+_ALMOST_A_STEP = 0.99  # the strength of a large change that is no step, so that weaker neighbours are dropped first
 
 
 class ChangePoint(NamedTuple):
-    place: int  # of the first run after it
-    earliest: int
+    """A step. Its positions are those of the first run after it."""
+
+    position: int
+    earliest: int  # and `latest`: the range of plausible positions
     latest: int
     before: float
     after: float
-    interval: list[float]  # of their ratio
+    interval: list[float]  # of after / before
+
+
+class _Candidate(NamedTuple):
+    strength: float  # its size over the smallest size that would count, so a step has 1 or more
+    step: ChangePoint | None
 
 
 def find(values: Series, threshold: float, risk: float) -> list[ChangePoint]:
-    """`risk` is of a false alarm in this series. Figures of zero or less have no ratios, and get no steps."""
-    if len(values) < 2 * SHORTEST or values.min() <= 0 or values.max() <= values.min() * (1 + threshold):
+    """Return the steps that are larger than `threshold`, with at most this `risk` of a false alarm in the series.
+
+    A series with a figure of zero or less has no ratios, and so no steps.
+    """
+    if len(values) < 2 * tuning.MIN_LEVEL_RUNS or values.min() <= 0 or values.max() <= values.min() * (1 + threshold):
         return []
-    around = _running_median(raw := np.log(values))
-    reach = 3 * _scatter(raw)
-    clipped = np.clip(raw, around - reach, around + reach)
-    series = _Judge(clipped, raw, raw - around, _noise(clipped), threshold, risk / 2 / len(values))
-    bounds = [0, *_proposals(clipped, series.noise), len(values)]
+    test = _StepTest(np.log(values), threshold, risk)
+    bounds = [0, *_propose_positions(test.clipped, test.noise), len(values)]
     while True:
-        judged = [series.step(*bounds[n : n + 3]) for n in range(len(bounds) - 2)]
-        weak = [n for n, (strength, _) in enumerate(judged) if strength < 1]
+        candidates = [test.examine(*bounds[index : index + 3]) for index in range(len(bounds) - 2)]
+        weak = [index for index, candidate in enumerate(candidates) if candidate.strength < 1]
         if not weak:
-            return [step for _, step in judged if step]
-        # A neighbour may gain by a merge, so only the weakest around goes.
-        for n in reversed(weak):
-            if judged[n][0] <= min(strength for strength, _ in judged[max(0, n - 1) : n + 2]):
-                del bounds[n + 1]
+            return [candidate.step for candidate in candidates if candidate.step]
+        # Dropping a candidate gives its neighbours more runs, so only the weakest among neighbours is dropped.
+        for index in reversed(weak):
+            neighbours = candidates[max(0, index - 1) : index + 2]
+            if candidates[index].strength <= min(neighbour.strength for neighbour in neighbours):
+                del bounds[index + 1]
 
 
 def _scatter(values: Series) -> float:
-    """A standard deviation from the differences of neighbours, which a few steps do not change."""
-    return 1.4826 * float(np.median(np.abs(np.diff(values)))) / math.sqrt(2)
+    """Return a standard deviation from the differences between neighbours, which a few steps do not change."""
+    return _STDEVS_PER_MAD * float(np.median(np.abs(np.diff(values)))) / math.sqrt(2)
 
 
 def _running_median(values: Series) -> Series:
-    padded = np.concatenate([values[2:0:-1], values, values[-2:-4:-1]])
-    return np.sort(np.lib.stride_tricks.sliding_window_view(padded, 5))[:, 2]
+    half = tuning.MEDIAN_WINDOW // 2
+    mirrored = np.concatenate([values[half:0:-1], values, values[-2 : -2 - half : -1]])
+    return np.sort(np.lib.stride_tricks.sliding_window_view(mirrored, tuning.MEDIAN_WINDOW))[:, half]
 
 
-def _means(values: Series, size: int) -> Series:
-    """Of whole blocks."""
+def _block_means(values: Series, size: int) -> Series:
+    """Return the mean of each whole block of `size` values."""
     means: Series = values[: len(values) // size * size].reshape(-1, size).mean(axis=1)
     return means
 
 
 def _noise(values: Series) -> float:
-    """Of one run, if runs were independent. A machine's moods last, and show in the means of several."""
-    sizes = [size for size in (1, 4, 16) if size == 1 or len(values) >= 16 * size]
-    return max(1e-4, *(_scatter(_means(values, size)) * math.sqrt(size) for size in sizes))
+    """Return the standard deviation that independent runs would need to scatter as much as these do."""
+    sizes = [size for size in tuning.NOISE_BLOCK_SIZES if len(values) >= tuning.MIN_NOISE_BLOCKS * size]
+    from_blocks = [_scatter(_block_means(values, size)) * math.sqrt(size) for size in sizes]
+    return max(tuning.MIN_NOISE, _scatter(values), *from_blocks)
 
 
 def segment(points: Series, shortest: int, penalty: float) -> list[int]:
@@ -112,85 +122,115 @@ def _segment_tables(size: int, shortest: int) -> tuple[Series, Series]:
     return -1 / np.maximum(lengths, 1), np.where(lengths < shortest, np.inf, 0.0)
 
 
-def _proposals(values: Series, noise: float) -> list[int]:
-    """The latest runs are searched one by one, and a longer history also in blocks."""
+def _propose_positions(values: Series, noise: float) -> list[int]:
+    """Return where steps may be. The latest runs are searched one by one, and a longer series also in blocks."""
+    penalty = tuning.CUT_PENALTY * math.log(len(values))
 
-    def search(points: Series, least: int, spread: float) -> list[int]:
-        penalty = 3 * math.log(len(values))
-        scaled = (points - points.mean()) / spread
-        return segment(scaled, least, penalty)
+    def search(points: Series, shortest: int, deviation: float) -> list[int]:
+        return segment((points - points.mean()) / deviation, shortest, penalty)
 
-    start, size = max(0, len(values) - _MOST_POINTS), math.ceil(len(values) / _MOST_POINTS)
-    places = [start + place for place in search(values[start:], SHORTEST, noise)]
+    start = max(0, len(values) - tuning.MAX_POINTS)
+    positions = [start + cut for cut in search(values[start:], tuning.MIN_LEVEL_RUNS, noise)]
     if start:
-        places += [size * place for place in search(_means(values, size), 2, noise / math.sqrt(size))]
-    kept: list[int] = []
-    for place in sorted(places):
-        if place - (kept[-1] if kept else 0) >= SHORTEST and len(values) - place >= SHORTEST:
-            kept.append(place)
-    return kept
+        size = math.ceil(len(values) / tuning.MAX_POINTS)
+        cuts = search(_block_means(values, size), tuning.MIN_LEVEL_BLOCKS, noise / math.sqrt(size))
+        positions += [size * cut for cut in cuts]
+    kept = [0]
+    for position in sorted(positions):
+        if min(position - kept[-1], len(values) - position) >= tuning.MIN_LEVEL_RUNS:
+            kept.append(position)
+    return kept[1:]
 
 
-class _Judge(NamedTuple):
-    """Of one series' logarithms."""
+class _StepTest:
+    """Tests the proposed steps of one series. All values here are logarithms."""
 
-    values: Series  # with outliers clipped
-    raw: Series
-    jumps: Series  # of each run from those around it
-    noise: float
-    threshold: float
-    tail: float  # the risk at one place
+    def __init__(self, values: Series, threshold: float, risk: float) -> None:
+        median = _running_median(values)
+        limit = tuning.OUTLIER_DEVIATIONS * _scatter(values)
+        self.clipped = np.clip(values, median - limit, median + limit)
+        self.noise = _noise(self.clipped)
+        self._unclipped = values
+        self._jumps = values - median
+        self._threshold = threshold
+        self._tail = risk / 2 / len(values)  # the risk in one direction at one position
 
-    def step(self, start: int, place: int, end: int) -> tuple[float, ChangePoint | None]:
-        """The step near a place, with its size over the least that would count."""
-        values, noise = self.values, self.noise
-        rough = abs(float(values[place:end].mean() - values[start:place].mean()))
-        near = max(
-            _NEAR, len(values) // _MOST_POINTS * 3, math.ceil(2 * (14 * noise / max(rough, self.threshold)) ** 2)
-        )
-        start, end = max(start, place - near), min(end, place + near)
-        old, new = float(np.median(values[start:place])), float(np.median(values[place:end]))
-        window = values[start:end].clip(min(old, new) - noise, max(old, new) + noise)
-        misfit = np.cumsum((window - old) ** 2 - (window - new) ** 2)[:-1]
-        likely = start + 1 + np.flatnonzero(misfit <= misfit.min() + 8 * noise**2)
-        place = start + 1 + int(misfit.argmin())
-        before, after = values[start:place], values[place:end]
-        if min(len(before), len(after)) < SHORTEST:
-            return 0.0, None
-        size, (error, freedom) = float(after.mean() - before.mean()), self._error(before, after)
-        strength = abs(size) / max(math.log1p(self.threshold), error * statistics.student(freedom, self.tail))
-        if strength >= 1 and (_is_creep(before, after) or self._may_be_outliers(start, place, end, size)):
-            return 0.99, None
-        margin = error * statistics.student(freedom, 0.025)
+    def examine(self, start: int, proposed: int, end: int) -> _Candidate:
+        """Test for a step near a proposed position, between the neighbouring proposals at `start` and `end`."""
+        reach = self._window_runs(start, proposed, end)
+        start = max(start, proposed - reach)
+        end = min(end, proposed + reach)
+        position, earliest, latest = self._locate(start, proposed, end)
+        before, after = self.clipped[start:position], self.clipped[position:end]
+        if min(len(before), len(after)) < tuning.MIN_LEVEL_RUNS:
+            return _Candidate(0.0, None)
+        size = float(after.mean() - before.mean())
+        error, freedom = self._standard_error(before, after)
+        strength = abs(size) / max(math.log1p(self._threshold), error * statistics.student(freedom, self._tail))
+        if strength >= 1 and _is_creep(before, after):
+            logger.debug("The change at run %d is no step, because a slow creep fits it better.", position + 1)
+            return _Candidate(_ALMOST_A_STEP, None)
+        if strength >= 1 and self._may_be_outliers(start, position, end, size):
+            logger.debug("The change at run %d is no step, because outliers can explain it.", position + 1)
+            return _Candidate(_ALMOST_A_STEP, None)
+        margin = error * statistics.student(freedom, _INTERVAL_TAIL)
         interval = [math.exp(size - margin), math.exp(size + margin)]
-        return strength, ChangePoint(
-            place, int(likely[0]), int(likely[-1]), math.exp(before.mean()), math.exp(after.mean()), interval
-        )
+        step = ChangePoint(position, earliest, latest, math.exp(before.mean()), math.exp(after.mean()), interval)
+        return _Candidate(strength, step)
 
-    def _error(self, before: Series, after: Series) -> tuple[float, int]:
-        """Of the difference of their means, with its degrees of freedom."""
-        rest = np.concatenate([before - before.mean(), after - after.mean()])
-        freedom, squares = len(rest) - 2, float(rest @ rest)
-        memory = min(max(float(rest[1:] @ rest[:-1]) / (squares or 1) + 4 / len(rest), _LEAST_MEMORY), 0.7)
-        variance = max(self.noise**2, squares / freedom * (1 + memory) / (1 - memory))
-        variance = (freedom * variance + _ITS_WEIGHT * _USUAL_SCATTER**2) / (freedom + _ITS_WEIGHT)
-        return math.sqrt(variance * (1 / len(before) + 1 / len(after))), min(freedom + _ITS_WEIGHT, len(self.values))
+    def _window_runs(self, start: int, position: int, end: int) -> int:
+        """Return how many runs to look at on each side of a position."""
+        rough_size = abs(float(self.clipped[position:end].mean() - self.clipped[start:position].mean()))
+        # With n runs on each side, the standard error of the step is noise * sqrt(2 / n).
+        for_noise = 2 * (tuning.WINDOW_STANDARD_ERRORS * self.noise / max(rough_size, self._threshold)) ** 2
+        for_blocks = len(self.clipped) // tuning.MAX_POINTS * tuning.WINDOW_BLOCKS
+        return max(tuning.WINDOW_RUNS, for_blocks, math.ceil(for_noise))
 
-    def _may_be_outliers(self, start: int, place: int, end: int, size: float) -> bool:
-        """Whether single runs jump so far so often that the shorter side's could have met by chance."""
+    def _locate(self, start: int, proposed: int, end: int) -> tuple[int, int, int]:
+        """Return the position that best divides a window into two levels, and the first and last plausible ones."""
+        old_level = float(np.median(self.clipped[start:proposed]))
+        new_level = float(np.median(self.clipped[proposed:end]))
+        low, high = sorted((old_level, new_level))
+        window = self.clipped[start:end].clip(low - self.noise, high + self.noise)
+        squared_errors = np.cumsum((window - old_level) ** 2 - (window - new_level) ** 2)[:-1]
+        plausible = np.flatnonzero(squared_errors <= squared_errors.min() + tuning.POSITION_TOLERANCE * self.noise**2)
+        first = start + 1
+        return first + int(squared_errors.argmin()), first + int(plausible[0]), first + int(plausible[-1])
+
+    def _standard_error(self, before: Series, after: Series) -> tuple[float, int]:
+        """Return the standard error of the difference between two means, and its degrees of freedom."""
+        residuals = np.concatenate([before - before.mean(), after - after.mean()])
+        freedom = len(residuals) - 2
+        squares = float(residuals @ residuals)
+        correlation = float(residuals[1:] @ residuals[:-1]) / (squares or 1)
+        correlation += tuning.AUTOCORRELATION_BIAS / len(residuals)
+        correlation = min(max(correlation, tuning.MIN_AUTOCORRELATION), tuning.MAX_AUTOCORRELATION)
+        variance = max(self.noise**2, squares / freedom * (1 + correlation) / (1 - correlation))
+        pooled_freedom = freedom + tuning.PRIOR_RUNS
+        variance = (freedom * variance + tuning.PRIOR_RUNS * tuning.PRIOR_NOISE**2) / pooled_freedom
+        return math.sqrt(variance * (1 / len(before) + 1 / len(after))), min(pooled_freedom, len(self.clipped))
+
+    def _may_be_outliers(self, start: int, position: int, end: int, size: float) -> bool:
+        """Return whether outliers are so common in the series that the shorter side may consist of them by chance."""
         from scipy.special import bdtrc
 
-        sides = [
-            (self.raw[start:place], -size, self.values[place:end]),
-            (self.raw[place:end], size, self.values[start:place]),
-        ]
-        own, jump, other = min(sides, key=lambda side: len(side[0]))
-        beyond = int(((own - other.mean()) / jump > 0.5).sum())
-        return bool(bdtrc(beyond - 1, len(own), min(1.0, 1.3 * (self.jumps / jump > 0.5).mean())) > self.tail)
+        if position - start <= end - position:
+            shorter_side = self._unclipped[start:position]
+            other_level = self.clipped[position:end].mean()
+            jump = -size
+        else:
+            shorter_side = self._unclipped[position:end]
+            other_level = self.clipped[start:position].mean()
+            jump = size
+        # A run counts as having jumped if it is more than halfway to the other level.
+        jumped_runs = int(((shorter_side - other_level) / jump > 0.5).sum())
+        outlier_rate = min(1.0, tuning.OUTLIER_RATE_MARGIN * (self._jumps / jump > 0.5).mean())
+        return bool(bdtrc(jumped_runs - 1, len(shorter_side), outlier_rate) > self._tail)
 
 
 def _is_creep(before: Series, after: Series) -> bool:
-    """Whether a straight line fits them better than a step."""
-    both = np.concatenate([before, after])
-    line = np.polyval(np.polyfit(places := np.arange(len(both)), both, 1), places)
-    return bool(np.square(both - line).sum() < before.var() * len(before) + after.var() * len(after))
+    """Return whether a straight line fits the runs better than a step between `before` and `after` does."""
+    values = np.concatenate([before, after])
+    positions = np.arange(len(values))
+    line = np.polyval(np.polyfit(positions, values, 1), positions)
+    return bool(np.square(values - line).sum() < before.var() * len(before) + after.var() * len(after))

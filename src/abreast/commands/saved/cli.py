@@ -1,4 +1,4 @@
-"""`abreast report` and `abreast compare`."""
+"""The options of `abreast report` and `abreast compare`."""
 
 import os
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from abreast.commands.shared import options
 from abreast.common.errors import UsageError
 
 
-def _file(name: str, help: str) -> Any:
+def _argument(name: str, help: str) -> Any:
     return typer.Argument(metavar=name, help=help, show_default=False)
 
 
 def report(
-    files: Annotated[list[Path], _file("FILE...", "Saved runs, other tools' result files, or folders of them.")],
+    files: Annotated[list[Path], _argument("FILE...", "Saved runs, other tools' result files, or folders of them.")],
     weight: options.Weight = None,
     metadata: options.Metadata = None,
     fail_on: options.FailOn = None,
@@ -36,8 +36,8 @@ def report(
 
 
 def compare(
-    old: Annotated[Path, _file("OLD", "The base: a result file, or a folder of them.")],
-    new: Annotated[Path, _file("NEW", "The head.")],
+    old: Annotated[Path, _argument("OLD", "The base: a result file, or a folder of them.")],
+    new: Annotated[Path, _argument("NEW", "The head: a result file, or a folder of them.")],
     select: options.Select = None,
     threshold: options.Threshold = None,
     drift: Annotated[
@@ -52,8 +52,8 @@ def compare(
     """Compare two saved runs, other tools' included."""
     from abreast.commands.shared.output import deliver
 
-    given = {"select": select, "threshold": threshold, "drift": drift, "weights": weight, "fail_on": fail_on}
-    settings = options.settings(given)
+    arguments = {"select": select, "threshold": threshold, "drift": drift, "weights": weight, "fail_on": fail_on}
+    settings = options.settings(arguments)
     _refuse_overwriting([old, new], output or [])
     raise typer.Exit(deliver(lambda _: abreast.compare(old, new, **settings), format, output or []))
 

@@ -1,186 +1,144 @@
-"""Opens saved runs: abreast's own, and other tools' result files, which are recognised by their content."""
+"""Opens the saved runs in files and folders, and labels each with the name of its file."""
 
-import contextlib
 import gzip
 import itertools
-import json
+import logging
 import os
+import stat
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from abreast.commands.saved.readers import (
-    asv,
-    google_benchmark,
-    hyperfine,
-    pyperf,
-    pytest_benchmark,
-    serving,
-    torchbench,
-)
-from abreast.commands.saved.readers.common import Reader
+from abreast.commands.saved.parsing import NotAResult, parse
+from abreast.commands.saved.readers import asv, serving
 from abreast.commands.shared.combination import combine
+from abreast.commands.shared.keywords import public
 from abreast.commands.shared.run import Run
-from abreast.commands.shared.run_types import run_type
 from abreast.common.errors import UsageError
-from abreast.results import formats
-from abreast.results.run import FORMAT
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 2**30
-READERS: Sequence[Reader] = (pytest_benchmark, asv, pyperf, google_benchmark, hyperfine, torchbench, serving)
 _ENDINGS = (".json", ".jsonl", ".json.gz")
+_MAX_NAMED_FILES = 5  # in the note about the files that were left out
 
 
-class NotAResult(UsageError):
-    """Whole JSON, but of no known tool."""
+class _Group(NamedTuple):
+    runs: list[Run]  # each with its label
+    unknown_files: list[str]  # JSON files in folders that hold no results
 
 
-class _Heading(msgspec.Struct):
-    format: object = None
-
-
+@public
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """Read a run that abreast saved, another tool's result file, or a folder of them."""
-    return open_each([[Path(path)]])[0]
+    """Read a run that abreast saved, another tool's result file, or a folder of them.
+
+    >>> run = abreast.open_run("run.json")
+    >>> run.rows[0]["metrics"]["time"]["mean"]
+    """
+    return open_groups([[Path(path)]])[0]
 
 
-def open_each(groups: Sequence[Sequence[Path]]) -> list[Run]:
-    """One run for each group of files and folders. Load points of all groups get their lengths on the same terms."""
-    opened = [_open_group(paths) for paths in groups]
-    serving.align([run for runs, _ in opened for run in runs if run.tool != "abreast"])
-    combined = [combine(runs) for runs, _ in opened]
-    for run, (_, passed_over) in zip(combined, opened, strict=True):
-        if passed_over:
-            names = ", ".join(passed_over[:5]) + (f" and {len(passed_over) - 5:,} more" * (len(passed_over) > 5))
-            run.notes.append(f"Left out, as no known tool's results: {names}.")
-    return combined
+def open_groups(path_groups: Sequence[Sequence[Path]]) -> list[Run]:
+    """Return one run for each group of files and folders.
+
+    The groups are opened together so that load points with estimated lengths get the same ids in all of them.
+    """
+    groups = [_open_group(paths) for paths in path_groups]
+    serving.align_lengths([run for group in groups for run in group.runs if run.tool != "abreast"])
+    runs = [combine(group.runs) for group in groups]
+    for run, group in zip(runs, groups, strict=True):
+        if group.unknown_files:
+            names = ", ".join(group.unknown_files[:_MAX_NAMED_FILES])
+            if len(group.unknown_files) > _MAX_NAMED_FILES:
+                names += f" and {len(group.unknown_files) - _MAX_NAMED_FILES:,} more"
+            run.add_note("unknown-files", f"These files hold no results of a known tool, and are left out: {names}.")
+    return runs
 
 
 def files_in(path: Path) -> list[Path]:
+    """Return the JSON files under a folder, apart from hidden ones. Any other path is returned as it is."""
     if not path.is_dir():
         return [path]
-    found = [file for file in path.rglob("*") if file.name.lower().endswith(_ENDINGS) and file.is_file()]
-    return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
+    files = [file for file in path.rglob("*") if file.name.lower().endswith(_ENDINGS) and _may_be_file(file)]
+    return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts))
 
 
-def _open_group(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """The labelled runs, and the files in folders that hold none. A broken file is an error wherever it is."""
-    runs: dict[Path, list[Run]] = {}
-    passed_over = []
+def _may_be_file(path: Path) -> bool:
+    try:
+        return stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:
+        return False
+    except OSError:  # `Path.is_file` would return False, and so leave out a result that cannot be read without a word.
+        return True
+
+
+def _open_group(paths: Sequence[Path]) -> _Group:
+    """Read some files and folders. A broken file is an error, even inside a folder."""
+    runs_by_file: dict[Path, list[Run]] = {}
+    unknown_files = []
     for path in paths:
-        before = len(runs)
-        for file in (files := files_in(path)):
+        has_results = False
+        for file in files_in(path):
             try:
-                runs[Path(os.path.abspath(file))] = parse(file, _load(file))
+                runs_by_file[Path(os.path.abspath(file))] = parse(file, _read_bytes(file))
+                has_results = True
             except NotAResult:
-                if file is path:
+                if file == path:
                     raise
-                passed_over += [] if file.name in asv.COMPANIONS else [str(file.relative_to(path))]
-        if len(runs) == before and not any(Path(os.path.abspath(file)) in runs for file in files):
+                if file.name not in asv.COMPANION_FILES:
+                    unknown_files.append(_escape_surrogates(str(file.relative_to(path))))
+        if not has_results:
             raise UsageError(f"The folder {path} holds no result files.")
-    names = {file.name for file in runs}
-    for file, own in list(runs.items()):  # an earlier report of these very files
-        if own[0].sources and all(
-            Path(source.label).name.partition(":")[0] in names - {file.name} for source in own[0].sources
-        ):
-            del runs[file]
-    labelled = [
-        msgspec.structs.replace(run, label=label + (f":{line}" if len(own) > 1 else ""))
-        for label, own in zip(labels(list(runs)), runs.values(), strict=True)
-        for line, run in enumerate(own, 1)
-    ]
-    return labelled, list(map(_text, passed_over))
+    _drop_earlier_reports(runs_by_file)
+    return _Group(list(_labelled(runs_by_file)), unknown_files)
 
 
-def labels(paths: Sequence[Path]) -> list[str]:
-    """As few of their last parts as tell them apart. The rest means nothing to a report's readers."""
-    whole = [Path(os.path.abspath(path)).parts for path in paths]
-    depth = next(n for n in itertools.count(1) if len({parts[-n:] for parts in whole}) == len(set(whole)))
-    return [_text(os.path.join(*parts[-depth:])) for parts in whole]
+def _drop_earlier_reports(runs_by_file: dict[Path, list[Run]]) -> None:
+    """Remove each file that only combines other files of the same group, so that no run counts twice."""
+    file_names = {file.name for file in runs_by_file}
+    for file, runs in list(runs_by_file.items()):
+        source_names = {Path(source.label).name.partition(":")[0] for source in runs[0].sources}
+        if source_names and source_names <= file_names - {file.name}:
+            logger.info("Leaving out %s, because it is an earlier report of the other files.", file)
+            del runs_by_file[file]
 
 
-def _text(text: str) -> str:
-    """Lone surrogates, from a file's name, could never be written again."""
+def _labelled(runs_by_file: dict[Path, list[Run]]) -> Iterator[Run]:
+    """Yield each run with its file's label. The runs of a file that holds several are also numbered."""
+    for label, runs in zip(short_labels(list(runs_by_file)), runs_by_file.values(), strict=True):
+        for number, run in enumerate(runs, 1):
+            yield replace(run, label=f"{label}:{number}" if len(runs) > 1 else label)
+
+
+def short_labels(paths: Sequence[Path]) -> list[str]:
+    """Return as few of the paths' last parts as tell them apart. The rest means nothing to a report's readers."""
+    split_paths = [Path(os.path.abspath(path)).parts for path in paths]
+    distinct_count = len(set(split_paths))
+    depth = next(n for n in itertools.count(1) if len({parts[-n:] for parts in split_paths}) == distinct_count)
+    return [_escape_surrogates(os.path.join(*parts[-depth:])) for parts in split_paths]
+
+
+def _escape_surrogates(text: str) -> str:
+    """Escape the lone surrogates that a file's name can hold, because they cannot be written as UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
-def parse(path: Path, data: bytes, samples: bool = True) -> list[Run]:
-    """The runs in a file's content. Leaving out their `samples` saves most of the time."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-        with contextlib.suppress(msgspec.DecodeError):  # others write NaN, or one object after another
-            if msgspec.json.decode(text, type=_Heading).format == FORMAT:
-                return [_own(path, text, samples)]
-        return [_foreign(path, document) for document in _documents(text)]
-    except json.JSONDecodeError as error:
-        if not text.lstrip().startswith(("{", "[")):
-            cause = "is not JSON" if text.strip() else "is empty"
-        elif error.msg.startswith("Unterminated") or not any(mark in text[error.pos :] for mark in ",:]}"):
-            cause = "is truncated: its JSON stops before its end"
-        else:
-            cause = f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
-        raise UsageError(f"{path} {cause}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Result files are JSON, saved as UTF-8.") from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply to be a result file.") from None
-
-
-def too_large(path: Path) -> UsageError:
+def too_large_error(path: Path) -> UsageError:
     return UsageError(f"{path} is larger than the limit for a result file, {MAX_BYTES >> 30} GiB.")
 
 
-def _load(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
+    """Return a file's content, unpacked if its name ends in `.gz`."""
     try:
-        data = b""
-        if (size := path.stat().st_size) <= MAX_BYTES:
-            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        if max(size, len(data)) > MAX_BYTES:
-            raise too_large(path)
-        return data
+        if path.stat().st_size > MAX_BYTES:
+            raise too_large_error(path)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _documents(text: str) -> Iterator[Any]:
-    decoder, place = json.JSONDecoder(), 0
-    while not place or place < len(text):
-        document, place = decoder.raw_decode(text, _after_space(text, place))
-        place = _after_space(text, place)
-        yield document
-
-
-def _after_space(text: str, place: int) -> int:
-    while text[place : place + 1].isspace():
-        place += 1
-    return place
-
-
-def _own(path: Path, text: str, samples: bool) -> Run:
-    try:
-        return formats.decode(text, run_type, samples)
-    except UsageError as error:
-        raise UsageError(f"{path} {error}") from None
-
-
-def _foreign(path: Path, document: Any) -> Run:
-    if isinstance(document, dict) and document.get("format") == FORMAT:
-        raise UsageError(f"{path} is not a whole abreast run: it holds NaN, or more than one object.")
-    reader = next((reader for reader in READERS if isinstance(document, dict) and reader.recognises(document)), None)
-    if reader is None:
-        tools = ", ".join(reader.TOOL for reader in READERS)
-        raise NotAResult(f"{path} is JSON, but not a result file of a known tool: abreast, {tools}.")
-    try:
-        run = reader.read(document, path)
-        msgspec.json.encode(run)  # what cannot be saved is refused here, not after the first report
-    except UsageError as error:
-        raise UsageError(f"{path} {error}") from None
-    except (ValueError, OverflowError) as error:  # msgspec's errors of validation among them
-        raise UsageError(f"{path} looks like a result of {reader.TOOL}, but is not a valid one: {error}.") from None
-    if not run.rows:
-        raise NotAResult(f"{path} is a result file of {reader.TOOL} that holds no benchmarks.")
-    return run
+    if len(data) > MAX_BYTES:
+        raise too_large_error(path)
+    return data

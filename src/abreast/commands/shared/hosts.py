@@ -15,40 +15,49 @@ from abreast.environments.suite import BUILTIN
 if TYPE_CHECKING:
     from abreast.cluster.client import Cluster
 
+_MIN_HOST_SECONDS = 1.0  # A host would refuse a --max-time of zero or less.
+
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[Cluster]:
+    """Connect to a Dask scheduler, without sending a project to its hosts."""
     try:
         require("distributed")
     except Unsupported as error:
         raise UsageError(f"--cluster cannot be used. {error}") from None
     from abreast.cluster.client import Cluster
 
-    with contextlib.closing(Cluster(address)) as found:
-        yield found
+    with contextlib.closing(Cluster(address)) as connection:
+        yield connection
 
 
 @contextlib.contextmanager
 def cluster(session: SuiteSession, address: str, sources: Sequence[Source] = ()) -> Iterator[Cluster]:
+    """Connect to a Dask scheduler whose tasks will run in the session's project."""
     root, home, git = session.location
     session.recorder.announce(f"Connecting to {address}")
-    with connected(address) as found, found.working_in(root, home, git, _folder(session), sources):
-        yield found
+    with connected(address) as connection, connection.working_in(root, home, git, _working_folder(session), sources):
+        yield connection
 
 
 def options(session: SuiteSession, given: Mapping[str, Any]) -> dict[str, Any]:
-    """For a host, where the checkout may lie elsewhere."""
-    settings, folder = session.settings, _folder(session)
-    found = {**given, "store": ""}
+    """Return a command's options for a host. Paths become relative, because its checkout may lie elsewhere."""
+    settings = session.settings
+    folder = _working_folder(session)
+    host_options = {**given, "store": ""}  # Only the client adds the run to the store.
     if given.get("path"):
-        found["path"] = [own if own.startswith(BUILTIN) else os.path.relpath(own, folder) for own in settings.path]
+        host_options["path"] = [
+            path if path.startswith(BUILTIN) else os.path.relpath(path, folder) for path in settings.path
+        ]
     if given.get("project") and settings.project:
-        found["project"] = os.path.relpath(settings.project, folder)
+        host_options["project"] = os.path.relpath(settings.project, folder)
     if settings.max_time:
-        found["max_time"] = max(1.0, session.recorder.began + settings.max_time - time.monotonic())
-    return found
+        seconds_left = session.recorder.began + settings.max_time - time.monotonic()
+        host_options["max_time"] = max(_MIN_HOST_SECONDS, seconds_left)
+    return host_options
 
 
-def _folder(session: SuiteSession) -> Path:
-    here = Path.cwd().resolve()
-    return here if here.is_relative_to(session.location.root) else session.location.home
+def _working_folder(session: SuiteSession) -> Path:
+    """Return the current folder if it is inside the checkout, and otherwise the project's folder."""
+    current = Path.cwd().resolve()
+    return current if current.is_relative_to(session.location.root) else session.location.home

@@ -1,13 +1,15 @@
-"""A store of runs: a folder, here or at an fsspec URL, of files that are written once and never changed.
+"""A store of runs: a folder, local or at an fsspec URL, of files that are written once and never changed.
 
 A file is named after its content, so writers need no lock, and adding a run twice adds it once.
 """
 
 import contextlib
+import logging
 import posixpath
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import fsspec
 
@@ -18,59 +20,73 @@ from abreast.common.files import check_folder, write_atomically
 from abreast.common.redaction import redact
 from abreast.results import formats, store
 
-_CHANGE_MARKS = ("size", "mtime", "ETag", "etag")
+logger = logging.getLogger(__name__)
+
+_FINGERPRINT_KEYS = ("size", "mtime", "ETag", "etag")  # Each kind of storage has some of these.
+_REMOTE_READ_THREADS = 16  # Reading a small remote file is mostly waiting.
+
+
+class StoredFile(NamedTuple):
+    size: int
+    fingerprint: str  # changes with the file's content
 
 
 class TeamStore:
     def __init__(self, url: str) -> None:
-        self.url, self.label = url, redact(url)
-        with self._reaching():
-            self._files, self._root = fsspec.url_to_fs(url, skip_instance_cache=True)
-        if self._files.protocol == "memory":
+        self.url = url
+        self.label = redact(url)
+        with self._explaining_errors():
+            self._filesystem, self._root = fsspec.url_to_fs(url, skip_instance_cache=True)
+        if self._filesystem.protocol == "memory":
             raise UsageError(f"The store {self.label} would be gone when abreast ends. Give a folder or another URL.")
-        self._is_local = "file" in self._files.protocol
+        self._is_local = "file" in self._filesystem.protocol
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turn any error of the storage into a UsageError that names the store and holds no credentials."""
         try:
             yield
-        except Exception as error:  # each kind of storage has errors of its own
+        except Exception as error:  # Each kind of storage has errors of its own.
             cause = redact(describe(error).rpartition(" (")[0])
             if isinstance(error, ImportError) and self.url.startswith("s3"):
                 cause = missing("s3fs")
             raise UsageError(f"The store {self.label} cannot be used: {cause}") from None
 
     def check(self) -> None:
-        """Before anything is measured for it."""
+        """Raise a UsageError if the store cannot be reached, so that a command fails before it measures."""
         if self._is_local:
             check_folder(Path(self._root))
         else:
-            with self._reaching():
-                self._files.exists(self._root)
+            with self._explaining_errors():
+                self._filesystem.exists(self._root)
 
     def add(self, run: Run) -> None:
         data = formats.encode(run)
         path = posixpath.join(self._root, "runs", store.name(run, of_bytes(data)))
-        with self._reaching():
+        logger.info("Adding %s to the store %s.", posixpath.basename(path), self.label)
+        with self._explaining_errors():
             if self._is_local:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(Path(path), data)
                 return
-            if not self._files.async_impl:  # the others are stores of objects, which have buckets and no folders
-                self._files.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._files.pipe_file(path, data)
+            if not self._filesystem.async_impl:  # The async ones are object stores, which have no folders.
+                self._filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+            self._filesystem.pipe_file(path, data)
 
-    def listing(self) -> dict[str, tuple[int, str]]:
-        """Each file's size, and what changes with its content."""
-        with self._reaching():
-            found = self._files.find(self._root, detail=True)
-        return {
-            path.removeprefix(self._root).lstrip("/"): (about["size"], repr(list(map(about.get, _CHANGE_MARKS))))
-            for path, about in found.items()
-            if path.lower().endswith(".json") and "/." not in path.removeprefix(self._root)
-        }
+    def listing(self) -> dict[str, StoredFile]:
+        """Return the store's JSON files, apart from hidden ones, by their path inside the store."""
+        with self._explaining_errors():
+            details = self._filesystem.find(self._root, detail=True)
+        files = {}
+        for path, info in details.items():
+            relative_path = path.removeprefix(self._root)
+            if path.lower().endswith(".json") and "/." not in relative_path:
+                fingerprint = repr([info.get(key) for key in _FINGERPRINT_KEYS])
+                files[relative_path.lstrip("/")] = StoredFile(info["size"], fingerprint)
+        return files
 
     def read(self, names: Sequence[str]) -> list[bytes]:
+        """Return the content of some of the files that `listing` names."""
         paths = [posixpath.join(self._root, name).removesuffix("/") for name in names]
-        with self._reaching(), ThreadPoolExecutor(1 if self._is_local else 16) as threads:
-            return list(threads.map(self._files.cat_file, paths))
+        with self._explaining_errors(), ThreadPoolExecutor(1 if self._is_local else _REMOTE_READ_THREADS) as threads:
+            return list(threads.map(self._filesystem.cat_file, paths))

@@ -3,10 +3,10 @@
 import contextlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Protocol, cast
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -15,12 +15,13 @@ from abreast.commands.run.result import SuiteRun
 from abreast.commands.shared.run import Run
 from abreast.common.errors import UsageError
 from abreast.common.names import distinct
+from abreast.common.notes import Note
 from abreast.results import summaries
-from abreast.results.row import NO_VARIANT, Metric, Row, Samples, Use, new_metric
+from abreast.results.row import NO_VARIANT, Metric, Row, Samples, new_metric
 from abreast.results.sides import SideFacts
 
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e100)]
-"""A time or a count: neither negative, NaN nor infinite."""
+"""A time or a count, which is neither negative, NaN nor infinite."""
 
 
 class Reader(Protocol):
@@ -34,90 +35,119 @@ class Reader(Protocol):
     def read(self, document: dict[str, Any], path: Path) -> Run: ...
 
 
-def imported(
+class ImportedCase(NamedTuple):
+    row: Row
+    samples: Samples | None = None
+
+
+def imported_run(
     tool: str,
-    cases: Sequence[tuple[Row, Samples | None]],
+    cases: Sequence[ImportedCase],
+    *,
     started: object = None,
-    machine: Mapping[str, Any] = {},
-    side: Mapping[str, Any] = {},
-    metadata: Mapping[str, Any] = {},
+    machine: Mapping[str, object] = {},
+    side: SideFacts | None = None,
+    metadata: Mapping[str, object] = {},
     run_type: type[SuiteRun | LoadRun] = SuiteRun,
-    notes: Sequence[str] = (),
+    notes: Iterable[Note] = (),
 ) -> Run:
-    """Facts that are None or empty are left out, and a name that comes twice is numbered."""
-    for (row, samples), name in zip(cases, distinct(row["id"] for row, _ in cases), strict=True):
+    """Return another tool's cases as a run. Empty facts are left out, and a name that comes twice is numbered."""
+    for (row, samples), name in zip(cases, distinct(case.row["id"] for case in cases), strict=True):
         row["case"] += name.removeprefix(row["id"])
         row["id"] = row["comparison"] = name
         if samples:
             samples["id"] = name
-    return run_type(
+    run = run_type(
         tool=tool,
-        started=_moment(started),
+        started=_iso_time(started),
         side_by_side=False,
         ending="complete",
-        machine=_known(machine),
-        metadata=_texts(metadata),
-        sides=[cast(SideFacts, _known({"label": tool, **side}) | {"versions": _texts(side.get("versions", {}))})],
-        notes=list(notes),
-        rows=[row for row, _ in cases],
-        samples=[samples for _, samples in cases if samples],
+        machine={name: value if isinstance(value, int) else str(value) for name, value in _non_empty(machine).items()},
+        metadata=_as_texts(metadata),
+        sides=[{"label": tool, **(side or side_facts())}],
+        rows=[case.row for case in cases],
+        samples=[case.samples for case in cases if case.samples],
     )
+    for note in notes:
+        run.add_note(*note)
+    return run
 
 
-def _known(facts: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: fact if isinstance(fact, int) else str(fact) for name, fact in facts.items() if fact not in (None, "")
-    }
+def side_facts(
+    commit: object = None,
+    uncommitted: object = None,
+    python_version: object = None,
+    versions: Mapping[str, object] = {},
+) -> SideFacts:
+    """Return what a file says about the code that was measured, in the types that a saved run must have."""
+    side = SideFacts()
+    if commit:
+        side["commit"] = str(commit)
+    if uncommitted is not None:
+        side["uncommitted"] = bool(uncommitted)
+    if python_version:
+        side["python_version"] = str(python_version)
+    side["versions"] = _as_texts(versions)
+    return side
 
 
-def _texts(facts: Mapping[str, Any]) -> dict[str, str]:
-    return {name: str(fact) for name, fact in _known(facts).items()}
+def _non_empty(facts: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in facts.items() if value not in (None, "")}
 
 
-def _moment(given: object) -> str:
+def _as_texts(facts: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in _non_empty(facts).items()}
+
+
+def _iso_time(time: object) -> str:
+    """Return a timestamp or a date in ISO format, or an empty text for anything else."""
     with contextlib.suppress(ValueError, OverflowError, OSError):
-        if isinstance(given, (int, float)):
-            return datetime.fromtimestamp(given, UTC).isoformat(timespec="seconds")
-        return datetime.fromisoformat(str(given)).isoformat(timespec="seconds")
+        if isinstance(time, (int, float)):
+            return datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")
+        return datetime.fromisoformat(str(time)).isoformat(timespec="seconds")
     return ""
 
 
-def newer(tool: str, version: object) -> UsageError:
+def unknown_version_error(tool: str, version: object) -> UsageError:
+    """Return an error whose message continues the file's name."""
     return UsageError(f"has version {version!r} of {tool}'s format, which this abreast does not know. Upgrade abreast.")
 
 
-def has_entries(document: Mapping[str, Any], name: str, *keys: str) -> bool:
-    """Whether the document has a list of that name, whose first entry has those keys."""
+def has_entries(document: Mapping[str, Any], name: str, key: str) -> bool:
+    """Return whether the document has a list of that name, whose first entry has that key."""
     entries = document.get(name)
-    return isinstance(entries, list) and bool(entries) and isinstance(entries[0], dict) and entries[0].keys() >= {*keys}
+    return isinstance(entries, list) and bool(entries) and isinstance(entries[0], dict) and key in entries[0]
 
 
-def summary(values: Sequence[float], unit: str = "s", **figures: Any) -> Metric:
-    """`figures` are what the tool itself reported, and outrank what follows from the values."""
+def summarize(values: Sequence[float], unit: str = "s", **reported: Any) -> Metric:
+    """Return the statistics of some values. Those that the tool itself `reported` replace the computed ones."""
     if len(values) == 1:
         return new_metric("value", unit=unit, mean=values[0], calls=1)
-    own = {"mean": math.fsum(values) / len(values), **summaries.distribution(values), "calls": len(values)}
-    return new_metric(
-        "value", unit=unit, **own | {name: figure for name, figure in figures.items() if figure is not None}
-    )
+    figures = {"mean": math.fsum(values) / len(values), **summaries.distribution(values), "calls": len(values)}
+    figures |= {name: figure for name, figure in reported.items() if figure is not None}
+    return new_metric("value", unit=unit, **figures)
 
 
-def samples(seconds: Sequence[float], calls: int = 1, process: int = 0, use: Use = "kept") -> Samples:
+def new_samples(seconds: Sequence[float], calls: int = 1) -> Samples:
+    """Return the samples of one process, each the mean of so many `calls`. `imported_run` fills in their id."""
+    samples = Samples(id="", variant=NO_VARIANT, seconds=[], calls=[], process=[], round=[], use=[])
+    add_samples(samples, seconds, calls, process=0)
+    return samples
+
+
+def add_samples(samples: Samples, seconds: Sequence[float], calls: int, process: int) -> None:
     count = len(seconds)
-    return Samples(
-        id="",
-        variant=NO_VARIANT,
-        seconds=list(seconds),
-        calls=[calls] * count,
-        process=[process] * count,
-        round=[0] * count,
-        use=[use] * count,
-    )
+    samples["seconds"].extend(seconds)
+    samples["calls"].extend([calls] * count)
+    samples["process"].extend([process] * count)
+    samples["round"].extend([0] * count)
+    samples["use"].extend(["kept"] * count)
 
 
-def parameter(given: Any) -> Any:
-    """A number where the text is one, so that it can be a chart's axis."""
+def parse_number(value: Any) -> Any:
+    """Return a text such as "64" as a number, so that it can be a chart's axis. Other values stay as they are."""
     with contextlib.suppress(ValueError):
-        if type(number := json.loads(given) if isinstance(given, str) else given) in (int, float):
-            return number if math.isfinite(number) else str(given)
-    return given
+        number = json.loads(value) if isinstance(value, str) else value
+        if type(number) in (int, float):
+            return number if math.isfinite(number) else str(value)
+    return value

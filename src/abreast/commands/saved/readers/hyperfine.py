@@ -1,4 +1,4 @@
-"""What hyperfine writes with `--export-json`."""
+"""Reads what hyperfine writes with `--export-json`."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,19 @@ from typing import Any
 
 import msgspec
 
-from abreast.commands.saved.readers.common import Amount, has_entries, imported, newer, parameter, samples, summary
+from abreast.commands.saved.readers.common import (
+    Amount,
+    ImportedCase,
+    has_entries,
+    imported_run,
+    new_samples,
+    parse_number,
+    summarize,
+    unknown_version_error,
+)
 from abreast.commands.shared.run import Run
 from abreast.common.redaction import redact
-from abreast.results.row import Row, Samples, new_metric, new_row
+from abreast.results.row import Metric, Row, add_note, new_metric, new_row
 
 TOOL = "hyperfine"
 
@@ -35,28 +44,48 @@ def recognises(document: dict[str, Any]) -> bool:
 
 def read(document: dict[str, Any], path: Path) -> Run:
     if "schema_version" in document:
-        raise newer(TOOL, document["schema_version"])
-    return imported(TOOL, list(map(_case, msgspec.convert(document["results"], list[_Result]))))
+        raise unknown_version_error(TOOL, document["schema_version"])
+    return imported_run(TOOL, [_case(result) for result in msgspec.convert(document["results"], list[_Result])])
 
 
-def _case(result: _Result) -> tuple[Row, Samples | None]:
-    figures: dict[str, Any] = {"mean": result.mean, "median": result.median, "min": result.min, "max": result.max}
-    figures["stdev"] = result.stddev
-    metrics = {"time": summary(result.times, **figures) if result.times else new_metric("time", **figures)}
+def _case(result: _Result) -> ImportedCase:
+    command = redact(result.command)
+    params = {name: parse_number(value) for name, value in result.parameters.items()}
+    row = new_row(command, _metrics(result), params=params, benchmark=_template(command, result.parameters))
+    if result.exit_codes:
+        _add_failures(row, result.exit_codes)
+    return ImportedCase(row, new_samples(result.times) if result.times else None)
+
+
+def _metrics(result: _Result) -> dict[str, Metric]:
+    figures: dict[str, Any] = {
+        "mean": result.mean,
+        "median": result.median,
+        "min": result.min,
+        "max": result.max,
+        "stdev": result.stddev,
+    }
+    metrics = {"time": summarize(result.times, **figures) if result.times else new_metric("time", **figures)}
     if result.user is not None and result.system is not None:
         metrics["cpu_time"] = new_metric("cpu_time", value=result.user + result.system)
-    if any(result.memory_usage_byte or []):
-        metrics["peak_memory"] = new_metric("peak_memory", value=max(result.memory_usage_byte or []))
-    command = template = redact(result.command)
-    for name, value in result.parameters.items():
-        template = re.sub(rf"(?<![\w.]){re.escape(value)}(?![\d.])", f"{{{name}}}".replace("\\", ""), template)
-    params = {name: parameter(value) for name, value in result.parameters.items()}
-    row = new_row(command, metrics, params=params, benchmark=template)
-    if result.exit_codes:
-        failed = sum(code != 0 for code in result.exit_codes)
-        metrics["completed"] = new_metric("completed", unit="runs", value=len(result.exit_codes) - failed)
-        metrics["failed"] = new_metric("failed", unit="runs", value=failed)
-    if bad := [code for code in result.exit_codes if code != 0]:
-        cause = "was ended by a signal" if bad[0] is None else f"exited with status {bad[0]}"
-        row["notes"].append(f"It {cause} in {len(bad)} of {len(result.exit_codes)} runs, which are counted.")
-    return row, samples(result.times) if result.times else None
+    if peak_memory := max(result.memory_usage_byte or [0]):
+        metrics["peak_memory"] = new_metric("peak_memory", value=peak_memory)
+    return metrics
+
+
+def _template(command: str, parameters: dict[str, str]) -> str:
+    """Return a command with names in place of its parameters' values: `gzip -9` gives `gzip -{level}`."""
+    for name, value in parameters.items():
+        placeholder = "{" + name.replace("\\", "") + "}"  # `re.sub` would read a backslash as an escape.
+        command = re.sub(rf"(?<![\w.]){re.escape(value)}(?![\d.])", placeholder, command)
+    return command
+
+
+def _add_failures(row: Row, exit_codes: list[int | None]) -> None:
+    failures = [code for code in exit_codes if code != 0]
+    row["metrics"]["completed"] = new_metric("completed", unit="runs", value=len(exit_codes) - len(failures))
+    row["metrics"]["failed"] = new_metric("failed", unit="runs", value=len(failures))
+    if failures:
+        cause = "was ended by a signal" if failures[0] is None else f"exited with status {failures[0]}"
+        text = f"The command {cause} in {len(failures)} of {len(exit_codes)} runs. The figures include those runs."
+        add_note(row, "failed-runs", text)

@@ -1,4 +1,4 @@
-"""What pyperf and pyperformance write with `-o`."""
+"""Reads what pyperf and pyperformance write with `-o`."""
 
 import math
 from pathlib import Path
@@ -7,13 +7,25 @@ from typing import Any
 
 import msgspec
 
-from abreast.commands.saved.readers.common import Amount, has_entries, imported, newer, samples, summary
+from abreast.commands.saved.readers.common import (
+    Amount,
+    ImportedCase,
+    add_samples,
+    has_entries,
+    imported_run,
+    new_samples,
+    side_facts,
+    summarize,
+    unknown_version_error,
+)
 from abreast.commands.shared.run import Run
 from abreast.results import statistics, summaries
-from abreast.results.row import Row, Samples, new_row
+from abreast.results.row import new_row
 
 TOOL = "pyperf"
 _UNITS = {"second": ("time", "s"), "byte": ("peak_memory", "B"), "integer": ("value", "unit")}
+_MACHINE_KEYS = {"cpu": "cpu_model_name", "cores": "cpu_count", "system": "platform", TOOL: "perf_version"}
+_MAX_EXPONENT = 100  # keeps `math.exp` from overflowing on a damaged file
 
 
 class _Process(msgspec.Struct):
@@ -38,38 +50,48 @@ def recognises(document: dict[str, Any]) -> bool:
 
 def read(document: dict[str, Any], path: Path) -> Run:
     if document["version"] not in (5, 6, "1.0"):
-        raise newer(TOOL, document["version"])
+        raise unknown_version_error(TOOL, document["version"])
     file = msgspec.convert(document, _File)
     first = file.benchmarks[0]
-    about = file.metadata | first.metadata | (first.runs[0].metadata if first.runs else {})
-    names = {"cpu": "cpu_model_name", "cores": "cpu_count", "system": "platform", TOOL: "perf_version"}
-    machine = {ours: about.get(theirs) for ours, theirs in names.items()}
-    side = {"commit": about.get("commit_id"), "python_version": about.get("python_version")}
-    cases = [_case(benchmark, file.metadata) for benchmark in file.benchmarks]
-    return imported(TOOL, cases, about.get("date"), machine, side)
+    metadata = file.metadata | first.metadata | (first.runs[0].metadata if first.runs else {})
+    return imported_run(
+        TOOL,
+        [_case(benchmark, file.metadata) for benchmark in file.benchmarks],
+        started=metadata.get("date"),
+        machine={name: metadata.get(key) for name, key in _MACHINE_KEYS.items()},
+        side=side_facts(metadata.get("commit_id"), python_version=metadata.get("python_version")),
+    )
 
 
-def _case(benchmark: _Benchmark, shared: dict[str, Any]) -> tuple[Row, Samples | None]:
-    runs = [run for run in benchmark.runs if run.values or run.samples]  # the others calibrate
-    about = shared | benchmark.metadata | (runs[0].metadata if runs else {})
-    name = str(about.get("name", "benchmark"))
-    if not runs:
-        return new_row(name, {}, status="skipped", reason="pyperf only calibrated it."), None
-    if (given := str(about.get("unit", "second"))) not in _UNITS:
-        raise ValueError(f"{name} has the unknown unit {given!r}")
-    kind, unit = _UNITS[given]
-    columns = samples([])
-    for process, run in enumerate(runs):
-        own = about | run.metadata
-        calls = msgspec.convert(own.get("loops", 1), int) * msgspec.convert(own.get("inner_loops", 1), int)
-        for key, column in samples(run.values or run.samples, calls, process).items():
-            columns[key] += column if isinstance(column, list) else ""  # type: ignore[literal-required]
-    metric = summary(columns["seconds"], unit, calls=sum(columns["calls"]), processes=len(runs))
-    if len(runs) > 1:
-        means = {place: fmean(run.values or run.samples) for place, run in enumerate(runs)}
-        level, low, high = statistics.interval(list(summaries.logarithms(means).values()))
-        metric["mean_interval"] = [metric["mean"] * math.exp(min(end - level, 100)) for end in (low, high)]
-    row = new_row(name, {kind: metric})
-    if isinstance(tags := about.get("tags"), list) and tags:
+def _case(benchmark: _Benchmark, file_metadata: dict[str, Any]) -> ImportedCase:
+    processes = [process for process in benchmark.runs if process.values or process.samples]  # The others calibrate.
+    metadata = file_metadata | benchmark.metadata | (processes[0].metadata if processes else {})
+    name = str(metadata.get("name", "benchmark"))
+    if not processes:
+        return ImportedCase(new_row(name, {}, status="skipped", reason="pyperf only calibrated the benchmark."))
+    pyperf_unit = str(metadata.get("unit", "second"))
+    if pyperf_unit not in _UNITS:
+        raise ValueError(f"{name} has the unknown unit {pyperf_unit!r}")
+    metric_name, unit = _UNITS[pyperf_unit]
+    samples = new_samples([])
+    for number, process in enumerate(processes):
+        add_samples(samples, process.values or process.samples, _calls(metadata | process.metadata), number)
+    metric = summarize(samples["seconds"], unit, calls=sum(samples["calls"]), processes=len(processes))
+    if len(processes) > 1:
+        metric["mean_interval"] = _mean_interval(metric["mean"], processes)
+    row = new_row(name, {metric_name: metric})
+    if isinstance(tags := metadata.get("tags"), list) and tags:
         row["group"] = str(tags[0])
-    return row, columns if kind == "time" else None
+    return ImportedCase(row, samples if metric_name == "time" else None)
+
+
+def _calls(metadata: dict[str, Any]) -> int:
+    """Return the number of calls behind each of a process's values."""
+    return msgspec.convert(metadata.get("loops", 1), int) * msgspec.convert(metadata.get("inner_loops", 1), int)
+
+
+def _mean_interval(mean: float, processes: list[_Process]) -> list[float]:
+    """Return an interval around the mean, as wide as the scatter between the processes makes it."""
+    means = {number: fmean(process.values or process.samples) for number, process in enumerate(processes)}
+    center, low, high = statistics.interval(list(summaries.logarithms(means).values()))
+    return [mean * math.exp(min(end - center, _MAX_EXPONENT)) for end in (low, high)]

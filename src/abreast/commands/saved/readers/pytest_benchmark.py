@@ -1,13 +1,14 @@
-"""What pytest-benchmark writes with `--benchmark-json` or `--benchmark-save`."""
+"""Reads what pytest-benchmark writes with `--benchmark-json` or `--benchmark-save`."""
 
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from abreast.commands.saved.readers.common import Amount, imported, samples, summary
+from abreast.commands.saved.readers.common import Amount, ImportedCase, imported_run, new_samples, side_facts, summarize
 from abreast.commands.shared.run import Run
-from abreast.results.row import Row, Samples, new_metric, new_row
+from abreast.common.names import CaseId
+from abreast.results.row import new_metric, new_row
 
 TOOL = "pytest-benchmark"
 
@@ -47,7 +48,7 @@ def recognises(document: dict[str, Any]) -> bool:
 
 def read(document: dict[str, Any], path: Path) -> Run:
     file = msgspec.convert(document, _File)
-    info, commit = file.machine_info, file.commit_info.get("id")
+    info = file.machine_info
     cpu = info["cpu"] if isinstance(info.get("cpu"), dict) else {}
     machine = {
         "cpu": cpu.get("brand_raw") or cpu.get("brand"),
@@ -56,26 +57,28 @@ def read(document: dict[str, Any], path: Path) -> Run:
         "architecture": info.get("machine"),
         TOOL: file.version,
     }
-    side = {
-        "commit": None if commit in ("unversioned", "unknown") else commit,
-        "uncommitted": file.commit_info.get("dirty"),
-        "python_version": info.get("python_version"),
-        "versions": {"torch": info.get("pytorch_version")},  # TorchBench adds it
-    }
-    return imported(TOOL, list(map(_case, file.benchmarks)), file.datetime, machine, side)
+    commit = file.commit_info.get("id")
+    side = side_facts(
+        commit=None if commit in ("unversioned", "unknown") else commit,
+        uncommitted=file.commit_info.get("dirty"),
+        python_version=info.get("python_version"),
+        versions={"torch": info.get("pytorch_version")},  # TorchBench adds this key.
+    )
+    cases = [_case(benchmark) for benchmark in file.benchmarks]
+    return imported_run(TOOL, cases, started=file.datetime, machine=machine, side=side)
 
 
-def _case(benchmark: _Benchmark) -> tuple[Row, Samples | None]:
-    given = benchmark.stats
-    figures: dict[str, Any] = {"mean": given.mean, "calls": given.rounds * given.iterations}
-    if given.rounds > 1:
-        figures |= {"median": given.median, "min": given.min, "p25": given.q1, "p75": given.q3, "max": given.max}
-        figures["stdev"] = given.stddev
-    seconds = [value for value in given.data if not isinstance(value, str)]
-    is_whole = 0 < len(seconds) == given.rounds  # people trim the samples to keep a file small
-    time = summary(seconds, **figures) if is_whole else new_metric("time", **figures)
+def _case(benchmark: _Benchmark) -> ImportedCase:
+    stats = benchmark.stats
+    figures: dict[str, Any] = {"mean": stats.mean, "calls": stats.rounds * stats.iterations}
+    if stats.rounds > 1:
+        figures |= {"median": stats.median, "min": stats.min, "p25": stats.q1, "p75": stats.q3, "max": stats.max}
+        figures["stdev"] = stats.stddev
+    seconds = [value for value in stats.data if not isinstance(value, str)]
+    has_all_samples = 0 < len(seconds) == stats.rounds  # People trim the samples to keep a file small.
+    time = summarize(seconds, **figures) if has_all_samples else new_metric("time", **figures)
     name = benchmark.fullname or benchmark.name
-    row = new_row(name, {"time": time}, case=name.partition("::")[2] or name, params=benchmark.params or {})
+    row = new_row(name, {"time": time}, case=CaseId.parse(name).name, params=benchmark.params or {})
     if benchmark.group:
         row["group"] = str(benchmark.group)
-    return row, samples(seconds, given.iterations) if is_whole else None
+    return ImportedCase(row, new_samples(seconds, stats.iterations) if has_all_samples else None)

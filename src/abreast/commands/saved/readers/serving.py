@@ -1,4 +1,4 @@
-"""What the serving benchmarks of vLLM, ATOM, SGLang and InferenceMAX write with `--save-result`."""
+"""Reads what the serving benchmarks of vLLM, ATOM, SGLang and InferenceMAX write with `--save-result`."""
 
 import math
 import re
@@ -11,20 +11,33 @@ import msgspec
 
 from abreast.commands.load import points
 from abreast.commands.load.result import LoadRun
-from abreast.commands.saved.readers.common import Amount, imported, parameter
+from abreast.commands.saved.readers.common import Amount, ImportedCase, imported_run, parse_number
 from abreast.commands.shared.run import Run
 from abreast.common.redaction import redact
-from abreast.results.row import Metric, Row, amount, new_metric
+from abreast.results.row import Metric, Row, add_note, amount, new_metric
 from abreast.worker.protocol import Runtime
 
 TOOL = "vLLM's and ATOM's serving benchmarks"
-_LATENCY = re.compile(r"(mean|median|std|p[\d.]+)_(ttft|tpot|itl|e2el|e2e_latency)(_ms)?")
+_LATENCY_KEY = re.compile(
+    r"(?P<statistic>mean|median|std|p[\d.]+)_(?P<latency>ttft|tpot|itl|e2el|e2e_latency)(?P<ms>_ms)?"
+)
 _STATISTICS = {"std": "stdev", "p50": "median", "p99.9": "p999"} | {
     name: name for name in ("mean", "median", "p25", "p75", "p90", "p95", "p99")
 }
-_LENGTHS = {"input": ("random_input_len", "input_len", "isl"), "output": ("random_output_len", "output_len", "osl")}
-_IN_NAMES = (r"(?i)isl[-_=]?(\d+)[-_,]osl[-_=]?(\d+)", r"-(\d+)-(\d+)-\d+-[01](?:\.\d+)?\.json")
-_SETTINGS = (*points.SERVER_SETTINGS, "tokenizer_id", "burstiness")
+_INPUT_LENGTH_KEYS = ("random_input_len", "input_len", "isl")
+_OUTPUT_LENGTH_KEYS = ("random_output_len", "output_len", "osl")
+_LENGTHS_IN_FILE_NAME = (r"(?i)isl[-_=]?(\d+)[-_,]osl[-_=]?(\d+)", r"-(\d+)-(\d+)-\d+-[01](?:\.\d+)?\.json")
+_METADATA_KEYS = (*points.SERVER_SETTINGS, "tokenizer_id", "burstiness")
+_MAX_CAUSES = 3  # of failed requests, in a row's notes
+_MAX_CAUSE_LENGTH = 200
+
+# Numbers in a file's name are taken for lengths only if the mean prompt is between these multiples of the first.
+_PLAUSIBLE_LENGTH_RATIOS = (0.4, 1.6)
+
+# How far the mean lengths of one sweep's points may be apart, as a fraction of the length.
+_EXACT_LENGTH_TOLERANCE = 0.002
+_DRAWN_LENGTH_TOLERANCE = 0.25  # for one request: about four standard deviations of lengths drawn from a range of 20%
+_MAX_LENGTH_TOLERANCE = 0.15
 
 
 class _File(msgspec.Struct):
@@ -49,16 +62,44 @@ class _File(msgspec.Struct):
 
 
 def recognises(document: dict[str, Any]) -> bool:
-    return document.keys() >= {"duration", "completed"} and not document.keys().isdisjoint(
-        ("output_throughput", "request_throughput")
-    )
+    has_throughput = "output_throughput" in document or "request_throughput" in document
+    return has_throughput and "duration" in document and "completed" in document
 
 
 def read(document: dict[str, Any], path: Path) -> Run:
-    document = {key.removesuffix(":"): value for key, value in document.items()}  # one key has a stray colon
-    file = msgspec.convert(document, _File, strict=False)  # --metadata gives numbers as text, and the rate is "inf"
-    failed = file.failed if file.failed is not None else file.num_prompts and max(0, file.num_prompts - file.completed)
-    totals = {
+    document = {key.removesuffix(":"): value for key, value in document.items()}  # One key has a stray colon.
+    file = msgspec.convert(document, _File, strict=False)  # --metadata gives numbers as text, and the rate is "inf".
+    asked_lengths = _lengths_in_keys(document) or _lengths_in_file_name(file, path)
+    params = _params(file, asked_lengths)
+    gpus = file.tensor_parallel_size if file.data_parallel_size in (None, 1) else None
+    row = points.point(params, _latencies(document, int(file.completed)), _totals(file), gpus)
+    reported_throughputs = {
+        "output_throughput": file.output_throughput,
+        "total_throughput": file.total_token_throughput,
+        "request_throughput": file.request_throughput,
+    }
+    for name, value in reported_throughputs.items():
+        if value is not None and file.completed:
+            row["metrics"][name] = new_metric(name, value=value)
+    row["estimated_lengths"] = asked_lengths is None
+    row["runtime"] = cast(Runtime, {name: str(document[name]) for name in points.SERVER_SETTINGS if document.get(name)})
+    if file.model_id:
+        row["variant"] = file.model_id
+    _note_failures(row, file.errors)
+    return imported_run(
+        "a serving benchmark",
+        [ImportedCase(row)],
+        started=file.date.replace("-", "T"),
+        metadata={"model": file.model_id} | {key: document.get(key) for key in _METADATA_KEYS},
+        run_type=LoadRun,
+    )
+
+
+def _totals(file: _File) -> dict[str, float | None]:
+    failed = file.failed
+    if failed is None:
+        failed = file.num_prompts and max(0, file.num_prompts - file.completed)
+    return {
         "duration": file.duration,
         "completed": file.completed,
         "failed": failed,
@@ -67,95 +108,114 @@ def read(document: dict[str, Any], path: Path) -> Run:
         "good": None if file.request_goodput is None else file.request_goodput * file.duration,
         "busy": None if file.concurrency is None else file.concurrency * file.duration,
     }
-    asked = _asked_lengths(document, file, path)
-    means = [
-        round((total or 0) / (file.completed or 1)) for total in (file.total_input_tokens, file.total_output_tokens)
-    ]
-    lengths: Sequence[object] = asked or (means if file.completed else "??")
-    params: dict[str, Any] = dict(zip(("input_len", "output_len"), lengths, strict=True))
+
+
+def _params(file: _File, asked_lengths: tuple[int, int] | None) -> dict[str, Any]:
+    """Return the point's params. Where the lengths that were asked for are unknown, the mean lengths stand in."""
+    params: dict[str, Any] = {"input_len": "?", "output_len": "?"}
+    if asked_lengths:
+        params["input_len"], params["output_len"] = asked_lengths
+    elif file.completed:
+        params["input_len"] = round((file.total_input_tokens or 0) / file.completed)
+        params["output_len"] = round((file.total_output_tokens or 0) / file.completed)
     is_paced = file.request_rate is not None and math.isfinite(file.request_rate)
-    if concurrency := file.max_concurrency or (None if is_paced else file.num_prompts):
-        params["concurrency"] = concurrency
+    if file.max_concurrency:
+        params["concurrency"] = file.max_concurrency
+    elif file.num_prompts and not is_paced:  # Without a limit or a rate, all the requests are sent at once.
+        params["concurrency"] = file.num_prompts
     if is_paced:
         params["rate"] = file.request_rate
-    gpus = file.tensor_parallel_size if file.data_parallel_size in (None, 1) else None
-    row = points.point(params, _latencies(document, int(file.completed)), totals, gpus)
-    stated = {
-        "output": file.output_throughput,
-        "total": file.total_token_throughput,
-        "request": file.request_throughput,
-    }
-    for name, value in stated.items():
-        if value is not None and file.completed:
-            row["metrics"][f"{name}_throughput"] = new_metric(f"{name}_throughput", value=value)
-    row["estimated_lengths"] = not asked
-    row["runtime"] = cast(Runtime, {name: str(document[name]) for name in points.SERVER_SETTINGS if document.get(name)})
-    if file.model_id:
-        row["variant"] = file.model_id
-    causes = Counter(redact(error.strip().splitlines()[-1][:200]) for error in file.errors if error and error.strip())
-    row["notes"] = [f"{count} failed: {cause}" for cause, count in causes.most_common(3)]
-    metadata = {"model": file.model_id} | {key: document.get(key) for key in _SETTINGS}
-    return imported(
-        "a serving benchmark", [(row, None)], file.date.replace("-", "T"), metadata=metadata, run_type=LoadRun
-    )
+    return params
 
 
 def _latencies(document: dict[str, Any], completed: int) -> dict[str, Metric]:
-    """Keys without `_ms` are in seconds. A figure of zero stands for one that could not be measured."""
+    """Return the latencies that were measured. These tools write zeros for one that was not."""
     figures: dict[str, dict[str, Any]] = {name: {} for name in points.LATENCIES}
     for key, value in document.items():
-        if (match := _LATENCY.fullmatch(key)) and match[1] in _STATISTICS and value is not None:
+        match = _LATENCY_KEY.fullmatch(key)
+        if match and match["statistic"] in _STATISTICS and value is not None:
+            name = "e2e" if match["latency"].startswith("e2e") else match["latency"]
             number = msgspec.convert(value, float, strict=False)
-            figures[match[2][:3] if "e2e" in key else match[2]][_STATISTICS[match[1]]] = number / (
-                1e3 if match[3] else 1
-            )
+            figures[name][_STATISTICS[match["statistic"]]] = number / 1e3 if match["ms"] else number
     return {
-        name: new_metric(name, **own, calls=None if name == "itl" else completed)
-        for name, own in figures.items()
-        if any(number > 0 for number in own.values())
+        name: new_metric(name, **statistics, calls=None if name == "itl" else completed)
+        for name, statistics in figures.items()
+        if any(number > 0 for number in statistics.values())
     }
 
 
-def _asked_lengths(document: dict[str, Any], file: _File, path: Path) -> list[int] | None:
-    """The standard keys do not hold them. People add them as metadata, or put them in the file's name."""
-    lowered = {key.lower(): parameter(value) for key, value in document.items() if isinstance(value, (str, int))}
-    given = [next((lowered[key] for key in keys if key in lowered), None) for keys in _LENGTHS.values()]
-    if all(type(length) is int for length in given):
-        return given  # type: ignore[return-value]
-    for match in filter(None, (re.search(pattern, path.name) for pattern in _IN_NAMES)):
-        named = list(map(int, match.groups()))
-        if not file.completed or 0.4 * named[0] <= (file.total_input_tokens or 0) / file.completed <= 1.6 * named[0]:
-            return named
+def _note_failures(row: Row, errors: list[str | None]) -> None:
+    last_lines = [error.strip().splitlines()[-1] for error in errors if error and error.strip()]
+    causes = Counter(redact(line[:_MAX_CAUSE_LENGTH]) for line in last_lines)
+    for cause, count in causes.most_common(_MAX_CAUSES):
+        add_note(row, "failed-requests", f"{count} failed: {cause}")
+
+
+def _lengths_in_keys(document: dict[str, Any]) -> tuple[int, int] | None:
+    """Return the input and output lengths that were asked for, if the user added them as metadata."""
+    values = {key.lower(): parse_number(value) for key, value in document.items() if isinstance(value, (str, int))}
+    input_len = next((values[key] for key in _INPUT_LENGTH_KEYS if key in values), None)
+    output_len = next((values[key] for key in _OUTPUT_LENGTH_KEYS if key in values), None)
+    if type(input_len) is int and type(output_len) is int:
+        return input_len, output_len
     return None
 
 
-def align(runs: Sequence[Run]) -> None:
-    """Give points whose mean lengths differ by chance alone the same lengths, so that they form one sweep."""
-    rows = [row for run in runs for row in run.rows if row.get("estimated_lengths") and row["status"] == "ok"]
-    blocks: list[list[Row]] = []
-    for row in sorted(rows, key=_slack):
-        block = min(blocks, key=lambda block: _distance(block[0], row), default=[])
-        if not block or _distance(block[0], row) > min(math.hypot(_slack(block[0]), _slack(row)), 0.15):
-            blocks.append(block := [])
-        block.append(row)
-    if len(blocks) == 1:  # a point with no success has no lengths, but then there is only one sweep to join
-        blocks[0] += [row for run in runs for row in run.rows if row.get("estimated_lengths") and row["status"] != "ok"]
-    for block in blocks:
-        for row in block[1:]:
-            row["params"] |= {name: block[0]["params"][name] for name in ("input_len", "output_len")}
+def _lengths_in_file_name(file: _File, path: Path) -> tuple[int, int] | None:
+    """Return the input and output lengths that were asked for, from a name such as `isl1024-osl128.json`."""
+    low, high = _PLAUSIBLE_LENGTH_RATIOS
+    for pattern in _LENGTHS_IN_FILE_NAME:
+        if match := re.search(pattern, path.name):
+            input_len, output_len = map(int, match.groups())
+            if not file.completed:
+                return input_len, output_len
+            if low * input_len <= (file.total_input_tokens or 0) / file.completed <= high * input_len:
+                return input_len, output_len
+    return None
+
+
+def align_lengths(runs: Sequence[Run]) -> None:
+    """Give the same lengths to points whose mean lengths differ by chance alone, so that they form one sweep."""
+    rows = [row for run in runs for row in run.rows if row.get("estimated_lengths")]
+    sweeps = _group_into_sweeps([row for row in rows if row["status"] == "ok"])
+    if len(sweeps) == 1:  # A point with no success has no lengths, but here there is only one sweep to join.
+        sweeps[0] += [row for row in rows if row["status"] != "ok"]
+    for first, *others in sweeps:
+        for row in others:
+            row["params"] |= {name: first["params"][name] for name in ("input_len", "output_len")}
             if row["id"].startswith("load[") and row["id"].endswith("]"):
                 row["id"] = row["case"] = row["comparison"] = points.point_name(row["params"])
 
 
-def _means(row: Row) -> list[float]:
+def _group_into_sweeps(rows: list[Row]) -> list[list[Row]]:
+    """Group points by their mean lengths. Each group starts with the point whose means are the most precise."""
+    sweeps: list[list[Row]] = []
+    for row in sorted(rows, key=_length_tolerance):
+        nearest = min(sweeps, key=lambda sweep: _length_distance(sweep[0], row), default=None)
+        if nearest and _is_same_sweep(nearest[0], row):
+            nearest.append(row)
+        else:
+            sweeps.append([row])
+    return sweeps
+
+
+def _is_same_sweep(first: Row, second: Row) -> bool:
+    tolerance = math.hypot(_length_tolerance(first), _length_tolerance(second))
+    return _length_distance(first, second) <= min(tolerance, _MAX_LENGTH_TOLERANCE)
+
+
+def _mean_lengths(row: Row) -> list[float]:
     return [amount(row, name) for name in ("input_tokens", "output_tokens")]
 
 
-def _slack(row: Row) -> float:
-    """How far a point's mean lengths may be from their sweep's. A range of 20% gives them a quarter of this."""
-    drawn = not all(float(mean).is_integer() for mean in _means(row))
-    return 0.002 + (0.25 / math.sqrt(row["metrics"]["completed"]["value"]) if drawn else 0.0)
+def _length_tolerance(row: Row) -> float:
+    """Return how far a point's mean lengths may be from its sweep's, as a fraction."""
+    if all(float(mean).is_integer() for mean in _mean_lengths(row)):
+        return _EXACT_LENGTH_TOLERANCE
+    return _EXACT_LENGTH_TOLERANCE + _DRAWN_LENGTH_TOLERANCE / math.sqrt(row["metrics"]["completed"]["value"])
 
 
-def _distance(one: Row, other: Row) -> float:
-    return max(abs(a - b) / (max(a, b) or 1) for a, b in zip(_means(one), _means(other), strict=True))
+def _length_distance(first: Row, second: Row) -> float:
+    """Return the larger of the relative differences in two points' mean input and output lengths."""
+    pairs = zip(_mean_lengths(first), _mean_lengths(second), strict=True)
+    return max(abs(a - b) / (max(a, b) or 1) for a, b in pairs)
