@@ -79,11 +79,19 @@ def torchbench(latency=12.5):
 def atom(concurrency=4, input_len=1000, output_len=100, completed=None, **more):
     asked = 10 * concurrency
     done = asked if completed is None else completed
-    given, made = round(done * input_len), round(done * output_len)
+    input_tokens, output_tokens = round(done * input_len), round(done * output_len)
     document = {"date": "20260301-101500", "model_id": "org/model", "num_prompts": asked, "request_rate": "inf"}
     document |= {"max_concurrency": concurrency, "duration": 20.0, "completed": done, "request_goodput:": None}
-    document |= {"total_input_tokens": given, "total_output_tokens": made, "request_throughput": done / 20}
-    document |= {"output_throughput": made / 20, "total_token_throughput": (given + made) / 20, "concurrency": 3.9}
+    document |= {
+        "total_input_tokens": input_tokens,
+        "total_output_tokens": output_tokens,
+        "request_throughput": done / 20,
+    }
+    document |= {
+        "output_throughput": output_tokens / 20,
+        "total_token_throughput": (input_tokens + output_tokens) / 20,
+        "concurrency": 3.9,
+    }
     for name, mean in {"ttft": 50.0 * concurrency, "tpot": 20.0, "itl": 20.0, "e2el": 2000.0}.items():
         figures = {"mean": mean, "median": mean * 0.9, "std": mean / 10, "p99": mean * 2}
         document |= {f"{key}_{name}_ms": value * bool(done) for key, value in figures.items()}

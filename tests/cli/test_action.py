@@ -40,9 +40,11 @@ class Api(BaseHTTPRequestHandler):
             github.comments[int(path.removeprefix("/issues/comments/"))].update(body)
         elif path == "/issues/7/comments":
             answer = github.comments[100 * (int(query["page"][0]) - 1) :][:100]
+        elif path == "/pulls/7":
+            answer = {"number": 7, "head": {"sha": github.head}}
         else:
-            request = {"number": 7, "head": {"sha": github.head}}
-            answer = request if path == "/pulls/7" else [request] * (query["head"] == [f"stranger:{BRANCH}"])
+            is_ours = query["head"] == [f"stranger:{BRANCH}"]
+            answer = [{"number": 7, "head": {"sha": github.head}}] if is_ours else []
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
@@ -80,56 +82,68 @@ class GitHub(HTTPServer):
         subprocess.run(["git", "clone", "-q", "--depth=1", "-b", branch, self.origin.path.as_uri(), work], check=True)
         files.mkdir()
         (files / "event").write_text(json.dumps(event))
-        known = {f"inputs.{key}": str(own["default"]) for key, own in ACTION["inputs"].items()}
-        known |= {f"inputs.{key.replace('_', '-')}": value for key, value in {"token": "secret", **inputs}.items()}
-        known |= {"github.event_name": name, "steps.python.outputs.python-path": str(self.python)}
+        context = {f"inputs.{key}": str(spec["default"]) for key, spec in ACTION["inputs"].items()}
+        context |= {f"inputs.{key.replace('_', '-')}": value for key, value in {"token": "secret", **inputs}.items()}
+        context |= {"github.event_name": name, "steps.python.outputs.python-path": str(self.python)}
         (files / "env").touch()
-        about = {"EVENT_NAME": name, "EVENT_PATH": files / "event", "OUTPUT": files / "output", "HEAD_REF": BRANCH}
-        about |= {"STEP_SUMMARY": files / "summary", "REPOSITORY": "team/lib", "RUN_ID": "1", "ENV": files / "env"}
-        about |= dict.fromkeys(("API_URL", "SERVER_URL"), f"http://127.0.0.1:{self.server_port}")
-        variables = os.environ | {f"GITHUB_{key}": str(value) for key, value in about.items()}
+        github_variables = {
+            "EVENT_NAME": name,
+            "EVENT_PATH": files / "event",
+            "OUTPUT": files / "output",
+            "HEAD_REF": BRANCH,
+        }
+        github_variables |= {
+            "STEP_SUMMARY": files / "summary",
+            "REPOSITORY": "team/lib",
+            "RUN_ID": "1",
+            "ENV": files / "env",
+        }
+        github_variables |= dict.fromkeys(("API_URL", "SERVER_URL"), f"http://127.0.0.1:{self.server_port}")
+        variables = os.environ | {f"GITHUB_{key}": str(value) for key, value in github_variables.items()}
         variables |= {"RUNNER_TEMP": str(self.folder / "temp"), "no_proxy": "127.0.0.1"}
         variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
 
-        def filled(fields):
-            return {k: re.sub(r"\$\{\{ (\S+) }}", lambda m: known.get(m[1], ""), str(v)) for k, v in fields.items()}
+        def substitute(fields):
+            return {k: re.sub(r"\$\{\{ (\S+) }}", lambda m: context.get(m[1], ""), str(v)) for k, v in fields.items()}
 
         self.log, status = "", 0
         for step in ACTION["runs"]["steps"]:
-            tests = re.findall(r"(\S+) ([!=])= '(.*?)'", step.get("if", ""))
-            if status or not all((known[key] == value) == (sign == "=") for key, sign, value in tests):
+            conditions = re.findall(r"(\S+) ([!=])= '(.*?)'", step.get("if", ""))
+            if status or not all((context[key] == value) == (sign == "=") for key, sign, value in conditions):
                 continue
             if "uses" in step:
                 if "upload" in step["uses"] and self.is_storage_full:
                     status = 0 if step.get("continue-on-error") else 1
                 else:
-                    self.use(step["uses"], filled(step["with"]))
+                    self.use(step["uses"], substitute(step["with"]))
                 continue
             (files / "output").write_text("")
             done = subprocess.run(
                 ["bash", "-eo", "pipefail", "-c", step["run"]],
-                cwd=work / filled(step).get("working-directory", "."),
-                env=variables | filled(step["env"]),
+                cwd=work / substitute(step).get("working-directory", "."),
+                env=variables | substitute(step["env"]),
                 capture_output=True,
                 text=True,
             )
             status, self.log = done.returncode, self.log + done.stdout + done.stderr
             outputs = (line.partition("=") for line in (files / "output").read_text().splitlines())
-            known |= {f"steps.{step.get('id')}.outputs.{key}": value for key, _, value in outputs}
+            context |= {f"steps.{step.get('id')}.outputs.{key}": value for key, _, value in outputs}
             variables |= dict(line.split("=", 1) for line in (files / "env").read_text().splitlines())
         # The steps run `python -I`, which does not load tests/startup/sitecustomize.py.
         assert not re.search(r"/abreast/\S+\.py:\d+: \w*(Deprecation|Future)Warning", self.log), self.log
-        assert not list(self.folder.rglob("pwned")) and "Traceback" not in self.log, self.log
+        assert not list(self.folder.rglob("pwned"))
+        assert "Traceback" not in self.log, self.log
         self.summary = (files / "summary").read_text() if (files / "summary").exists() else ""
         return status
 
-    def use(self, action, given):
+    def use(self, action, inputs):
         artifacts = self.folder / "artifacts"
         if "upload" in action:
-            shutil.copytree(given["path"], artifacts / given["name"], dirs_exist_ok=True)
+            shutil.copytree(inputs["path"], artifacts / inputs["name"], dirs_exist_ok=True)
         elif "download" in action:
-            for one in artifacts.glob(given.get("name") or given["pattern"]):
-                shutil.copytree(one, Path(given["path"], one.name * ("pattern" in given)), dirs_exist_ok=True)
+            for artifact in artifacts.glob(inputs.get("name") or inputs["pattern"]):
+                folder = Path(inputs["path"], artifact.name if "pattern" in inputs else "")
+                shutil.copytree(artifact, folder, dirs_exist_ok=True)
 
 
 @pytest.fixture
@@ -144,8 +158,10 @@ def test_a_finding_fails_the_job_and_one_comment_follows_the_pull_request(github
     github.comments += [{"id": n, "user": {"type": "User"}, "body": "Looks good"} for n in range(120)]
     first = github.push({"lib.py": "COST = 2", "pyproject.toml": "[tool.abreast]\nfail-on = []"})
     assert github.job(first, arguments=f"--metadata 'branch={BRANCH}'") == 1
-    assert f"{github.base[:7]} → working tree" in github.summary and "1 regression" in github.summary
-    assert "head lacks" not in github.summary and "1 regression" in github.comments[120]["body"]
+    assert f"{github.base[:7]} → working tree" in github.summary
+    assert "1 regression" in github.summary
+    assert "head lacks" not in github.summary
+    assert "1 regression" in github.comments[120]["body"]
     assert "1 regression" in (github.folder / "artifacts/abreast/report.html").read_text()
 
     github.comments[0]["body"] = copied = github.comments[120]["body"]
@@ -155,14 +171,18 @@ def test_a_finding_fails_the_job_and_one_comment_follows_the_pull_request(github
     assert "No regressions." in github.comments[120]["body"]
 
     assert github.job(first, arguments="--no-such-option") == 2  # an old job that ends late
-    assert "There is no result." in github.summary and "No regressions." in github.comments[120]["body"]
+    assert "There is no result." in github.summary
+    assert "No regressions." in github.comments[120]["body"]
 
 
 def test_a_fork_gets_its_summary_and_a_second_workflow_comments(github):
     event, github.is_read_only = github.push({"lib.py": "COST = 2"}), True
-    assert github.job(event, name="pull_request_target") == 2 and not github.summary
+    assert github.job(event, name="pull_request_target") == 2
+    assert not github.summary
     assert github.job(event) == 1
-    assert "::warning::" in github.log and "1 regression" in github.summary and not github.comments
+    assert "::warning::" in github.log
+    assert "1 regression" in github.summary
+    assert not github.comments
     github.is_read_only = False
     run = {"id": 1, "event": "pull_request", "conclusion": "failure", "head_sha": github.head, "head_branch": BRANCH}
     run["head_repository"] = {"owner": {"login": "stranger"}}

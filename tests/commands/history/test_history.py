@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import shutil
 import socket
 import subprocess
@@ -22,33 +23,34 @@ from abreast.commands.history import steps
 
 
 def series(count, seed, noise=0.01, memory=0.0, outliers=0.0):
-    draw = np.random.default_rng(seed)
-    shocks, values = draw.normal(0, noise * (1 - memory**2) ** 0.5, count), [0.0]
+    generator = np.random.default_rng(seed)
+    shocks, values = generator.normal(0, noise * (1 - memory**2) ** 0.5, count), [0.0]
     for shock in shocks:
         values.append(memory * values[-1] + shock)
-    return np.exp(np.array(values[1:]) + (draw.random(count) < outliers) * draw.exponential(0.3, count))
+    return np.exp(np.array(values[1:]) + (generator.random(count) < outliers) * generator.exponential(0.3, count))
 
 
 @given(st.integers(40, 6000), st.floats(0.25, 0.75), st.sampled_from([1.05, 0.95, 2]), st.integers(0, 99))
 def test_a_step_is_found_where_it_is(count, share, ratio, seed):
-    values, place = series(count, seed, outliers=0.01), int(count * share)
-    values[place:] *= ratio
+    values, position = series(count, seed, outliers=0.01), int(count * share)
+    values[position:] *= ratio
     [step] = steps.find(values, 0.02, 0.01)
-    assert abs(step.place - place) <= 5 and step.after / step.before == pytest.approx(ratio, rel=0.015)
+    assert abs(step.position - position) <= 5
+    assert step.after / step.before == pytest.approx(ratio, rel=0.015)
 
 
 @pytest.mark.parametrize("count", [6, 12, 60, 400, 3000])
 @pytest.mark.parametrize(
     "kind", [{}, {"noise": 0.05}, {"outliers": 0.03}, {"outliers": 0.2}, {"noise": 0.015, "memory": 0.5}], ids=str
 )
-def test_noise_alone_seldom_gives_one(count, kind):
+def test_noise_alone_seldom_gives_a_step(count, kind):
     assert sum(bool(steps.find(series(count, seed, **kind), 0.02, 0.01)) for seed in range(100)) <= 3
 
 
 @given(st.integers(3, 80), st.integers(1, 3), st.floats(0.5, 20), st.integers(0, 999))
 def test_the_segmentation_is_the_best_one(count, shortest, penalty, seed):
-    draw = np.random.default_rng(seed)
-    points = draw.normal(size=count) + np.cumsum((draw.random(count) < 0.1) * draw.normal(0, 3, count))
+    generator = np.random.default_rng(seed)
+    points = generator.normal(size=count) + np.cumsum((generator.random(count) < 0.1) * generator.normal(0, 3, count))
 
     def cost(start, end):
         return points[start:end].var() * (end - start) + penalty if end - start >= shortest else np.inf
@@ -67,37 +69,40 @@ def test_a_creep_is_no_step_and_a_recent_or_undone_one_is():
     values = series(3000, 1)
     values[1000:1060] *= 1.1
     values[-3:] *= 1.2
-    assert [step.place for step in steps.find(values, 0.02, 0.01)] == [1000, 1060, 2997]
+    assert [step.position for step in steps.find(values, 0.02, 0.01)] == [1000, 1060, 2997]
 
 
-def fill(folder, commits, times, **more):
+def save_runs(folder, commits, times, **more):
     Path(folder).mkdir(parents=True, exist_ok=True)
     for number, (commit, seconds) in enumerate(zip(commits, times, strict=True)):
         run = saved_run(commit, len(times) - number, {"a.py::work": seconds, "a.py::flat": 1.0}, **more)
         Path(folder, f"{commit}{number}{more}.json").write_bytes(run)
 
 
+@pytest.mark.full
 def test_runs_follow_the_branch_and_machines_stay_apart(repo):
     commits = [repo.commit({}) for _ in range(12)]
-    fill(".abreast/runs", commits, [1.0] * 7 + [1.2] * 5)
-    fill(".abreast/runs", commits, [5.0] * 12, cpu="Other")
-    fill(".abreast/runs", ["f" * 40], [9.0])
+    save_runs(".abreast/runs", commits, [1.0] * 7 + [1.2] * 5)
+    save_runs(".abreast/runs", commits, [5.0] * 12, cpu="Other")
+    save_runs(".abreast/runs", ["f" * 40], [9.0])
     Path(".abreast/runs/cut.json").write_text('{"format": "abre')
     run = abreast.history()
     [change] = run.changes
     assert [change[key] for key in ("case", "good", "commit", "verdict")] == ["work", *commits[6:8], "worse"]
-    assert change["ratio"] == pytest.approx(1.2) and len(run.rows) == 4
-    assert "cut.json is truncated" in run.notes[0] and "other branches" in run.notes[1]
-    assert [own["verdict"] for own in abreast.history(by_time=True, machine="some").changes] == ["better"]
+    assert change["ratio"] == pytest.approx(1.2)
+    assert len(run.rows) == 4
+    assert "cut.json is truncated" in run.notes[0]
+    assert "other branches" in run.notes[1]
+    assert run.note_codes == ["unreadable-file", "other-branches"]
+    assert [step["verdict"] for step in abreast.history(by_time=True, machine="some").changes] == ["better"]
     done = cli("history", *(f"--output=run.{end}" for end in ("json", "html", "xlsx", "md", "csv")))
-    assert done.returncode == 0 and f"abreast bisect {commits[6][:7]} {commits[7][:7]} -k work" in " ".join(
-        done.stdout.split()
-    )
+    assert done.returncode == 0
+    assert f"abreast bisect {commits[6][:7]} {commits[7][:7]} -k work" in " ".join(done.stdout.split())
     assert abreast.open_run("run.json").to_dict()["changes"] == json.loads(Path("run.json").read_text())["changes"]
 
 
 def test_the_index_follows_the_folder(tmp_path):
-    fill("store", [None] * 3, [1.0, 2.0, 3.0])
+    save_runs("store", [None] * 3, [1.0, 2.0, 3.0])
 
     def values():
         return abreast.history("store", select="work").trends[0]["values"]
@@ -113,21 +118,40 @@ def test_the_index_follows_the_folder(tmp_path):
     assert values() == [3, 7.25]
 
 
+def test_a_case_that_is_no_longer_measured_gets_one_note():
+    save_runs("store", ["a" * 40], [1.0])
+    Path("store/later.json").write_bytes(saved_run("b" * 40, 9, {"a.py::flat": 1.0}))
+    [row] = abreast.history("store", select="work").rows
+    assert row["notes"] == ["This case was last measured at aaaaaaa."]
+    assert row["note_codes"] == ["last-measured"]
+
+
+def test_the_log_says_what_the_index_holds_and_how_the_runs_are_ordered(caplog):
+    save_runs("store", [None] * 3, [1.0, 2.0, 3.0])
+    abreast.history("store")
+    with caplog.at_level(logging.INFO, "abreast"):
+        abreast.history("store")
+    assert "The index has 3 of the 3 files" in caplog.text
+    assert "Ordering the runs by date" in caplog.text
+
+
+@pytest.mark.full
 def test_real_runs_and_other_tools_results_are_added_once(repo):
     repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK, "lib.py": "COST = 1"})
     head = repo.commit({"lib.py": "COST = 2"})
     abreast.ab(base="HEAD~1", head="HEAD", store="../team")
     repo.write({"lib.py": "COST = 30"})
     abreast.run(store="../team")
-    Path("theirs.json").write_text(json.dumps({"results": [{"command": "ls", "mean": 2.0, "times": [2.0, 2.0]}]}))
+    Path("hyperfine.json").write_text(json.dumps({"results": [{"command": "ls", "mean": 2.0, "times": [2.0, 2.0]}]}))
     with pytest.raises(abreast.UsageError, match="Give --commit"):
-        abreast.history("../team", add="theirs.json")
+        abreast.history("../team", add="hyperfine.json")
     for _ in range(2):
-        abreast.history("../team", add="theirs.json", commit="HEAD")
+        abreast.history("../team", add="hyperfine.json", commit="HEAD")
     run = abreast.history("../team", add=".abreast/runs")
-    found = {own["id"]: own["values"] for own in run.trends if own["metric"] == "time"}
-    assert found == {"bench_it.py::cost": pytest.approx([1, 2]), "ls": [2]}
-    assert run.timeline[-1]["commit"] == head and len(list(Path("../team/runs").iterdir())) == 3
+    times = {trend["id"]: trend["values"] for trend in run.trends if trend["metric"] == "time"}
+    assert times == {"bench_it.py::cost": pytest.approx([1, 2]), "ls": [2]}
+    assert run.timeline[-1]["commit"] == head
+    assert len(list(Path("../team/runs").iterdir())) == 3
 
 
 def free_port():
@@ -168,15 +192,17 @@ def bucket(tmp_path, monkeypatch):
 @pytest.mark.full
 def test_many_jobs_write_to_s3_at_once(bucket, repo):
     commits = [repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK, "lib.py": "COST = 1"}) for _ in range(40)]
-    fill("../results", commits, [1.0] * 20 + [1.05] * 20)
+    save_runs("../results", commits, [1.0] * 20 + [1.05] * 20)
     files = sorted(Path("../results").iterdir())
     with ThreadPoolExecutor(8) as jobs:
-        list(jobs.map(lambda own: abreast.history(bucket, add=own), [files[n::8] for n in range(8)]))
+        list(jobs.map(lambda share: abreast.history(bucket, add=share), [files[n::8] for n in range(8)]))
     assert abreast.run(store=bucket).exit_status == 0
     run = abreast.history(bucket)
-    assert (len(run.timeline), [own["commit"] for own in run.changes]) == (41, [commits[20]])
+    assert len(run.timeline) == 41
+    assert [step["commit"] for step in run.changes] == [commits[20]]
 
 
+@pytest.mark.full
 def test_a_store_that_fails_loses_nothing(repo):
     repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK, "lib.py": "COST = 1", "team/runs": ""})
     with pytest.raises(abreast.UsageError, match=r"nowhere://.*Protocol not known"):
@@ -184,4 +210,5 @@ def test_a_store_that_fails_loses_nothing(repo):
     with pytest.raises(abreast.UsageError, match="would be gone"):
         abreast.run(store="memory://runs")
     run = abreast.run(store="team")
-    assert run.exit_status == 3 and Path(run.notes[-1].partition("--add ")[2]).exists()
+    assert run.exit_status == 3
+    assert Path(run.notes[-1].partition("--add ")[2]).exists()

@@ -1,4 +1,4 @@
-"""Real files of other tools, in every format. The expected figures are worked out from the files by hand."""
+"""Real files of other tools, in every format. The expected figures follow from the files' own numbers."""
 
 import csv
 import html
@@ -11,7 +11,7 @@ from foreign import PUBLISHED, needs_published
 from helpers import cli
 from pytest import approx
 
-pytestmark = needs_published
+pytestmark = [needs_published, pytest.mark.full]
 
 
 def telco_mean():

@@ -18,25 +18,27 @@ import abreast
 from abreast.commands.saved import opening
 
 
-def opened(document, name="result.json"):
+def open_rows(document, name="result.json"):
     return {row["id"]: row for row in abreast.open_run(save(name, document)).rows}
 
 
+@pytest.mark.full
 def test_pytest_benchmark_as_it_really_writes(monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # which turns its timing off
     test = "import pytest\n@pytest.mark.benchmark(group='g')\n@pytest.mark.parametrize('n', [5])\n"
     write(".", {"test_it.py": test + "def test_sum(benchmark, n): benchmark.pedantic(sum, (range(n),), rounds=7)"})
     subprocess.run([sys.executable, "-m", "pytest", "-q", "--benchmark-json", "out.json"], check=True)
-    [stated] = json.loads(Path("out.json").read_text())["benchmarks"]
+    [reported] = json.loads(Path("out.json").read_text())["benchmarks"]
     run = abreast.open_run("out.json")
     [row] = run.rows
     assert (row["id"], row["params"], row["group"]) == ("test_it.py::test_sum[5]", {"n": 5}, "g")
     assert (row["metrics"]["time"]["mean"], run.samples[0]["seconds"]) == (
-        stated["stats"]["mean"],
-        stated["stats"]["data"],
+        reported["stats"]["mean"],
+        reported["stats"]["data"],
     )
 
 
+@pytest.mark.full
 def test_asv_as_it_really_writes(repo, monkeypatch):
     suite = """
         def time_sort(n, order):
@@ -52,16 +54,16 @@ def test_asv_as_it_really_writes(repo, monkeypatch):
     quick = ["--record-samples", "-a", "repeat=3", "-a", "rounds=1", "-a", "warmup_time=0"]
     for arguments in (["machine", "--yes"], ["run", "--python=same", "--set-commit-hash", commit, *quick]):
         subprocess.run([sys.executable, "-m", "asv", *arguments], capture_output=True)
-    [stated] = [json.loads(file.read_text()) for file in Path("results").glob(f"*/{commit[:8]}*")]
+    [reported] = [json.loads(file.read_text()) for file in Path("results").glob(f"*/{commit[:8]}*")]
     run = abreast.open_run("results")
     rows = {row["id"]: row for row in run.rows}
-    assert rows["it.time_sort[n=20,order=up]"]["metrics"]["time"]["median"] == stated["results"]["it.time_sort"][0][1]
+    assert rows["it.time_sort[n=20,order=up]"]["metrics"]["time"]["median"] == reported["results"]["it.time_sort"][0][1]
     assert (rows["it.time_broken"]["status"], rows["it.track_delay"]["metrics"]["value"]["value"]) == ("failed", 0.0125)
     assert (run.notes, run.sides[0]["commit"], len(run.samples[0]["seconds"])) == ([], commit, 3)
 
 
 def test_asv_without_its_list_of_benchmarks():
-    rows = opened(foreign.asv())
+    rows = open_rows(foreign.asv())
     assert {name: row["status"] for name, row in rows.items()} == {
         "sorts.time_sort[param1=10]": "ok",
         "sorts.time_sort[param1=big]": "skipped",
@@ -72,14 +74,14 @@ def test_asv_without_its_list_of_benchmarks():
 
 
 def test_pyperf_leaves_out_calibration_and_knows_its_processes():
-    time = opened(foreign.pyperf())["loop"]["metrics"]["time"]
+    time = open_rows(foreign.pyperf())["loop"]["metrics"]["time"]
     assert (time["mean"], time["processes"], time["calls"]) == (approx(0.02), 5, 40)
     assert time["mean_interval"][0] < 0.02 < time["mean_interval"][1] < 0.0201
 
 
 @pytest.mark.parametrize(("unit", "time"), [("ns", 2000), ("us", 2), ("ms", 0.002), ("s", 2e-6)])
 def test_google_benchmark_units_are_normalised(unit, time):
-    [row] = opened(foreign.google_benchmark([time], unit)).values()
+    [row] = open_rows(foreign.google_benchmark([time], unit)).values()
     assert (row["metrics"]["time"]["mean"], row["metrics"]["gb_per_s"]["value"]) == (approx(2e-6), 3)
     assert row["params"] == {"arg1": 64, "threads": 2}
 
@@ -95,24 +97,28 @@ def test_google_benchmark_aggregates_are_not_cases():
         {"name": "BM_gpu", "error_occurred": True, "error_message": "no device", "real_time": 0.0},
     ]
     for entries in (document["benchmarks"], document["benchmarks"][2:]):
-        copied, failed = opened(document | {"benchmarks": entries}).values()
+        copied, failed = open_rows(document | {"benchmarks": entries}).values()
         assert (copied["metrics"]["time"]["mean"], failed["reason"]) == (approx(20e-9), "no device")
 
 
 def test_hyperfine_scans_and_failures():
-    quick, slow = opened(foreign.hyperfine()).values()
+    quick, slow = open_rows(foreign.hyperfine()).values()
     assert (quick["params"], quick["benchmark"], slow["benchmark"]) == ({"level": 1}, *["gzip -{level} x1"] * 2)
-    assert slow["notes"] == ["It exited with status 2 in 1 of 2 runs, which are counted."]
-    assert list(opened({"results": foreign.hyperfine()["results"][:1] * 2})) == ["gzip -1 x1", "gzip -1 x1#2"]
+    assert slow["notes"] == ["The command exited with status 2 in 1 of 2 runs. The figures include those runs."]
+    assert slow["note_codes"] == ["failed-runs"]
+    assert list(open_rows({"results": foreign.hyperfine()["results"][:1] * 2})) == ["gzip -1 x1", "gzip -1 x1#2"]
 
 
 def test_torchbench_statuses_stand_as_rows():
-    net, odd, bad, big = opened(foreign.torchbench()).values()
+    net, odd, bad, big = open_rows(foreign.torchbench()).values()
     assert {name: metric["value"] for name, metric in net["metrics"].items()} == {
         "time": 0.0125,
         "device_memory": 2**29,
     }
-    assert (net["params"]["bs"], net["params"]["extra_args"], net["notes"]) == (8, "['--a', '--b']", ["ttfb: failed"])
+    assert net["params"]["bs"] == 8
+    assert net["params"]["extra_args"] == "['--a', '--b']"
+    assert net["notes"] == ["ttfb: failed"]
+    assert net["note_codes"] == ["missing-figure"]
     assert (odd["status"], bad["outputs"], big["status"], big["reason"]) == (
         "unsupported",
         "differ",
@@ -122,15 +128,29 @@ def test_torchbench_statuses_stand_as_rows():
 
 
 def test_a_serving_result():
-    [row] = opened(foreign.atom(completed=38, tensor_parallel_size="2", **{"request_goodput:": 1.5})).values()
+    [row] = open_rows(foreign.atom(completed=38, tensor_parallel_size="2", **{"request_goodput:": 1.5})).values()
     assert row["params"] == {"input_len": 1000, "output_len": 100, "concurrency": 4}
     assert (row["metrics"]["ttft"]["mean"], row["metrics"]["e2e"]["p99"]) == (0.2, 4.0)
     names = ("failed", "total_throughput", "gpu_throughput", "user_throughput", "goodput", "achieved_concurrency")
     assert [row["metrics"][name]["value"] for name in names] == approx([2, 2090, 1045, 50, 1.5, 3.9])
 
 
+def test_the_causes_of_failed_requests_become_notes():
+    [row] = open_rows(foreign.atom(completed=38, errors=["", "Traceback\nTimeout", "Timeout"])).values()
+    assert row["notes"] == ["2 failed: Timeout"]
+    assert row["note_codes"] == ["failed-requests"]
+
+
+def test_facts_of_an_unexpected_type_can_be_saved_and_opened_again():
+    document = foreign.pytest_benchmark({"a": 1}, python=3) | {"commit_info": {"id": 1234567, "dirty": "yes"}}
+    abreast.open_run(save("theirs.json", document)).save("ours.json")
+    assert abreast.open_run("ours.json").sides == [
+        {"label": "pytest-benchmark", "commit": "1234567", "uncommitted": True, "python_version": "3", "versions": {}}
+    ]
+
+
 def test_a_point_with_no_success_has_no_latencies():
-    [row] = opened(foreign.atom(completed=0)).values()
+    [row] = open_rows(foreign.atom(completed=0)).values()
     assert (row["status"], list(row["metrics"])) == ("failed", ["completed", "failed"])
 
 
@@ -144,7 +164,7 @@ def test_a_point_with_no_success_has_no_latencies():
     ],
 )
 def test_the_lengths_that_were_asked_for(name, keys):
-    assert list(opened(foreign.atom(4, 921.3, 115.1, **keys), name)) == [
+    assert list(open_rows(foreign.atom(4, 921.3, 115.1, **keys), name)) == [
         "load[input_len=1024,output_len=128,concurrency=4]"
     ]
 
@@ -188,19 +208,28 @@ def test_files_as_people_save_them(tool):
 )
 def test_a_file_that_cannot_be_read_says_why(document, message):
     with pytest.raises(abreast.UsageError, match=f"^result.json .*{message}"):
-        opened(document)
+        open_rows(document)
 
 
 def test_a_folder_names_what_it_leaves_out_and_refuses_what_is_broken():
     save("folder/deep/a.json", foreign.atom())
     save("folder/package.json", {})
-    assert abreast.open_run("folder").notes == ["Left out, as no known tool's results: package.json."]
+    assert abreast.open_run("folder").coded_notes() == [
+        ("unknown-files", "These files hold no results of a known tool, and are left out: package.json.")
+    ]
     Path("folder/b.json").write_text(json.dumps(foreign.atom())[:200])
     with pytest.raises(abreast.UsageError, match=r"b\.json is truncated"):
         abreast.open_run("folder")
     shutil.rmtree("folder/deep")
     Path("folder/b.json").unlink()
     with pytest.raises(abreast.UsageError, match="holds no result files"):
+        abreast.open_run("folder")
+
+
+def test_a_file_in_a_folder_that_cannot_be_reached_is_an_error():
+    save("folder/a.json", foreign.atom())
+    Path("folder/loop.json").symlink_to("loop.json")
+    with pytest.raises(abreast.UsageError, match=r"Cannot read folder/loop\.json"):
         abreast.open_run("folder")
 
 
@@ -219,13 +248,16 @@ def test_a_truncated_file_is_called_so(tool, share):
         abreast.open_run("cut.json")
 
 
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+def positions(value):
+    """Yield each container inside a JSON value with each of its keys."""
+    if not isinstance(value, (dict, list)):
+        return
+    for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
-        yield from places(value[key])
+        yield from positions(value[key])
 
 
-ODD = [
+ODD_VALUES = [
     None,
     True,
     0,
@@ -246,12 +278,14 @@ ODD = [
 ]
 
 
+@pytest.mark.full
 @settings(max_examples=250)
 @given(st.sampled_from(list(foreign.ALL)), st.data())
 def test_any_damage_gives_a_message_or_a_report(tool, data):
     document = copy.deepcopy(foreign.ALL[tool])
-    parent, key = (every := list(places(document)))[data.draw(st.integers(0, len(every) - 1))]
-    parent[key] = data.draw(st.sampled_from(ODD))
+    all_positions = list(positions(document))
+    parent, key = all_positions[data.draw(st.integers(0, len(all_positions) - 1))]
+    parent[key] = data.draw(st.sampled_from(ODD_VALUES))
     if parent[key] == "gone":
         del parent[key]
     try:
@@ -260,6 +294,7 @@ def test_any_damage_gives_a_message_or_a_report(tool, data):
         assert str(error).startswith("damaged.json")
         return
     for shown in (run, abreast.compare(save("whole.json", foreign.ALL[tool]), "damaged.json")):
-        assert repr(shown) and all(shown.render(ending) for ending in ("md", "csv", "xlsx"))
+        assert repr(shown)
+        assert all(shown.render(ending) for ending in ("md", "csv", "xlsx"))
         shown.save("ours.json")
         assert abreast.open_run("ours.json").rows == shown.rows

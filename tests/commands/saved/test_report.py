@@ -22,6 +22,7 @@ from abreast.reporting import excel, markdown
 BENCHMARK = "import abreast\nopen('imported', 'w')\n@abreast.benchmark\ndef one(): return lambda: abreast.Timed(1)"
 
 
+@pytest.mark.full
 def test_a_saved_run_comes_out_as_it_went_in():
     done = cli("report", samples.SAVED, "--format", "json")
     assert (done.returncode, json.loads(done.stdout)) == (0, samples.saved().to_dict())
@@ -59,6 +60,7 @@ def test_runs_of_the_same_cases_stand_together_without_a_verdict():
     assert ("The runs differ in CPU." in text, {row["verdict"] for row in run.rows}) == (True, {None})
 
 
+@pytest.mark.full
 def test_any_report_fits_eighty_columns_and_a_comment():
     text = "很长的名字" * 30 + "x" * 200
     samples.failing(text).save("long.json")
@@ -71,14 +73,17 @@ def test_any_report_fits_eighty_columns_and_a_comment():
     assert len(abreast.report(".").render("md")) < markdown.LIMIT
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("variables", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
 def test_colour_only_in_a_terminal_that_wants_it(variables, coloured):
-    ours, theirs = pty.openpty()
+    terminal, program_end = pty.openpty()
     command = [sys.executable, "-m", "abreast", "report", samples.SAVED]
-    subprocess.run(command, stdout=theirs, env=os.environ | {"TERM": "xterm"} | variables, check=True)
-    assert (b"\x1b" in os.read(ours, 4096), "\x1b" in cli("report", samples.SAVED).stdout) == (coloured, False)
+    subprocess.run(command, stdout=program_end, env=os.environ | {"TERM": "xterm"} | variables, check=True)
+    assert (b"\x1b" in os.read(terminal, 4096)) == coloured
+    assert "\x1b" not in cli("report", samples.SAVED).stdout
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "target", ["out.pdf", "bench_it.py/out.xlsx", "folder.csv", "x" * 300 + ".md", "/proc/out.html"]
 )
@@ -88,6 +93,7 @@ def test_a_target_that_cannot_be_written_is_refused_before_measuring(target):
     assert (done.returncode, "Cannot write" in done.stderr, Path("imported").exists()) == (2, True, False)
 
 
+@pytest.mark.full
 def test_a_failed_export_loses_nothing(monkeypatch, capsys):
     write(".", {"bench_it.py": BENCHMARK})
     monkeypatch.setattr(excel, "as_xlsx", lambda *_: 1 / 0)

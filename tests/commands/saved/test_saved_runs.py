@@ -1,4 +1,4 @@
-"""runs/version-N.json holds a run in each released format. They must always open, whole."""
+"""tests/runs/ holds runs in each released format. They must always open, whole."""
 
 import json
 import re
@@ -28,7 +28,27 @@ def without_new_keys(opened, stored):
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
 def test_every_format_opens_whole(path):
     stored = json.loads(path.read_text()) | {"version": VERSION}
+    for source in stored.get("sources", []):
+        source["version"] = VERSION
     assert without_new_keys(abreast.open_run(path).to_dict(), stored) == stored
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
+def test_every_format_can_be_shown_and_saved_again(path):
+    run = abreast.open_run(path)
+    assert run.render("md")
+    run.save("again.json")
+    assert abreast.open_run("again.json") == run
+
+
+def test_the_present_format_has_a_saved_run():
+    assert json.loads(TEXT)["version"] == VERSION
+
+
+def test_version_2_keeps_the_codes_of_notes_and_failures():
+    broken = abreast.open_run(RUNS[-1].with_name("version-2.json")).rows[-1]
+    assert broken["note_codes"] == ["one-at-a-time"]
+    assert broken["reason_code"] == "missing-package"
 
 
 def test_a_run_that_an_editor_saved_again():
@@ -63,11 +83,11 @@ def test_a_truncated_file_is_never_taken_for_a_run(length):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def full(_):
+    def disk_full(_):
         raise OSError(28, "No space left on device")
 
     Path("run.json").write_text("old")
-    monkeypatch.setattr(files.os, "fsync", full)
+    monkeypatch.setattr(files.os, "fsync", disk_full)
     with pytest.raises(abreast.UsageError, match="No space left"):
         abreast.open_run(RUNS[-1]).save("run.json")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
