@@ -39,6 +39,13 @@ def test_a_step_is_found_where_it_is(count, share, ratio, seed):
     assert step.after / step.before == pytest.approx(ratio, rel=0.015)
 
 
+@pytest.mark.parametrize("position", range(1512, 1518))
+def test_a_large_step_inside_a_block_is_reported_once(position):
+    values = series(2552, 3, outliers=0.01)
+    values[position:] *= 2
+    assert [step.position for step in steps.find(values, 0.02, 0.01)] == [position]
+
+
 @pytest.mark.parametrize("count", [6, 12, 60, 400, 3000])
 @pytest.mark.parametrize(
     "kind", [{}, {"noise": 0.05}, {"outliers": 0.03}, {"outliers": 0.2}, {"noise": 0.015, "memory": 0.5}], ids=str

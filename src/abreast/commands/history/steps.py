@@ -5,6 +5,7 @@ just after it, so that neither an outlier nor a slow creep is blamed on a commit
 """
 
 import functools
+import itertools
 import logging
 import math
 from typing import NamedTuple
@@ -52,14 +53,35 @@ def find(values: Series, threshold: float, risk: float) -> list[ChangePoint]:
     bounds = [0, *_propose_positions(test.clipped, test.noise), len(values)]
     while True:
         candidates = [test.examine(*bounds[index : index + 3]) for index in range(len(bounds) - 2)]
-        weak = [index for index, candidate in enumerate(candidates) if candidate.strength < 1]
-        if not weak:
+        rejected = _weakest(candidates) or _duplicates(candidates)
+        if not rejected:
             return [candidate.step for candidate in candidates if candidate.step]
-        # Dropping a candidate gives its neighbours more runs, so only the weakest among neighbours is dropped.
-        for index in reversed(weak):
-            neighbours = candidates[max(0, index - 1) : index + 2]
-            if candidates[index].strength <= min(neighbour.strength for neighbour in neighbours):
-                del bounds[index + 1]
+        for index in reversed(rejected):
+            del bounds[index + 1]
+
+
+def _weakest(candidates: list[_Candidate]) -> list[int]:
+    """Return the indexes of the candidates that are no steps, and are no stronger than their neighbours.
+
+    The other weak ones get another chance, because dropping a candidate gives its neighbours more runs.
+    """
+    weakest = []
+    for index, candidate in enumerate(candidates):
+        neighbours = candidates[max(0, index - 1) : index + 2]
+        if candidate.strength < 1 and candidate.strength <= min(neighbour.strength for neighbour in neighbours):
+            weakest.append(index)
+    return weakest
+
+
+def _duplicates(candidates: list[_Candidate]) -> list[int]:
+    """Return the index of the weaker of the first two neighbours that have found the same step, if there are any.
+
+    A search in blocks can propose both ends of the block that a large step lies inside.
+    """
+    for index, (first, second) in enumerate(itertools.pairwise(candidates)):
+        if first.step and second.step and second.step.position - first.step.position < tuning.MIN_LEVEL_RUNS:
+            return [index if first.strength < second.strength else index + 1]
+    return []
 
 
 def _scatter(values: Series) -> float:
