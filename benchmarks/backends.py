@@ -18,7 +18,7 @@ from pathlib import Path
 
 import abreast
 from abreast.engine.process_pool import ProcessPool
-from abreast.worker.models.spec import QUIET
+from abreast.worker.models.spec import NO_TELEMETRY
 from abreast.worker.protocol import TimeCalls
 
 LOOPS = Path(__file__).with_name("hand_loops.py")
@@ -80,7 +80,7 @@ def main():
     parser.add_argument("--processes", type=int, default=8)
     parser.add_argument("--threads", type=int, default=1)
     given = parser.parse_args()
-    os.environ.update(QUIET)
+    os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         options = {"model": f"{LOOPS}:network", "cache_dir": "cache", "threads": given.threads, "device": "cpu"}

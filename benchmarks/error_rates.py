@@ -59,11 +59,11 @@ def differences(machine, ratio, cases, draw):
 
 def simulate_run(machine, ratio, cases, draw):
     """Each case's last estimate, and the pairs that it took."""
-    question = statistics.Question.about_ratios(THRESHOLD, statistics.FALSE_ALARM_RATE / cases)
+    question = statistics.VerdictCriteria.for_ratios(THRESHOLD, statistics.FALSE_ALARM_RATE / cases)
     for series in differences(machine, ratio, cases, draw).tolist():
         for pairs in range(1, PAIRS):
             estimate = statistics.judge(series[:pairs], question)
-            if not statistics.needs_more(estimate, pairs, question):
+            if not statistics.needs_more_pairs(estimate, pairs, question):
                 break
         yield estimate, pairs
 

@@ -21,13 +21,14 @@ from common import timed
 
 from abreast import Skip, Work
 from abreast.commands.golden import actions
+from abreast.commands.golden.calibration import calibrate
 from abreast.commands.golden.storage import entries
-from abreast.commands.golden.storage.folder import Folder
+from abreast.commands.golden.storage.folder import GoldenFolder
 from abreast.commands.golden.storage.manifest import Owner
 from abreast.results.outputs import RTOL, Tolerance, decode
 from abreast.worker import tensors
 from abreast.worker.goldens.replay import replay
-from abreast.worker.models.spec import QUIET
+from abreast.worker.models.spec import NO_TELEMETRY
 from abreast.worker.protocol import Replay, Tensor
 
 PEERS = {"torch.testing.assert_close": (1.3e-6, 1e-5), "a fixed 1e-4": (1e-4, 1e-4)}
@@ -47,12 +48,15 @@ def torch_samples(most, device="cpu"):
             for place in sorted(set(np.linspace(0, len(samples) - 1, min(most, len(samples))).astype(int))):
                 sample = samples[place]
                 work = Work(op.op, (sample.input, *sample.args), sample.kwargs)
-                yield name, actions.Subject(f"op_db::{name}[{place}]", Owner("pytest", "", ""), partial(replay, work))
+                yield (
+                    name,
+                    actions.GoldenCall(f"op_db::{name}[{place}]", Owner("pytest", "", ""), partial(replay, work)),
+                )
 
 
 def alarms(folder, stored, results):
     """Whether each judge objects."""
-    expected = entries.tensors(stored.results, folder.values)
+    expected = entries.to_leaves(stored.results, folder.read_tensor)
 
     def peer(rtol, atol):
         for path, leaf in expected.items():
@@ -64,7 +68,10 @@ def alarms(folder, stored, results):
                     return True
         return False
 
-    return [bool(entries.faults(stored.results, folder.values, results)), *(peer(*own) for own in PEERS.values())]
+    return [
+        bool(entries.compare_results(stored.results, folder.read_tensor, results)),
+        *(peer(*own) for own in PEERS.values()),
+    ]
 
 
 def planted(path, tensor, draw):
@@ -107,7 +114,7 @@ def record_torch(folder, most):
         outcomes[outcome][name] += 1
         if outcome == "recorded":
             stored, draw = folder.read(subject.id), np.random.default_rng(zlib.crc32(subject.id.encode()))
-            results = subject.play(Replay("", {}, {})).results
+            results = subject.replay(Replay("", {}, {})).results
             for path, leaf in results.items():
                 for kind, values in planted(path, leaf, draw) if isinstance(leaf, Tensor) and leaf.data else ():
                     if values is None or not np.array_equal(values.ravel(), decode(leaf), equal_nan=True):
@@ -126,22 +133,24 @@ def check_torch(folder, most, device):
     counts, checked = np.zeros(len(JUDGES), int), 0
     for _, subject in torch_samples(most, device):
         if stored := folder.read(subject.id):
-            upstream = entries.tensors(stored.upstream, folder.values)
-            played = subject.play(Replay("", entries.tensors(stored.inputs, folder.values), upstream))
+            upstream = entries.to_leaves(stored.upstream, folder.read_tensor)
+            played = subject.replay(Replay("", entries.to_leaves(stored.inputs, folder.read_tensor), upstream))
             counts += (own := alarms(folder, stored, played.results))
             checked += 1
             if own[0]:
                 print(
                     "   ",
                     subject.id,
-                    (played.mismatches or entries.faults(stored.results, folder.values, played.results))[0],
+                    (played.mismatches or entries.compare_results(stored.results, folder.read_tensor, played.results))[
+                        0
+                    ],
                 )
     print(f"False alarms in {checked:,}:", dict(zip(JUDGES, counts.tolist(), strict=True)))
 
 
 def on_torch(given):
     if given.folder:
-        folder = Folder(given.folder, 2 * 10**6, 10**10)
+        folder = GoldenFolder(given.folder, 2 * 10**6, 10**10)
         return check_torch(folder, given.samples, given.device) if given.check else record_torch(folder, given.samples)
     os.environ["PYTHONHASHSEED"] = "0"  # some samples are drawn from sets
     with tempfile.TemporaryDirectory() as place:
@@ -156,7 +165,7 @@ def on_torch(given):
 
 def on_onnx(_):
     """Each case's expected outputs are the golden, and ONNX Runtime's are checked against it."""
-    os.environ.update(QUIET)
+    os.environ.update(NO_TELEMETRY)
     import onnxruntime
     from onnx.backend.test.loader import load_model_tests
 
@@ -186,8 +195,10 @@ def on_onnx(_):
             for n, own in enumerate(given)
             if isinstance(own, np.ndarray) and own.dtype.kind == "f"
         }
-        stored = entries.entries(expected, entries.calibrate(arguments, expected, None, Tolerance()), files := {})
-        faults = entries.faults(stored, lambda name, files=files: entries.tensor_store.values(files[name]), actual)
+        stored = entries.to_entries(expected, calibrate(arguments, expected, None, Tolerance()), files := {})
+        faults = entries.compare_results(
+            stored, lambda name, files=files: entries.tensor_store.tensor_bytes(files[name]), actual
+        )
         counts[f"ONNX {'passes' if theirs else 'fails'}, abreast {'fails' if faults else 'passes'}"] += 1
         if theirs == bool(faults):
             print(

@@ -22,7 +22,7 @@ import psutil
 from common import ENVIRONMENT, PACKAGE, commit
 
 import abreast
-from abreast.commands.golden.storage.folder import Folder
+from abreast.commands.golden.storage.folder import GoldenFolder
 
 SUITE = """
 import abreast, lib, numpy
@@ -89,8 +89,8 @@ class Project:
         for pattern in (".abreast/runs/*.json", "team/runs/*.json", "run.json"):
             list(map(abreast.open_run, self.folder.glob(pattern)))
         for place in ("goldens", "tests/goldens"):
-            goldens = Folder(self.folder / place, 0, 0)
-            assert all(goldens.values(name) for own in goldens.manifests().values() for name in own.files)
+            goldens = GoldenFolder(self.folder / place, 0, 0)
+            assert all(goldens.read_tensor(name) for own in goldens.manifests().values() for name in own.files)
 
     def kill(self, command, seconds, number):
         process = self.start(command)

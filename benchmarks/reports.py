@@ -27,7 +27,7 @@ def make_run(path, cases, samples):
     from abreast.results.row import new_metric, new_row
 
     draw, each = np.random.default_rng(0), samples // cases // 2
-    process, question = np.arange(each) * 10 // each, statistics.Question.about_ratios(0.02, 0.01 / cases)
+    process, question = np.arange(each) * 10 // each, statistics.VerdictCriteria.for_ratios(0.02, 0.01 / cases)
     run = AbRun(started="", ending="complete", sides=[{"label": "base"}, {"label": "head"}])
     for case in range(cases):
         name, size, base = f"operator_{case // 5}[size={4 ** (case % 5)}]", 4 ** (case % 5), None
@@ -36,7 +36,9 @@ def make_run(path, cases, samples):
             slow = 1.1 if variant == "head" and case % 10 == 0 else 1
             seconds = 1e-5 * size * slow * draw.lognormal(0, 0.02, each)
             own = dict(enumerate((np.bincount(process, seconds) / np.bincount(process)).tolist()))
-            estimate = base and statistics.judge(summaries.paired(*map(summaries.logarithms, (base, own))), question)
+            estimate = base and statistics.judge(
+                summaries.paired_differences(*map(summaries.logarithms, (base, own))), question
+            )
             found = {"time": summaries.time_metric(own, seconds, [each], base, estimate)}
             found["peak_memory"] = new_metric("peak_memory", value=size * 3e6)
             about = {"case": name, "params": {"size": size}, "verdict": found["time"]["verdict"], "outputs": "match"}

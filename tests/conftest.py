@@ -10,10 +10,10 @@ from helpers import Repo, pythonpath
 from hypothesis import HealthCheck, settings
 
 from abreast.cluster.client import Cluster
-from abreast.environments.project import MARKERS
-from abreast.worker.models.spec import QUIET
+from abreast.environments.project import PROJECT_FILES
+from abreast.worker.models.spec import NO_TELEMETRY
 
-os.environ.update(QUIET, OMP_NUM_THREADS="1")  # tests run side by side, and idle threads would spin
+os.environ.update(NO_TELEMETRY, OMP_NUM_THREADS="1")  # tests run side by side, and idle threads would spin
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 settings.register_profile(
     "seeded",
@@ -30,7 +30,7 @@ settings.load_profile("seeded")
 def outside_any_project(tmp_path_factory):
     """abreast looks upwards for a project. It would run that project's benchmarks in place of a test's own."""
     for folder in tmp_path_factory.getbasetemp().parents:
-        for name in (*MARKERS, ".git"):
+        for name in (*PROJECT_FILES, ".git"):
             if (folder / name).exists():
                 pytest.fail(f"The tests cannot run below {folder / name}. Give --basetemp another folder.", False)
 

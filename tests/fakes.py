@@ -97,7 +97,7 @@ def fake_ab(pool, folder, cases=1, side=HEAD, **budget):
     comparisons = []
     for name in map(str, range(cases)):
         case = CaseInfo(name, name, "file", {}, name)
-        variants = [Variant(BASE, case, name, "base", optional=True), Variant(HEAD, case, name, "head")]
-        comparisons.append(Comparison(name, variants, threshold=0.02, timeout=600, revisions=True))
+        variants = [Variant(BASE, case, name, "base", is_base=True), Variant(HEAD, case, name, "head")]
+        comparisons.append(Comparison(name, variants, threshold=0.02, timeout=600, compares_revisions=True))
     Engine(comparisons, pool, Budget(**budget), folder, pool.rng).measure(lambda progress: None)
     return [rows.rows(comparison, False, "")[side] for comparison in comparisons]

@@ -22,7 +22,7 @@ def usage(tokens, **more):
     return event({"choices": [], "usage": {"completion_tokens": tokens, **more}})
 
 
-def whole(body, pause=0.0):
+def full_reply(body, pause=0.0):
     """Return the steps of a reply with all the tokens that were asked for."""
     tokens = body["max_tokens"]
     return [pause, *[delta(content=" a")] * tokens, delta("length"), usage(tokens), DONE]
@@ -83,7 +83,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.wfile.write(b"0\r\n\r\n")
 
 
-class Mock(ThreadingHTTPServer):
+class MockServer(ThreadingHTTPServer):
     """Answers each request with what `script` returns for its body.
 
     That is a (status, document), or a list of steps: bytes to stream, seconds to wait, or "cut" to hang up.
@@ -91,7 +91,7 @@ class Mock(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, script=whole, closes_connections=False, root=None, tls=None, startup_seconds=0.0):
+    def __init__(self, script=full_reply, closes_connections=False, root=None, tls=None, startup_seconds=0.0):
         super().__init__(("127.0.0.1", 0), Handler)
         self.script = script
         self.closes_connections = closes_connections

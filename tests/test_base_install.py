@@ -156,7 +156,7 @@ def test_machine(base, tmp_path, monkeypatch):
 def test_load_with_a_tokenizer(base, tmp_path):
     tokenizer = servers.make_tokenizer(tmp_path / "tokenizer.json", "bytes")
     options = ["--tokenizer=tokenizer.json", "--input-len=40", "--output-len=5", "--requests=4"]
-    with contextlib.closing(servers.Mock()) as server:
+    with contextlib.closing(servers.MockServer()) as server:
         [row] = base.json("load", server.url, *options)["rows"]
     assert row["status"] == "ok"
     assert [len(tokenizer.encode(prompt).ids) for prompt in server.prompts[-4:]] == [40] * 4

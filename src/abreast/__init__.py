@@ -11,7 +11,7 @@ from abreast.common.version import VERSION as __version__
 
 _NAMES_BY_MODULE = {
     "worker.api": ["Timed", "Work", "benchmark"],
-    "worker.backends": ["Session"],
+    "worker.models.session": ["Session"],
     "worker.knobs": ["Float", "Integer", "Permutation"],
     "worker.winners": ["tuned"],
     "common.errors": ["AbreastError", "BuildError", "Skip", "Unsupported", "UsageError"],

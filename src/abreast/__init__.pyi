@@ -13,8 +13,8 @@ from abreast.commands.shared.run import Interrupted, Run
 from abreast.commands.tune.api import tune
 from abreast.common.errors import AbreastError, BuildError, Skip, Unsupported, UsageError
 from abreast.worker.api import Timed, Work, benchmark
-from abreast.worker.backends import Session
 from abreast.worker.knobs import Float, Integer, Permutation
+from abreast.worker.models.session import Session
 from abreast.worker.winners import tuned
 
 __version__: str

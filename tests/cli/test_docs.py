@@ -92,7 +92,7 @@ def project(repo, tmp_path, monkeypatch):
     variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path / "wheels", "ABREAST_SYSTEM_ROOT": tmp_path / "root"}
     for name, value in (variables | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}).items():
         monkeypatch.setenv(name, str(value))
-    with contextlib.closing(servers.Mock()) as server:
+    with contextlib.closing(servers.MockServer()) as server:
         yield {r"http://127\.0\.0\.1:8000|localhost:8000|\bURL\b": server.url}
 
 

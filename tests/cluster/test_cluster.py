@@ -126,7 +126,7 @@ def test_load_comes_from_every_worker_and_a_point_is_measured_again_without_a_lo
                 process.kill()
 
     workers = [process for process in psutil.Process().children() if process.cmdline()[2:4] == ["dask", "worker"]]
-    with contextlib.closing(servers.Mock(lambda body: servers.whole(body, 0.05))) as server:
+    with contextlib.closing(servers.MockServer(lambda body: servers.full_reply(body, 0.05))) as server:
         run = abreast.load(
             server.url,
             input_len=20,
@@ -160,8 +160,8 @@ def run_until(error, repo, monkeypatch):
         yield 0, "host", tasks[0]()
         raise error
 
-    cluster = SimpleNamespace(hosts=lambda: ["host"], each=each)
-    monkeypatch.setattr(hosts, "cluster", lambda *_: contextlib.nullcontext(cluster))
+    cluster = SimpleNamespace(hosts=lambda: ["host"], run_tasks=each)
+    monkeypatch.setattr(hosts, "connect_with_project", lambda *_: contextlib.nullcontext(cluster))
     repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK, "lib.py": "COST = 1"})
     return abreast.run(smoke=True, cluster="stand-in")
 

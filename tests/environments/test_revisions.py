@@ -245,7 +245,7 @@ def test_shell_commands_run_in_each_revision(repo):
     repo.write({"job.sh": "sleep 0.1"})
     by_command = rows(abreast.ab(command=["sh job.sh", "echo oh dear >&2; exit 4"]))
     assert by_command["sh job.sh"]["verdict"] == "worse"
-    assert by_command["echo oh dear >&2; exit 4"]["reason"] == "It exited with status 4. oh dear"
+    assert by_command["echo oh dear >&2; exit 4"]["reason"] == "The command exited with status 4. oh dear"
 
 
 @pytest.mark.full

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from abreast.results import statistics
-from abreast.results.statistics import Question, judge, needs_more
+from abreast.results.statistics import VerdictCriteria, judge, needs_more_pairs
 
 series = st.lists(st.integers(-3000, 3000).map(lambda n: n / 8192), min_size=2, max_size=60)
-QUESTION = Question(-0.02, 0.02, 0.01)
+QUESTION = VerdictCriteria(-0.02, 0.02, 0.01)
 
 
 @pytest.mark.parametrize("machine", error_rates.MACHINES.values(), ids=list(error_rates.MACHINES))
@@ -58,7 +58,7 @@ def test_order_does_not_matter(differences, random):
 @given(series)
 def test_every_case_stops(differences):
     long = (differences * 60)[:60]
-    assert not needs_more(judge(long, QUESTION), 60, QUESTION)
+    assert not needs_more_pairs(judge(long, QUESTION), 60, QUESTION)
 
 
 def test_the_interval_is_yuens():
@@ -70,8 +70,8 @@ def test_the_interval_is_yuens():
 
 
 def test_a_few_pairs_that_are_all_alike_prove_nothing_in_a_large_suite():
-    assert judge([0.3] * 6, Question.about_ratios(0.02, 0.01)).verdict == "worse"
-    assert judge([0.3] * 6, Question.about_ratios(0.02, 0.01 / 500)).verdict == "inconclusive"
+    assert judge([0.3] * 6, VerdictCriteria.for_ratios(0.02, 0.01)).verdict == "worse"
+    assert judge([0.3] * 6, VerdictCriteria.for_ratios(0.02, 0.01 / 500)).verdict == "inconclusive"
 
 
 def test_one_pair_has_no_bounds():

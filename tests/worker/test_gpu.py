@@ -91,7 +91,7 @@ def test_only_the_work_lies_between_the_events(card, timer, l2, seconds):
 
 
 def test_the_device_in_use_is_the_one_waited_for(card):
-    waiting.drain(())
+    waiting.wait_for_setup(())
     assert card.waited == [1]
 
 
@@ -117,9 +117,9 @@ def test_nvml_gives_the_memory_of_one_process_and_the_throttling_of_one_card(mon
 def test_torch_tensorrt_must_make_an_engine():
     split = SimpleNamespace(named_children=lambda: [("_run_on_acc_0", None), ("_run_on_gpu_1", None)])
     whole = SimpleNamespace(named_children=list)
-    assert torch_tensorrt._parts([split, whole]) == (1, 2)
+    assert torch_tensorrt._count_parts([split, whole]) == (1, 2)
     with pytest.raises(AbreastError, match="no part"):
-        torch_tensorrt._left(*torch_tensorrt._parts([whole]))
+        torch_tensorrt._fallback_note(*torch_tensorrt._count_parts([whole]))
 
 
 @pytest.mark.full

@@ -7,8 +7,8 @@ from helpers import rows, write
 
 import abreast
 from abreast.worker.boot.sitecustomize import SideFinder
-from abreast.worker.suites.case import failure
-from abreast.worker.suites.import_failures import printed_import_failure_code
+from abreast.worker.failures import failure_of
+from abreast.worker.import_failures import printed_import_failure_code
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ STATEMENTS = [
 
 @pytest.mark.parametrize(("statement", "code"), STATEMENTS)
 def test_the_code_of_an_exception(side_without_lib, statement, code):
-    assert failure(error_of(statement)).code == code
+    assert failure_of(error_of(statement)).code == code
 
 
 @pytest.mark.parametrize(("statement", "code"), STATEMENTS)
@@ -50,14 +50,14 @@ def test_the_code_of_a_printed_error(side_without_lib, statement, code):
 def test_the_wording_of_a_missing_project_module_does_not_matter(side_without_lib):
     error = error_of("import newer_lib")
     error.msg = "No module named 'newer_lib'"
-    assert failure(error).code == "missing-module"
+    assert failure_of(error).code == "missing-module"
     assert printed_import_failure_code(error.msg) == "missing-module"
 
 
 def test_the_cause_of_a_reworded_error_counts():
     error = RuntimeError("Install the extra.")
     error.__cause__ = error_of("import absent_package")
-    assert failure(error).code == "missing-package"
+    assert failure_of(error).code == "missing-package"
 
 
 def test_a_shell_command_that_lacks_a_package():

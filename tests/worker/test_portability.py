@@ -64,7 +64,7 @@ def test_the_commands_work_without_linux(repo, tmp_path, monkeypatch):
     assert result("run", "--smoke", f"--command={sys.executable} -c pass")["rows"][0]["status"] == "ok"
     assert {check["state"] for check in result("machine", "--max-pairs=5")["noise"][:5]} == {"not visible"}
     assert "--cpus needs Linux" in cli("run", "--cpus=0").stderr
-    server = servers.Mock()
+    server = servers.MockServer()
     try:
         [point] = result("load", server.url, "--input-len=8", "--output-len=4", "--concurrency=2", "--processes=2")[
             "rows"

@@ -15,9 +15,9 @@ from abreast.common.redaction import sanitize
 from abreast.worker.api import Work
 
 if TYPE_CHECKING:
-    from abreast.commands.golden.actions import Subject
+    from abreast.commands.golden.actions import GoldenCall
     from abreast.commands.golden.outcome import GoldenOutcome
-    from abreast.commands.golden.storage.folder import Folder
+    from abreast.commands.golden.storage.folder import GoldenFolder
 
 _OUTCOME_PROPERTY = "golden"
 """A test's report carries each golden's state under this name, which is how it leaves an xdist worker."""
@@ -99,8 +99,8 @@ class Golden:
             raise AssertionError(sanitize(message))
         return work.fn(*work.args, **work.kwargs)
 
-    def _subject(self, work: Work, options: _Options) -> Subject:
-        from abreast.commands.golden.actions import Subject
+    def _subject(self, work: Work, options: _Options) -> GoldenCall:
+        from abreast.commands.golden.actions import GoldenCall
         from abreast.commands.golden.storage.manifest import Owner
         from abreast.results.outputs import Tolerance
         from abreast.worker.goldens.replay import replay
@@ -114,9 +114,11 @@ class Golden:
             golden_id += f"#{self._call_counts[name]}"
         owner = Owner("pytest", file, "" if options.name else test_name)  # Any test in the file may use a name.
         tolerance = Tolerance(options.rtol, options.atol)
-        return Subject(golden_id, owner, partial(replay, work), tolerance, checks_gradients=options.finite_differences)
+        return GoldenCall(
+            golden_id, owner, partial(replay, work), tolerance, checks_gradients=options.finite_differences
+        )
 
-    def _record_or_check(self, subject: Subject) -> GoldenOutcome:
+    def _record_or_check(self, subject: GoldenCall) -> GoldenOutcome:
         __tracebackhide__ = True
         from abreast.commands.golden import actions
         from abreast.commands.golden.outcome import GoldenOutcome
@@ -135,7 +137,7 @@ class Golden:
 
 class _Project(NamedTuple):
     home: Path
-    goldens: Folder
+    goldens: GoldenFolder
 
 
 def _project_of(test_file: Path) -> _Project:
@@ -148,7 +150,7 @@ def _project_around(directory: Path) -> _Project:
     from abreast.commands.shared.location import locate
     from abreast.commands.shared.settings import resolve
 
-    home = locate([str(directory / "conftest.py")], prefer_git=False).home
+    home = locate([str(directory / "conftest.py")], prefer_git=False).project_dir
     return _Project(home, open_folder(home, resolve(home, {})))
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from abreast.cluster.source_bundle import SourceBundle, unpack
-from abreast.common.digests import of_bytes
-from abreast.common.errors import AbreastError, describe
+from abreast.common.digests import digest_bytes
+from abreast.common.errors import AbreastError, describe_error
 from abreast.environments.cache import DEFAULT_SIZE, Cache, default_folder
 
 RESULT_PREFIX = b"done"
@@ -44,7 +44,7 @@ def _enter_checkout(checkout: Checkout, bundle: SourceBundle | None, stack: cont
     if not checkout.marker.exists():
         if bundle is None:
             raise AbreastError(f"This host joined the cluster after the run began, and cannot see {root}.")
-        name = f"bundle-{of_bytes(pickle.dumps(bundle))}"
+        name = f"bundle-{digest_bytes(pickle.dumps(bundle))}"
         cache = Cache(Path(default_folder()), DEFAULT_SIZE, stack)
         root = cache.entry(name, lambda entry: unpack(bundle, entry / checkout.root.name)) / root.name
     folder = root / checkout.working_folder.relative_to(checkout.root)
@@ -69,5 +69,5 @@ def main() -> None:
     except AbreastError as error:
         result = TaskResult(None, error)
     except Exception as error:
-        result = TaskResult(None, AbreastError(describe(error)))
+        result = TaskResult(None, AbreastError(describe_error(error)))
     pipe.send_bytes(RESULT_PREFIX + pickle.dumps(result))

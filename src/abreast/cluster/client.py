@@ -19,7 +19,7 @@ from distributed.comm import get_address_host
 from abreast.cluster import host
 from abreast.cluster.agent import AgentTask, Checkout, TaskResult
 from abreast.cluster.source_bundle import pack
-from abreast.common.errors import AbreastError, UsageError, describe
+from abreast.common.errors import AbreastError, UsageError, describe_error
 from abreast.common.version import VERSION
 from abreast.environments.git import Git
 from abreast.environments.source import Source
@@ -35,7 +35,7 @@ _POLL_SECONDS = 0.2
 _MESSAGE_POLL_SECONDS = 0.05
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """A worker was lost during a task that cannot move to another worker."""
 
 
@@ -71,7 +71,7 @@ class Cluster:
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(map(get_address_host, self.workers())))
 
-    def check(self, marker: Path | None = None) -> bool:
+    def check_workers(self, marker: Path | None = None) -> bool:
         """Require this version of abreast on every worker, and return whether all of them see the file `marker`."""
         self.workers()
         all_see_file = True
@@ -81,7 +81,7 @@ class Cluster:
                 all_see_file = False
                 continue
             if isinstance(answer, Exception):
-                raise UsageError(f"{requirement}. {describe(answer)}.")
+                raise UsageError(f"{requirement}. {describe_error(answer)}.")
             version, sees_file = answer
             if version != VERSION:
                 raise UsageError(f"{requirement}, but has {version}.")
@@ -93,12 +93,12 @@ class Cluster:
         self, root: Path, home: Path, git: Git | None, folder: Path, sources: Sequence[Source]
     ) -> Iterator[None]:
         """Run the tasks of this block in a checkout. Hosts that see it use it in place, and the others get a copy."""
-        marker = store.folder(home, "clusters") / secrets.token_hex()
+        marker = store.make_folder(home, "clusters") / secrets.token_hex()
         activated = {name: value for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if (value := os.environ.get(name))}
         self._checkout = Checkout(root, folder, marker, activated)
         try:
             marker.touch()
-            if self.check(marker):
+            if self.check_workers(marker):
                 logger.info("Using the checkout in place, because every worker sees %s.", root)
             else:
                 logger.info("Sending the checkout to the hosts, because some worker cannot see %s.", root)
@@ -124,7 +124,9 @@ class Cluster:
                 allow_other_workers=not has_queues,
             )
 
-    def each[T](self, tasks: Sequence[Callable[[], T]], on_poll: Callable[[], None]) -> Iterator[tuple[int, str, T]]:
+    def run_tasks[T](
+        self, tasks: Sequence[Callable[[], T]], on_poll: Callable[[], None]
+    ) -> Iterator[tuple[int, str, T]]:
         """Run the tasks, one at a time on each host, and yield each one's index, host and result as it finishes.
 
         Dask runs a lost worker's task again on another worker. `on_poll` is called several times a second.
@@ -145,7 +147,7 @@ class Cluster:
                     yield index, get_address_host(worker), result
 
     @contextlib.contextmanager
-    def talk(self, tasks: Mapping[str, Callable[[Any], Any]]) -> Iterator[Talk]:
+    def open_channel(self, tasks: Mapping[str, Callable[[Any], Any]]) -> Iterator[TaskChannel]:
         """Start a task on each of these workers. Each is called with a pipe, whose other end is the yielded object."""
         to_agents = [distributed.Queue(client=self._client) for _ in tasks]
         from_agents = distributed.Queue(client=self._client)
@@ -154,7 +156,7 @@ class Cluster:
             for index, (worker, task) in enumerate(tasks.items())
         ]
         try:
-            yield Talk(self, set(tasks), futures, to_agents, from_agents)
+            yield TaskChannel(self, set(tasks), futures, to_agents, from_agents)
         except OSError:
             raise AbreastError(f"The scheduler at {self.address} was lost.") from None
         finally:
@@ -164,7 +166,7 @@ class Cluster:
                     queue.close()
 
 
-class Talk:
+class TaskChannel:
     """Exchanges messages with tasks that are running on some workers."""
 
     def __init__(
@@ -177,18 +179,18 @@ class Talk:
         self._from_agents = from_agents
         self._next_worker_check = 0.0
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         """Send a message to every task."""
         for queue in self._to_agents:
             queue.put(pickle.dumps(message))
 
-    def hear(self) -> tuple[int, Any]:
+    def receive(self) -> tuple[int, Any]:
         """Wait for the next message or result of any task, and return it after the index of that task."""
         while True:
             if time.monotonic() > self._next_worker_check:
                 self._next_worker_check = time.monotonic() + _WORKER_CHECK_SECONDS
                 if not self._workers <= set(self._cluster.workers()):
-                    raise Lost
+                    raise WorkerLost
             with contextlib.suppress(TimeoutError):
                 for index, future in self._futures.items():
                     if future.done():

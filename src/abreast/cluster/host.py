@@ -60,7 +60,7 @@ def run_agent(task: bytes, bundle: SourceBundle | None, queues: AgentQueues | No
         command = [sys.executable, "-P", "-c", _AGENT_CODE, str(agent_pipe.fileno())]
         inherited = (agent_pipe.fileno(), lock)
         process = supervisor.spawn(command, env=_agent_environment(), stdout=log, stderr=log, pass_fds=inherited)
-        supervisor.cleanup.callback(supervisor.end, process)
+        supervisor.cleanup.callback(supervisor.kill, process)
         agent_pipe.close()
         try:
             pipe.send_bytes(task)

@@ -66,7 +66,7 @@ def _pack_repository(sources: Sequence[Source], head: str | None) -> _Repository
     assert git
     commits = sorted({source.commit for source in sources if source.commit})
     object_ids = git.run("rev-list", "--objects", "--no-object-names", "--no-walk", *commits, "--")
-    return _Repository(head, commits, git.feed(object_ids.encode(), "pack-objects", "--stdout", "--quiet"))
+    return _Repository(head, commits, git.run_with_input(object_ids.encode(), "pack-objects", "--stdout", "--quiet"))
 
 
 def unpack(bundle: SourceBundle, root: Path) -> None:
@@ -78,7 +78,7 @@ def unpack(bundle: SourceBundle, root: Path) -> None:
         git = Git(root / name)
         git.folder.mkdir(parents=True, exist_ok=True)
         git.create(commits[0])
-        git.feed(objects, "index-pack", "--stdin")
+        git.run_with_input(objects, "index-pack", "--stdin")
         (git.folder / ".git" / "shallow").write_text("".join(f"{commit}\n" for commit in commits))
         (git.folder / ".git" / "HEAD").write_text(f"{head or commits[0]}\n")
         git.run("read-tree", "HEAD")

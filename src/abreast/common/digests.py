@@ -9,14 +9,14 @@ _HEX_DIGITS = 20  # These 80 bits are short enough for a file's name, and too ma
 
 def digest(*parts: object) -> str:
     """Return a hash of the values' JSON form. A value that JSON cannot hold is hashed by its `str`."""
-    return of_bytes(json.dumps(parts, default=str, sort_keys=True).encode())
+    return digest_bytes(json.dumps(parts, default=str, sort_keys=True).encode())
 
 
-def of_bytes(data: bytes) -> str:
-    return of_blocks([data])
+def digest_bytes(data: bytes) -> str:
+    return digest_blocks([data])
 
 
-def of_blocks(blocks: Iterable[bytes]) -> str:
+def digest_blocks(blocks: Iterable[bytes]) -> str:
     """Return the hash of the blocks as if they were joined, without holding them all in memory."""
     sha256 = hashlib.sha256()
     for block in blocks:

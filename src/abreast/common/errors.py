@@ -53,10 +53,10 @@ def require(*packages: str) -> None:
         return not (find_spec(module.partition(".")[0]) and find_spec(module))
 
     if absent := " ".join(filter(is_missing, packages)):
-        raise Unsupported(missing(absent))
+        raise Unsupported(install_advice(absent))
 
 
-def missing(packages: str) -> str:
+def install_advice(packages: str) -> str:
     """Return a message that says how to install packages in this environment. Spaces separate their names."""
     from importlib.util import find_spec
 
@@ -84,7 +84,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices[:_MAX_CHOICES_LISTED])}{end}"
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return one line with the exception and the last place in the user's code that it passed through."""
     frame = _last_user_frame(error)
     message = " ".join(str(error).split())[:_MAX_MESSAGE_LENGTH]

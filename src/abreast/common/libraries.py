@@ -13,7 +13,7 @@ def side_finder() -> Any:
 def is_library(file: str) -> bool:
     """Return whether a file belongs to a library. The project's own modules do not, even if a build installed them."""
     pins = finder.rules["pins"] if (finder := side_finder()) else {}
-    is_installed = file.startswith((os.path.dirname(os.__file__), "<")) or "-packages/" in file
+    is_installed = file.startswith((os.path.dirname(os.__file__) + os.sep, "<")) or "-packages/" in file
     return is_installed and not any(
         file.startswith((f"{folder}/{name}/", f"{folder}/{name}.")) for name in pins for folder in pins[name]
     )

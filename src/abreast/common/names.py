@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-def distinct(names: Iterable[str]) -> list[str]:
+def number_repeats(names: Iterable[str]) -> list[str]:
     """Return the names with each repeat numbered: the second `name` becomes `name#2`."""
     occurrences: Counter[str] = Counter()
     unique_names = []

@@ -8,10 +8,10 @@ class Progress(NamedTuple):
     """What a `progress=` callback receives. A `total` of 0 announces a stage, such as a build, that has no count."""
 
     case: str  # the case or the stage that is running
-    decided: int  # how many of `total` are finished
+    done: int  # how many of `total` are finished
     total: int
     seconds_left: float | None
-    counted: str = "cases decided"  # the words that follow "3 of 10"
+    count_label: str = "cases decided"  # the words that follow "3 of 10"
 
 
 ProgressCallback = Callable[[Progress], None]

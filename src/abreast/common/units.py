@@ -29,7 +29,7 @@ def _parse(given: object, factors: dict[str, float], name: str, example: str) ->
     return value
 
 
-def fraction(given: float | str, name: str = "threshold") -> float:
+def parse_fraction(given: float | str, name: str = "threshold") -> float:
     """Parse `2%` or `0.02`. A bare 2 is refused, because it could mean either 2% or 200%."""
     value = _parse(given, {"": 1.0, "%": 0.01}, name, "2% or 0.02")
     if value >= 1 and "%" not in str(given):
@@ -37,17 +37,17 @@ def fraction(given: float | str, name: str = "threshold") -> float:
     return value
 
 
-def duration(given: float | str, name: str) -> float:
+def parse_duration(given: float | str, name: str) -> float:
     """Parse `90`, `90s`, `20m` or `1h` into seconds."""
     return _parse(given, {**_SECONDS, "": 1.0, "m": 60.0}, name, "90s, 20m or 1h")
 
 
-def size(given: float | str, name: str) -> int:
+def parse_size(given: float | str, name: str) -> int:
     """Parse `500MB` or `20GiB` into bytes."""
     return int(_parse(given, _BYTES, name, "500MB or 20GB"))
 
 
-def cores(given: str, name: str) -> list[int]:
+def parse_cores(given: str, name: str) -> list[int]:
     """Parse a list of cores such as `0-3,8`, as taskset and the kernel write it."""
     numbers: set[int] = set()
     for part in filter(None, given.split(",")):

@@ -55,7 +55,7 @@ class Calibration:
     """What one comparison's visits have shown. Its dicts and sets identify each variant by its slot."""
 
     call_seconds: dict[int, float] = field(default_factory=dict)  # with any untimed work around a call
-    tallies: dict[int, CallStatistics] = field(default_factory=dict)
+    call_statistics: dict[int, CallStatistics] = field(default_factory=dict)
     warm_up_calls: list[dict[int, int]] = field(default_factory=list)  # in each pair's first visit
     had_long_visit: set[int] = field(default_factory=set)
     needs_no_warm_up: set[int] = field(default_factory=set)  # slow variants whose first call is like the later ones

@@ -13,7 +13,7 @@ from abreast.results import statistics, summaries
 from abreast.results.metrics import MEMORY_METRICS, spec_of
 from abreast.results.row import Agreement, Metric, Use
 from abreast.results.sides import SideFacts
-from abreast.results.statistics import Estimate, Question
+from abreast.results.statistics import Estimate, VerdictCriteria
 from abreast.worker.protocol import Block, CaseInfo, Failure, GpuTiming, Runtime, SharedInputs
 
 logger = logging.getLogger(__name__)
@@ -35,9 +35,9 @@ class Variant:
     name: str  # the case's name in a report
     label: str  # the variant's name in a report
     failure: Failure | None = None
-    optional: bool = False  # it is a pull request's base, so a case that fails here is new, not broken
-    should_run: bool = False  # the base has this very benchmark, so a package that it lacks is a fault
-    ran: bool = False
+    is_base: bool = False  # it is a pull request's base, so a case that fails here is new, not broken
+    has_same_benchmark: bool = False  # the base has this very benchmark, so a package that it lacks is a fault
+    has_run: bool = False
     has_completed_visit: bool = False
     blocks: list[TimedBlock] = field(default_factory=list)
     consecutive_calls: int = 0  # the most that were kept from one visit
@@ -53,9 +53,9 @@ class Variant:
     notes: dict[Note, None] = field(default_factory=dict)  # an ordered set
     facts: SideFacts = field(default_factory=SideFacts)  # what its worker reported about its side
     runtime: Runtime = field(default_factory=Runtime)
-    known: dict[str, Metric] = field(default_factory=dict)  # metrics that the command measured itself
-    weight: int = 0  # the bytes of memory that it is known to need
-    lossy: bool = False  # outputs that differ are a result, not a fault
+    extra_metrics: dict[str, Metric] = field(default_factory=dict)  # metrics that the command measured itself
+    memory_needed: int = 0  # the bytes of memory that it is known to need
+    is_lossy: bool = False  # outputs that differ are a result, not a fault
 
     def add_note(self, code: str, text: str) -> None:
         self.notes[Note(code, text)] = None
@@ -79,7 +79,7 @@ class Judgement(NamedTuple):
     """How one metric of a variant compares with the baseline's."""
 
     estimate: Estimate
-    question: Question
+    question: VerdictCriteria
     pairs: int  # those that observed the metric on both
 
 
@@ -91,17 +91,19 @@ class Comparison:
     variants: list[Variant]  # the first is the baseline
     threshold: float
     timeout: float
-    revisions: bool = False  # the variants run one benchmark on different code, not different benchmark variants
+    compares_revisions: bool = (
+        False  # the variants run one benchmark on different code, not different benchmark variants
+    )
     risk: float = statistics.FALSE_ALARM_RATE  # the chance of a false alarm that each variant is allowed
-    meter: GpuTiming = field(default_factory=GpuTiming)
-    is_checked: bool = False  # the command has dealt with outputs and memory, so only the timing is left
+    gpu_timing: GpuTiming = field(default_factory=GpuTiming)
+    only_needs_timing: bool = False  # the command has dealt with outputs and memory, so only the timing is left
     one_at_a_time: bool = False
     decided: set[Variant] = field(default_factory=set)  # these need no more visits, though other variants do
     measures_memory_alone: bool = False  # this is why it runs one at a time
     must_repeat_setups: bool = False
     shared_inputs: SharedInputs | None = None
     may_share_inputs: bool = True
-    pace: Calibration = field(default_factory=Calibration)
+    calibration: Calibration = field(default_factory=Calibration)
     pairs: int = 0
     seconds: float = 0.0  # spent on its visits
     setup_seconds: float = math.inf  # the least that setting its variants up has taken
@@ -134,9 +136,9 @@ class Comparison:
         return None
 
     @property
-    def has_looked(self) -> bool:
+    def has_had_long_visit(self) -> bool:
         """Whether every running variant has had its long visit."""
-        return self.pace.had_long_visit.issuperset(variant.slot for variant in self.running)
+        return self.calibration.had_long_visit.issuperset(variant.slot for variant in self.running)
 
     @property
     def repeats_setups(self) -> bool:
@@ -146,7 +148,7 @@ class Comparison:
     @property
     def counted_uses(self) -> tuple[Use, ...]:
         """The kinds of sample that count. On a machine that is never quiet, disturbed ones are all there is."""
-        return ("kept", "disturbed") if self.pace.is_never_quiet else ("kept",)
+        return ("kept", "disturbed") if self.calibration.is_never_quiet else ("kept",)
 
     def observations(self, variant: Variant, metric: str) -> dict[int, float]:
         """Return the variant's value of a metric in each process."""
@@ -168,12 +170,12 @@ class Comparison:
         if metric == "time":
             baseline_values = summaries.logarithms(baseline_values)
             variant_values = summaries.logarithms(variant_values)
-            question = Question.about_ratios(self.threshold, risk)
+            question = VerdictCriteria.for_ratios(self.threshold, risk)
         else:
-            question = summaries.value_question(baseline_values, self.threshold, spec_of(metric).floor, risk)
-        differences = summaries.paired(baseline_values, variant_values)
+            question = summaries.value_criteria(baseline_values, self.threshold, spec_of(metric).floor, risk)
+        differences = summaries.paired_differences(baseline_values, variant_values)
         estimate = statistics.judge(differences, question)
-        if metric == "time" and not self.has_looked:
+        if metric == "time" and not self.has_had_long_visit:
             estimate = estimate._replace(verdict="inconclusive")
         return Judgement(estimate, question, len(differences))
 
@@ -190,7 +192,7 @@ class Comparison:
 
     def pair_limit(self, max_pairs: int) -> int:
         """Return the number of pairs after which the comparison ends, however uncertain it is."""
-        if self.is_checked:  # These are models, whose pairs cost too much to go beyond `max_pairs`.
+        if self.only_needs_timing:  # These are models, whose pairs cost too much to go beyond `max_pairs`.
             return max(max_pairs, statistics.fewest_pairs(self.risk) + 1)
         return constants.HARD_PAIR_LIMIT_FACTOR * max_pairs
 
@@ -205,7 +207,7 @@ class Comparison:
         estimate, question, pairs = judgement
         if metric != self.metric and question.low <= estimate.center <= question.high:
             return False  # Memory holds a case up only where it seems to have changed.
-        return statistics.needs_more(estimate, pairs, question, max_pairs)
+        return statistics.needs_more_pairs(estimate, pairs, question, max_pairs)
 
     def _awaits_first_observation(self, metric: str) -> bool:
         """Return whether a metric that has not been observed yet is still expected. Some cannot be read at all."""
@@ -223,11 +225,11 @@ class Comparison:
         if len(times) >= constants.MAX_PROCESSES_ALONE:
             return False
         center, _, high = statistics.interval(list(summaries.logarithms(times).values()))
-        return high - center > self.threshold or not self.has_looked
+        return high - center > self.threshold or not self.has_had_long_visit
 
     def set_aside_decided_variants(self, max_pairs: int) -> None:
         """Among three or more variants, leave those that are decided out of further pairs."""
-        if len(self.running) > 2 and self.has_looked:
+        if len(self.running) > 2 and self.has_had_long_visit:
             self.decided = {
                 variant
                 for variant in self.running
@@ -263,7 +265,7 @@ class Comparison:
             self.may_share_inputs = False
         else:
             return False
-        self.pace = Calibration()
+        self.calibration = Calibration()
         self.pairs = 0
         self.decided = set()
         for variant in self.variants:

@@ -52,7 +52,7 @@ class Budget(NamedTuple):
     max_pairs: int = statistics.MAX_PAIRS
     seconds: float | None = None  # for all the measuring; the pool enforces it
     risk: float = statistics.FALSE_ALARM_RATE  # of a false alarm, for all the comparisons together
-    pairs: int = 0  # if set, exactly this many are timed, because an estimate is wanted and no verdict
+    fixed_pairs: int = 0  # if set, exactly this many are timed, because an estimate is wanted and no verdict
     start_seconds: float = 0.0  # how long a pair is known to take to start
 
 
@@ -81,7 +81,7 @@ class Engine:
         self._undecided = {
             comparison
             for comparison in comparisons
-            if comparison.running and not (comparison.is_checked and budget.smoke)
+            if comparison.running and not (comparison.only_needs_timing and budget.smoke)
         }
         self._queue = VisitQueue(pool)
         self._start_seconds = budget.start_seconds
@@ -223,13 +223,13 @@ class Engine:
         """Return False for a visit that is only for outputs, memory or a value that the benchmark returns."""
         if self._budget.smoke or comparison.metric != "time":
             return False
-        if not is_first or comparison.pairs == 0 or self._budget.pairs > 0:
+        if not is_first or comparison.pairs == 0 or self._budget.fixed_pairs > 0:
             return True
         return comparison.needs_more("time", self._budget.max_pairs)
 
     def _should_measure_memory(self, comparison: Comparison) -> bool:
         """Return whether memory has too few readings for a verdict, or seems to have changed."""
-        if comparison.is_checked:
+        if comparison.only_needs_timing:
             return False
         reading_count = min(len(variant.readings.get("peak_memory", ())) for variant in comparison.running)
         if reading_count < statistics.MIN_PAIRS:
@@ -261,7 +261,7 @@ class Engine:
             return _stop(comparison, "no variant runs")
         if self._output_checks[comparison].is_needed:
             return _go_on(comparison, "its outputs must be checked again under another seed")
-        if self._budget.pairs:
+        if self._budget.fixed_pairs:
             return self._lacks_requested_pairs(comparison)
         if self._budget.smoke:
             return _stop(comparison, "a smoke test times nothing")
@@ -279,7 +279,7 @@ class Engine:
         return _stop(comparison, "it is decided, or more pairs would not decide it", comparison.metric)
 
     def _lacks_requested_pairs(self, comparison: Comparison) -> bool:
-        requested = self._budget.pairs
+        requested = self._budget.fixed_pairs
         judgement = comparison.judge(comparison.variants[-1], comparison.metric)
         if judgement and judgement.pairs >= requested:
             return _stop(comparison, "it has the pairs that were asked for", comparison.metric)

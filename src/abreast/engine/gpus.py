@@ -58,16 +58,16 @@ def _query[T](uuid: str, read: Callable[[Any], T]) -> T | None:
     return None
 
 
-def top_megahertz(uuid: str) -> int | None:
+def max_megahertz(uuid: str) -> int | None:
     return _query(uuid, lambda handle: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM))
 
 
-def users(uuid: str) -> int:
+def process_count(uuid: str) -> int:
     """Return the number of processes that compute on the GPU."""
     return len(_query(uuid, pynvml.nvmlDeviceGetComputeRunningProcesses) or ())
 
 
-def lock(uuid: str, megahertz: int | None) -> None:
+def lock_clock(uuid: str, megahertz: int | None) -> None:
     """Lock the GPU's clock at this speed, or unlock it for None."""
     try:
         handle = _handles()[uuids().index(uuid)]

@@ -8,8 +8,8 @@ from abreast.engine.pool import WorkerFailed, WorkerPool, WorkerRequest
 from abreast.worker import gradients, seeds
 from abreast.worker.api import Work
 from abreast.worker.case_runner import CaseRunner, Job
+from abreast.worker.failures import failure_of
 from abreast.worker.protocol import CloseCase, ClosedCase, OpenCase, OpenedCase, TimeCalls
-from abreast.worker.suites.case import failure
 from abreast.worker.system import memory
 
 
@@ -20,7 +20,7 @@ class InProcessPool(WorkerPool):
         self._works = works
         self._deadline = deadline
         self._runners: dict[int, CaseRunner] = {}
-        self._restore_gradients = list(map(gradients.keep, works))
+        self._restore_gradients = list(map(gradients.save_gradients, works))
 
     def now(self) -> float:
         return time.monotonic()
@@ -51,7 +51,7 @@ class InProcessPool(WorkerPool):
                 return self._runners[slot].time(request._replace(cpu=None))
             return self._open(slot, request)
         except Exception as error:
-            raise WorkerFailed(slot, failure(error)._replace(code="error")) from error
+            raise WorkerFailed(slot, failure_of(error)._replace(code="error")) from error
         finally:
             self._runners[slot].restore()
             self._restore_gradients[slot]()

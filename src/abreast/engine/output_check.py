@@ -54,13 +54,13 @@ class OutputCheck:
         self._baseline_results = 0
         self._all_calls_agree = False
         # A benchmark's own variants seldom agree to the last bit, so checksums would be of no use for them.
-        self._uses_checksums = comparison.revisions or len(comparison.variants) == 1
+        self._uses_checksums = comparison.compares_revisions or len(comparison.variants) == 1
         self._checksums: Snapshot | None = None  # what every call has given so far
 
     @property
     def is_needed(self) -> bool:
         """Whether the next pair should check the outputs."""
-        if self._comparison.is_checked:
+        if self._comparison.only_needs_timing:
             return False
         if any(variant.outputs == "differ" for variant in self._comparison.running):
             return self._baseline_results < constants.RESULTS_TO_CONFIRM_DIFFERENCE
@@ -116,7 +116,7 @@ class OutputCheck:
 
     def _checksums_differ(self, captures: _Captures) -> bool:
         results = [capture.result for capture in captures.values()]
-        checksums = self._checksums or next((result for result in results if result.is_abridged), None)
+        checksums = self._checksums or next((result for result in results if result.has_checksums_only), None)
         return checksums is not None and any(result != checksums for result in results)
 
     def _start_over_with_whole_tensors(self) -> None:
@@ -142,7 +142,7 @@ class OutputCheck:
         shared_inputs = SharedInputs(str(file), random_inputs(captures[baseline], baseline_again))
         agreed_before = self._outputs_agree(baseline, captures)
 
-        if shared_inputs.random or self._comparison.revisions or not agreed_before:
+        if shared_inputs.random or self._comparison.compares_revisions or not agreed_before:
             others = [variant for variant in captures if variant is not baseline]
             shared_captures = {baseline: baseline_again}
             try:
@@ -179,7 +179,7 @@ class OutputCheck:
         """Add what this pair's outputs show to each variant's record."""
         baseline = self._comparison.baseline
         first_capture = next(iter(captures.values()))
-        self._uses_checksums = first_capture.result.is_abridged
+        self._uses_checksums = first_capture.result.has_checksums_only
         self._checksums = first_capture.result if self._uses_checksums else None
 
         for variant, capture in captures.items():
@@ -197,7 +197,9 @@ class OutputCheck:
 
     def _diff_with_baseline(self, variant: Variant, baseline: CapturedOutputs, capture: CapturedOutputs) -> Differences:
         """Revisions must keep their dtypes, but a benchmark's variants may differ in them."""
-        return diff_outputs(variant.case, baseline.result, capture.result, same_dtype=self._comparison.revisions)
+        return diff_outputs(
+            variant.case, baseline.result, capture.result, same_dtype=self._comparison.compares_revisions
+        )
 
     def _compare(self, variant: Variant, capture: CapturedOutputs, baseline: CapturedOutputs | None) -> None:
         """Compare a variant's output with its reference and with the baseline's. A path keeps its first difference."""
@@ -212,7 +214,7 @@ class OutputCheck:
         if baseline and variant is not comparison.baseline:
             expected_results.append(baseline.result)
             record.against_baseline = self._diff_with_baseline(variant, baseline, capture) | record.against_baseline
-            if comparison.revisions:
+            if comparison.compares_revisions:
                 _note_changed_writes(variant, baseline, capture)
 
         if expected_results:

@@ -49,7 +49,7 @@ def variables(cpus: Sequence[int], threads: int | None) -> dict[str, str | None]
 
 
 def _check_available(cpus: Sequence[int]) -> None:
-    available = processor.grantable(cpus)
+    available = processor.pinnable_cores(cpus)
     if available is None:
         raise UsageError("--cpus needs Linux. --threads works everywhere.")
     if missing := sorted(set(cpus) - available):
@@ -62,6 +62,6 @@ def _openmp_places(cpus: Sequence[int]) -> str:
     With a place for each core, OpenMP binds the main thread to one core, and other libraries' threads inherit that.
     Isolated cores need it all the same, because the kernel does not spread threads over them.
     """
-    if set(cpus) & set(kernel.isolated()):
+    if set(cpus) & set(kernel.isolated_cores()):
         return ",".join(f"{{{cpu}}}" for cpu in cpus)
     return "{" + ",".join(map(str, cpus)) + "}"

@@ -130,7 +130,7 @@ class ProcessPool(WorkerPool):
         scratch = self._supervisor.scratch / f"side-{id(side)}"
         scratch.mkdir(exist_ok=True)
         files = tuple(
-            file._replace(is_forgiven=(side_index, file.label) in self._with_missing_imports)
+            file._replace(allows_missing_imports=(side_index, file.label) in self._with_missing_imports)
             for file in self._load.files
             if file.label in self._loaded_files and (side_index, file.label) not in self._unloadable
         )

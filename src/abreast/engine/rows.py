@@ -29,7 +29,7 @@ def samples(variant: Variant) -> Samples:
     return columns
 
 
-def sides(side_facts: Sequence[SideFacts], comparisons: Iterable[Comparison]) -> list[SideFacts]:
+def merge_side_facts(side_facts: Sequence[SideFacts], comparisons: Iterable[Comparison]) -> list[SideFacts]:
     """Return each side's facts, with what its workers reported added."""
     merged: list[dict[str, Any]] = [dict(facts) for facts in side_facts]
     for comparison in comparisons:
@@ -45,9 +45,9 @@ def sides(side_facts: Sequence[SideFacts], comparisons: Iterable[Comparison]) ->
 
 def _row(comparison: Comparison, variant: Variant, smoke: bool, unmeasured_reason: str) -> Row:
     metrics = {} if smoke or variant.failure else _metrics(comparison, variant)
-    has_result = variant.ran if smoke else comparison.metric in metrics
+    has_result = variant.has_run if smoke else comparison.metric in metrics
     status, reason = _status(comparison, variant, has_result, unmeasured_reason)
-    metrics = metrics | variant.known if status == "ok" else {}
+    metrics = metrics | variant.extra_metrics if status == "ok" else {}
     outputs, outputs_reason = _agreement(variant, status)
     row = new_row(
         variant.case.id,
@@ -79,7 +79,7 @@ def _row(comparison: Comparison, variant: Variant, smoke: bool, unmeasured_reaso
         row["knobs"] = variant.case.knobs
     if _is_base_of_new_case(comparison, variant):
         row["is_new"] = True
-    if variant.lossy:
+    if variant.is_lossy:
         row["lossy"] = True
     return row
 
@@ -93,7 +93,7 @@ def _status(
         return failure.status, failure.reason
     if has_result:
         return "ok", None
-    if variant.ran and comparison.pairs and comparison.metric == "peak_memory":
+    if variant.has_run and comparison.pairs and comparison.metric == "peak_memory":
         return "unsupported", "Peak memory can be read on Linux only."
     return "skipped", unmeasured_reason
 
@@ -110,11 +110,11 @@ def _agreement(variant: Variant, status: Status) -> tuple[Agreement, str | None]
 def _is_base_of_new_case(comparison: Comparison, variant: Variant) -> bool:
     """Return whether this is a base that lacks the case, or fails it as older code would."""
     failure = variant.failure
-    if not variant.optional or failure is None:
+    if not variant.is_base or failure is None:
         return False
     if failure.code == "absent":
         return True
-    lacks_package = variant.should_run and failure.code == "missing-package"
+    lacks_package = variant.has_same_benchmark and failure.code == "missing-package"
     is_real_fault = failure.code == "origin" or lacks_package or variant.has_completed_visit
     return failure.status != "skipped" and bool(comparison.running) and not is_real_fault
 
@@ -153,9 +153,9 @@ def _notes(comparison: Comparison, time: Metric | None) -> list[Note]:
     notes = []
     if time and time["modes"]:
         notes.append(Note("two-modes", "The case has two modes: its speed flips from process to process."))
-    if time and comparison.pace.is_unsettled:
+    if time and comparison.calibration.is_unsettled:
         notes.append(Note("unsettled", "The timings had not settled when warm-up ran out of time."))
-    if time and comparison.pace.is_never_quiet:
+    if time and comparison.calibration.is_never_quiet:
         notes.append(
             Note("never-quiet", "Other processes, perhaps the case's own, kept it waiting for a core throughout.")
         )

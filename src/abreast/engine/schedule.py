@@ -16,8 +16,6 @@ from abreast.results.row import Use
 from abreast.worker.protocol import Block, OpenedCase, TimeCalls
 from abreast.worker.timer import UNROLL
 
-LOOK_CALLS = constants.LONG_VISIT_CALLS
-
 Round = Sequence[Block]
 """One block from each variant."""
 
@@ -80,7 +78,7 @@ class Schedule:
         self._rng = rng
         self._first_calls = [case.first for case in opened]
         self._is_batchable = all(case.batchable for case in opened)
-        self._repeats_setups = repeats_setups and any(case.renewable for case in opened)
+        self._repeats_setups = repeats_setups and any(case.repeats_setup for case in opened)
         self._ignored_slow_share = min(threshold / 2, constants.MAX_IGNORED_SLOW_SHARE)
         self._call_seconds = [
             calibration.call_seconds.get(slot, max(first_call.wall, constants.MIN_CALL_SECONDS))
@@ -94,7 +92,7 @@ class Schedule:
         # Start at a random point between two slow calls, or every process would meet the same number of them.
         phase = rng.random()
         self._skipped_calls = [
-            phase * self._slow_call_period(calibration.tallies.get(slot, CallStatistics()), seconds)
+            phase * self._slow_call_period(calibration.call_statistics.get(slot, CallStatistics()), seconds)
             for slot, seconds in zip(slots, self._planning_seconds(), strict=True)
         ]
         self._rounds: list[Round] = []
@@ -159,7 +157,7 @@ class Schedule:
         """Keep what this visit has shown about slow calls and warm-up, for later visits."""
         calibration = self._calibration
         for index, slot in enumerate(self._slots):
-            calibration.tallies[slot] = self._call_statistics(index, counted_rounds)
+            calibration.call_statistics[slot] = self._call_statistics(index, counted_rounds)
         if is_first_visit:
             warm_up = self._rounds[: self._first_settled_round]
             calibration.warm_up_calls.append(
@@ -318,7 +316,7 @@ class Schedule:
         """Return a variant's statistics from earlier visits, with these rounds added."""
         if self._is_mostly_setup():
             return CallStatistics()
-        earlier = self._calibration.tallies.get(self._slots[index], CallStatistics())
+        earlier = self._calibration.call_statistics.get(self._slots[index], CallStatistics())
         return earlier.plus([blocks[index] for blocks in rounds])
 
     def _slow_call_period(self, statistics: CallStatistics, call_seconds: float) -> float:

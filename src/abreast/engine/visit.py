@@ -54,23 +54,23 @@ class Visit:
             self._close(variant)
         request = OpenCase(
             variant.case.id,
-            layout=self._heap_layout,
+            layout_seed=self._heap_layout,
             seed=seed,
             measure_memory=measure_memory,
             check=check,
-            recheck=recheck,
-            abridge=abridge,
-            probe=probe,
+            check_second_call=recheck,
+            checksums_only=abridge,
+            probe_setup=probe,
             overwritten=variant.overwritten,
-            sharing=shared_inputs or comparison.shared_inputs,
-            meter=comparison.meter,
+            shared_inputs=shared_inputs or comparison.shared_inputs,
+            gpu_timing=comparison.gpu_timing,
             knobs=variant.case.knobs,
         )
         with self._detecting_lack_of_memory():
             opened = self._pool.ask(variant.slot, request, comparison.timeout)
         self._opened[variant] = opened._replace(captured=None)  # Outputs can be large.
         self._record_setup(variant, opened)
-        self._require_memory_for_others(variant, opened.peak_memory or variant.weight)
+        self._require_memory_for_others(variant, opened.peak_memory or variant.memory_needed)
         return opened
 
     def is_open(self, variant: Variant) -> bool:
@@ -93,7 +93,7 @@ class Visit:
     def time(self, variants: Sequence[Variant], lengths: VisitLengths, is_first_visit: bool) -> bool:
         """Time open variants, given in the order in which they were opened. Return whether any round was quiet."""
         comparison = self.comparison
-        calibration = comparison.pace
+        calibration = comparison.calibration
         opened = [self._opened[variant] for variant in variants]
         first_calls = [case.first for case in opened]
         slots = [variant.slot for variant in variants]
@@ -132,7 +132,7 @@ class Visit:
         cpu = None
         with self._detecting_lack_of_memory():
             for slot, request in turns:
-                request = request._replace(cpu=cpu, renew=repeats_setups)
+                request = request._replace(cpu=cpu, repeat_setup=repeats_setups)
                 blocks[slot] = self._pool.ask(slot, request, self.comparison.timeout)
                 cpu = blocks[slot].cpu
         return [blocks[slot] for slot in slots]
@@ -140,7 +140,7 @@ class Visit:
     def _keep_first_calls(self, variants: Sequence[Variant], first_calls: Round) -> bool:
         """Use the first calls as the visit's only round, and return whether they were quiet."""
         logger.debug("%s keeps its first call, which needs no warm-up or cannot be repeated.", self.comparison.id)
-        calibration = self.comparison.pace
+        calibration = self.comparison.calibration
         calibration.had_long_visit.update(variant.slot for variant in variants)
         is_quiet = not any(block.disturbed for block in first_calls)
         calibration.count_visit(is_quiet, max(block.wall for block in first_calls))
@@ -177,16 +177,16 @@ class Visit:
             raise NotEnoughMemory(f"{variant.label} needs {size >> 20} MiB, and {unopened} more like it would not fit")
 
     def _record_setup(self, variant: Variant, opened: OpenedCase) -> None:
-        variant.ran = True
+        variant.has_run = True
         variant.counts = opened.counts or {}
         variant.dtype = opened.dtype
-        variant.can_skip_setups |= opened.renewal_is_needless
+        variant.can_skip_setups |= opened.can_skip_setup
         for note in opened.notes:
             variant.add_note(*note)
         if opened.captured:
             variant.overwritten = tuple({*variant.overwritten, *opened.captured.overwritten})
             variant.facts = cast(SideFacts, dict(opened.captured.facts))
-        variant.runtime = cast(Runtime, {**(opened.runtime or {}), **variant.runtime})
+        variant.runtime = (opened.runtime or Runtime()) | variant.runtime
         if opened.peak_memory is not None:
             variant.add_reading("peak_memory", self._process, opened.peak_memory, "B")
         if opened.device_memory is not None:

@@ -28,7 +28,7 @@ class VisitQueue:
         return bool(self._ordinary or self._sensitive)
 
     def add(self, visit: PlannedVisit) -> None:
-        calibration = visit.comparison.pace
+        calibration = visit.comparison.calibration
         if calibration.was_disturbed and not calibration.is_never_quiet:
             self._sensitive.append(visit)
         else:

@@ -45,7 +45,7 @@ class WorkerProcess:
         self._is_paused = False
         worker_requests, requests = os.pipe()
         replies, worker_replies = os.pipe()
-        channels.widen(replies)
+        channels.enlarge_pipe(replies)
         self._requests = os.fdopen(requests, "wb")
         self._replies = os.fdopen(replies, "rb")
         self._reply_poller = select.poll()
@@ -122,7 +122,7 @@ class WorkerProcess:
             if self._reply_poller.poll(1000 * _EXIT_POLL_SECONDS):  # The worker has closed its pipe.
                 break
             waited += _EXIT_POLL_SECONDS
-        self._supervisor.end(self._process)
+        self._supervisor.kill(self._process)
         self._replies.close()
         self._log.close()
 
@@ -163,14 +163,14 @@ class WorkerProcess:
     def _timeout_failure(self, timeout: float) -> Failure:
         os.kill(self.pid, signal.SIGUSR2)
         time.sleep(_DUMP_SECONDS)
-        self._supervisor.end(self._process)
+        self._supervisor.kill(self._process)
         reason = f"The case did not finish within {timeout:g} s{self._location(_HANG_DUMP)}."
         return Failure("timeout", reason, "timeout")
 
     def _exit_failure(self) -> Failure:
         with contextlib.suppress(Exception):
             self._process.wait(_DYING_SECONDS)
-        self._supervisor.end(self._process)
+        self._supervisor.kill(self._process)
         status = self._process.returncode
         if status == -signal.SIGKILL:
             return Failure("failed", "The process was killed, most likely for lack of memory.", "memory")

@@ -121,7 +121,7 @@ class EnvironmentBuilder:
     def _find_installed_copy(self, project: Project) -> Distribution | None:
         if project.name:
             return self.layers.find(project.name)
-        if not project.packaged:
+        if not project.is_packaged:
             return None
         # Only a build could tell the project's name, so look for a package with the same modules.
         modules = project.modules_except(self._options.benchmarks)
@@ -218,7 +218,7 @@ class EnvironmentBuilder:
         site_packages = None
         if command is None and self._is_importable_in_place(project):
             logger.info("%s uses %s as it is installed, without a build.", self.request.label, project.name)
-        elif command is not None or (build and project.packaged):
+        elif command is not None or (build and project.is_packaged):
             site_packages = self._build(project, command)
             if site_packages:
                 self.import_roots.append(site_packages)

@@ -60,30 +60,30 @@ class Cache:
                 self._mark_complete(folder)
         return folder
 
-    def shared(self, name: str) -> Path:
+    def shared_folder(self, name: str) -> Path:
         """Return a folder that all runs may write to at once."""
         folder = self._use(name)
         folder.mkdir(exist_ok=True)
         return folder
 
-    def growing(self, name: str) -> Path:
+    def growing_folder(self, name: str) -> Path:
         """Return a shared folder that may grow a lot, and check the cache's size when the run ends."""
         self._has_grown = True
-        return self.shared(name)
+        return self.shared_folder(name)
 
     def workspace(self, name: str) -> Path:
         """Return a folder for this run alone. It is the same one as last time, unless another run holds that."""
         for number in itertools.count():
             with contextlib.suppress(BlockingIOError):
                 self._exit_stack.enter_context(self._lock(f"{name}-{number}.fill", fcntl.LOCK_EX | fcntl.LOCK_NB))
-                return self.shared(f"{name}-{number}")
+                return self.shared_folder(f"{name}-{number}")
         raise AssertionError
 
     @contextlib.contextmanager
     def exclusive(self, name: str) -> Iterator[Path]:
         """Yield a folder at one fixed path, for which runs take turns."""
         with self._lock(f"{name}.fill", fcntl.LOCK_EX):
-            yield self.shared(name)
+            yield self.shared_folder(name)
 
     def _use(self, name: str) -> Path:
         """Protect an entry from pruning until the run ends, and return its folder."""

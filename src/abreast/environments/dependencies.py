@@ -154,7 +154,7 @@ class PackageLayers:
         folder = Path(location)
         if not folder.is_dir():
             return location
-        git = Git.around(folder)
+        git = Git.containing(folder)
         if git and not git.try_run("ls-files", "--", folder):
             git = None  # The folder is inside a repository, but not part of it.
         root = git.folder if git else folder

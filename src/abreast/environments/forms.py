@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from abreast.worker.protocol import Form
+from abreast.worker.protocol import SuiteFormat
 
 _FUNCTION = re.compile(rb"def (\w+)\(((?:[^()]|\([^()]*\))*)\)")  # Its groups are the name and the parameters.
 _ABREAST_DECORATOR = re.compile(rb"abreast\.benchmark\b|from abreast import [^#]*?\bbenchmark\b")
@@ -11,7 +11,9 @@ _ABREAST_HINT = re.compile(rb"@[\w.]*benchmark\b|import abreast")
 _TEST_FILE = re.compile(r"test_|benchmark_|.*_(test|bench\w*)\.py")
 
 
-def detect_form(file: Path, text: bytes, fixtures: frozenset[bytes], *, is_named: bool, in_asv: bool) -> Form | None:
+def detect_form(
+    file: Path, text: bytes, fixtures: frozenset[bytes], *, is_named: bool, in_asv: bool
+) -> SuiteFormat | None:
     """Return the file's form, or None if it holds no benchmarks. `is_named` means that the user gave this very file."""
     is_benchmark_file = is_named or file.name.startswith("bench_")
     is_conftest = file.name == "conftest.py"

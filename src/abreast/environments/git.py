@@ -32,7 +32,7 @@ class Git(NamedTuple):
     bare: bool = False  # the folder is a submodule's git folder, whose work tree may be gone
 
     @classmethod
-    def around(cls, path: Path) -> Git | None:
+    def containing(cls, path: Path) -> Git | None:
         """Return the repository that holds a path, if one does."""
         folder = next(folder for folder in [path, *path.parents] if folder.is_dir())
         if not any((parent / ".git").exists() for parent in [folder, *folder.parents]):
@@ -43,9 +43,9 @@ class Git(NamedTuple):
             raise UsageError(str(error)) from None
 
     def run(self, *arguments: str | Path, **variables: str) -> str:
-        return os.fsdecode(self.feed(b"", *arguments, **variables))
+        return os.fsdecode(self.run_with_input(b"", *arguments, **variables))
 
-    def feed(self, stdin: bytes, *arguments: str | Path, **variables: str) -> bytes:
+    def run_with_input(self, stdin: bytes, *arguments: str | Path, **variables: str) -> bytes:
         """Run git with this standard input, and return its output."""
         if self.bare:
             variables = {"GIT_DIR": str(self.folder), "GIT_WORK_TREE": str(self.folder)} | variables

@@ -23,7 +23,7 @@ def choose_main_project(
         return _chosen(Project.read(named), "--project or the asv configuration names it")
 
     top = Project.read(home)
-    if top.packaged:
+    if top.is_packaged:
         return _chosen(top, "it can be built")
     if top.name and top.modules_except(benchmarks):
         return _chosen(top, "it has a name and modules of its own")

@@ -41,7 +41,7 @@ class SidePreparer:
         self._options = options
         self._supervisor = supervisor
         self._announce = announce
-        self._bytecode = cache.shared("bytecode")
+        self._bytecode = cache.shared_folder("bytecode")
         self._remove_stale_bytecode(options.root)
 
     def check_out(self, source: Source) -> SourceTree:

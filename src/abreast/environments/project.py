@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from abreast.common.errors import UsageError
 from abreast.environments.suite import is_benchmark_folder, is_environment
 
-MARKERS = ("pyproject.toml", "setup.py", "setup.cfg")
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _NOT_SEARCHED = re.compile(
     r"\..*|docs?|examples?|samples?|third.?party|vendor(ed)?|extern(al)?|scripts|build|node_modules"
 )
@@ -52,7 +52,7 @@ def read_pyproject(folder: Path) -> Pyproject:
 class Project(NamedTuple):
     folder: Path
     name: str | None  # canonical; None if only a build could tell
-    packaged: bool  # whether a wheel can be built from it
+    is_packaged: bool  # whether a wheel can be built from it
     build_requires: list[str]
     dependencies: list[str]
     extras: dict[str, list[str]]
@@ -74,7 +74,7 @@ class Project(NamedTuple):
         return cls(
             folder=folder,
             name=canonicalize_name(str(name)) if name else None,
-            packaged=bool(has_build) and not opts_out,
+            is_packaged=bool(has_build) and not opts_out,
             build_requires=(pyproject.build_system or _BuildSystem()).requires,
             dependencies=metadata.dependencies,
             extras=metadata.optional_dependencies,
@@ -121,10 +121,10 @@ def find_subprojects(root: Path, excluded: Collection[Path]) -> list[Project]:
         children = [child for folder in level for child in _subfolders(folder)]
         level = [child for child in children if child not in excluded and _may_hold_project(child)]
         for folder in level:
-            if any((folder / name).exists() for name in MARKERS):
+            if any((folder / name).exists() for name in PROJECT_FILES):
                 with contextlib.suppress(UsageError):  # An invalid pyproject.toml may be a template.
                     projects.append(Project.read(folder))
-    return [project for project in projects if project.packaged]
+    return [project for project in projects if project.is_packaged]
 
 
 def _subfolders(folder: Path) -> list[Path]:

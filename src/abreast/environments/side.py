@@ -9,7 +9,7 @@ from typing import NamedTuple
 from abreast.environments.interpreters import Interpreter
 from abreast.environments.suite import Suite
 from abreast.results.sides import SideFacts
-from abreast.worker.suites.case import module_name
+from abreast.worker.importing import module_name
 
 _ABREAST_FOLDER = Path(__file__).resolve().parents[1]
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from abreast.common.errors import UsageError
 from abreast.environments.git import Git
 from abreast.environments.suite import is_environment
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 
 LARGE_FILE_BYTES = 32 << 20
 """Uncommitted files past this size are data: they are known by size and time, and linked rather than copied."""
@@ -77,7 +77,7 @@ def at_commit(git: Git, commit: str, folder: Path | None = None) -> Source:
             pinned = source.files[path].split()[1]
             if not submodule_git.commit(pinned):
                 raise UsageError(
-                    f"Submodule {path} lacks commit {pinned[:12]}, which {short(commit)} uses. "
+                    f"Submodule {path} lacks commit {pinned[:12]}, which {short_revision(commit)} uses. "
                     f"Fetch it with: git -C {submodule_git.folder} fetch origin {pinned}"
                 )
             _add_submodule(source, path, at_commit(submodule_git, pinned, source.folder / path))

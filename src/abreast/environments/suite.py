@@ -11,12 +11,12 @@ from pathlib import Path
 from abreast.common.errors import UsageError
 from abreast.environments.asv_config import ASV_CONFIG_NAMES, AsvConfig, read_asv_config
 from abreast.environments.forms import benchmark_fixtures, detect_form
-from abreast.worker.models.spec import QUIET
+from abreast.worker.models.spec import NO_TELEMETRY
 from abreast.worker.protocol import SuiteFile
 
 logger = logging.getLogger(__name__)
 
-BUILTIN = "builtin:"
+BUILTIN_PREFIX = "builtin:"
 _BUILTIN_FOLDER = Path(__file__).resolve().parents[1] / "builtin"
 _BENCHMARK_FOLDER = re.compile(r"(.*[_-])?(bench(es|marks?|marking)?|perf|performance|suites?|tests?|testing)")
 _BENCHMARK_PACKAGE = re.compile(r"bench(es|marks?)?|(.*_)?(benchmarks|tests)|test")
@@ -36,7 +36,7 @@ class Suite:
     def code(self) -> list[Path]:
         """The benchmark code that all sides share: its folders, and then the files that lie outside them."""
         folders = {*self.folders, _BUILTIN_FOLDER}
-        files = [Path(file.path) for file in self.files if file.form != "command"]
+        files = [Path(file.path) for file in self.files if file.suite_format != "command"]
         return [*sorted(self.folders), *(file for file in files if folders.isdisjoint(file.parents))]
 
     def code_in(self, tree: Path) -> list[Path]:
@@ -63,7 +63,7 @@ def find_suite(root: Path, home: Path, paths: Sequence[Path], commands: Sequence
     """Return the benchmarks under `paths`, or in the usual places. Ids are relative to `home`, which is in `root`."""
     suite = Suite([SuiteFile("command", f"command {number}", text) for number, text in enumerate(commands)])
     for path in paths:
-        if str(path).startswith(BUILTIN):
+        if str(path).startswith(BUILTIN_PREFIX):
             _add_builtin(suite, str(path))
         elif path.exists():
             _add_path(suite, root, home, path)
@@ -81,11 +81,11 @@ def find_suite(root: Path, home: Path, paths: Sequence[Path], commands: Sequence
 
 
 def _add_builtin(suite: Suite, name: str) -> None:
-    file = _BUILTIN_FOLDER / f"bench_{name.removeprefix(BUILTIN)}.py"
+    file = _BUILTIN_FOLDER / f"bench_{name.removeprefix(BUILTIN_PREFIX)}.py"
     if not file.is_file():
-        raise UsageError(f"There is no {name}. Did you mean {BUILTIN}models?")
+        raise UsageError(f"There is no {name}. Did you mean {BUILTIN_PREFIX}models?")
     suite.files.append(SuiteFile("abreast", name, str(file)))
-    suite.variables |= QUIET | {"HF_HUB_OFFLINE": "1"}
+    suite.variables |= NO_TELEMETRY | {"HF_HUB_OFFLINE": "1"}
 
 
 def _add_first_usual_place(suite: Suite, root: Path, home: Path) -> None:

@@ -50,7 +50,7 @@ class Supervisor:
         self._tell_reaper(f"+{process.pid}")
         return process
 
-    def end(self, process: subprocess.Popen[bytes]) -> None:
+    def kill(self, process: subprocess.Popen[bytes]) -> None:
         """Kill whatever is left of a spawned process and its children."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -66,7 +66,7 @@ class Supervisor:
             except subprocess.TimeoutExpired:
                 raise OutOfTime from None
             finally:
-                self.end(process)
+                self.kill(process)
             log.seek(max(0, log.tell() - (_QUOTED_BYTES if status else _MAX_OUTPUT_BYTES)))
             output = log.read().decode(errors="replace")
         if status:

@@ -6,7 +6,7 @@ from abreast.common.notes import UNCODED, Note
 from abreast.reporting import numbers
 from abreast.reporting.tables import SHARE, TONES, Cell, Column, Line, Tone, change, statistic
 from abreast.results.metrics import MEMORY_FLOOR, MEMORY_METRICS, Direction, Rule, change_words, judged_metrics, spec_of
-from abreast.results.row import NO_VARIANT, Metric, Row, amount, main_metric, notes_of
+from abreast.results.row import NO_VARIANT, Metric, Row, main_metric, metric_value, notes_of
 from abreast.results.run import RunRecord
 from abreast.results.statistics import Verdict
 
@@ -43,7 +43,7 @@ def figure_cell(metrics: dict[str, Metric], name: str, in_unit: str = "") -> Cel
     return cell
 
 
-def judgement(name: str, metric: Metric | None, faults: bool) -> tuple[str, Tone]:
+def metric_verdict_words(name: str, metric: Metric | None, faults: bool) -> tuple[str, Tone]:
     """Return the word and the tone for a metric's verdict. `faults` says whether being worse is a finding."""
     return verdict_words(name, metric["better"], metric["verdict"], faults) if metric else ("", "plain")
 
@@ -57,7 +57,7 @@ def verdict_words(name: str, direction: Direction, verdict: Verdict | None, faul
     return verdict or "", "unsure" if verdict == "inconclusive" else "plain"
 
 
-def amend(line: Line, row: Row, details: list[str]) -> Line:
+def with_row_status(line: Line, row: Row, details: list[str]) -> Line:
     """Return the line with these details, and with what matters more than the row's timing.
 
     A failure, a wrong output or an acceptance replaces the line's verdict.
@@ -131,7 +131,7 @@ def _metric_line(label: str, name: str, base: Row, head: Row) -> Line:
     metric = head["metrics"].get(name)
     cells = [figure_cell(row["metrics"], name) for row in (base, head)]
     cells.append(change(metric["ratio"], metric["interval"]) if metric else Cell())
-    return Line(label, cells, *judgement(name, metric, True))
+    return Line(label, cells, *metric_verdict_words(name, metric, True))
 
 
 def _with_status(run: RunRecord, line: Line, base: Row, head: Row) -> Line:
@@ -148,7 +148,7 @@ def _with_status(run: RunRecord, line: Line, base: Row, head: Row) -> Line:
         details.insert(0, f"{prefix}{base['reason']}")
     if base["outputs"] == "differ":
         details.append(f"Base: {base['outputs_reason']}")
-    line = amend(line, head, details)
+    line = with_row_status(line, head, details)
     if run.is_measured_apart and base["status"] in _FAILED and head["status"] in _FAILED:
         return line._replace(verdict="failed in both", tone="unsure")
     return line
@@ -160,10 +160,10 @@ def _is_worth_a_line(name: str, base: Row, head: Row) -> bool:
     if metric["verdict"] in ("worse", "better"):
         return True
     if name == "failed":
-        return amount(base, name) + amount(head, name) > 0
+        return metric_value(base, name) + metric_value(head, name) > 0
     if name in MEMORY_METRICS and metric["verdict"] == "inconclusive" and metric["interval"]:
         # Memory that has probably grown is shown, although there are too few pairs for a verdict.
-        growth = amount(head, name) - amount(base, name)
+        growth = metric_value(head, name) - metric_value(base, name)
         return metric["interval"][0] > 1 + head["threshold"] and growth > spec_of(name).floor
     return spec_of(name).rule is Rule.PRIMARY and name in judged_metrics(head["metrics"])
 
@@ -196,14 +196,14 @@ def row_line(run: RunRecord, name: str, row: Row, source: str, stand_in: str | N
     label = row_name(run, name, row)
     if stand_in and main and main["ratio"]:
         label += f" against {stand_in}"
-    return amend(Line(label, cells, *_row_judgement(run, row)), row, _note_texts(row) + _explanation(row))
+    return with_row_status(Line(label, cells, *_row_judgement(run, row)), row, _note_texts(row) + _explanation(row))
 
 
 def _row_judgement(run: RunRecord, row: Row) -> tuple[str, Tone]:
     """Return the words for the main metric's verdict and for any change in memory, with the most urgent tone."""
     metrics = row["metrics"]
     changed = [name for name in MEMORY_METRICS if name in metrics and metrics[name]["verdict"] in ("worse", "better")]
-    judgements = [judgement(name, metrics.get(name), run.is_test) for name in [main_metric(row), *changed]]
+    judgements = [metric_verdict_words(name, metrics.get(name), run.is_test) for name in [main_metric(row), *changed]]
     words = dict.fromkeys(word for word, _ in judgements if word)
     return ", ".join(words), min((tone for _, tone in judgements), key=TONES.index)
 

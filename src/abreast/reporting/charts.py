@@ -8,11 +8,11 @@ from abreast.reporting import cases, numbers
 from abreast.reporting.chart_types import Axis, Chart, Point, Series
 from abreast.reporting.layout import Report
 from abreast.results.metrics import RATES, spec_of
-from abreast.results.row import NO_VARIANT, Row, benchmark_of, figure
+from abreast.results.row import NO_VARIANT, Row, benchmark_of, main_value
 
-MOST_BARS = 40
-MOST_SERIES = 8
-MOST_CHARTS = 12  # of each kind
+MAX_BARS = 40
+MAX_SERIES = 8
+MAX_CHARTS = 12  # of each kind
 
 # An axis is logarithmic if its largest value is at least so many times its smallest.
 _LOG_SPAN_OF_BARS = 100
@@ -30,7 +30,7 @@ class _Roof(NamedTuple):
 
 def suite_charts(report: Report) -> list[Chart]:
     """Return the charts of a suite: an overview, the rooflines, and time against each benchmark's size."""
-    return [*overview(report), *rooflines(report), *list(_scaling_charts(report))[:MOST_CHARTS]]
+    return [*overview(report), *rooflines(report), *list(_scaling_charts(report))[:MAX_CHARTS]]
 
 
 def overview(report: Report) -> list[Chart]:
@@ -39,7 +39,7 @@ def overview(report: Report) -> list[Chart]:
     return [chart] if chart else []
 
 
-def is_wide(values: Sequence[float], times: float) -> bool:
+def needs_log_axis(values: Sequence[float], times: float) -> bool:
     """Return whether the values are positive, and the largest is at least so many `times` the smallest."""
     return min(values) > 0 and max(values) >= times * min(values)
 
@@ -49,15 +49,15 @@ def _row_chart(
 ) -> Chart | None:
     if not rows:
         return None
-    if len(rows) > MOST_BARS:
-        caption += f" These are the first {MOST_BARS} of {len(rows):,}; the table has them all."
-    return Chart(kind, title, Axis(""), axis, [Series(title, rows[:MOST_BARS])], caption.strip())
+    if len(rows) > MAX_BARS:
+        caption += f" These are the first {MAX_BARS} of {len(rows):,}; the table has them all."
+    return Chart(kind, title, Axis(""), axis, [Series(title, rows[:MAX_BARS])], caption.strip())
 
 
 def ratio_chart(report: Report, against: str) -> Chart | None:
     """Return a chart of each line's ratio with its interval. `against` names the baseline in the title."""
     rows = [
-        Point(0, cell.value, line.whole_name, f"{cell.text} {line.verdict}", cell.interval, line.tone)
+        Point(0, cell.value, line.full_name, f"{cell.text} {line.verdict}", cell.interval, line.tone)
         for group in report.groups
         for line in group.lines
         if (cell := line.cells[-1]).value and cell.value > 0
@@ -69,7 +69,7 @@ def _seconds(row: Row) -> float:
     """Return the time to draw for a row, or 0 for none. A wrong output has none, or it might be drawn as the best."""
     if "time" not in row["metrics"] or row["outputs"] == "differ":
         return 0
-    return figure(row["metrics"]["time"]) or 0
+    return main_value(row["metrics"]["time"]) or 0
 
 
 def _time_scale(rows: Sequence[Row]) -> tuple[float, str]:
@@ -90,7 +90,7 @@ def _time_bars(report: Report) -> Chart | None:
         return None
     factor, unit = _time_scale([row for _, row in timed])
     points = [_time_point(row, factor, 0, cases.row_name(report.run, name, row)) for name, row in timed]
-    axis = Axis(f"time ({unit})", is_wide([point.y for point in points[:MOST_BARS]], _LOG_SPAN_OF_BARS))
+    axis = Axis(f"time ({unit})", needs_log_axis([point.y for point in points[:MAX_BARS]], _LOG_SPAN_OF_BARS))
     return _row_chart("bars", "Time for one call", axis, points, "")
 
 
@@ -146,13 +146,13 @@ def _series_name(row: Row, params: list[str], with_source: bool) -> str:
 
 def line_chart(title: str, x: str, y: str, series: list[Series], wide: float) -> Chart:
     """Return a chart of lines. An axis is logarithmic if its values span `wide` times or more."""
-    caption = f"These are the first {MOST_SERIES} of {len(series):,} lines." if len(series) > MOST_SERIES else ""
-    points = [point for line in series[:MOST_SERIES] for point in line.points]
+    caption = f"These are the first {MAX_SERIES} of {len(series):,} lines." if len(series) > MAX_SERIES else ""
+    points = [point for line in series[:MAX_SERIES] for point in line.points]
     x_values = [point.x for point in points]
-    is_log_y = is_wide([point.y for point in points], wide)
+    is_log_y = needs_log_axis([point.y for point in points], wide)
     # With a logarithmic y axis alone, linear growth would be drawn as a curve.
-    is_log_x = is_wide(x_values, _ALWAYS_LOGARITHMIC if is_log_y else wide)
-    return Chart("lines", title, Axis(x, is_log_x), Axis(y, is_log_y), series[:MOST_SERIES], caption)
+    is_log_x = needs_log_axis(x_values, _ALWAYS_LOGARITHMIC if is_log_y else wide)
+    return Chart("lines", title, Axis(x, is_log_x), Axis(y, is_log_y), series[:MAX_SERIES], caption)
 
 
 def rooflines(report: Report) -> Iterator[Chart]:

@@ -14,7 +14,7 @@ from abreast.reporting.facts import fact_table
 from abreast.reporting.flat import flat_table
 from abreast.reporting.layout import Report
 from abreast.reporting.sheets import CHANGE_PATTERN, COLOURS, FAINT, MAX_ROW_HEIGHT, Book, Sheet, Style
-from abreast.reporting.tables import RATIO, SHARE, THIN, Cell, Table, printable
+from abreast.reporting.tables import FEW_SAMPLES_MARK, RATIO, SHARE, Cell, Table, printable
 from abreast.results.run import RunRecord
 
 # Excel's limits. That of the rows is rounded down, to leave room for the headings and the notes.
@@ -72,7 +72,7 @@ def _write_facts(sheet: Sheet, run: RunRecord) -> None:
 
 def _write_summary(sheet: Sheet, report: Report) -> None:
     sheet.worksheet.hide_gridlines(2)
-    tables = report.whole
+    tables = report.full_tables
     header = _header_paragraphs(report)
     row = len(header) + 1
     is_single_table = len(tables) == 1
@@ -173,7 +173,7 @@ def _write_table(
         sheet.heading(top, column, heading, is_number)
     for row, line in enumerate(table.lines, top + 1):
         if line.number is None:
-            sheet.text(row, 0, line.name if table.title else line.whole_name, _WRAPPED)
+            sheet.text(row, 0, line.name if table.title else line.full_name, _WRAPPED)
         else:
             sheet.worksheet.write_number(row, 0, line.number, sheet.book.format({"align": "left"}))
         for column, field in enumerate(fields, 1):
@@ -204,7 +204,9 @@ def _write_cell(sheet: Sheet, row: int, column: int, cell: Cell, field: _Field) 
     else:
         value = cell.value / field.factor
         is_count = field.unit not in ("s", "") and float(value).is_integer()
-        sheet.number(row, column, value, 0 if is_count else cell.digits, mark=THIN if cell.is_thin else "")
+        sheet.number(
+            row, column, value, 0 if is_count else cell.digits, mark=FEW_SAMPLES_MARK if cell.has_few_samples else ""
+        )
 
 
 def _write_data(sheet: Sheet, run: RunRecord) -> None:

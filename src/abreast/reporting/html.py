@@ -60,7 +60,9 @@ def _findings(report: Report) -> list[tuple[Table, int]]:
     for table in report.tables:
         lines = [line for line in table.lines if line.tone == "bad" or (line.tone == "good" and report.run.is_test)]
         if lines:
-            findings.append((table._replace(lines=lines[:_MAX_FINDINGS]).trimmed(), len(lines[_MAX_FINDINGS:])))
+            findings.append(
+                (table._replace(lines=lines[:_MAX_FINDINGS]).without_empty_columns(), len(lines[_MAX_FINDINGS:]))
+            )
     return findings
 
 

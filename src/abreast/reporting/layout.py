@@ -36,7 +36,7 @@ class Report(NamedTuple):
     tables: list[Table]  # the cases that are worth reading
     folded: Table  # the unchanged cases
     folded_summary: str
-    whole: list[Table]  # with the unchanged and the skipped cases too
+    full_tables: list[Table]  # with the unchanged and the skipped cases too
     groups: list[Group]  # in the order of `whole`
     scores: Table
     notes: list[str]
@@ -76,7 +76,7 @@ def base_report(
 
     def table(members: list[Group]) -> Table:
         all_columns = Table(columns, [line for group in members for line in group.lines])
-        return all_columns.only([]) if run.smoke else all_columns.trimmed()
+        return all_columns.select_columns([]) if run.smoke else all_columns.without_empty_columns()
 
     return Report(
         run=run,
@@ -90,14 +90,14 @@ def base_report(
         tables=[table(shown)],
         folded=table(folded),
         folded_summary=sentences.unchanged(run, [group.rows for group in folded]),
-        whole=[table(shown + folded + skipped)],
+        full_tables=[table(shown + folded + skipped)],
         groups=shown + folded + skipped,
         scores=Table(),
         notes=list(run.notes),
     )
 
 
-def grouped(run: RunRecord, lines: Callable[[str, str, list[Row]], Iterable[Line]]) -> list[Group]:
+def group_rows(run: RunRecord, lines: Callable[[str, str, list[Row]], Iterable[Line]]) -> list[Group]:
     """Return a group for each comparison.
 
     `lines` makes a group's lines from its case's name, its source and its rows. The source is empty unless several
@@ -118,10 +118,12 @@ def grouped(run: RunRecord, lines: Callable[[str, str, list[Row]], Iterable[Line
     return groups
 
 
-def by_group(columns: Sequence[Column], groups: list[Group], subject: str, hidden: str | None = None) -> list[Table]:
+def tables_by_group(
+    columns: Sequence[Column], groups: list[Group], subject: str, hidden: str | None = None
+) -> list[Table]:
     """Return a table for each group, all with the same columns, without the lines whose verdict is `hidden`."""
     kept = [[line for line in group.lines if line.verdict != hidden] for group in groups]
-    combined = Table(columns, [line for lines in kept for line in lines], "", subject).trimmed()
+    combined = Table(columns, [line for lines in kept for line in lines], "", subject).without_empty_columns()
     return combined.split({group.name: len(lines) for group, lines in zip(groups, kept, strict=True)})
 
 

@@ -38,7 +38,7 @@ def _section(report: Report, room: int) -> str:
     room -= _size(header) + _size(footer) + _WITHIN_A_SECTION
 
     body = [
-        _truncated([line for table in report.tables for line in _table(table.for_a_page())], room * 2 // 3),
+        _truncated([line for table in report.tables for line in _table(table.fit_to_page())], room * 2 // 3),
         _truncated(list(_table(report.scores)), room // 12),
         _truncated([f"- {_escape(note)}" for note in report.notes], room // 6),
     ]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from abreast.results.row import Metric, figure
+from abreast.results.row import Metric, main_value
 
 _TIMES = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 _SIZES = ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
@@ -37,7 +37,7 @@ def decimals(value: float, digits: int = 3) -> int:
 
 def supported_digits(metric: Metric) -> int:
     """Return how many digits to show: three, or two if the third would be lost in the noise."""
-    value = abs(figure(metric) or 0)
+    value = abs(main_value(metric) or 0)
     if not value:
         return 3
     margin = relative_margin(metric)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from abreast.common.names import CaseId, without_params
 from abreast.reporting.numbers import count, percent
-from abreast.results.facts import HARDWARE, facts, package_versions, short
+from abreast.results.facts import HARDWARE, facts, package_versions, short_revision
 from abreast.results.row import Row, main_metric
 from abreast.results.run import RunRecord
 from abreast.results.score import Score
@@ -24,7 +24,7 @@ def title(run: RunRecord) -> str:
     """Return the run's label, or the labels of the runs that it combines. Merged shards need none."""
     if run.label or run.shards:
         return run.label
-    return named([source.label for source in run.sources], "run")
+    return names_or_count([source.label for source in run.sources], "run")
 
 
 def sides(run: RunRecord) -> str:
@@ -32,7 +32,7 @@ def sides(run: RunRecord) -> str:
     return (" → " if len(run.sides) == 2 else ", ").join(str(side.get("label")) for side in run.sides)
 
 
-def named(names: Collection[str], noun: str, most: int = 2) -> str:
+def names_or_count(names: Collection[str], noun: str, most: int = 2) -> str:
     """Return the names if there are few, or else their number with the noun."""
     return ", ".join(names) if len(names) <= most else count(len(names), noun)
 
@@ -68,7 +68,7 @@ def machine(run: RunRecord) -> str:
     return ", ".join(map(str, filter(None, parts)))
 
 
-def told(each: list[str]) -> str:
+def join_side_values(each: list[str]) -> str:
     """Return the sides' common value of a fact, or each side's value if they differ."""
     if len(set(each)) == 1:
         return each[0]
@@ -89,8 +89,8 @@ def _python(run: RunRecord) -> str:
         return ""
     origin = run.sides[0].get("environment")
     if origin and origin != "--python":
-        return f"Python {told(versions)} from {origin}"
-    return f"Python {told(versions)}"
+        return f"Python {join_side_values(versions)} from {origin}"
+    return f"Python {join_side_values(versions)}"
 
 
 def _packages(run: RunRecord, every_version: bool) -> list[str]:
@@ -104,7 +104,7 @@ def _packages(run: RunRecord, every_version: bool) -> list[str]:
             versions = [packages[name] for packages in by_side if name in packages]
         differs = len(versions) == len(by_side) and len(set(versions)) > 1
         if differs or every_version or name in _ALWAYS_SHOWN_PACKAGES:
-            texts.append(f"{name} {told(versions)}")
+            texts.append(f"{name} {join_side_values(versions)}")
     return texts
 
 
@@ -154,7 +154,7 @@ def by_reason(lead: str, cases: Iterable[tuple[str, str | None]], most: int = 2)
     for name, reason in cases:
         if reason:
             names_by_reason.setdefault(reason, {})[name] = None
-    return [f"{lead} {named(names, 'case', most)}: {reason}" for reason, names in names_by_reason.items()]
+    return [f"{lead} {names_or_count(names, 'case', most)}: {reason}" for reason, names in names_by_reason.items()]
 
 
 def counts(run: RunRecord) -> dict[str, int]:
@@ -190,6 +190,7 @@ def score_notes(score: Score) -> list[str]:
     return [f"Not in the score: {'; '.join(parts)}."] if parts else []
 
 
-def bisection(good: str, bad: str, case: str) -> str:
+def bisect_advice(good: str, bad: str, case: str) -> str:
     """Return the advice to run `abreast bisect`, with its command."""
-    return f"Find the commit: abreast bisect {short(good)} {short(bad)} -k {shlex.quote(without_params(case))}"
+    selection = shlex.quote(without_params(case))
+    return f"Find the commit: abreast bisect {short_revision(good)} {short_revision(bad)} -k {selection}"

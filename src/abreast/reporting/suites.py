@@ -6,7 +6,7 @@ from functools import partial
 from abreast.common.names import CaseId
 from abreast.reporting import cases, sentences
 from abreast.reporting.charts import suite_charts
-from abreast.reporting.layout import Group, Report, base_report, grouped, with_scores
+from abreast.reporting.layout import Group, Report, base_report, group_rows, with_scores
 from abreast.reporting.tables import Cell, Line
 from abreast.results.row import Row, main_metric
 from abreast.results.run import RunRecord
@@ -25,7 +25,7 @@ def report(
     can_add_pairs: bool = True,
 ) -> Report:
     """Return the report of a suite. `all_notes` replaces the usual notes, and `can_add_pairs` allows that advice."""
-    groups = grouped(run, partial(_lines, run))
+    groups = group_rows(run, partial(_lines, run))
     compares_sides = run.is_test or run.is_pair
 
     def is_folded(group: Group) -> bool:

@@ -6,14 +6,14 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from abreast.reporting import numbers
-from abreast.results.row import Metric, figure
+from abreast.results.row import Metric, main_value
 
 Tone = Literal["plain", "bad", "good", "unsure"]
 TONES: tuple[Tone, ...] = ("bad", "good", "unsure", "plain")
 """From the most urgent to the least, which is their order in a report."""
 
 RATIO = "ratio"
-THIN = "~"  # marks a percentile that rests on too few requests
+FEW_SAMPLES_MARK = "~"  # marks a percentile that rests on too few requests
 SHARE = "share"
 _PAGE_COLUMNS = 12
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -25,7 +25,7 @@ class Cell(NamedTuple):
     unit: str = ""  # a metric's, RATIO or SHARE; empty where the column names it
     interval: Sequence[float] | None = None
     digits: int = 3
-    is_thin: bool = False  # it rests on too few requests
+    has_few_samples: bool = False  # it rests on too few requests
 
 
 class Column(NamedTuple):
@@ -53,7 +53,7 @@ class Line(NamedTuple):
         return self.verdict.isupper()
 
     @property
-    def whole_name(self) -> str:
+    def full_name(self) -> str:
         """The name together with its parent's, for use outside its table."""
         return f"{self.parent}: {self.name.strip()}" if self.parent else self.name
 
@@ -68,7 +68,7 @@ class Table(NamedTuple):
     def has_verdicts(self) -> bool:
         return any(line.verdict or line.details for line in self.lines)
 
-    def only(self, indices: Sequence[int]) -> Table:
+    def select_columns(self, indices: Sequence[int]) -> Table:
         """Return the table with only the columns at these indices."""
         lines = [line._replace(cells=[line.cells[index] for index in indices]) for line in self.lines]
         return self._replace(columns=[self.columns[index] for index in indices], lines=lines)
@@ -86,13 +86,13 @@ class Table(NamedTuple):
                 kept = {index: size for index, size in kept.items() if self.columns[index].rank != rank}
         return list(kept)
 
-    def for_a_page(self) -> Table:
+    def fit_to_page(self) -> Table:
         """Return the table with no more columns than a page can show, as far as their ranks allow."""
-        return self.only(self.columns_that_fit(_PAGE_COLUMNS)) if len(self.columns) > _PAGE_COLUMNS else self
+        return self.select_columns(self.columns_that_fit(_PAGE_COLUMNS)) if len(self.columns) > _PAGE_COLUMNS else self
 
-    def trimmed(self) -> Table:
+    def without_empty_columns(self) -> Table:
         """Return the table without its empty columns."""
-        return self.only(
+        return self.select_columns(
             [index for index in range(len(self.columns)) if any(line.cells[index].text for line in self.lines)]
         )
 
@@ -109,7 +109,7 @@ def statistic(metric: Metric | None, name: str | None = None, in_unit: str = "")
     """
     if not metric:
         return Cell()
-    value = metric.get(name) if name else figure(metric)
+    value = metric.get(name) if name else main_value(metric)
     if not isinstance(value, (int, float)):
         return Cell()
     if not in_unit:
@@ -118,10 +118,10 @@ def statistic(metric: Metric | None, name: str | None = None, in_unit: str = "")
     if metric["unit"] == "s" and in_unit == "ms":
         value *= 1e3
     is_thin = name in metric.get("thin", ())
-    mark = THIN if is_thin else ""
+    mark = FEW_SAMPLES_MARK if is_thin else ""
     if abs(value) >= 1000 or (metric["unit"] in ("requests", "tokens") and float(value).is_integer()):
-        return Cell(f"{mark}{value:,.0f}", value, digits=0, is_thin=is_thin)
-    return Cell(mark + numbers.significant(value), value, is_thin=is_thin)
+        return Cell(f"{mark}{value:,.0f}", value, digits=0, has_few_samples=is_thin)
+    return Cell(mark + numbers.significant(value), value, has_few_samples=is_thin)
 
 
 def change(ratio: float | None, interval: Sequence[float] | None) -> Cell:

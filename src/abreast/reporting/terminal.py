@@ -126,7 +126,7 @@ def _fit_columns(tables: Sequence[Table], width: int) -> list[Table]:
         for column, size in zip(combined.columns, _column_widths(combined), strict=True)
     ]
     kept = [index for index in combined.columns_that_fit(room, widths) if widths[index]]
-    return [table.only(kept) for table in tables]
+    return [table.select_columns(kept) for table in tables]
 
 
 def _with_text_in_name(table: Table, line: Line) -> Line:

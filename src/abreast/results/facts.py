@@ -68,6 +68,6 @@ def package_versions(side: SideFacts) -> dict[str, str]:
     return dict(side.get("packages") or side.get("added_packages", {}))
 
 
-def short(revision: str) -> str:
+def short_revision(revision: str) -> str:
     """Abbreviate a commit's hash. Any other revision, such as a package's version, stays whole."""
     return revision[:_SHORT_COMMIT_LENGTH] if re.fullmatch(r"[0-9a-f]{40,}", revision) else revision

@@ -95,9 +95,9 @@ def differences(expected: Snapshot, actual: Snapshot, tolerance: Tolerance) -> I
     for name, part in expected.parts.items():
         if name not in actual.parts or _identical(part, actual.parts[name]):
             continue
-        if name == gradients.STEP:
+        if name == gradients.WEIGHT_STEP:
             comparer = _TreeComparer(STEP_TOLERANCE)
-        elif name.startswith(gradients.PREFIX):
+        elif name.startswith(gradients.GRADIENT_PREFIX):
             if gradient_floor is None:
                 gradient_floor = _GRADIENT_SCALE_SHARE * _largest_gradient_scale(expected)
             comparer = _TreeComparer(tolerance, gradient_floor)
@@ -110,7 +110,7 @@ def _largest_gradient_scale(snapshot: Snapshot) -> float:
     scales = [
         scale(decode(part))
         for name, part in snapshot.parts.items()
-        if name.startswith(gradients.PREFIX) and isinstance(part, Tensor)
+        if name.startswith(gradients.GRADIENT_PREFIX) and isinstance(part, Tensor)
     ]
     return max(scales, default=0.0)
 

@@ -195,16 +195,16 @@ def main_metric_of(metrics: Mapping[str, Metric]) -> str:
     return next(iter(judged_metrics(metrics) or metrics), "time")
 
 
-def figure(metric: Metric) -> float | None:
+def main_value(metric: Metric) -> float | None:
     """Return the number that represents a metric: its mean, or else its value, or else its median."""
     return metric.get("mean", metric.get("value", metric.get("median")))
 
 
-def amount(row: Row, name: str) -> float:
+def metric_value(row: Row, name: str) -> float:
     """Return the number that represents one of a row's metrics, or zero if the row has none."""
     if name not in row["metrics"]:
         return 0
-    return figure(row["metrics"][name]) or 0
+    return main_value(row["metrics"][name]) or 0
 
 
 def benchmark_of(row: Row) -> str:

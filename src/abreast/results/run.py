@@ -115,14 +115,14 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     def findings(self) -> Findings:
         """Return the ids behind each kind of finding. Accepted changes are left out."""
         if not self.sources:
-            return self.own_findings()
+            return self.single_run_findings()
         by_part = [part.findings() for part in self.parts()]
         findings = {kind: [case for part in by_part for case in part[kind]] for kind in by_part[0]}
         if self.shards:  # Every shard lists all that the head did to the suite.
             return {kind: list(dict.fromkeys(cases)) for kind, cases in findings.items()}
         return findings
 
-    def own_findings(self) -> Findings:
+    def single_run_findings(self) -> Findings:
         """Return the findings of a run that is not a combination. A command extends this with its own kinds."""
         findings: Findings = {kind: [] for kind in get_args(Finding)}
         for row in self.rows:

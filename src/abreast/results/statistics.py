@@ -55,16 +55,16 @@ class Estimate(NamedTuple):
     verdict: Verdict
 
 
-class Question(NamedTuple):
+class VerdictCriteria(NamedTuple):
     """The criteria of a verdict. Differences from `low` to `high`, the band, are too small to matter."""
 
     low: float
     high: float
     risk: float  # this comparison's share of the false alarm rate
-    trims: bool = True  # false where outliers come from the work itself, and not from noise
+    trim_outliers: bool = True  # false where outliers come from the work itself, and not from noise
 
     @classmethod
-    def about_ratios(cls, threshold: float, risk: float) -> Question:
+    def for_ratios(cls, threshold: float, risk: float) -> VerdictCriteria:
         """Return the criteria for differences of logarithms, from a relative threshold such as 0.02."""
         high = math.log1p(threshold)
         low = math.log1p(-threshold) if threshold < 1 else -high
@@ -76,7 +76,7 @@ def _trim_count(count: int, trims: bool) -> int:
     return max(0, (count - 4) // 6) if trims else 0
 
 
-def center(values: Sequence[float], trims: bool = True) -> float:
+def trimmed_mean(values: Sequence[float], trims: bool = True) -> float:
     """Return the trimmed mean, which outliers do not move."""
     cut = _trim_count(len(values), trims)
     return math.fsum(sorted(values)[cut : len(values) - cut]) / (len(values) - 2 * cut)
@@ -93,7 +93,7 @@ def _standard_error(values: Sequence[float], trims: bool = True) -> tuple[float,
 
 
 @cache
-def student(freedom: int, tail: float) -> float:
+def t_critical_value(freedom: int, tail: float) -> float:
     """Return the value that Student's t distribution exceeds with the probability `tail`."""
     from scipy.special import stdtrit
 
@@ -115,17 +115,17 @@ def _chance_from_two_speeds(pairs: int, agreeing: int) -> float:
 
 def interval(values: Sequence[float], trims: bool = True) -> tuple[float, float, float]:
     """Return the trimmed mean and the ends of its 95% interval, which is unbounded for a single value."""
-    middle = center(values, trims)
+    middle = trimmed_mean(values, trims)
     if len(values) < 2:
         return middle, -math.inf, math.inf
     error, freedom = _standard_error(values, trims)
-    margin = student(freedom, INTERVAL_TAIL) * error
+    margin = t_critical_value(freedom, INTERVAL_TAIL) * error
     return middle, middle - margin, middle + margin
 
 
-def judge(differences: Sequence[float], question: Question) -> Estimate:
+def judge(differences: Sequence[float], question: VerdictCriteria) -> Estimate:
     """Compare a side with its baseline, where a positive difference is for the worse."""
-    middle, low, high = interval(differences, question.trims)
+    middle, low, high = interval(differences, question.trim_outliers)
     verdict: Verdict = "inconclusive"
     if len(differences) >= MIN_PAIRS:
         if question.low <= low and high <= question.high:
@@ -135,10 +135,10 @@ def judge(differences: Sequence[float], question: Question) -> Estimate:
     return Estimate(middle, low, high, verdict)
 
 
-def _surely_changed(differences: Sequence[float], middle: float, question: Question) -> bool:
+def _surely_changed(differences: Sequence[float], middle: float, question: VerdictCriteria) -> bool:
     pairs = len(differences)
-    error, freedom = _standard_error(differences, question.trims)
-    is_significant = abs(middle) > student(freedom, _risk_per_tail(pairs, question.risk)) * error
+    error, freedom = _standard_error(differences, question.trim_outliers)
+    is_significant = abs(middle) > t_critical_value(freedom, _risk_per_tail(pairs, question.risk)) * error
     agreeing = sum(difference / middle > _AGREEING_SHARE for difference in differences)
     return is_significant and _chance_from_two_speeds(pairs, agreeing) < question.risk * _FLIP_RISK_SHARE
 
@@ -156,10 +156,12 @@ def fewest_pairs(risk: float) -> int:
 def resolution(differences: Sequence[float], risk: float = FALSE_ALARM_RATE) -> float:
     """Return the smallest change that so many pairs, as scattered as these, would show nine times in ten."""
     error, freedom = _standard_error(differences)
-    return (student(freedom, _risk_per_tail(len(differences), risk)) + student(freedom, _MISS_RATE)) * error
+    return (
+        t_critical_value(freedom, _risk_per_tail(len(differences), risk)) + t_critical_value(freedom, _MISS_RATE)
+    ) * error
 
 
-def needs_more(estimate: Estimate, pairs: int, question: Question, max_pairs: int = MAX_PAIRS) -> bool:
+def needs_more_pairs(estimate: Estimate, pairs: int, question: VerdictCriteria, max_pairs: int = MAX_PAIRS) -> bool:
     """Return whether another pair is worth its time."""
     if estimate.verdict != "inconclusive":
         return False

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from abreast.results import statistics
 from abreast.results.metrics import RATES
 from abreast.results.row import Metric, new_metric
-from abreast.results.statistics import Estimate, Question
+from abreast.results.statistics import Estimate, VerdictCriteria
 
 ByProcess = Mapping[int, float]
 _MIN_SECONDS = 1e-12  # Work that times itself may report zero, which has no logarithm.
@@ -22,15 +22,15 @@ def logarithms(times: ByProcess) -> dict[int, float]:
     return {process: math.log(max(seconds, _MIN_SECONDS)) for process, seconds in times.items()}
 
 
-def paired(baseline: ByProcess, candidate: ByProcess) -> list[float]:
+def paired_differences(baseline: ByProcess, candidate: ByProcess) -> list[float]:
     """Return the difference from the baseline in each pair of processes that has both values."""
     return [candidate[process] - value for process, value in baseline.items() if process in candidate]
 
 
-def value_question(baseline: ByProcess, threshold: float, floor: float, risk: float) -> Question:
+def value_criteria(baseline: ByProcess, threshold: float, floor: float, risk: float) -> VerdictCriteria:
     """Return the criteria for plain differences. `floor` is the smallest one that can be measured."""
-    band = max(threshold * abs(statistics.center(list(baseline.values()))), floor)
-    return Question(-band, band, risk)
+    band = max(threshold * abs(statistics.trimmed_mean(list(baseline.values()))), floor)
+    return VerdictCriteria(-band, band, risk)
 
 
 def _interval_from_logs(low: float, high: float) -> list[float] | None:
@@ -51,7 +51,7 @@ def time_metric(
     level, low, high = statistics.interval(list(logarithms(times).values()))
     if baseline and estimate:
         # The paired estimate of the mean, from which the machine's drift cancels as it does from the ratio.
-        shift = statistics.center(list(logarithms(baseline).values())) + estimate.center - level
+        shift = statistics.trimmed_mean(list(logarithms(baseline).values())) + estimate.center - level
         level, low, high = level + shift, low + shift, high + shift
     metric = new_metric("time", mean=math.exp(level), **distribution(seconds), calls=sum(calls), processes=len(times))
     metric["mean_interval"] = _interval_from_logs(low, high)
@@ -68,7 +68,7 @@ def _two_speeds(times: ByProcess) -> list[float] | None:
     modes = statistics.modes(list(times.values()))
     if modes is None or min(map(len, modes)) < 2:
         return None
-    return [statistics.center(mode) for mode in modes]
+    return [statistics.trimmed_mean(mode) for mode in modes]
 
 
 def distribution(values: ArrayLike) -> dict[str, Any]:
@@ -80,9 +80,9 @@ def distribution(values: ArrayLike) -> dict[str, Any]:
 
 def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estimate: Estimate | None) -> Metric:
     """Return a metric that each process gives once. A baseline of zero or less gives a verdict but no ratio."""
-    value = statistics.center(list(values.values()))
+    value = statistics.trimmed_mean(list(values.values()))
     ratio = interval = None
-    if baseline and estimate and (level := statistics.center(list(baseline.values()))) > 0:
+    if baseline and estimate and (level := statistics.trimmed_mean(list(baseline.values()))) > 0:
         ratio = value / level
         if math.isfinite(margin := (estimate.high - estimate.center) / level):
             interval = [max(ratio - margin, min(ratio, 0.0)), ratio + margin]

@@ -45,6 +45,6 @@ def serialise(tensor: Tensor) -> bytes:
     return bytes(safetensors.serialize({"tensor": spec}))
 
 
-def values(data: bytes) -> bytes:
+def tensor_bytes(data: bytes) -> bytes:
     """Return the tensor's raw bytes from the content of a file that `serialise` made."""
     return bytes(safetensors.deserialize(data)[0][1]["data"])  # type: ignore[no-untyped-call]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from abreast.results.metrics import MEMORY_METRICS, SIGNS, Rule, spec_of
-from abreast.results.row import Metric, Row, figure, main_metric_of
+from abreast.results.row import Metric, Row, main_metric_of, main_value
 from abreast.results.statistics import Verdict
 
 _PRECEDENCE: tuple[Verdict, ...] = ("better", "inconclusive", "same")
@@ -37,7 +37,7 @@ def choose_winner(rows: Sequence[Row], name: str = "time") -> Winner | None:
     if not correct:
         return None
     sign = SIGNS[correct[0]["metrics"][name]["better"]]
-    best, *others = sorted(correct, key=lambda row: sign * (figure(row["metrics"][name]) or 0))
+    best, *others = sorted(correct, key=lambda row: sign * (main_value(row["metrics"][name]) or 0))
     low, high = _ratio_range(best, name)
 
     def overlaps(row: Row) -> bool:

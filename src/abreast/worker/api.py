@@ -114,12 +114,12 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
         variants=_axes(options.get("variants"), "variants"),
         knobs=_knobs(options.get("knobs") or {}),
         constraint=options.get("constraint"),
-        threshold=None if threshold is None else units.fraction(threshold),
-        timeout=None if timeout is None else units.duration(timeout, "timeout"),
-        rtol=amount(options.get("rtol"), "rtol"),
-        atol=amount(options.get("atol"), "atol"),
+        threshold=None if threshold is None else units.parse_fraction(threshold),
+        timeout=None if timeout is None else units.parse_duration(timeout, "timeout"),
+        rtol=non_negative(options.get("rtol"), "rtol"),
+        atol=non_negative(options.get("atol"), "atol"),
         group=str(options["group"]) if options.get("group") else None,
-        weight=amount(options.get("weight"), "weight"),
+        weight=non_negative(options.get("weight"), "weight"),
         golden=bool(options.get("golden", True)),
     )
 
@@ -133,7 +133,7 @@ def benchmark(function: Callable[..., Any] | None = None, /, **options: Any) -> 
 
 def _knobs(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the knobs with each iterator read into a list, because every case needs its values."""
-    return {name: listed(knob, name) if isinstance(knob, Iterator) else knob for name, knob in given.items()}
+    return {name: bounded_list(knob, name) if isinstance(knob, Iterator) else knob for name, knob in given.items()}
 
 
 def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
@@ -144,13 +144,13 @@ def _axes(given: Axes | None, option: str) -> dict[str, list[Any]]:
     for name, values in (given or {}).items():
         if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
             raise UsageError(f"{option}[{name!r}] must be a list. Write [{values!r}].")
-        axes[name] = listed(values, f"{option}[{name!r}]")
+        axes[name] = bounded_list(values, f"{option}[{name!r}]")
         if not axes[name]:
             raise UsageError(f"{option}[{name!r}] is empty. Give it at least one value.")
     return axes
 
 
-def listed(values: Iterable[Any], name: str) -> list[Any]:
+def bounded_list(values: Iterable[Any], name: str) -> list[Any]:
     """Return the values as a list, or refuse them if there are too many."""
     items = list(itertools.islice(values, MAX_CASES + 1))
     if len(items) > MAX_CASES:
@@ -160,7 +160,7 @@ def listed(values: Iterable[Any], name: str) -> list[Any]:
     return items
 
 
-def amount(given: float | None, option: str) -> float | None:
+def non_negative(given: float | None, option: str) -> float | None:
     """Return an option's value as a float, or refuse it if it is not a finite number of zero or more."""
     if given is None:
         return None

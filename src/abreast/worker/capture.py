@@ -18,7 +18,7 @@ class OutputCapture:
         self._upstream = upstream
         self._argument_checksums = checksums(work)
         self._buffer_checksums = {name: trees.checksum(buffer) for name, buffer in _module_buffers(work).items()}
-        self.tap = gradients.Tap(work)
+        self.tap = gradients.GradientRecorder(work)
         self.notes: list[Note] = []
 
     def overwritten(self) -> list[str]:
@@ -36,10 +36,12 @@ class OutputCapture:
         caught_gradients = self.tap.close()
         parts = output_and_overwritten(self._work, output, overwritten)
         if caught_gradients and self._function is self._work.fn:  # A reference need not have an optimizer.
-            parts[gradients.STEP] = self.tap.step()
+            parts[gradients.WEIGHT_STEP] = self.tap.weight_step()
         parts |= self._changed_buffers()
         try:
-            parts |= caught_gradients or gradients.gradients(original_work(), self._function, output, self._upstream)
+            parts |= caught_gradients or gradients.compute_gradients(
+                original_work(), self._function, output, self._upstream
+            )
         except gradients.NoGradients as error:
             self.notes.append(Note("no-gradients", error.reason))
             parts |= dict.fromkeys(error.names)
@@ -56,12 +58,12 @@ class OutputCapture:
 
 def checksums(work: Work, modules: bool = False) -> dict[str, int]:
     """Return a checksum for each argument. With `modules`, the weights of torch modules count too."""
-    return {name: trees.checksum(value, modules) for name, value in inputs.named(work).items()}
+    return {name: trees.checksum(value, modules) for name, value in inputs.named_arguments(work).items()}
 
 
 def output_and_overwritten(work: Work, output: Any, overwritten: list[str]) -> dict[str, Any]:
     """Return the output and the overwritten arguments by name. If there is no output, those arguments stand for it."""
-    arguments = inputs.named(work)
+    arguments = inputs.named_arguments(work)
     written = {name: arguments[name] for name in overwritten}
     if output is not None or not written:
         return {"output": output, **written}
@@ -72,5 +74,5 @@ def output_and_overwritten(work: Work, output: Any, overwritten: list[str]) -> d
 
 def _module_buffers(work: Work) -> dict[str, Any]:
     """Return the buffers of the torch modules among the arguments, such as running statistics and caches."""
-    modules = [(path, part) for path, part in inputs.parts(work) if tensors.is_module(part)]
+    modules = [(path, part) for path, part in inputs.argument_parts(work) if tensors.is_module(part)]
     return {f"{path}.{name}": buffer for path, module in modules for name, buffer in module.named_buffers()}

@@ -54,7 +54,7 @@ class CaseRunner:
         self._work = job.work
         self._seed = seed
         self._realign_heap = realign_heap
-        self._saved_arguments = restoring.Keeper(job.work, ())
+        self._saved_arguments = restoring.SavedArguments(job.work, ())
         self._overwritten: list[str] = []
         self._notes: list[Note] = []
         self._call_style = timer.CallStyle()
@@ -65,8 +65,8 @@ class CaseRunner:
     def open(self, request: OpenCase, memory_meter: PeakMemoryMeter | None) -> OpenedCase:
         """Make the first call, and prepare the timer for the later ones."""
         job = self._job
-        work = inputs.share(job.work, request.sharing) if request.sharing else job.work
-        waiting.drain(inputs.named(work))
+        work = inputs.share(job.work, request.shared_inputs) if request.shared_inputs else job.work
+        waiting.wait_for_setup(inputs.named_arguments(work))
         if memory_meter:
             memory_meter.after_setup()
         self._save_arguments(work, request)
@@ -79,7 +79,7 @@ class CaseRunner:
             self._after_call()
 
         is_on_gpu = bool(gpu.devices()) and not self._call_style.is_self_timed
-        gpu_timing = request.meter if is_on_gpu and job.repeatable else GpuTiming()
+        gpu_timing = request.gpu_timing if is_on_gpu and job.repeatable else GpuTiming()
         self._timer = self._make_timer(work, gpu_timing)
         value = job.read_value(self.output) if job.read_value else None
         if not job.keeps_output:
@@ -93,8 +93,8 @@ class CaseRunner:
             counts=_stated_counts(work),
             batchable=self._timer.batchable,
             repeatable=job.repeatable,
-            renewable=job.repeat_setup is not None,
-            renewal_is_needless=request.probe and not job.must_repeat_setup and self._can_skip_setup(first),
+            repeats_setup=job.repeat_setup is not None,
+            can_skip_setup=request.probe_setup and not job.must_repeat_setup and self._can_skip_setup(first),
             captured=captured,
             notes=tuple(self._notes),
             device_memory=memory_meter.device.peak if memory_meter else None,
@@ -103,7 +103,7 @@ class CaseRunner:
         )
 
     def time(self, request: TimeCalls) -> Block:
-        self._repeats_setup = request.renew
+        self._repeats_setup = request.repeat_setup
         if self._timer.compile_loop(request.batch):
             self._realign_heap()  # Compiling has moved the place where the calls' buffers would start.
         cpu = processor.move_to_core(request.cpu)
@@ -131,12 +131,14 @@ class CaseRunner:
         """Copy the arguments that may have to be restored."""
         names: Iterable[str]
         if request.check:
-            names = inputs.named(work)  # Only the first call will show which ones it overwrites.
+            names = inputs.named_arguments(work)  # Only the first call will show which ones it overwrites.
         elif self._job.repeat_setup:
             names = ()
         else:
             names = request.overwritten
-        self._saved_arguments = restoring.Keeper(work, names, modules=request.check and work.reference is not None)
+        self._saved_arguments = restoring.SavedArguments(
+            work, names, modules=request.check and work.reference is not None
+        )
         self._work = self._saved_arguments.work()
 
     def _make_timer(self, work: Work, gpu_timing: GpuTiming) -> timer.CallTimer:
@@ -188,7 +190,7 @@ class CaseRunner:
         seconds = time.perf_counter() - start
         is_awaited = inspect.isawaitable(result)
         if is_awaited:
-            result = waiting.finish(result)
+            result = waiting.run_awaitable(result)
         waits = waiting.waits_for(result, set(map(id, old_arrays)))
         style = timer.CallStyle(is_awaited, isinstance(result, Timed), waits)
         for wait in waits:
@@ -220,17 +222,17 @@ class CaseRunner:
         job = self._job
         work = self._work
         input_checksums = capture.checksums(work, modules=True)
-        restore_gradients = gradients.keep(work)
+        restore_gradients = gradients.save_gradients(work)
         output_capture = OutputCapture(work, work.fn)
         try:
             first, peak_memory = self._first_call(request, memory_meter)
         except BaseException:
             output_capture.tap.close()  # In `abreast.measure`, the hooks are on the caller's own tensors.
             raise
-        if output_capture.tap.caught:
+        if output_capture.tap.gradients:
             peak_memory = None  # It would include our copies of the gradients.
         self._overwritten = output_capture.overwritten()
-        abridge = request.abridge and not work.reference
+        abridge = request.checksums_only and not work.reference
         output = None if job.read_value else self.output
         result = output_capture.snapshot(output, self._overwritten, self._saved_arguments.work, abridge)
         self._notes += output_capture.notes
@@ -244,7 +246,7 @@ class CaseRunner:
         self._check_restoring(output_capture)
 
         is_repeated = False
-        if request.recheck and job.repeatable and result.has_values and first.wall < _SLOW_CALL_SECONDS:
+        if request.check_second_call and job.repeatable and result.has_values and first.wall < _SLOW_CALL_SECONDS:
             is_repeated = self._add_second_output(result)
         captured = CapturedOutputs(
             input_checksums, tuple(self._overwritten), result, reference, origins.import_facts(), is_repeated
@@ -271,7 +273,7 @@ class CaseRunner:
         A cache that is filled wrongly, or a wrong update of state, shows only from the second call on.
         """
         first = result.parts["output"]
-        second = self.capture_output(result.is_abridged).parts["output"]
+        second = self.capture_output(result.has_checksums_only).parts["output"]
         is_equal = bool(second == first)
         result.parts[SECOND_OUTPUT] = first if is_equal else second  # pickle sends a repeated object only once.
         return is_equal
@@ -290,7 +292,7 @@ class CaseRunner:
             self._notes.append(Note("generator", text))
         if not self._job.repeatable or self._job.repeat_setup:
             return
-        for name, value in inputs.named(self._work).items():
+        for name, value in inputs.named_arguments(self._work).items():
             if restoring.is_used_up(value):
                 raise UsageError(f"The first call uses up the iterator in {name}. Pass a list, or make it in the work.")
 
@@ -318,7 +320,7 @@ def _stated_counts(work: Work) -> dict[str, float]:
 
 
 def _first_float_dtype(work: Work) -> str:
-    for argument in inputs.named(work).values():
+    for argument in inputs.named_arguments(work).values():
         if tensors.is_tensor(argument):
             dtype = str(argument.dtype).removeprefix("torch.")
             if dtype.startswith(("float", "bfloat")):

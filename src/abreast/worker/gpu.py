@@ -95,7 +95,7 @@ def make_l2_flush() -> Callable[[], object]:
     return flush
 
 
-def captured(call: Callable[[], Any], times: int = 1) -> Callable[[], Any]:
+def capture_graph(call: Callable[[], Any], times: int = 1) -> Callable[[], Any]:
     """Capture so many calls in a CUDA graph, and return a function that replays it."""
     cuda = _cuda()
     graph = cuda.CUDAGraph()
@@ -144,7 +144,7 @@ def timed_by_events(call: Callable[[], Any], timing: GpuTiming, may_repeat: bool
     calls = 1
     if may_repeat and timing.l2 == "warm":
         calls = max(1, min(int(_GRAPH_SECONDS / max(call_seconds, 1e-9)), _MAX_GRAPH_CALLS))
-    return partial(timed, captured(call, calls), calls)
+    return partial(timed, capture_graph(call, calls), calls)
 
 
 def _check_single_stream(timed_call: Callable[[], Timed]) -> float:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast
 
-from abreast.common.errors import describe
+from abreast.common.errors import describe_error
 from abreast.worker import inputs, tensors
 from abreast.worker.api import Timed, Work
 from abreast.worker.protocol import Tensor
 
 # Goldens store these two texts as the names of results.
-PREFIX = "gradient of "
-STEP = "step of the weights"
+GRADIENT_PREFIX = "gradient of "
+WEIGHT_STEP = "step of the weights"
 
 Upstream = dict[str, Tensor] | None
 """A golden's upstream gradients, by the index of their output. Those that it lacks are made and added."""
@@ -34,11 +34,11 @@ class NoGradients(Exception):
         self.names = list(names)
 
 
-class Tap:
+class GradientRecorder:
     """Records the gradients of a torch work's own backward pass, before its optimizer uses and clears them."""
 
     def __init__(self, work: Work) -> None:
-        self.caught: dict[str, Any] = {}
+        self.gradients: dict[str, Any] = {}
         self._weights_before: dict[str, Any] = {}
         self._arguments = {} if work.grad is False else torch_leaves(work)
         self._hooks = [tensor.register_hook(partial(self._record, path)) for path, tensor in self._arguments.items()]
@@ -49,17 +49,17 @@ class Tap:
         if path not in self._weights_before and self._arguments[path].is_leaf:
             self._weights_before[path] = _copy_to_cpu(self._arguments[path])
         copy = _copy_to_cpu(gradient)
-        self.caught[path] = self.caught[path] + copy if path in self.caught else copy
+        self.gradients[path] = self.gradients[path] + copy if path in self.gradients else copy
 
     def close(self) -> dict[str, Any]:
         """Stop recording, and return the gradients by name. There are none if the work ran no backward pass."""
         for hook in self._hooks:
             hook.remove()
-        if not self.caught:
+        if not self.gradients:
             return {}
-        return {PREFIX + path: self.caught.get(path) for path in self._arguments}
+        return {GRADIENT_PREFIX + path: self.gradients.get(path) for path in self._arguments}
 
-    def step(self) -> float:
+    def weight_step(self) -> float:
         """Return how far the call moved the weights along their gradients.
 
         Comparing the new weights would raise false alarms, because Adam takes a full step even where the gradient is
@@ -71,7 +71,7 @@ class Tap:
             with contextlib.suppress(RuntimeError):  # The tensor was resized, or its dtype has no arithmetic.
                 change = _copy_to_cpu(self._arguments[path]).to_dense() - before.to_dense()
                 dtype = torch.promote_types(change.dtype, torch.float32)
-                gradient = self.caught[path].to_dense().to(dtype)
+                gradient = self.gradients[path].to_dense().to(dtype)
                 total += float((change.to(dtype) * gradient.conj()).real.nan_to_num().sum())
         return total
 
@@ -84,7 +84,7 @@ def differentiable_arguments(work: Work) -> dict[str, Any]:
     """Return the arguments that get gradients, by their paths. JAX arrays get them only with `grad=True`."""
     if work.grad is False:
         return {}
-    if work.grad and (arrays := {path: part for path, part in inputs.parts(work) if _is_jax_float(part)}):
+    if work.grad and (arrays := {path: part for path, part in inputs.argument_parts(work) if _is_jax_float(part)}):
         return arrays
     return torch_leaves(work)
 
@@ -92,7 +92,7 @@ def differentiable_arguments(work: Work) -> dict[str, Any]:
 def torch_leaves(work: Work) -> dict[str, Any]:
     """Return the torch arguments and module parameters that require gradients, by their paths."""
     by_path: dict[str, Any] = {}
-    for path, part in inputs.parts(work):
+    for path, part in inputs.argument_parts(work):
         if tensors.is_module(part):
             by_path |= {f"{path}.{name}": weight for name, weight in part.named_parameters()}
         elif tensors.is_torch(part):
@@ -109,14 +109,16 @@ def differentiable_outputs(output: Any, is_jax: bool) -> list[Any]:
     return [part for _, part in outputs]
 
 
-def gradients(work: Work, function: Callable[..., Any], output: Any, upstream: Upstream = None) -> dict[str, Any]:
+def compute_gradients(
+    work: Work, function: Callable[..., Any], output: Any, upstream: Upstream = None
+) -> dict[str, Any]:
     """Return the gradients by name, with None for an absent one. `output` is what `function` gave for the work."""
     by_path = differentiable_arguments(work)
     if work.grad and not by_path:
         raise NoGradients("The work asks for gradients, but no argument has any. Pass the model or tensors in args.")
     if not work.grad and all(path.startswith("fn") for path in by_path):
         return {}  # A module's parameters require gradients by default, which does not mean that they are wanted.
-    names = [PREFIX + path for path in by_path]
+    names = [GRADIENT_PREFIX + path for path in by_path]
     arguments = list(by_path.values())
     is_reference = function is not work.fn
     try:
@@ -125,13 +127,13 @@ def gradients(work: Work, function: Callable[..., Any], output: Any, upstream: U
         else:
             values = _torch_gradients(output, arguments, upstream)
     except Exception as error:  # Work without a backward pass is still worth timing.
-        raise NoGradients(f"The backward pass raised {describe(error)}", () if is_reference else names) from None
+        raise NoGradients(f"The backward pass raised {describe_error(error)}", () if is_reference else names) from None
     if is_reference and all(gradient is None for gradient in values):
         return {}  # A reference need not be differentiable.
     return dict(zip(names, values, strict=True))
 
 
-def keep(work: Work) -> Callable[[], None]:
+def save_gradients(work: Work) -> Callable[[], None]:
     """Return a function that restores each `.grad`, which work with its own backward pass adds to."""
     saved = [(tensor, _clone(tensor.grad)) for tensor in torch_leaves(work).values() if tensor.is_leaf]
 

@@ -16,7 +16,7 @@ _MIN_DATA_CHARACTERS = 256
 _MAX_PATH_LENGTH = 4096  # PATH_MAX
 
 
-def named(work: Work) -> dict[str, Any]:
+def named_arguments(work: Work) -> dict[str, Any]:
     """Return the arguments under names such as `args[0]`. A torch module that is called is included, as `fn`."""
     arguments = {f"args[{index}]": value for index, value in enumerate(work.args)}
     arguments |= {f"kwargs[{name!r}]": value for name, value in work.kwargs.items()}
@@ -26,16 +26,16 @@ def named(work: Work) -> dict[str, Any]:
     return arguments
 
 
-def replaced(work: Work, changes: dict[str, Any]) -> Work:
+def replace_arguments(work: Work, changes: dict[str, Any]) -> Work:
     """Return the work with new values for the arguments that `changes` names."""
-    values = list((named(work) | changes).values())
+    values = list((named_arguments(work) | changes).values())
     kwargs = dict(zip(work.kwargs, values[len(work.args) :], strict=False))
     return dataclasses.replace(work, args=values[: len(work.args)], kwargs=kwargs)
 
 
-def parts(work: Work) -> list[tuple[str, Any]]:
+def argument_parts(work: Work) -> list[tuple[str, Any]]:
     """Return each container, tensor or object in the work's arguments, with its path."""
-    return [part for name, value in named(work).items() for part in walk(value, name)]
+    return [part for name, value in named_arguments(work).items() for part in walk(value, name)]
 
 
 def walk(value: Any, path: str = "", private: bool = False) -> Iterator[tuple[str, Any]]:
@@ -49,7 +49,7 @@ def walk(value: Any, path: str = "", private: bool = False) -> Iterator[tuple[st
         visited_ids.add(id(value))
         yield path, value
         children = [item for item in _children(value, private).items() if type(item[1]) not in trees.SCALARS]
-        stack += [(f"{path}[{trees.key(name)!r}]", child, depth + 1) for name, child in reversed(children)]
+        stack += [(f"{path}[{trees.stable_key(name)!r}]", child, depth + 1) for name, child in reversed(children)]
 
 
 def _children(value: Any, private: bool) -> dict[Any, Any]:
@@ -59,7 +59,7 @@ def _children(value: Any, private: bool) -> dict[Any, Any]:
         return dict(enumerate(value))
     if isinstance(value, dict):
         return value
-    return trees.fields(value, private) or {}
+    return trees.record_fields(value, private) or {}
 
 
 def set_fields(record: object, values: dict[str, Any]) -> None:
@@ -70,10 +70,10 @@ def set_fields(record: object, values: dict[str, Any]) -> None:
 
 def share(work: Work, sharing: SharedInputs) -> Work:
     """Return the work with the baseline's inputs. The baseline comes first, finds no file, and writes its own."""
-    arguments = named(work)
+    arguments = named_arguments(work)
     if not os.path.exists(sharing.path):
         with open(sharing.path, "wb") as file:
-            send(file, trees.Copier(modules=True).copy(arguments))
+            send(file, trees.TreeCopier(modules=True).copy(arguments))
         return work
     with open(sharing.path, "rb") as file:
         baseline = receive(file)
@@ -81,7 +81,7 @@ def share(work: Work, sharing: SharedInputs) -> Work:
     deterministic = [value for name, value in arguments.items() if name not in sharing.random]
     modules = [part for _, part in walk(deterministic) if tensors.is_module(part)]
     checksums = [_parameter_checksum(module) for module in modules]
-    buffer_restorers = [list(filter(None, map(tensors.keep, module.buffers()))) for module in modules]
+    buffer_restorers = [list(filter(None, map(tensors.save_contents, module.buffers()))) for module in modules]
     shared = {
         name: adopt(arguments[name], baseline[name], name in sharing.random) for name in arguments.keys() & baseline
     }
@@ -90,7 +90,7 @@ def share(work: Work, sharing: SharedInputs) -> Work:
         if checksum == _parameter_checksum(module):
             for restore in restorers:
                 restore()
-    return replaced(work, shared)
+    return replace_arguments(work, shared)
 
 
 def _parameter_checksum(module: Any) -> int:
@@ -120,7 +120,7 @@ def adopt(value: Any, source: Tree, is_random: bool) -> Any:
     if isinstance(value, dict) and isinstance(source, dict):
         for name in value.keys() & source.keys():
             value[name] = adopt(value[name], source[name], is_random)
-    elif (fields := trees.fields(value)) and isinstance(source, dict):
+    elif (fields := trees.record_fields(value)) and isinstance(source, dict):
         set_fields(value, adopt(fields, source, is_random))
     return value
 

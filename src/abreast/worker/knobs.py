@@ -21,8 +21,8 @@ from random import Random
 from typing import Any
 
 from abreast.common.errors import UsageError
-from abreast.worker.api import listed
-from abreast.worker.labels import choices
+from abreast.worker.api import bounded_list
+from abreast.worker.labels import labelled_values
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _MAX_DESCENDING_RANGE = 10_000  # A shorter one stays a list, so that its order and its first value are kept.
@@ -132,12 +132,13 @@ class Choice:
     """Any one of a list of values."""
 
     def __init__(self, values: Iterable[Any]) -> None:
-        real_values = listed(values, "A knob that is not a range")
+        real_values = bounded_list(values, "A knob that is not a range")
         if _SCALARS.issuperset(map(type, real_values)):
             plain_values = real_values
         else:
             plain_values = [
-                choice.value if _is_text_or_flat_dict(choice.value) else choice.plain for choice in choices(real_values)
+                choice.value if _is_text_or_flat_dict(choice.value) else choice.for_json
+                for choice in labelled_values(real_values)
             ]
         self._forms = {repr(plain): (plain, real) for plain, real in zip(plain_values, real_values, strict=True)}
         self.plain_values = [plain for plain, _ in self._forms.values()]
@@ -172,7 +173,7 @@ class Permutation:
     """Any order of the items, which is passed as a tuple."""
 
     def __init__(self, items: Iterable[Any]) -> None:
-        given = listed(items, "A Permutation")
+        given = bounded_list(items, "A Permutation")
         self.items = Choice(given)
         if not given or self.items.size != len(given):
             raise UsageError(f"A Permutation needs items that differ from each other, not {given!r}.")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from abreast.common.names import distinct
+from abreast.common.names import number_repeats
 from abreast.worker import tensors
-from abreast.worker.origins import without_own_folders
+from abreast.worker.origins import without_side_folders
 
 _MAX_LABEL_LENGTH = 60  # A longer label would not fit in a table.
 _MAX_LISTED_ITEMS = 16  # A longer sequence is data, not a shape or a list of options.
@@ -20,7 +20,7 @@ class ParameterValue(NamedTuple):
     label: str  # the same in every process
 
     @property
-    def plain(self) -> Any:
+    def for_json(self) -> Any:
         """The value as JSON holds it."""
         return json_value(self.value, self.label)
 
@@ -31,7 +31,7 @@ def _is_short_sequence(value: Any) -> bool:
 
 def json_value(value: Any, fallback: str) -> Any:
     """Return a number, None or a short sequence as JSON holds it, and `fallback` for any other value."""
-    if tensors.is_a(value, "numpy", "number"):
+    if tensors.is_instance(value, "numpy", "number"):
         value = value.item()
     if _is_short_sequence(value):
         return [json_value(item, label(item)) for item in value]
@@ -48,12 +48,12 @@ def label(value: Any) -> str:
     elif tensors.is_tensor(value) and value.shape:
         text = "x".join(map(str, value.shape))
     else:
-        text = without_own_folders(str(getattr(value, "__name__", value)))
+        text = without_side_folders(str(getattr(value, "__name__", value)))
     text = re.sub(r" (object )?at 0x[0-9a-fA-F]+", "", " ".join(text.split()))
     text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate.
     return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 1] + "…"
 
 
-def choices(values: Sequence[Any]) -> list[ParameterValue]:
+def labelled_values(values: Sequence[Any]) -> list[ParameterValue]:
     """Return the values with labels that tell them apart."""
-    return list(map(ParameterValue, values, distinct(map(label, values))))
+    return list(map(ParameterValue, values, number_repeats(map(label, values))))

@@ -18,7 +18,7 @@ class WrongOrigin(AbreastError):
     """A module came from another side's code."""
 
 
-def without_own_folders(name: str) -> str:
+def without_side_folders(name: str) -> str:
     """Return the text without this side's folders, so that a case named after a file has one name on every side."""
     if os.sep in name and (finder := side_finder()):
         for folder in sorted(finder.rules["paths"], key=len, reverse=True):
@@ -72,7 +72,7 @@ def _check_origin(finder: Any, name: str, file: str) -> None:
 
 def _record_if_in_project(rules: dict[str, Any], name: str, file: str) -> None:
     package = name.partition(".")[0]
-    if package == "abreast" or file.startswith(tuple(rules["benchmarks"])):
+    if package == "abreast" or file in rules["benchmarks"] or _is_inside(file, rules["benchmarks"]):
         return
     if not _is_inside(file, rules["paths"]) and name not in rules["installed"]:
         return

@@ -100,33 +100,33 @@ class Snapshot(NamedTuple):
     parts: dict[str, Tree]  # "output", and by name any overwritten arguments and gradients
     has_values: bool  # whether there is anything to compare
     opaque: tuple[str, ...]  # the classes of the objects that were left out
-    is_abridged: bool = False  # large tensors hold only a checksum, so they can be equal but not close
+    has_checksums_only: bool = False  # large tensors hold only a checksum, so they can be equal but not close
 
 
 # LoadSuite -> CaseListing
 
-Form = Literal["abreast", "asv", "pytest", "command", "model"]
+SuiteFormat = Literal["abreast", "asv", "pytest", "command", "model"]
 """How a benchmark file is written. Each has a module in `worker/suites/`."""
 CaseMetric = Literal["time", "peak_memory", "value"]
 
 
 class SuiteFile(NamedTuple):
-    form: Form
+    suite_format: SuiteFormat
     label: str  # the part of its cases' ids before "::"
     path: str  # for a shell command, the command itself
     package: str = ""  # the benchmark folder of an asv suite
-    is_forgiven: bool = False  # an import that this side lacks fails only the cases that use it
+    allows_missing_imports: bool = False  # an import that this side lacks fails only the cases that use it
 
 
 class LoadSuite(NamedTuple):
     """Asks the worker to import these files and list their cases."""
 
     files: tuple[SuiteFile, ...]
-    fixed: dict[str, Any]  # the values that `--set` gives to knobs and params
+    fixed_values: dict[str, Any]  # the values that `--set` gives to knobs and params
     pytest_args: tuple[str, ...]
     scratch: str  # a temporary folder for this side, which lasts for the whole run
     tree: str  # the folder in which shell commands run
-    tunes: bool = False  # also list the cases whose default knobs break their constraint
+    is_tuning: bool = False  # also list the cases whose default knobs break their constraint
 
 
 class CaseInfo(NamedTuple):
@@ -165,7 +165,7 @@ class TimeCalls(NamedTuple):
     samples: int
     batch: int  # 1, or a multiple of `timer.UNROLL`
     cpu: int | None = None  # the core to start on
-    renew: bool = True  # repeat the set-up before each call, in suites that ask for that
+    repeat_setup: bool = True  # repeat the set-up before each call, in suites that ask for that
 
 
 class Block(NamedTuple):
@@ -199,16 +199,16 @@ class OpenCase(NamedTuple):
     """Asks the worker to set a case up and to call it for the first time."""
 
     id: str
-    layout: int = 0  # the seed for the padding of the heap
+    layout_seed: int = 0  # the seed for the padding of the heap
     seed: int = 0  # the seed of the global random generators, for the first call
     measure_memory: bool = False  # read the peak memory of the first call
     check: bool = False  # return `CapturedOutputs`
-    recheck: bool = False  # also capture the output of a second call
-    abridge: bool = False  # send checksums for large tensors, unless the work has a reference
-    probe: bool = False  # find out whether repeating the set-up changes the time of a call
+    check_second_call: bool = False  # also capture the output of a second call
+    checksums_only: bool = False  # send checksums for large tensors, unless the work has a reference
+    probe_setup: bool = False  # find out whether repeating the set-up changes the time of a call
     overwritten: tuple[str, ...] = ()  # the arguments to restore before each call, as an earlier check found
-    sharing: SharedInputs | None = None
-    meter: GpuTiming = GpuTiming()
+    shared_inputs: SharedInputs | None = None
+    gpu_timing: GpuTiming = GpuTiming()
     knobs: dict[str, Any] | None = None  # values to use in place of the defaults
 
 
@@ -266,8 +266,8 @@ class OpenedCase(NamedTuple):
     counts: dict[str, float] | None = None  # the work's `items`, `flops` and `bytes`, where it states them
     batchable: bool = True  # several calls may be timed as one sample
     repeatable: bool = True  # it may be called again without a new set-up
-    renewable: bool = False  # its suite repeats the set-up before each call
-    renewal_is_needless: bool = False  # its set-up is slow, and calls take as long without a new one
+    repeats_setup: bool = False  # its suite repeats the set-up before each call
+    can_skip_setup: bool = False  # its set-up is slow, and calls take as long without a new one
     captured: CapturedOutputs | None = None
     notes: tuple[Note, ...] = ()
     device_memory: int | None = None  # bytes
@@ -310,9 +310,9 @@ class Replay(NamedTuple):
     inputs: Leaves  # if empty, the work keeps its own
     upstream: dict[str, Tensor]  # the gradients that the backward pass starts from; missing ones are made
     device: str | None = None  # move the arguments there first
-    traces: bool = False  # list the torch operators that it runs
-    studies: bool = False  # make the extra calls that recording a golden needs
-    checks_gradients: bool = True  # compare its gradients with finite differences
+    trace_operators: bool = False  # list the torch operators that it runs
+    is_recording: bool = False  # make the extra calls that recording a golden needs
+    check_gradients: bool = True  # compare its gradients with finite differences
 
 
 class ReplayResult(NamedTuple):
@@ -320,14 +320,14 @@ class ReplayResult(NamedTuple):
     mismatches: list[str]  # how the work's arguments differ from the stored ones
     results: Leaves
     upstream: dict[str, Tensor]
-    trouble: str | None  # why its gradients could not be computed
+    gradient_error: str | None  # why its gradients could not be computed
     operators: dict[str, list[str]] | None = None
     # The rest come from the extra calls for recording.
     repeats: Sequence[Leaves] = ()  # the results under other seeds
-    wide: Leaves | None = None  # the results in float64
+    float64_results: Leaves | None = None  # the results in float64
     reference: Leaves | None = None  # the results of the work's `reference`
-    wide_reference: Leaves | None = None  # and those in float64
-    contradiction: str | None = None  # how finite differences disagree with its gradients
+    float64_reference: Leaves | None = None  # and those in float64
+    gradcheck_error: str | None = None  # how finite differences disagree with its gradients
 
 
 # Requests whose reply is whatever the function returns.

@@ -16,7 +16,7 @@ from abreast.worker.api import Work
 Restore = Callable[[], object]
 
 
-class Keeper:
+class SavedArguments:
     """Saves what the named arguments hold now, so that it can be put back after a call."""
 
     def __init__(self, work: Work, names: Iterable[str], modules: bool = False) -> None:
@@ -26,7 +26,7 @@ class Keeper:
         self._weight_restorers: list[Restore] = []
         # A JAX array cannot be written to, but a call can donate it. So calls get copies of these arguments.
         self._jax_arguments: dict[str, Any] = {}
-        arguments = inputs.named(work)
+        arguments = inputs.named_arguments(work)
         for name in names:
             parts = [part for _, part in inputs.walk(arguments[name], private=True)]
             if any(map(tensors.is_jax, parts)):
@@ -35,7 +35,7 @@ class Keeper:
                 self._restorers[name] = list(filter(None, map(_save, parts)))
             if modules:
                 for module in filter(tensors.is_module, parts):
-                    self._weight_restorers += filter(None, map(tensors.keep, tensors.weights(module).values()))
+                    self._weight_restorers += filter(None, map(tensors.save_contents, tensors.weights(module).values()))
 
     @property
     def is_empty(self) -> bool:
@@ -56,7 +56,7 @@ class Keeper:
             name: jax.block_until_ready(jax.tree_util.tree_map(_copy_leaf, value))
             for name, value in self._jax_arguments.items()
         }
-        return inputs.replaced(self._work, copies)
+        return inputs.replace_arguments(self._work, copies)
 
     def restore(self) -> Work:
         """Put the saved contents back, and return the work for the next call."""
@@ -78,15 +78,15 @@ def _save(value: Any) -> Restore | None:
         return partial(_refill, value, dict(value))
     if isinstance(value, (set, deque)):
         return partial(_refill, value, list(value))
-    if fields := trees.fields(value, private=True):
+    if fields := trees.record_fields(value, private=True):
         return partial(inputs.set_fields, value, fields)
-    if tensors.is_a(value, "pandas", "DataFrame") or tensors.is_a(value, "pandas", "Series"):
+    if tensors.is_instance(value, "pandas", "DataFrame") or tensors.is_instance(value, "pandas", "Series"):
         table = value.copy()
         return lambda: value.__init__(table.copy())
     if trees.is_sparse(value):
         state = copy.deepcopy(vars(value))
         return lambda: _refill(vars(value), copy.deepcopy(state))
-    return tensors.keep(value)
+    return tensors.save_contents(value)
 
 
 def _refill(container: dict[Any, Any] | set[Any] | deque[Any], contents: Any) -> None:

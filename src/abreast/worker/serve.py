@@ -14,6 +14,7 @@ from abreast.common.names import CaseId
 from abreast.worker import seeds, suites
 from abreast.worker.api import Timed
 from abreast.worker.case_runner import CaseRunner, Job
+from abreast.worker.failures import failure_of
 from abreast.worker.goldens.replay import replay
 from abreast.worker.protocol import (
     Block,
@@ -34,7 +35,7 @@ from abreast.worker.protocol import (
     receive,
     send,
 )
-from abreast.worker.suites.case import Case, failure
+from abreast.worker.suites.case import Case
 from abreast.worker.system import layout, memory, processor
 
 
@@ -98,7 +99,7 @@ class Worker:
             last_block = self._serve_open_case(runner) or opened.first
             return Timed(last_block.seconds[-1], runner.output)
 
-        heap = layout.HeapPadding(request.layout)
+        heap = layout.HeapPadding(request.layout_seed)
         heap.realign()
         memory_meter = memory.PeakMemoryMeter.if_possible() if request.measure_memory else None
         folder = os.getcwd()
@@ -109,7 +110,7 @@ class Worker:
             else:
                 case.run(measure_job)
         except BaseException as error:
-            return failure(error)
+            return failure_of(error)
         finally:
             os.chdir(folder)
             heap.release()
@@ -153,7 +154,7 @@ def _replay(case: Case, request: Replay) -> ReplayResult | Failure:
         seeds.seed(0)
         case.run(replay_job)
     except BaseException as error:
-        return failure(error)
+        return failure_of(error)
     return results[0]
 
 
@@ -161,14 +162,14 @@ def _query_space(case: Case, request: QuerySpace) -> object:
     try:
         return getattr(case.space, request.method)(*request.arguments)
     except BaseException as error:
-        return failure(error)
+        return failure_of(error)
 
 
 def _call_function(request: CallFunction) -> object:
     try:
         return pkgutil.resolve_name(request.function)(request.argument)
     except BaseException as error:
-        return failure(error)
+        return failure_of(error)
 
 
 def _prepare_process(layout_seed: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
-from abreast.common.errors import Skip, UsageError, describe, suggest
+from abreast.common.errors import Skip, UsageError, describe_error, suggest
 from abreast.worker.knobs import Choice, Domain, Float, Permutation, Uncountable, as_domain, plain_form
 from abreast.worker.signatures import signature_of
 
@@ -46,7 +46,7 @@ def _caller_by_name(
         except Skip:
             raise
         except Exception as error:
-            raise UsageError(f"{subject} fails for {reprlib.repr(arguments)}: {describe(error)}") from None
+            raise UsageError(f"{subject} fails for {reprlib.repr(arguments)}: {describe_error(error)}") from None
 
     return call
 

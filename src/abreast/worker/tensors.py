@@ -8,30 +8,30 @@ from typing import Any
 from abreast.worker.protocol import Tensor
 
 
-def is_a(value: object, library: str, class_name: str) -> bool:
+def is_instance(value: object, library: str, class_name: str) -> bool:
     """Return whether the value is an instance of a library's class, without importing that library."""
     cls = getattr(sys.modules.get(library), class_name, None)
     return cls is not None and isinstance(value, cls)
 
 
 def is_torch(value: object) -> bool:
-    return is_a(value, "torch", "Tensor")
+    return is_instance(value, "torch", "Tensor")
 
 
 def is_module(value: object) -> bool:
-    return is_a(value, "torch.nn", "Module")
+    return is_instance(value, "torch.nn", "Module")
 
 
 def is_numpy(value: object) -> bool:
-    return is_a(value, "numpy", "ndarray")
+    return is_instance(value, "numpy", "ndarray")
 
 
 def is_jax(value: object) -> bool:
-    return is_a(value, "jax", "Array")
+    return is_instance(value, "jax", "Array")
 
 
 def is_tensor(value: object) -> bool:
-    return is_numpy(value) or is_torch(value) or is_jax(value) or is_a(value, "numpy", "generic")
+    return is_numpy(value) or is_torch(value) or is_jax(value) or is_instance(value, "numpy", "generic")
 
 
 def weights(module: Any) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def weights(module: Any) -> dict[str, Any]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def state(module: Any) -> dict[str, Any]:
+def persistent_weights(module: Any) -> dict[str, Any]:
     """Return a module's weights without its non-persistent buffers, which its code computes."""
     non_persistent = {
         f"{prefix}.{name}".lstrip(".")
@@ -59,7 +59,7 @@ def pack(value: Any, read: Callable[[memoryview], bytes] = bytes) -> Tensor | li
     if is_jax(value) and str(value.dtype).startswith("key<"):
         value = sys.modules["jax"].random.key_data(value)
     numpy = sys.modules["numpy"]
-    if is_a(value, "numpy.ma", "MaskedArray"):
+    if is_instance(value, "numpy.ma", "MaskedArray"):
         return [value.filled(0), numpy.ma.getmaskarray(value)]
     array = numpy.asarray(value)
     is_numeric = array.dtype.kind in "biufc" or array.dtype.name.startswith(("bfloat", "float"))
@@ -117,7 +117,7 @@ def refill(value: Any, source: Tensor) -> Any:
     return value
 
 
-def keep(value: Any) -> Callable[[], object] | None:
+def save_contents(value: Any) -> Callable[[], object] | None:
     """Return a function that restores the tensor's present contents, or None if they cannot be overwritable."""
     if is_numpy(value) and value.flags.writeable:
         saved = value.copy()

@@ -112,7 +112,7 @@ class CallTimer:
         loop = self._loops[batch > 1]
         coroutine = loop(samples, batch // UNROLL, wall_times, cpu_times, *self._variables.values())
         if self._style.is_awaited:
-            waiting.finish(coroutine)
+            waiting.run_awaitable(coroutine)
         return wall_times, cpu_times
 
     def _write_arguments(self, work: Work, before: Callable[[], Work] | None) -> str:

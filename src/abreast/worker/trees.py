@@ -28,7 +28,7 @@ _ABRIDGE_BYTES = 32 << 20
 _MODULES_COMPARED_AS_TEXT = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"}
 
 
-def fields(value: Any, private: bool = False) -> dict[str, Any] | None:
+def record_fields(value: Any, private: bool = False) -> dict[str, Any] | None:
     """Return the fields of a dataclass, an attrs or pydantic object or a namespace, and None for anything else."""
     cls = type(value)
     if dataclasses.is_dataclass(cls):
@@ -46,21 +46,21 @@ def is_sparse(value: object) -> bool:
     return type(value).__module__.startswith("scipy.sparse") and hasattr(value, "tocoo")
 
 
-def key(value: Any) -> Any:
+def stable_key(value: Any) -> Any:
     """Return a dict key or a set member as a builtin value that is the same in every process."""
     if type(value) in SCALARS:
         return value
     if isinstance(value, tuple):
-        return tuple(map(key, value))
+        return tuple(map(stable_key, value))
     if isinstance(value, frozenset):
-        return tuple(sorted(map(key, value), key=repr))
-    if tensors.is_a(value, "numpy", "number"):
+        return tuple(sorted(map(stable_key, value), key=repr))
+    if tensors.is_instance(value, "numpy", "number"):
         return value.item()
     text = str.__str__(value) if isinstance(value, str) else repr(value)
     return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
-class Copier:
+class TreeCopier:
     """Copies values into trees, and records whether any could be compared and which types could not."""
 
     def __init__(self, abridge_from: float = math.inf, modules: bool = False) -> None:
@@ -108,12 +108,12 @@ class Copier:
             return [self.copy(item) for item in value]
         if isinstance(value, Mapping):
             self.has_values |= not value  # An empty mapping is a result too.
-            copied = {key(name): self.copy(item) for name, item in value.items()}
+            copied = {stable_key(name): self.copy(item) for name, item in value.items()}
             # Keys that differ only in their address have become one.
             return copied if len(copied) == len(value) else self._as_opaque(value)
         if tensors.is_jax(value) and value.is_deleted():  # It was donated to the call.
             return None
-        if tensors.is_a(value, "concurrent.futures", "Future") and value.done():
+        if tensors.is_instance(value, "concurrent.futures", "Future") and value.done():
             return self.copy(value.result())
         if tensors.is_tensor(value):
             packed = tensors.pack(value, self._read)
@@ -136,7 +136,7 @@ class Copier:
         if isinstance(value, enum.Enum):
             return value.name
         if isinstance(value, Set):
-            return sorted(map(key, value), key=repr)
+            return sorted(map(stable_key, value), key=repr)
         if isinstance(value, (bytes, bytearray, memoryview)):
             return bytes(memoryview(value))
         if builtin := next((cls for cls in type(value).__mro__ if cls in (int, float, complex)), None):
@@ -144,13 +144,15 @@ class Copier:
         if isinstance(value, str):
             return "".join(value)  # `str()` would call a subclass's own `__str__`.
         if tensors.is_module(value):
-            return tensors.state(value) if self._copies_modules else None
+            return tensors.persistent_weights(value) if self._copies_modules else None
         if library in _MODULES_COMPARED_AS_TEXT:
             return str(value)
-        if tensors.is_a(value, "pandas", "DataFrame"):
+        if tensors.is_instance(value, "pandas", "DataFrame"):
             columns = [[name, column.__array__()] for name, column in value.items()]
             return {"index": value.index, "columns": columns}
-        if tensors.is_a(value, "pandas", "Series") and not tensors.is_a(value.index, "pandas", "RangeIndex"):
+        if tensors.is_instance(value, "pandas", "Series") and not tensors.is_instance(
+            value.index, "pandas", "RangeIndex"
+        ):
             return {"index": value.index, "values": value.__array__()}
         if is_sparse(value):
             matrix = value.tocsr().tocoo(copy=True)
@@ -159,7 +161,7 @@ class Copier:
             return [matrix.shape, matrix.row.astype("int64"), matrix.col.astype("int64"), matrix.data]
         if library == "cupy":
             return value.get()
-        return value.__array__() if hasattr(type(value), "__array__") else fields(value)
+        return value.__array__() if hasattr(type(value), "__array__") else record_fields(value)
 
     def _as_opaque(self, value: object) -> Opaque:
         self.opaque.add(type(value).__name__)
@@ -168,7 +170,7 @@ class Copier:
 
 def snapshot(parts: dict[str, Any], abridge: bool = False) -> Snapshot:
     """Copy named values. With `abridge`, large tensors are replaced by checksums."""
-    copier = Copier(_ABRIDGE_BYTES if abridge else math.inf)
+    copier = TreeCopier(_ABRIDGE_BYTES if abridge else math.inf)
     trees = {name: copier.copy(value) for name, value in parts.items()}
     return Snapshot(trees, copier.has_values, tuple(sorted(copier.opaque)), copier.is_abridged)
 
@@ -183,5 +185,5 @@ def checksum(value: Any, modules: bool = False) -> int:
 
     pickler = pickle.Pickler(SimpleNamespace(write=write), protocol=4)
     pickler.fast = True  # Without the memo, equal values give equal bytes even if some are the same object.
-    pickler.dump(Copier(abridge_from=0, modules=modules).copy(value))
+    pickler.dump(TreeCopier(abridge_from=0, modules=modules).copy(value))
     return total

@@ -18,7 +18,7 @@ def _event_loop() -> Any:
     return asyncio.new_event_loop()
 
 
-def finish(awaitable: Awaitable[Any]) -> Any:
+def run_awaitable(awaitable: Awaitable[Any]) -> Any:
     """Await on the one event loop that the set-up and the work share, and return the result."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +53,7 @@ def wait_for_devices() -> None:
         wait(None)
 
 
-def drain(arguments: Any) -> None:
+def wait_for_setup(arguments: Any) -> None:
     """Wait for the computations that a set-up has started, so that they are not timed as part of a call."""
     wait_for_devices()
     if "jax" in sys.modules:
@@ -63,7 +63,7 @@ def drain(arguments: Any) -> None:
 def _futures_in(result: Any) -> list[Any]:
     if "concurrent.futures" not in sys.modules:
         return []
-    return [part for _, part in inputs.walk(result) if tensors.is_a(part, "concurrent.futures", "Future")]
+    return [part for _, part in inputs.walk(result) if tensors.is_instance(part, "concurrent.futures", "Future")]
 
 
 def _wait_for_futures(result: Any) -> None:

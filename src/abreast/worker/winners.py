@@ -12,10 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
 
-from abreast.common.digests import digest, of_bytes
+from abreast.common.digests import digest, digest_bytes
 from abreast.common.errors import UsageError
 from abreast.worker.knobs import plain_form
-from abreast.worker.origins import without_own_folders
+from abreast.worker.origins import without_side_folders
 from abreast.worker.system import kernel
 
 FOLDER = Path(".abreast", "tuned")
@@ -24,7 +24,7 @@ VERSION = 1
 _KERNEL_SUFFIXES = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx", ".mlir"}
 _DEFAULT_COMPILERS = {"CC": "cc", "CXX": "c++", "NVCC": "nvcc", "HIPCXX": "hipcc"}  # by the variable that overrides it
 
-device = cache(kernel.device)
+device = cache(kernel.hardware_facts)
 
 
 class Stamp(TypedDict):
@@ -77,7 +77,7 @@ def _project_file(name: str, module: object, home: Path) -> Path | None:
     ):
         return None
     path = Path(file)
-    if not path.is_relative_to(home) and (relative := without_own_folders(file)) != file:
+    if not path.is_relative_to(home) and (relative := without_side_folders(file)) != file:
         # The module was imported from a build of the project, but it is the source that the user edits.
         path = next(filter(Path.exists, (home / relative, home / "src" / relative)), path)
     is_in_python = path.is_relative_to(Path(os.__file__).parent)
@@ -93,7 +93,7 @@ def _current_stamp(home: Path, files: list[str], packages: list[str]) -> Stamp:
             stamp["compilers"].append(f"{Path(path).resolve().name} {os.stat(path).st_size}")
     for file in files:
         with contextlib.suppress(OSError):
-            stamp["files"][file] = of_bytes((home / file).read_bytes())
+            stamp["files"][file] = digest_bytes((home / file).read_bytes())
     for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
             stamp["packages"][package] = metadata.version(package)

@@ -133,7 +133,7 @@ def test_cases_that_misbehave_fail_alone(repo):
     assert re.fullmatch(r"The process crashed: Segmentation fault.* \(__init__\.py:\d+\)\.", outcomes.pop("crashes")[1])
     assert outcomes == {
         "raises": ("failed", "ValueError: no such luck (lib.py:5)"),
-        "hangs": ("timeout", "It did not finish within 2 s (lib.py:6)."),
+        "hangs": ("timeout", "The case did not finish within 2 s (lib.py:6)."),
         "exits": ("failed", "called exit(0) (lib.py:7)"),
         "quits": ("failed", outcomes["quits"][1]),
         "floods": ("ok", "same"),

@@ -173,7 +173,7 @@ def test_goldens_stay_out_of_a_wheel_whose_packages_are_found_by_themselves(repo
 
 def test_ctrl_c_keeps_the_goldens_that_were_recorded():
     def interrupt_after_one(progress):
-        if progress.decided == 1:
+        if progress.done == 1:
             raise KeyboardInterrupt
 
     write(".", {"benchmarks/bench_it.py": SUITE} | library(2))

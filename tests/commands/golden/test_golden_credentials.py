@@ -12,7 +12,7 @@ from helpers import cli, write
 
 import abreast
 from abreast.commands.golden import actions
-from abreast.commands.golden.storage.folder import Folder
+from abreast.commands.golden.storage.folder import GoldenFolder
 from abreast.commands.golden.storage.manifest import Owner
 from abreast.worker.goldens.replay import replay
 
@@ -50,15 +50,15 @@ def saved_text():
 
 
 def subject(work):
-    return actions.Subject("test_it.py::it", Owner("pytest", "test_it.py", "it"), partial(replay, work))
+    return actions.GoldenCall("test_it.py::it", Owner("pytest", "test_it.py", "it"), partial(replay, work))
 
 
 def record(work):
-    return actions.record(Folder(Path("goldens"), 10**6, 10**6), subject(work), None, False, "--reason")
+    return actions.record(GoldenFolder(Path("goldens"), 10**6, 10**6), subject(work), None, False, "--reason")
 
 
 def check(work):
-    return actions.check(Folder(Path("goldens"), 10**6, 10**6), subject(work))
+    return actions.check(GoldenFolder(Path("goldens"), 10**6, 10**6), subject(work))
 
 
 @pytest.mark.parametrize("command", ["record", "check"])

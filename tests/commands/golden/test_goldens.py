@@ -17,7 +17,7 @@ import abreast
 from abreast import Work
 from abreast.commands.golden import actions
 from abreast.commands.golden.storage import fingerprint
-from abreast.commands.golden.storage.folder import Folder
+from abreast.commands.golden.storage.folder import GoldenFolder
 from abreast.commands.golden.storage.manifest import Owner
 from abreast.worker import tensors
 from abreast.worker.goldens.replay import replay
@@ -28,12 +28,14 @@ STORED = Path(__file__).parents[2] / "formats" / "goldens-1"
 
 
 def folder(path="goldens", each=2 * 10**6, total=10**7):
-    return Folder(Path(path), each, total)
+    return GoldenFolder(Path(path), each, total)
 
 
 def subject(fn, args, name="it", **options):
     work = fn if isinstance(fn, Work) else Work(fn, args)
-    return actions.Subject(f"test_it.py::{name}", Owner("pytest", "test_it.py", name), partial(replay, work), **options)
+    return actions.GoldenCall(
+        f"test_it.py::{name}", Owner("pytest", "test_it.py", name), partial(replay, work), **options
+    )
 
 
 def record(fn, *args, reason=None, into=None, **options):

@@ -21,7 +21,7 @@ import trustme
 import uv
 from helpers import cli
 from pytest import approx
-from servers import DONE, delta, event, usage, whole
+from servers import DONE, delta, event, full_reply, usage
 
 import abreast
 from abreast.commands.load import server as load_server
@@ -34,7 +34,7 @@ def serve():
     started = []
 
     def start(*script, **options):
-        started.append(servers.Mock(*script, **options))
+        started.append(servers.MockServer(*script, **options))
         return started[-1]
 
     yield start
@@ -163,7 +163,7 @@ def test_each_release_of_tokenizers_counts_without_truncation_or_padding(serve, 
 def test_shared_prefixes_a_length_range_and_cached_tokens(serve):
     mock = serve(
         lambda body: [
-            *whole(body)[:-2],
+            *full_reply(body)[:-2],
             usage(body["max_tokens"], prompt_tokens=100, prompt_tokens_details={"cached_tokens": 60}),
         ]
     )
@@ -177,7 +177,7 @@ def test_shared_prefixes_a_length_range_and_cached_tokens(serve):
 
 
 def test_a_server_that_closes_after_each_reply_and_never_says_done(serve):
-    mock = serve(lambda body: whole(body)[:-1], closes_connections=True)
+    mock = serve(lambda body: full_reply(body)[:-1], closes_connections=True)
     assert values(point(mock, concurrency=4, requests=40), "completed", "failed") == [40, 0]
     assert len(mock.requests) == 42
 
@@ -187,7 +187,7 @@ def test_the_length_is_forced_in_the_way_that_the_server_accepts(serve):
         if "ignore_eos" in body:
             return 422, {"detail": "Unexpected fields"}
         forced = json.loads(body.get("generation_config", "{}")).get("min_new_tokens")  # min_tokens is ignored
-        return whole(body) if forced == body["max_tokens"] else [delta("stop", content="a"), usage(1), DONE]
+        return full_reply(body) if forced == body["max_tokens"] else [delta("stop", content="a"), usage(1), DONE]
 
     run = load(mock := serve(script), output_len=[4, 8])
     assert [(values(row, "output_tokens"), row["notes"]) for row in run.rows] == [([4], []), ([8], [])]
@@ -235,7 +235,9 @@ FAULTS = {
 @pytest.mark.full
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_is_a_failed_request_outside_the_latencies(serve, cause):
-    run = load(serve(lambda body: FAULTS[cause] if body["number"] in (4, 6) else whole(body)), timeout=1, slo="ttft<9s")
+    run = load(
+        serve(lambda body: FAULTS[cause] if body["number"] in (4, 6) else full_reply(body)), timeout=1, slo="ttft<9s"
+    )
     [row] = run.rows
     assert row["failures"] == {cause: 2}
     assert row["metrics"]["e2e"]["calls"] == 2
@@ -262,7 +264,7 @@ def test_a_server_that_is_down_starting_or_stalled(serve):
 @pytest.mark.full
 def test_latency_runs_from_the_time_that_a_request_was_due(serve):
     row = point(
-        serve(lambda body: whole(body, 0.2)), rate=100, arrivals="constant", concurrency=1, requests=5, warmup=1
+        serve(lambda body: full_reply(body, 0.2)), rate=100, arrivals="constant", concurrency=1, requests=5, warmup=1
     )
     assert row["metrics"]["ttft"]["max"] > 0.95
     assert "for a free slot" in row["notes"][0]
@@ -279,7 +281,9 @@ def test_arrivals(serve, arrivals, spread):
 
 @pytest.mark.full
 def test_until_stable(serve):
-    row = point(serve(lambda body: whole(body, 0.05)), concurrency=4, requests=None, until_stable=True, threshold="30%")
+    row = point(
+        serve(lambda body: full_reply(body, 0.05)), concurrency=4, requests=None, until_stable=True, threshold="30%"
+    )
     assert values(row, "duration")[0] < 30
     assert values(row, "completed")[0] > 100
     assert row["notes"] == []
@@ -301,7 +305,7 @@ def test_a_saturated_client_adds_processes_and_says_so(reference_program, monkey
 
 @pytest.mark.full
 def test_several_processes_send_each_request_once(serve):
-    mock = serve(lambda body: whole(body, 0.3))
+    mock = serve(lambda body: full_reply(body, 0.3))
     row = point(mock, concurrency=5, requests=11, processes=3, warmup=1)
     assert values(row, "completed") == [11]
     assert len(set(mock.prompts)) == 12
@@ -335,7 +339,7 @@ def test_https_is_verified(serve):
 def test_the_key_reaches_the_server_and_nothing_else(serve, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789")
     mock = serve(
-        lambda body: (401, {"error": f"No {dict(body['headers'])}"[-150:]}) if body["number"] % 2 else whole(body)
+        lambda body: (401, {"error": f"No {dict(body['headers'])}"[-150:]}) if body["number"] % 2 else full_reply(body)
     )
     done = cli(
         "load", f"{mock.url}?code=9876543", "-H", "X-Token=abcdefgh", "--output-len", "2", "-o", "a.csv", "-o", "a.json"
@@ -348,7 +352,7 @@ def test_the_key_reaches_the_server_and_nothing_else(serve, monkeypatch):
 
 @pytest.mark.full
 def test_capacity_is_found_and_confirmed(serve):
-    mock = serve(lambda body: whole(body, 0.05) if body["active"] <= 7 else (429, {}))
+    mock = serve(lambda body: full_reply(body, 0.05) if body["active"] <= 7 else (429, {}))
     run = load(mock, slo="e2e.max<5s", find_capacity=True, concurrency=4, requests="3x")
     [capacity] = run.capacities
     best = next(row for row in run.rows if row["id"] == capacity["id"])
@@ -362,7 +366,7 @@ def test_capacity_is_found_and_confirmed(serve):
 
 @pytest.mark.full
 def test_a_search_that_is_cut_short_says_what_it_knows(serve):
-    mock = serve(lambda body: whole(body, 0.1 if body["active"] <= 2 else 2))
+    mock = serve(lambda body: full_reply(body, 0.1 if body["active"] <= 2 else 2))
 
     def interrupt(step):
         if "concurrency 3" in getattr(step, "case", ""):
@@ -415,7 +419,7 @@ def test_a_server_that_was_there_before_is_not_taken_for_the_launched_one(serve)
 
 @pytest.mark.full
 def test_a_killed_sweep_resumes(serve):
-    mock = serve(lambda body: whole(body, 60 if body["max_tokens"] == 3 and not resumed else 0))
+    mock = serve(lambda body: full_reply(body, 60 if body["max_tokens"] == 3 and not resumed else 0))
     arguments = ["load", mock.url, "--output-len", "2,3", "--requests", "5"]
     resumed = False
     with subprocess.Popen([sys.executable, "-m", "abreast", *arguments], stderr=subprocess.DEVNULL) as process:
@@ -547,7 +551,7 @@ def test_only_the_same_test_of_the_same_model_is_resumed(serve, monkeypatch):
 
 
 def test_resuming_measures_failures_again_and_no_prompt_is_ever_sent_twice(serve):
-    mock = serve(lambda body: (500, {}) if body["number"] == 4 else whole(body))
+    mock = serve(lambda body: (500, {}) if body["number"] == 4 else full_reply(body))
     options = {"prompts": write_prompts(), "output_len": [2, 3], "requests": 3}
     runs = [abreast.load(mock.url, resume=resume, **options) for resume in (False, True)]
     assert [run.exit_status for run in runs] == [1, 0]
@@ -557,7 +561,7 @@ def test_resuming_measures_failures_again_and_no_prompt_is_ever_sent_twice(serve
 
 @pytest.mark.full
 def test_a_process_with_more_users_sends_more_requests(serve):
-    row = point(serve(lambda body: whole(body, 0.1)), concurrency=3, requests=18, processes=2)
+    row = point(serve(lambda body: full_reply(body, 0.1)), concurrency=3, requests=18, processes=2)
     assert values(row, "completed", "achieved_concurrency") == approx([18, 3], rel=0.12)
 
 
@@ -568,7 +572,9 @@ def test_another_length_is_flagged_whatever_the_finish_reason(serve, tokens, wor
 
 @pytest.mark.full
 def test_failures_rank_as_slow_and_are_rare_at_a_capacity(serve):
-    mock = serve(lambda body: (500, {}) if body["number"] % 5 < 2 else whole(body, 0.3 * (body["number"] % 5 == 2)))
+    mock = serve(
+        lambda body: (500, {}) if body["number"] % 5 < 2 else full_reply(body, 0.3 * (body["number"] % 5 == 2))
+    )
     assert "40.0% of the requests failed" in point(mock, requests=5, slo="ttft.median<100ms")["slo_misses"][0]
     run = load(mock, requests=5, slo="ttft.median<9s", find_capacity=True)
     assert run.capacities[0]["id"] is None
@@ -576,7 +582,7 @@ def test_failures_rank_as_slow_and_are_rare_at_a_capacity(serve):
 
 
 def test_a_reply_that_comes_at_once_has_no_tpot_and_meets_no_limit_on_it(serve):
-    row = point(serve(lambda body: [b"".join(whole(body)[1:])]), output_len=16, slo="tpot<1s,itl<1s")
+    row = point(serve(lambda body: [b"".join(full_reply(body)[1:])]), output_len=16, slo="tpot<1s,itl<1s")
     assert "tpot" not in row["metrics"]
     assert len(row["slo_misses"]) == 2
     assert values(row, "goodput") == [0]
@@ -614,7 +620,7 @@ def test_a_comparison_that_runs_out_of_time_keeps_its_windows(serve, monkeypatch
 
 def test_each_server_is_marked_at_its_own_capacity(serve):
     def script(most):
-        return lambda body: whole(body, 0.05) if body["active"] <= most else (429, {})
+        return lambda body: full_reply(body, 0.05) if body["active"] <= most else (429, {})
 
     run = load([serve(script(most)).url for most in (1, 2)], slo="e2e<9s", find_capacity=True, requests="1x")
     marked = [[line.name for line in table.lines if line.verdict == "capacity"] for table in run.report().tables]
@@ -631,7 +637,7 @@ def test_the_search_for_a_dialect_goes_on_after_a_servers_bad_start(serve, statu
     def script(body):
         if body["number"] < 3:
             return status, {}
-        return (422, {}) if "ignore_eos" in body else whole(body)
+        return (422, {}) if "ignore_eos" in body else full_reply(body)
 
     mock = serve(script)
     assert [row["status"] for row in load(mock, concurrency=[1, 2]).rows] == ["ok" if status == 503 else "failed", "ok"]
@@ -641,7 +647,9 @@ def test_a_dialect_that_works_only_in_the_warm_up_is_replaced(serve, caplog):
     caplog.set_level("INFO", "abreast")
 
     def script(body):
-        return whole(body) if "min_tokens" in body or body["max_tokens"] <= 100 else [delta("stop"), usage(100), DONE]
+        return (
+            full_reply(body) if "min_tokens" in body or body["max_tokens"] <= 100 else [delta("stop"), usage(100), DONE]
+        )
 
     run = load(serve(script), output_len=256)
     assert values(run.rows[0], "output_tokens") == [256]
@@ -652,7 +660,7 @@ def test_a_dialect_that_works_only_in_the_warm_up_is_replaced(serve, caplog):
 
 @pytest.mark.full
 def test_a_request_that_is_dropped_after_an_idle_time_has_failed(serve):
-    mock = serve(lambda body: ["cut"] if body["number"] == 4 else whole(body))
+    mock = serve(lambda body: ["cut"] if body["number"] == 4 else full_reply(body))
     row = point(mock, rate=0.6, arrivals="constant", requests=2)
     assert row["failures"] == {"connection closed": 1}
     assert len(mock.requests) == 4
@@ -660,14 +668,14 @@ def test_a_request_that_is_dropped_after_an_idle_time_has_failed(serve):
 
 @pytest.mark.full
 def test_a_server_that_stalls_after_a_success_is_abandoned(serve):
-    row = point(serve(lambda body: whole(body) if body["number"] <= 3 else [0.1] * 100), timeout=0.3, requests=50)
+    row = point(serve(lambda body: full_reply(body) if body["number"] <= 3 else [0.1] * 100), timeout=0.3, requests=50)
     assert row["failures"] == {"timeout": 2}
     assert "The remaining requests were not sent." in row["notes"]
 
 
 @pytest.mark.full
 def test_the_duration_holds_for_requests_that_wait_for_a_free_slot(serve):
-    mock = serve(lambda body: whole(body, 0.2))
+    mock = serve(lambda body: full_reply(body, 0.2))
     row = point(mock, rate=100, arrivals="constant", concurrency=1, requests=None, duration="0.495s")
     [completed] = values(row, "completed")
     assert completed <= 3
@@ -702,7 +710,7 @@ def test_an_empty_tool_call_is_no_token(serve):
 
 
 def test_a_response_that_stays_open_does_not_delay_the_next_request(serve):
-    row = point(serve(lambda body: [*whole(body), 5]), requests=40, warmup=1)
+    row = point(serve(lambda body: [*full_reply(body), 5]), requests=40, warmup=1)
     assert values(row, "completed") == [40]
     assert values(row, "duration")[0] < 5
 
@@ -716,7 +724,7 @@ def test_a_key_that_is_echoed_outside_http_is_masked_whole(serve, monkeypatch):
 
 @pytest.mark.full
 def test_too_few_requests_for_a_concurrency_are_flagged(serve):
-    mock = serve(lambda body: whole(body, 0.05) if body["active"] <= 7 else (429, {}))
+    mock = serve(lambda body: full_reply(body, 0.05) if body["active"] <= 7 else (429, {}))
     run = load(mock, concurrency=[2, 256])
     assert "never saw this concurrency" in repr(run)
     assert "at concurrency 2 with" in repr(run)
@@ -726,7 +734,7 @@ def test_too_few_requests_for_a_concurrency_are_flagged(serve):
 @pytest.mark.full
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_point_that_is_cut_short_is_kept(serve, processes):
-    mock = serve(lambda body: whole(body, 0.05))
+    mock = serve(lambda body: full_reply(body, 0.05))
     options = {"requests": 1000, "concurrency": 2, "processes": processes}
     late = load(mock, max_time=3, **options)
     sent = len(mock.requests) - 2
@@ -781,7 +789,7 @@ def test_a_point_that_was_cut_short_is_measured_again_on_resuming(serve):
         if step.case.startswith("16:3") and "TTFT" in step.case:
             signal.raise_signal(signal.SIGINT)
 
-    mock = serve(lambda body: whole(body, 0.03 if body["max_tokens"] == 3 else 0))
+    mock = serve(lambda body: full_reply(body, 0.03 if body["max_tokens"] == 3 else 0))
     options = {"output_len": [2, 3], "concurrency": 2, "requests": 60}
     with pytest.raises(abreast.Interrupted) as stopped:
         load(mock, progress=interrupt, **options)
@@ -800,7 +808,7 @@ def test_only_the_last_run_is_resumed_and_only_while_its_file_exists(serve):
         return len(mock.requests)
 
     is_failing = False
-    mock = serve(lambda body: (500, {}) if is_failing else whole(body))
+    mock = serve(lambda body: (500, {}) if is_failing else full_reply(body))
     load(mock)
     is_failing = True
     load(mock)

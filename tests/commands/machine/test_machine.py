@@ -81,7 +81,7 @@ def test_each_source_of_noise_has_its_remedy_and_nothing_is_changed(monkeypatch)
 
 def test_the_resolution_is_what_the_engine_can_show():
     rng = random.Random(0)
-    question = statistics.Question.about_ratios(0.001, statistics.FALSE_ALARM_RATE)
+    question = statistics.VerdictCriteria.for_ratios(0.001, statistics.FALSE_ALARM_RATE)
     detected = 0
     for _ in range(400):
         size = statistics.resolution([rng.gauss(0, 0.03) for _ in range(24)])

@@ -114,7 +114,7 @@ def test_without_torchao_only_torchscript_has_int8(old_torch):
     options = {"inputs": "(4,32)", "precision": "int8", "device": "cpu", "python": old_torch}
     run = smoke("nets.py:dense", backend="eager,torchscript", **options)
     assert outcomes(run) == {"eager/int8": "unsupported", "torchscript/int8": "match"}, run
-    assert "It needs torchao. Install with:" in run.rows[0]["reason"]
+    assert "torchao is not installed. Install with:" in run.rows[0]["reason"]
     assert run.rows[1]["runtime"]["quantiser"] == "torch.ao"
 
 

@@ -98,7 +98,10 @@ def test_a_missing_package_comes_with_its_command():
     run = abreast.model(doubler(), backend="onnxruntime", python=python)
     assert run.exit_status == 3
     assert run.rows[0]["status"] == "unsupported"
-    assert run.rows[0]["reason"] == f"It needs numpy. Install with: uv pip install --python {python.absolute()} numpy"
+    assert (
+        run.rows[0]["reason"]
+        == f"numpy is not installed. Install with: uv pip install --python {python.absolute()} numpy"
+    )
 
 
 @pytest.mark.full

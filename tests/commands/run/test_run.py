@@ -161,7 +161,7 @@ def test_time_runs_out_with_what_was_measured():
     assert run.seconds < 10
     assert {(row["status"], row["reason"]) for row in run.rows} == {
         ("ok", None),
-        ("skipped", "--max-time ran out before its turn."),
+        ("skipped", "--max-time ran out before this case was measured."),
     }
 
 

@@ -16,7 +16,7 @@ from pytest import approx
 import abreast
 from abreast.commands.saved import drift
 from abreast.results.row import new_metric
-from abreast.results.statistics import Question
+from abreast.results.statistics import VerdictCriteria
 
 SAVED = Path(__file__).parents[2] / "runs" / "version-1.json"
 
@@ -130,7 +130,7 @@ def timing(mean, scatter):
 
 @given(st.floats(1e-9, 1e3), st.floats(0.1, 10), st.floats(0, 0.5))
 def test_swapping_the_sides_inverts_the_result(mean, ratio, scatter):
-    question, sides = Question(-0.02, 0.02, 0.01), [timing(mean, scatter), timing(mean * ratio, scatter)]
+    question, sides = VerdictCriteria(-0.02, 0.02, 0.01), [timing(mean, scatter), timing(mean * ratio, scatter)]
     there, back = (drift.compare("time", *sides[::step], "mean", question, None) for step in (1, -1))
     assert there["interval"] == approx([1 / end for end in back["interval"][::-1]])
     assert {there["verdict"], back["verdict"]} in ({"worse", "better"}, {"inconclusive"})
@@ -138,7 +138,7 @@ def test_swapping_the_sides_inverts_the_result(mean, ratio, scatter):
 
 @pytest.mark.parametrize("scatter", [0.02, 0.2])
 def test_runs_that_drift_as_much_as_their_samples_raise_few_alarms(scatter):
-    draw, question = random.Random(0), Question.about_ratios(0.02, 0.01)
+    draw, question = random.Random(0), VerdictCriteria.for_ratios(0.02, 0.01)
     pairs = [[timing(math.exp(draw.gauss(0, scatter)), scatter) for _ in "ab"] for _ in range(2000)]
     assert (
         sum(drift.compare("time", *pair, "mean", question, None)["verdict"] != "inconclusive" for pair in pairs) <= 25

@@ -20,7 +20,7 @@ REPLY = {"choices": [{"message": {"content": " a a"}, "finish_reason": "length"}
 @pytest.fixture
 def unstreamed_run():
     """A real run of `load --no-stream`, which has `e2e` and no other latency."""
-    with contextlib.closing(servers.Mock(lambda _: (200, REPLY))) as server:
+    with contextlib.closing(servers.MockServer(lambda _: (200, REPLY))) as server:
         return abreast.load(server.url, input_len=20, output_len=2, concurrency=1, requests=20, stream=False)
 
 

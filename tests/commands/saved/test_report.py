@@ -97,7 +97,7 @@ def test_a_target_that_cannot_be_written_is_refused_before_measuring(target):
 def test_a_failed_export_loses_nothing(monkeypatch, capsys):
     write(".", {"bench_it.py": BENCHMARK})
     monkeypatch.setattr(excel, "as_xlsx", lambda *_: 1 / 0)
-    status = output.deliver(lambda _: abreast.run("bench_it.py"), Format.table, [Path("a.xlsx"), Path("a.csv")])
+    status = output.run_and_report(lambda _: abreast.run("bench_it.py"), Format.table, [Path("a.xlsx"), Path("a.csv")])
     printed = capsys.readouterr()
     assert (status, "1.00 s" in printed.out, "Cannot write a.xlsx: ZeroDivisionError" in printed.err) == (2, True, True)
     assert (Path("a.csv").exists(), len(abreast.report(".abreast/runs").rows)) == (True, 1)

@@ -16,14 +16,14 @@ from abreast.environments.requirements import parse_env
 
 @given(st.floats(1e-6, 1e6))
 def test_quantities_read_back(number):
-    assert units.fraction(f"{number} %") == pytest.approx(number / 100)
-    assert units.duration(f"{number}m", "") == pytest.approx(number * 60)
-    assert units.duration(number, "") == units.duration(f"{number} Seconds", "") == number
+    assert units.parse_fraction(f"{number} %") == pytest.approx(number / 100)
+    assert units.parse_duration(f"{number}m", "") == pytest.approx(number * 60)
+    assert units.parse_duration(number, "") == units.parse_duration(f"{number} Seconds", "") == number
 
 
 @given(st.text() | st.floats() | st.booleans())
 def test_anything_else_is_a_positive_number_or_a_usage_error(text):
-    for read in (units.fraction, units.duration):
+    for read in (units.parse_fraction, units.parse_duration):
         try:
             assert 0 < read(text, "it") < float("inf")
         except UsageError as error:

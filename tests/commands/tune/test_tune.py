@@ -231,11 +231,11 @@ def test_roofline(monkeypatch):
         "return Work(lambda: Timed(0.5), flops=flops, bytes=1e9)", "{}", "flops", "params={'flops': [1e6, 1e13]}"
     )
     monkeypatch.setenv("ABREAST_CACHE_DIR", str(Path("cache").resolve()))
-    monkeypatch.setattr("abreast.commands.shared.roofline._QUIET", -9)
+    monkeypatch.setattr("abreast.commands.shared.roofline._MAX_BUSY_SHARE", -9)
     busy = abreast.run()
     assert "bound" not in busy.rows[0]
     assert "too busy" in busy.notes[0]
-    monkeypatch.setattr("abreast.commands.shared.roofline._QUIET", 9)
+    monkeypatch.setattr("abreast.commands.shared.roofline._MAX_BUSY_SHARE", 9)
     run = abreast.run()
     moving, computing = run.rows
     assert moving["bound"]["limit"] == "memory"

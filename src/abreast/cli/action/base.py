@@ -18,7 +18,7 @@ def fetch() -> None:
     name, event = job.read_event()
     if name in _PRIVILEGED_EVENTS:
         raise UsageError(f"On {name}, a stranger's code would run with the repository's secrets. Use pull_request.")
-    if (git := Git.around(Path.cwd())) is None:
+    if (git := Git.containing(Path.cwd())) is None:
         raise UsageError("There is no checkout here. Put actions/checkout before this step.")
     job.append_line("GITHUB_OUTPUT", f"base={_choose_base(git, job.read_input('BASE'), event)}")
 

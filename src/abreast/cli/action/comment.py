@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from abreast.cli.action import job
 from abreast.common.digests import digest
 from abreast.reporting.markdown import LIMIT
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 
 _PAGE_SIZE = 100  # the most that GitHub allows
 _TIMEOUT_SECONDS = 30
@@ -87,7 +87,7 @@ def _write_comment(target: _CommentTarget) -> None:
     marker = f"<!-- abreast {digest(job.read_input('NAME'))} -->"
     link = f"{os.environ['GITHUB_SERVER_URL']}/{os.environ['GITHUB_REPOSITORY']}/actions/runs/{target.workflow_run}"
     body = f"{marker}\n{job.summary()}"
-    footer = f"\nFor {short(target.head)}. [The job]({link}) has the whole report.\n"
+    footer = f"\nFor {short_revision(target.head)}. [The job]({link}) has the whole report.\n"
     if len(body + footer) <= LIMIT:
         body += footer
     comment_id = _find_earlier_comment(target.pull_request, marker)

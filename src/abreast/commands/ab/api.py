@@ -16,7 +16,7 @@ from abreast.commands.shared.keywords import public
 from abreast.commands.shared.session import SuiteSession
 from abreast.commands.shared.settings import Paths, settings_among, texts
 from abreast.common.errors import UsageError
-from abreast.common.names import distinct
+from abreast.common.names import number_repeats
 from abreast.common.progress import ProgressCallback
 from abreast.engine.comparison import Comparison
 from abreast.engine.process_pool import ProcessPool
@@ -36,7 +36,7 @@ def ab(
     accept: str | Sequence[str] | None = None,
     reason: str | Sequence[str] | None = None,
     explain: bool = False,
-    shard: str | shards.Part | None = None,
+    shard: str | shards.ShardSpec | None = None,
     cluster: str | None = None,
     progress: ProgressCallback | None = None,
     select: str | Sequence[str] | None = None,
@@ -88,7 +88,7 @@ def ab(
         raise UsageError("--base compares revisions. Leave it out, or give only one --python and one --env.")
 
     session.recorder.update(revisions=compares_revisions)
-    part = shards.part(shard, cluster, session)
+    part = shards.parse_shard(shard, cluster, session)
     versions = choose_revisions(session, base, head) if compares_revisions else choose_head(session, head)
     if cluster is not None:
         # The hosts get commits and not names, since they lack this repository's branches.
@@ -97,7 +97,7 @@ def ab(
         options["base"] = committed[0].commit if compares_revisions else None
         options["head"] = committed[-1].commit if head else None
         labels = [version.label for version in versions] if compares_revisions else []
-        return shards.on_cluster(session, cluster, ab, settings | options, committed, labels)
+        return shards.run_on_cluster(session, cluster, ab, settings | options, committed, labels)
 
     interpreters = [session.location.interpreter(name) for name in pythons or [""]]
     with session.open() as preparer:
@@ -112,7 +112,7 @@ def ab(
 
         accepted = session.recorder.run.accepted
         accepted.update(accepted_cases(reasons, session.recorder.run, comparisons))
-        comparisons = shards.take(session, comparisons, part)
+        comparisons = shards.select_shard(session, comparisons, part)
         run = session.measure(comparisons, pool, accepted)
         if explain:
             run = profiling.explain_regressions(session.recorder, run, comparisons, pool)
@@ -137,7 +137,7 @@ def _pair_revisions(
     changes.record(*listings)
     if changes.is_suite_unchanged:  # The base has these very benchmarks, so a missing package there is a failure.
         for comparison in comparisons:
-            comparison.variants[0].should_run = True
+            comparison.variants[0].has_same_benchmark = True
     return pool, comparisons
 
 
@@ -151,5 +151,5 @@ def _pair_environments(
         session.recorder.run.add_note("same-environment", "Two of the sides have the same interpreter and packages.")
     pool = session.pool(sides, suite)
     listings = session.discover(pool, sides)
-    labels = ["base", "head"] if len(sides) == 2 else distinct(request.label for request in requests)
+    labels = ["base", "head"] if len(sides) == 2 else number_repeats(request.label for request in requests)
     return pool, pair_cases(session, listings, labels, compares_revisions=False)

@@ -1,6 +1,6 @@
 """Matches up the cases that the sides listed."""
 
-from abreast.commands.shared.session import SuiteSession, whole_file
+from abreast.commands.shared.session import SuiteSession, placeholder_case
 from abreast.engine.comparison import Comparison, Variant
 from abreast.worker.protocol import CaseInfo, CaseListing, Failure
 
@@ -23,7 +23,7 @@ def pair_cases(
         for slot, label in enumerate(labels):
             is_base = has_base and slot == 0
             failure = None if case.id in ids_by_side[slot] else _why_missing(case, listings[slot], is_base)
-            variants.append(Variant(slot, case, case.name, label, failure, optional=is_base))
+            variants.append(Variant(slot, case, case.name, label, failure, is_base=is_base))
         comparisons.append(session.comparison(case.id, variants, True))
     return comparisons
 
@@ -35,7 +35,7 @@ def _all_cases(listings: list[CaseListing]) -> list[CaseInfo]:
         cases |= {case.id: case for case in listing.cases if case.id not in cases}
     imported_files = {case.file for case in cases.values()}
     for listing in listings:
-        cases |= {file: whole_file(file) for file in listing.failures if file not in imported_files}
+        cases |= {file: placeholder_case(file) for file in listing.failures if file not in imported_files}
     return list(cases.values())
 
 

@@ -57,7 +57,7 @@ def _is_slower_python_case(row: Row) -> bool:
 def _explain(comparison: Comparison, base: Variant, head: Variant, row: Row, pool: ProcessPool) -> None:
     time = row["metrics"]["time"]
     # A round must be long enough to include the slow calls that only recur now and then.
-    call_statistics = comparison.pace.tallies.get(head.slot, CallStatistics())
+    call_statistics = comparison.calibration.call_statistics.get(head.slot, CallStatistics())
     slow_call_period = call_statistics.period(comparison.threshold, _MAX_CALLS)
     calls = min(_MAX_CALLS, math.ceil(max(_ROUND_SECONDS / time["mean"], 2 * slow_call_period)))
     rounds = _COSTLY_ROUNDS if time["mean"] >= _SLOW_CALL_SECONDS or comparison.one_at_a_time else _ROUNDS

@@ -42,4 +42,4 @@ def _bisect_advice(run: RunRecord, groups: list[Group]) -> str:
     if not (changed := [group for group in groups if group.rows[-1]["id"] in ids]):
         return ""
     good, bad = (side["commit"] or "" for side in run.sides)
-    return sentences.bisection(good, bad, min(changed, key=urgency).rows[-1]["case"])
+    return sentences.bisect_advice(good, bad, min(changed, key=urgency).rows[-1]["case"])

@@ -22,8 +22,8 @@ class AbRun(Run, frozen=True, kw_only=True):
     def removed_cases(self) -> list[str]:
         return self.removed
 
-    def own_findings(self) -> Findings:
-        findings = super().own_findings()
+    def single_run_findings(self) -> Findings:
+        findings = super().single_run_findings()
         findings["removed"] = [case for case in findings["removed"] if case not in self.accepted]
         findings["loosened"] = [change["case"] for change in self.loosened if change["case"] not in self.accepted]
         return findings

@@ -11,7 +11,7 @@ from abreast.environments.git import Revision
 from abreast.environments.interpreters import Interpreter
 from abreast.environments.prepare import SidePreparer
 from abreast.environments.source import Source, at_commit, working_tree
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 
 
 class LabelledSource(NamedTuple):
@@ -85,4 +85,6 @@ def environment_requests(
 
 def _label(revision: Revision) -> str:
     is_named_by_hash = revision.commit.startswith(revision.name)
-    return short(revision.commit) if is_named_by_hash else f"{revision.name} ({short(revision.commit)})"
+    return (
+        short_revision(revision.commit) if is_named_by_hash else f"{revision.name} ({short_revision(revision.commit)})"
+    )

@@ -43,7 +43,7 @@ class SuiteChanges:
         """List the cases of the base's own benchmark code, if that differs from the head's `suite`."""
         base, head = (request.code for request in requests)
         assert base.source and head.source
-        home = session.location.home.relative_to(session.location.root)
+        home = session.location.project_dir.relative_to(session.location.root)
         self._session = session
         self._base_home = base.tree / home
         self._head_home = suite_tree / home

@@ -16,7 +16,7 @@ from abreast.commands.shared.settings import Paths, settings_among
 from abreast.common.errors import AbreastError
 from abreast.common.progress import ProgressCallback
 from abreast.environments.source import working_tree
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 from abreast.results.row import Row
 from abreast.results.run import Ending
 
@@ -81,7 +81,7 @@ def bisect(
             text = f"{probes.resumed_count} of {probes.count} comparisons are from an earlier run."
             session.recorder.run.add_note("resumed", text)
         revisions = revision_range.revisions
-        sides = probes.end_sides or [{"label": short(revisions[0])}, {"label": short(revisions[-1])}]
+        sides = probes.end_sides or [{"label": short_revision(revisions[0])}, {"label": short_revision(revisions[-1])}]
         rows = [_excuse_timeout(row) for pair in ends for row in pair]
         return session.recorder.save(ending, sides=sides, rows=rows, culprits=culprits, revisions=not package)
 

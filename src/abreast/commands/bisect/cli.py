@@ -6,10 +6,12 @@ import typer
 
 import abreast
 from abreast.commands.shared.options import Paths, Python, option
-from abreast.commands.shared.suite_command import METERING, PREPARING, SELECTING, shared_command
+from abreast.commands.shared.suite_command import BUILD_OPTIONS, SELECTION_OPTIONS, TIMING_OPTIONS, shared_command
 
 
-@shared_command((*SELECTING, *PREPARING, *METERING, "command", "smoke", "one_at_a_time", "pytest_args"))
+@shared_command(
+    (*SELECTION_OPTIONS, *BUILD_OPTIONS, *TIMING_OPTIONS, "command", "smoke", "one_at_a_time", "pytest_args")
+)
 def command(
     good: Annotated[str, typer.Argument(help="The older revision, or version.")],
     bad: Annotated[str, typer.Argument(help="The newer one.")],

@@ -8,7 +8,7 @@ from abreast.commands.bisect.probes import ProbeRunner, RowPair
 from abreast.commands.bisect.ranges import RevisionRange
 from abreast.commands.bisect.search import Reading, Step
 from abreast.commands.bisect.target import BisectTarget, TargetSearch
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 from abreast.results.statistics import Verdict
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ def find_culprits(revision_range: RevisionRange, probes: ProbeRunner, changes: R
                 continue
             tried_commits.add(commit)
             for other, reading in _explained_by(step, revision_range, probes, remaining).items():
-                logger.info("%s also explains the change in the %s of %s.", short(commit), other.metric, other.id)
+                logger.info(
+                    "%s also explains the change in the %s of %s.", short_revision(commit), other.metric, other.id
+                )
                 del remaining[other]
                 yield _culprit(revision_range, other, Step(step.commits, reading))
 

@@ -25,7 +25,7 @@ from abreast.engine.engine import Budget, Engine
 from abreast.environments.prepare import SidePreparer
 from abreast.environments.suite import Suite
 from abreast.results import store
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 from abreast.results.row import Row
 from abreast.results.sides import SideFacts
 
@@ -70,7 +70,7 @@ class ProbeRunner:
 
         settings = session.settings._replace(max_time=None)  # A resumed run may be given more time.
         subject = digest(revision_range.revisions, inputs, _benchmark_code(self._suite, root), settings)
-        file = store.folder(home, "bisections") / f"{subject}.jsonl"
+        file = store.make_folder(home, "bisections") / f"{subject}.jsonl"
         self._log = ResumeLog(file, _ProbeResult, steps="comparisons", subject=subject)
         # A search may repeat a request to get a second reading, so each earlier result is used only once.
         self._earlier: defaultdict[_ProbeRequest, deque[list[RowPair]]] = defaultdict(deque)
@@ -95,7 +95,7 @@ class ProbeRunner:
 
     def _probe(self, request: _ProbeRequest) -> list[RowPair]:
         self.count += 1
-        title = f"Comparison {self.count}: {short(request.old)} → {short(request.new)}"
+        title = f"Comparison {self.count}: {short_revision(request.old)} → {short_revision(request.new)}"
         if earlier := self._earlier[request]:
             logger.info("%s is taken from the log of an earlier run.", title)
             self.resumed_count += 1
@@ -103,7 +103,7 @@ class ProbeRunner:
         self._session.recorder.announce(f"{title} {request.case_ids[0]}" if len(request.case_ids) == 1 else title)
         comparisons = self._try_to_measure(request)
         pairs = [RowPair(*rows.rows(comparison, request.smoke, "No time was recorded.")) for comparison in comparisons]
-        self.end_sides = self.end_sides or rows.sides(self._session.recorder.run.sides, comparisons)
+        self.end_sides = self.end_sides or rows.merge_side_facts(self._session.recorder.run.sides, comparisons)
         self._log.add(_ProbeResult(request, pairs, self.end_sides))
         return pairs
 
@@ -115,7 +115,9 @@ class ProbeRunner:
             except (BuildError, UsageError) as error:
                 if not request.case_ids:
                     raise
-                logger.info("%s or %s cannot be built: %s", short(request.old), short(request.new), error)
+                logger.info(
+                    "%s or %s cannot be built: %s", short_revision(request.old), short_revision(request.new), error
+                )
                 return []
             except OutOfTime:
                 pass  # `open` would turn this into an error, but a bisection keeps what it has found.
@@ -135,26 +137,28 @@ class ProbeRunner:
         if case_ids:
             comparisons = [comparison for comparison in comparisons if comparison.id in case_ids]
         for comparison in comparisons:
-            comparison.is_checked = bool(request.fixed_pairs)  # An estimate of time needs no check of the outputs.
+            comparison.only_needs_timing = bool(
+                request.fixed_pairs
+            )  # An estimate of time needs no check of the outputs.
             comparison.one_at_a_time = pool.one_at_a_time and len(comparison.running) > 1
-            comparison.pace = copy.deepcopy(self._calibrations.get(comparison.id, comparison.pace))
+            comparison.calibration = copy.deepcopy(self._calibrations.get(comparison.id, comparison.calibration))
         start_seconds = self._start_seconds if case_ids else 0.0
         budget = Budget(
-            request.smoke, session.settings.max_pairs, pairs=request.fixed_pairs, start_seconds=start_seconds
+            request.smoke, session.settings.max_pairs, fixed_pairs=request.fixed_pairs, start_seconds=start_seconds
         )
         Engine(comparisons, pool, budget, session.supervisor.scratch).measure(lambda _: None)
 
         # What a case's first comparison learns about its warm-up and slow calls serves all that follow.
         for comparison in comparisons:
-            if comparison.has_looked and len(comparison.running) > 1:
-                self._calibrations.setdefault(comparison.id, comparison.pace)
+            if comparison.has_had_long_visit and len(comparison.running) > 1:
+                self._calibrations.setdefault(comparison.id, comparison.calibration)
         return comparisons
 
 
 def _suite_for(suite: Suite, case_ids: set[str]) -> Suite:
     """Return the suite without the files that hold none of these cases, so that workers start faster."""
     labels = {CaseId.parse(case_id).file or case_id for case_id in case_ids}
-    files = [file for file in suite.files if file.label in labels or file.form == "command"]
+    files = [file for file in suite.files if file.label in labels or file.suite_format == "command"]
     return dataclasses.replace(suite, files=files)
 
 

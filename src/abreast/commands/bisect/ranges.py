@@ -13,7 +13,7 @@ from abreast.environments.interpreters import Interpreter
 from abreast.environments.prepare import SidePreparer
 from abreast.environments.requirements import parse_env
 from abreast.environments.source import at_commit
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 
 _MAX_PATHS = 200  # More could exceed the system's limit on the length of a command line.
 # With these marks in place of + and -, a patch's lines cannot be confused with its +++ and --- headers.
@@ -57,7 +57,9 @@ class CommitRange:
         self.revisions = git.commits_between(old, new)
 
     def side_request(self, preparer: SidePreparer, revision: str) -> SideRequest:
-        return SideRequest(short(revision), preparer.check_out(at_commit(self._git, revision)), self._interpreter)
+        return SideRequest(
+            short_revision(revision), preparer.check_out(at_commit(self._git, revision)), self._interpreter
+        )
 
     def subject(self, revision: str) -> str:
         return self._git.run("log", "-1", "--no-show-signature", "--format=%s", revision, "--").strip()
@@ -85,7 +87,7 @@ class CommitRange:
 
         log = git.run("log", "--first-parent", "--no-show-signature", "--format=%x00%H", *_PATCH_OPTIONS, span, *paths)
         patches = {commit: text for commit, _, text in (entry.partition("\n") for entry in log.split("\0"))}
-        declared_reverts = git.run("rev-list", f"--grep=reverts commit {short(new)}", span, "--").split()
+        declared_reverts = git.run("rev-list", f"--grep=reverts commit {short_revision(new)}", span, "--").split()
         for commit in later:
             undone_lines = remaining_lines & _marked_lines(patches.get(commit, ""), undo_mark)
             remaining_lines -= undone_lines

@@ -5,7 +5,7 @@ from abreast.reporting import sentences, suites
 from abreast.reporting.layout import Report
 from abreast.reporting.numbers import count
 from abreast.reporting.tables import Cell, Column, Line, Table, change
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 from abreast.results.metrics import spec_of
 from abreast.results.run import RunRecord
 
@@ -19,14 +19,17 @@ def report(run: RunRecord, culprits: list[Culprit]) -> Report:
     ends = suites.report(run)
     tables = [_table(culprits)] if culprits else []
     return ends._replace(
-        heading="Bisection", closing=_closing(run, culprits), tables=ends.tables + tables, whole=ends.whole + tables
+        heading="Bisection",
+        closing=_closing(run, culprits),
+        tables=ends.tables + tables,
+        full_tables=ends.full_tables + tables,
     )
 
 
 def _name(culprit: Culprit) -> str:
     if culprit["commit"]:
-        return short(culprit["commit"])
-    return f"{short(culprit['good'])}..{short(culprit['suspects'][-1])}"
+        return short_revision(culprit["commit"])
+    return f"{short_revision(culprit['good'])}..{short_revision(culprit['suspects'][-1])}"
 
 
 def _table(culprits: list[Culprit]) -> Table:
@@ -70,6 +73,6 @@ def _unsearched_cases(run: RunRecord) -> list[str]:
             if row["variant"] == variant and (row.get("is_new") or row["status"] == "failed")
         ]
         if cases:
-            names = sentences.named(cases, "case")
+            names = sentences.names_or_count(cases, "case")
             messages.append(f"Cases that do not run at {side['label']} were not searched: {names}. {remedy}")
     return messages

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,9 @@ def find_steps(commits: Sequence[str], compare: Compare, min_size: float, total:
     if not step.is_located or explains(step.reading, total, min_size):
         return [step]
 
-    logger.info("%s does not explain the total change, so the other commits are searched.", short(step.commits[-1]))
+    logger.info(
+        "%s does not explain the total change, so the other commits are searched.", short_revision(step.commits[-1])
+    )
     start, end = commits.index(step.commits[0]), commits.index(step.commits[-1])
     earlier = search(commits[: start + 1])
     # A step that exceeds the total was undone later. In reverse order, the commits that undid it are steps.
@@ -86,7 +88,7 @@ def find_steps(commits: Sequence[str], compare: Compare, min_size: float, total:
     later = search(commits[end : first_fix + 1]) + search(commits[last_fix:])
     if step.reading.size - sum(fix.reading.size for fix in fixes) > min_size:
         return [*earlier, step, *later]
-    logger.info("%s is not reported, because later commits undid its change.", short(step.commits[-1]))
+    logger.info("%s is not reported, because later commits undid its change.", short_revision(step.commits[-1]))
     return earlier + later
 
 
@@ -124,7 +126,9 @@ class _StepSearch:
                     return step
             # One reading between the ends' figures may be noise, so it is taken twice.
             elif self._read(index) and self._read(index):
-                logger.info("%s has part of the change, so both halves are searched.", short(self._commits[index]))
+                logger.info(
+                    "%s has part of the change, so both halves are searched.", short_revision(self._commits[index])
+                )
                 return _Midpoint(self._commits[index])
         logger.info("Giving up on a single commit, because the readings did not confirm any.")
         return Step(self._all_commits, self._total, is_located=False)
@@ -153,9 +157,13 @@ class _StepSearch:
         is_only_step = len(self._weights) == 1
         reading = self._total if is_only_step else self._compare(old, new, None)
         if reading and reading.is_confirmed:
-            logger.info("A full comparison confirms the change from %s to %s.", short(old), short(new))
+            logger.info(
+                "A full comparison confirms the change from %s to %s.", short_revision(old), short_revision(new)
+            )
             return Step(self._all_commits[self._all_commits.index(old) : self._all_commits.index(new) + 1], reading)
-        logger.info("A full comparison does not confirm a change from %s to %s.", short(old), short(new))
+        logger.info(
+            "A full comparison does not confirm a change from %s to %s.", short_revision(old), short_revision(new)
+        )
         self._weights[index] /= _MAX_ODDS**2  # as much as two clear readings against it
         self._readings_left -= _FULL_COMPARISON_COST
         return None
@@ -168,7 +176,7 @@ class _StepSearch:
         commit = self._commits[index]
         reading = self._compare(self._commits[0], commit, self._total)
         if reading is None:
-            logger.info("Skipping %s, because it cannot be built or run.", short(commit))
+            logger.info("Skipping %s, because it cannot be built or run.", short_revision(commit))
             self._weights[index - 1] += self._weights.pop(index)
             del self._commits[index]
             self._broken_in_a_row += 1
@@ -179,7 +187,7 @@ class _StepSearch:
 
         share = 1.0 if reading.size == math.inf else min(max(reading.size / self._total.size, 0), 1)
         error = min(reading.error / self._total.size, _MAX_ERROR)
-        logger.info("%s has %.0f%% of the change.", short(commit), 100 * share)
+        logger.info("%s has %.0f%% of the change.", short_revision(commit), 100 * share)
         if min(share, 1 - share) > max(_MIN_PARTIAL_CHANGE, error + self._total.error / self._total.size):
             return True
         odds = _odds_of_bad(share, error)

@@ -9,9 +9,9 @@ from abreast.commands.bisect.probes import ProbeRunner, RowPair
 from abreast.commands.bisect.ranges import RevisionRange
 from abreast.commands.bisect.search import Reading, Step, explains, find_steps
 from abreast.results import statistics
-from abreast.results.facts import short
+from abreast.results.facts import short_revision
 from abreast.results.metrics import MEMORY_FLOOR, MEMORY_METRICS
-from abreast.results.row import figure
+from abreast.results.row import main_value
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +82,11 @@ class BisectTarget(NamedTuple):
             low, high = metric["interval"] or _UNKNOWN_INTERVAL
             error = math.log(high / low) / 2
             pairs = metric["processes"]
-            pair_stdev = error * math.sqrt(pairs) / statistics.student(max(1, pairs - 1), statistics.INTERVAL_TAIL)
+            pair_stdev = (
+                error * math.sqrt(pairs) / statistics.t_critical_value(max(1, pairs - 1), statistics.INTERVAL_TAIL)
+            )
         else:
-            size = (figure(metric) or 0) - (figure(pair.base["metrics"][self.metric]) or 0)
+            size = (main_value(metric) or 0) - (main_value(pair.base["metrics"][self.metric]) or 0)
             error = pair_stdev = 0.0
         is_confirmed = metric["verdict"] == self.verdict and self.sign * size > 0
         return Reading(is_confirmed, self.sign * size, error, metric["ratio"], metric["interval"], pair_stdev)
@@ -122,7 +124,9 @@ class TargetSearch:
             end = commits.index(step.commits[-1])
             revert = self._range.find_revert(step.commits, commits[end + 1 :]) if step.is_located else None
             if revert and self._is_undone(step, commits[commits.index(revert) - 1], revert, min_size):
-                logger.info("%s is not reported, because %s reverts it.", short(commits[end]), short(revert))
+                logger.info(
+                    "%s is not reported, because %s reverts it.", short_revision(commits[end]), short_revision(revert)
+                )
                 steps += self._find_lasting_steps(commits[end : commits.index(revert)], min_size)
                 steps += self._find_lasting_steps(commits[commits.index(revert) :], min_size)
             else:
@@ -145,7 +149,9 @@ class TargetSearch:
         branch_steps: list[Step] = []
         broken_commits: list[str] = []
         for branch in self._range.merged_branches(parent, merge):
-            logger.info("%s is a merge, so the %d commits of its branch are searched.", short(merge), len(branch) - 1)
+            logger.info(
+                "%s is a merge, so the %d commits of its branch are searched.", short_revision(merge), len(branch) - 1
+            )
             runnable, total = self._runnable_start(branch)
             branch_steps += self._find_lasting_steps(runnable, min_size, total)
             broken_commits += branch[len(runnable) :]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from abreast.commands.golden.calibration import GOLDEN_RTOL, calibrate
 from abreast.commands.golden.outcome import GoldenOutcome
 from abreast.commands.golden.storage import entries
-from abreast.commands.golden.storage.folder import Folder, RecordingRefused
+from abreast.commands.golden.storage.folder import GoldenFolder, RecordingRefused
 from abreast.commands.golden.storage.manifest import Manifest, Owner, Replacement, StoredTensor
 from abreast.common.errors import Skip, UsageError
 from abreast.common.redaction import sanitize
@@ -22,39 +22,43 @@ ReplayFunction = Callable[[Replay], ReplayResult]
 _MAX_LISTED = 3
 
 
-class Subject(NamedTuple):
+class GoldenCall(NamedTuple):
     """A call that has a golden, or is to get one."""
 
     id: str
     owner: Owner
-    play: ReplayFunction
+    replay: ReplayFunction
     tolerance: Tolerance = Tolerance()  # the user's
     replay_in_other_process: ReplayFunction | None = None
     checks_gradients: bool = True  # against finite differences
 
 
-def check(folder: Folder, subject: Subject, lists_operators: bool = False) -> GoldenOutcome:
+def check(folder: GoldenFolder, subject: GoldenCall, lists_operators: bool = False) -> GoldenOutcome:
     """Run the call on its golden's inputs, and compare the results.
 
     Raise `Skip` for work that can have no golden, and `UsageError` for a golden that is damaged.
     """
     stored = folder.read(subject.id)
     if stored is None:
-        _skip_if_nothing_to_compare(subject.play(_own_inputs(subject)._replace(traces=lists_operators)))
+        _skip_if_nothing_to_compare(subject.replay(_own_inputs(subject)._replace(trace_operators=lists_operators)))
         return GoldenOutcome("missing", "No golden has been recorded.")
-    replayed = subject.play(_stored_inputs(folder, stored, subject)._replace(traces=lists_operators))
+    replayed = subject.replay(_stored_inputs(folder, stored, subject)._replace(trace_operators=lists_operators))
     if replayed.mismatches:
         return GoldenOutcome("differs", f"The arguments are not the golden's: {_list_first(replayed.mismatches)}.")
     tolerance = _as_dict(subject.tolerance)
     if tolerance != stored.user_tolerance:
         text = f"The tolerance is {_describe(tolerance)}, and the golden's is {_describe(stored.user_tolerance)}."
         return GoldenOutcome("differs", text)
-    if faults := entries.faults(stored.results, folder.values, replayed.results):
-        return GoldenOutcome("differs", f"{_list_first(faults)}. {replayed.trouble or ''}".strip(), replayed.operators)
+    if faults := entries.compare_results(stored.results, folder.read_tensor, replayed.results):
+        return GoldenOutcome(
+            "differs", f"{_list_first(faults)}. {replayed.gradient_error or ''}".strip(), replayed.operators
+        )
     return GoldenOutcome("matches", "", replayed.operators)
 
 
-def record(folder: Folder, subject: Subject, reason: str | None, new_inputs: bool, reason_option: str) -> GoldenOutcome:
+def record(
+    folder: GoldenFolder, subject: GoldenCall, reason: str | None, new_inputs: bool, reason_option: str
+) -> GoldenOutcome:
     """Record the golden if it is missing. Replace one that differs only if there is a `reason`.
 
     `reason_option` is the name of the option with which the user gives a reason.
@@ -65,7 +69,7 @@ def record(folder: Folder, subject: Subject, reason: str | None, new_inputs: boo
         return _write(folder, subject, _own_inputs(subject), []) or GoldenOutcome("recorded")
 
     request = _own_inputs(subject)
-    if new_inputs and entries.entries(subject.play(request).inputs, {}, {}) != stored.inputs:
+    if new_inputs and entries.to_entries(subject.replay(request).inputs, {}, {}) != stored.inputs:
         change = "The inputs are new."
     else:
         try:
@@ -83,27 +87,29 @@ def record(folder: Folder, subject: Subject, reason: str | None, new_inputs: boo
     return _write(folder, subject, request, history) or GoldenOutcome("replaced", change)
 
 
-def _own_inputs(subject: Subject) -> Replay:
+def _own_inputs(subject: GoldenCall) -> Replay:
     """Return a request to run the work on the arguments that it was given."""
     return Replay(subject.id, {}, {})
 
 
-def _stored_inputs(folder: Folder, stored: Manifest, subject: Subject) -> Replay:
+def _stored_inputs(folder: GoldenFolder, stored: Manifest, subject: GoldenCall) -> Replay:
     """Return a request to run the work on the golden's inputs and upstream gradients."""
-    upstream = entries.tensors(stored.upstream, folder.values)
-    inputs = entries.tensors(stored.inputs, folder.values)
+    upstream = entries.to_leaves(stored.upstream, folder.read_tensor)
+    inputs = entries.to_leaves(stored.inputs, folder.read_tensor)
     return Replay(subject.id, inputs, {index: leaf for index, leaf in upstream.items() if isinstance(leaf, Tensor)})
 
 
-def _write(folder: Folder, subject: Subject, request: Replay, history: list[Replacement]) -> GoldenOutcome | None:
+def _write(
+    folder: GoldenFolder, subject: GoldenCall, request: Replay, history: list[Replacement]
+) -> GoldenOutcome | None:
     """Run the work and store its golden. Return the refusal if its results cannot be trusted or are too large."""
-    replayed = subject.play(request._replace(studies=True, checks_gradients=subject.checks_gradients))
+    replayed = subject.replay(request._replace(is_recording=True, check_gradients=subject.checks_gradients))
     _skip_if_nothing_to_compare(replayed)
-    if replayed.wide is None:
+    if replayed.float64_results is None:
         logger.info("%s did not run in float64, so its tolerances follow from its dtype and scale alone.", subject.id)
     try:
         _require_comparable(replayed)
-        tolerances = calibrate(replayed.inputs, replayed.results, replayed.wide, subject.tolerance)
+        tolerances = calibrate(replayed.inputs, replayed.results, replayed.float64_results, subject.tolerance)
         results = _repeatable_results(subject, replayed, tolerances)
         _require_correct(replayed, tolerances, subject.tolerance)
         folder.write(*_build_golden(subject, replayed, results, tolerances, history))
@@ -119,14 +125,14 @@ def _skip_if_nothing_to_compare(replayed: ReplayResult) -> None:
 
 
 def _require_comparable(replayed: ReplayResult) -> None:
-    if replayed.trouble:
-        raise RecordingRefused(f"{replayed.trouble.rstrip('.')}. To leave gradients out, give Work grad=False.")
+    if replayed.gradient_error:
+        raise RecordingRefused(f"{replayed.gradient_error.rstrip('.')}. To leave gradients out, give Work grad=False.")
     for path, leaf in replayed.results.items():
         if leaves.is_opaque(leaf):
             raise RecordingRefused(f"{path} is {leaf}, which cannot be compared. Return its values instead.")
 
 
-def _repeatable_results(subject: Subject, replayed: ReplayResult, tolerances: dict[str, Tolerance]) -> Leaves:
+def _repeatable_results(subject: GoldenCall, replayed: ReplayResult, tolerances: dict[str, Tolerance]) -> Leaves:
     """Return the results to store, or refuse if another seed or another process gives different ones."""
     calls = [replayed.results, *replayed.repeats]
     if subject.replay_in_other_process:
@@ -147,8 +153,8 @@ def _require_correct(replayed: ReplayResult, tolerances: dict[str, Tolerance], u
     """Refuse results that contradict the work's reference, or gradients that contradict finite differences."""
     if faults := _reference_faults(replayed, tolerances, user_tolerance):
         raise RecordingRefused(f"The result contradicts its reference: {_list_first(faults)}.")
-    if replayed.contradiction:
-        raise RecordingRefused(f"{replayed.contradiction} If that is intended, turn finite differences off.")
+    if replayed.gradcheck_error:
+        raise RecordingRefused(f"{replayed.gradcheck_error} If that is intended, turn finite differences off.")
 
 
 def _reference_faults(replayed: ReplayResult, tolerances: dict[str, Tolerance], user_tolerance: Tolerance) -> list[str]:
@@ -159,11 +165,13 @@ def _reference_faults(replayed: ReplayResult, tolerances: dict[str, Tolerance], 
     if unshared := _output_paths(reference) ^ _output_paths(replayed.results):
         return [f"{min(unshared)} is in only one of them"]
     reference_tolerances = {}
-    if replayed.wide_reference:
+    if replayed.float64_reference:
         # The reference's error is known, so an inaccurate result need not be judged by its own error.
         inputs = replayed.inputs
-        tolerances = calibrate(inputs, replayed.results, replayed.wide, user_tolerance, allows_inaccuracy=False)
-        reference_tolerances = calibrate(inputs, reference, replayed.wide_reference, user_tolerance)
+        tolerances = calibrate(
+            inputs, replayed.results, replayed.float64_results, user_tolerance, allows_inaccuracy=False
+        )
+        reference_tolerances = calibrate(inputs, reference, replayed.float64_reference, user_tolerance)
 
     combined = {}
     for path, tolerance in tolerances.items():
@@ -184,7 +192,7 @@ def _output_paths(results: Leaves) -> set[str]:
 
 
 def _build_golden(
-    subject: Subject,
+    subject: GoldenCall,
     replayed: ReplayResult,
     results: Leaves,
     tolerances: dict[str, Tolerance],
@@ -196,13 +204,13 @@ def _build_golden(
     small = {
         index: tensor for index, tensor in replayed.upstream.items() if len(tensor.data) <= constants.MAX_WHOLE_BYTES
     }
-    upstream = entries.entries(small, {}, files)
+    upstream = entries.to_entries(small, {}, files)
     manifest = Manifest(
         id=subject.id,
         owner=subject.owner,
-        inputs=entries.entries(replayed.inputs, {}, files),
+        inputs=entries.to_entries(replayed.inputs, {}, files),
         upstream={index: entry for index, entry in upstream.items() if isinstance(entry, StoredTensor)},
-        results=entries.entries(results, tolerances, files),
+        results=entries.to_entries(results, tolerances, files),
         user_tolerance=_as_dict(subject.tolerance),
         operators=replayed.operators or {},
         history=history,

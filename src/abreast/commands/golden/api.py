@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.commands.golden import actions
-from abreast.commands.golden.actions import Subject
+from abreast.commands.golden.actions import GoldenCall
 from abreast.commands.golden.coverage import measure_coverage
 from abreast.commands.golden.diff import diff
 from abreast.commands.golden.outcome import GoldenOutcome
@@ -59,7 +59,7 @@ def record_goldens(
     settings = settings_among(locals())
     with open_suite(settings, python, progress) as suite:
 
-        def record(subject: Subject) -> GoldenOutcome:
+        def record(subject: GoldenCall) -> GoldenOutcome:
             subject = subject._replace(checks_gradients=finite_differences)
             return actions.record(suite.folder, subject, reason, new_inputs, "--reason")
 

@@ -54,7 +54,7 @@ def calibrate(
             continue
         if leaf.dtype not in RTOL:
             tolerances[path] = Tolerance(0.0, 0.0)
-        elif path == gradients.STEP:
+        elif path == gradients.WEIGHT_STEP:
             tolerances[path] = outputs.STEP_TOLERANCE
         else:
             float64_leaf = (float64_results or {}).get(path)
@@ -90,7 +90,7 @@ def _tolerance(
     error = _measure_error(tensor, values, float64_leaf, rtol / margin)
     scale = outputs.scale(values)
     # A gradient's input is the upstream gradient, whose values lie between -1 and 1.
-    input_scale = 1.0 if path.startswith(gradients.PREFIX) else inputs.scale
+    input_scale = 1.0 if path.startswith(gradients.GRADIENT_PREFIX) else inputs.scale
 
     if _should_be_zero(values, scale, error, input_scale):
         reason = "the result should be zero, and holds only rounding error"

@@ -6,10 +6,10 @@ import typer
 
 import abreast
 from abreast.commands.shared.options import Format, Paths, Python, option
-from abreast.commands.shared.suite_command import PREPARING, SELECTING, shared_command
+from abreast.commands.shared.suite_command import BUILD_OPTIONS, SELECTION_OPTIONS, shared_command
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Stored outputs and gradients.")
-_RUN_OPTIONS = (*SELECTING, *PREPARING, "fail_on")
+_RUN_OPTIONS = (*SELECTION_OPTIONS, *BUILD_OPTIONS, "fail_on")
 
 
 @app.command()
@@ -58,14 +58,14 @@ def diff(
 
 
 @app.command()
-@shared_command((*SELECTING, *PREPARING), judge=False)
+@shared_command((*SELECTION_OPTIONS, *BUILD_OPTIONS), judge=False)
 def coverage(path: Paths = None, python: Python = None, **settings: Any) -> abreast.Run:
     """List the torch operators that the goldens exercise, and those that they do not."""
     return abreast.golden_coverage(path, python=python, **settings)
 
 
 @app.command()
-@shared_command(PREPARING, judge=False)
+@shared_command(BUILD_OPTIONS, judge=False)
 def prune(
     path: Paths = None,
     dry_run: Annotated[bool, option("--dry-run", help="List the goldens, and remove nothing.")] = False,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast.commands.golden import actions
-from abreast.commands.golden.actions import Subject
+from abreast.commands.golden.actions import GoldenCall
 from abreast.commands.golden.outcome import GoldenOutcome
 from abreast.commands.golden.result import GoldenCoverageRun
 from abreast.commands.golden.storage.folder import open_folder
@@ -33,8 +33,8 @@ def measure_coverage(
 ) -> GoldenCoverageRun:
     """Return a row for each operator. Benchmarks are run now, and tests count as they were recorded."""
     location = locate(texts(settings.get("path") or [], "path"), prefer_git=False)
-    resolved = resolve(location.home, {**settings, "smoke": True})
-    goldens = open_folder(location.home, resolved).manifests().values()
+    resolved = resolve(location.project_dir, {**settings, "smoke": True})
+    goldens = open_folder(location.project_dir, resolved).manifests().values()
     used = {golden.id: golden.operators for golden in goldens if golden.owner.kind == "pytest"}
     recorder = Recorder(GoldenCoverageRun, resolved, None, progress)
     if any(golden.owner.kind == "benchmark" for golden in goldens):
@@ -54,7 +54,7 @@ def _trace_benchmarks(suite: GoldenSuite) -> tuple[dict[str, Operators], list[st
     """Return the operators that each benchmark's golden runs, and the cases that failed."""
     used = {}
 
-    def trace(subject: Subject) -> GoldenOutcome:
+    def trace(subject: GoldenCall) -> GoldenOutcome:
         outcome = actions.check(suite.folder, subject, lists_operators=True)
         used[subject.id] = outcome.operators or {}
         return outcome

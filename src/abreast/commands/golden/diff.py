@@ -50,7 +50,7 @@ def diff(path: Paths, base: str | None) -> GoldenDiffRun:
         elif golden_id not in old:
             outcome = GoldenOutcome("added", _list_tensors(new[golden_id]))
         elif old[golden_id] != new[golden_id]:
-            outcome = _describe_replacement(old[golden_id], new[golden_id], committed.values, folder.values)
+            outcome = _describe_replacement(old[golden_id], new[golden_id], committed.values, folder.read_tensor)
         else:
             continue
         rows.append(golden_row(golden_id, outcome))
@@ -111,8 +111,8 @@ def _describe_replacement(
     replacements = _new_replacements(old, new)
     sentences = [f"Reason: {replacement.reason.rstrip('.')}." for replacement in replacements]
     try:
-        old_results = entries.tensors(old.results, read_old)
-        new_results = entries.tensors(new.results, read_new)
+        old_results = entries.to_leaves(old.results, read_old)
+        new_results = entries.to_leaves(new.results, read_new)
     except UsageError as damage:
         sentences.append(str(damage))
     else:
@@ -135,7 +135,9 @@ def _describe_new_inputs(old: Manifest, new: Manifest) -> str:
     def no_values(_: str) -> bytes:
         return b""
 
-    if mismatches := leaves.mismatches(entries.tensors(old.inputs, no_values), entries.tensors(new.inputs, no_values)):
+    if mismatches := leaves.mismatches(
+        entries.to_leaves(old.inputs, no_values), entries.to_leaves(new.inputs, no_values)
+    ):
         return f"The arguments changed: {'; '.join(mismatches[:_MAX_LISTED_TENSORS])}."
     return "The inputs are new."
 

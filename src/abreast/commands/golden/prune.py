@@ -22,7 +22,7 @@ from abreast.common.errors import AbreastError
 from abreast.common.names import without_params
 from abreast.common.progress import ProgressCallback
 from abreast.common.redaction import sanitize
-from abreast.environments.suite import BUILTIN
+from abreast.environments.suite import BUILTIN_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def prune(
     """Return a row for each orphan, and remove the orphans unless this is a dry run."""
     paths = [Path(text).resolve() for text in texts(settings.get("path") or [], "path")]
     location = locate(list(map(str, paths)), prefer_git=False)
-    home = location.home
+    home = location.project_dir
     resolved = resolve(home, {**settings, "smoke": True})
     folder = open_folder(home, resolved)
     goldens = {
@@ -64,7 +64,7 @@ def prune(
 
 
 def _is_under(owner: Owner, home: Path, paths: list[Path]) -> bool:
-    return not owner.file.startswith(BUILTIN) and any((home / owner.file).is_relative_to(path) for path in paths)
+    return not owner.file.startswith(BUILTIN_PREFIX) and any((home / owner.file).is_relative_to(path) for path in paths)
 
 
 def _existing_files(owners: set[Owner], home: Path) -> list[Path]:
@@ -108,7 +108,7 @@ def _existing_benchmarks(
 
 def _existing_tests(owners: set[Owner], location: Location, python: str | Path | None) -> set[Owner]:
     """Return the tests that still exist in these owners' files, including deselected ones and skipped files."""
-    home = location.home
+    home = location.project_dir
     files = _existing_files(owners, home)
     if not files:
         return set()

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from abreast.reporting import cases, sentences, suites
-from abreast.reporting.layout import Group, Report, base_report, grouped
+from abreast.reporting.layout import Group, Report, base_report, group_rows
 from abreast.reporting.numbers import count
 from abreast.reporting.tables import Cell, Column, Line, Table, Tone
 from abreast.results.row import GoldenState, Row
@@ -56,13 +56,13 @@ def _report(run: RunRecord, closing_if_empty: str) -> Report:
     def is_folded(group: Group) -> bool:
         return run.smoke and suites.is_unchanged(run, group)
 
-    report = base_report(run, "Goldens", [], grouped(run, lines), is_folded, by_urgency=True)
+    report = base_report(run, "Goldens", [], group_rows(run, lines), is_folded, by_urgency=True)
     return report._replace(closing=_closing(run) or closing_if_empty, notes=suites.notes(run))
 
 
 def _line(name: str, row: Row) -> Line:
     if "golden" not in row:  # The case failed or was skipped.
-        return cases.amend(Line(name, []), row, [])
+        return cases.with_row_status(Line(name, []), row, [])
     style = _STYLES[row["golden"]]
     details = [text for text in (row["outputs_reason"], *row["notes"]) if text]
     return Line(name, [], style.verdict, style.tone, details)
@@ -90,7 +90,7 @@ def coverage_report(run: RunRecord) -> Report:
     return base_report(run, "Goldens", [], [])._replace(
         closing=f"The goldens exercise {len(exercised):,} of {total}: {forward:,} forward and {backward:,} backward.",
         tables=[_operator_table(exercised)],
-        whole=[_operator_table(run.rows)],
+        full_tables=[_operator_table(run.rows)],
         notes=_unexercised_notes(run.rows) + run.notes,
     )
 

@@ -11,8 +11,8 @@ class GoldenRun(Run, frozen=True, kw_only=True):
 
     kind: str = "golden"
 
-    def own_findings(self) -> Findings:
-        findings = super().own_findings()
+    def single_run_findings(self) -> Findings:
+        findings = super().single_run_findings()
         findings["golden"] = [row["id"] for row in self.rows if row.get("golden") in ("missing", "refused")]
         return findings
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from abreast.commands.golden.actions import Subject
+from abreast.commands.golden.actions import GoldenCall
 from abreast.commands.golden.outcome import GoldenOutcome, golden_row
 from abreast.commands.golden.result import GoldenRun
 from abreast.commands.golden.storage.folder import open_folder
@@ -29,7 +29,7 @@ from abreast.worker.protocol import CallFunction, CaseInfo, CaseListing, Failure
 
 logger = logging.getLogger(__name__)
 
-GoldenAction = Callable[[Subject], GoldenOutcome]
+GoldenAction = Callable[[GoldenCall], GoldenOutcome]
 
 
 def golden_id(case: CaseInfo) -> str:
@@ -48,7 +48,7 @@ def open_suite(
     session = SuiteSession(GoldenRun, {**settings, "smoke": True}, progress)
     root = session.location.root
     suite = session.suite_in(root)
-    suite.files = [file for file in suite.files if file.form == "abreast"]
+    suite.files = [file for file in suite.files if file.suite_format == "abreast"]
     if not suite.files:
         raise UsageError("Goldens are for functions marked @abreast.benchmark. In tests, use the `golden` fixture.")
     side = SideRequest("the working tree", SourceTree(root), session.location.interpreter(python))
@@ -76,7 +76,7 @@ class GoldenSuite:
         files: dict[str, Path],
         device: str | None,
     ) -> None:
-        self.folder = open_folder(session.location.home, session.settings)
+        self.folder = open_folder(session.location.project_dir, session.settings)
         self.cases = [case for case in listing.cases if case.has_golden]
         self.import_failures = listing.failures  # by file label
         self.files = files  # by label
@@ -95,7 +95,7 @@ class GoldenSuite:
 
         with keeping_partial_results(save) as attempt:
             for done, case in enumerate(self.cases):
-                recorder.observe(Progress(case.name, done, len(self.cases), None, "goldens"))
+                recorder.report_progress(Progress(case.name, done, len(self.cases), None, "goldens"))
                 rows.append(self._run_case(case, action))
         return save(attempt.ending)
 
@@ -104,7 +104,7 @@ class GoldenSuite:
         name = CaseId.parse(golden_id(case)).name
         if self._session.settings.set.keys() & case.params.keys():
             name = without_params(name)  # A listing lacks cases made by `--set`, so the benchmark owns them.
-        file, home = self.files[case.file], self._session.location.home
+        file, home = self.files[case.file], self._session.location.project_dir
         return Owner("benchmark", file.relative_to(home).as_posix() if file.is_relative_to(home) else case.file, name)
 
     def call_in_worker(self, function: str) -> Any:
@@ -126,8 +126,8 @@ class GoldenSuite:
         logger.info("%s: %s. %s", case.id, failure.status, failure.reason)
         return failed_row(case.id, failure, case=case.name, params=case.params)
 
-    def _subject(self, case: CaseInfo) -> Subject:
-        return Subject(
+    def _subject(self, case: CaseInfo) -> GoldenCall:
+        return GoldenCall(
             golden_id(case),
             self.owner(case),
             partial(self._replay, self._pool, case),

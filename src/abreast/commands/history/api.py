@@ -19,7 +19,7 @@ from abreast.commands.shared.team_store import TeamStore
 from abreast.common.errors import UsageError
 from abreast.common.progress import Progress, ProgressCallback
 from abreast.environments.cache import Cache
-from abreast.results.store import FOLDER, folder
+from abreast.results.store import FOLDER, make_folder
 
 File = str | os.PathLike[str]
 _MAX_NAMED_ERRORS = 3  # Further files that cannot be read are only counted.
@@ -50,24 +50,24 @@ def history(
     """
     arguments = settings_among(locals())
     location = locate([], prefer_git=False)
-    settings = resolve(location.home, arguments)
+    settings = resolve(location.project_dir, arguments)
     recorder = Recorder(HistoryRun, settings._replace(fail_on=(), smoke=False, store=None, metadata={}), None, progress)
-    team_store = TeamStore(settings.store or str(location.home / FOLDER))
+    team_store = TeamStore(settings.store or str(location.project_dir / FOLDER))
     if add:
         added_metadata = {str(name): str(value) for name, value in (metadata or {}).items()}
         if commit:
             added_metadata["commit"] = adding.resolve_commit(location.git, commit)
         if not settings.store:
-            folder(location.home, "runs")  # This also tells git to ignore the store.
+            make_folder(location.project_dir, "runs")  # This also tells git to ignore the store.
         adding.add_files(team_store, texts(add, "add"), added_metadata, recorder.run)
     elif commit or metadata:
         raise UsageError("--commit and --metadata describe the files of --add.")
 
     def show_progress(done: int, total: int) -> None:
-        recorder.observe(Progress(team_store.label, done, total, None, "runs read"))
+        recorder.report_progress(Progress(team_store.label, done, total, None, "runs read"))
 
     with contextlib.ExitStack() as stack:
-        cache_folder = Cache(Path(settings.cache_dir), settings.cache_size, stack).shared(cache_name(team_store))
+        cache_folder = Cache(Path(settings.cache_dir), settings.cache_size, stack).shared_folder(cache_name(team_store))
         index = Index(cache_folder / "index.npz")
         index.update(team_store, show_progress)
         _note_unreadable_files(index.errors, recorder.run)

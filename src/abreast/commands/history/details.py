@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypedDict
 
-from abreast.results.facts import FactDifference, short
+from abreast.results.facts import FactDifference, short_revision
 
 
 class TimelinePoint(TypedDict):
@@ -54,7 +54,7 @@ class History(NamedTuple):
 
 def commit_or_date(point: TimelinePoint | Change) -> str:
     """Return the short commit, or else the start to the minute, such as `2026-01-31 09:30`."""
-    return short(point["commit"] or "") or point["started"][: len("2026-01-31T09:30")].replace("T", " ")
+    return short_revision(point["commit"] or "") or point["started"][: len("2026-01-31T09:30")].replace("T", " ")
 
 
 def date_of(point: TimelinePoint) -> str:

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from abreast.commands.load.points import lost_requests
+from abreast.commands.load.points import failed_requests
 from abreast.commands.load.result import LoadRun
 from abreast.commands.shared.run import Run
 from abreast.results.metrics import Direction, judged_metrics
-from abreast.results.row import Row, figure
+from abreast.results.row import Row, main_value
 from abreast.results.sides import SideFacts
 
 _DEFAULT_TIMING_MODES = {"timer": "wall", "l2": "warm"}
@@ -63,7 +63,7 @@ def _side_figures(run: Run, side: SideFacts, rows: list[Row]) -> SideFigures:
         series_id = _series_id(row, has_variants=id_counts[row["id"]] > 1)
         judged = judged_metrics(row["metrics"])
         for name, metric in row["metrics"].items():
-            if name in judged and (value := figure(metric)) is not None:
+            if name in judged and (value := main_value(metric)) is not None:
                 values[SeriesKey(measured.machine, series_id, name, metric["unit"], metric["better"])] = value
     return SideFigures(measured, values)
 
@@ -71,7 +71,7 @@ def _side_figures(run: Run, side: SideFacts, rows: list[Row]) -> SideFigures:
 def _is_valid(row: Row) -> bool:
     """Return whether a row timed correct work. Wrong outputs and failed requests can be fast for the wrong reason."""
     is_wrong = row["outputs"] == "differ" and not row["accepted"]
-    return row["status"] == "ok" and not is_wrong and not lost_requests(row)
+    return row["status"] == "ok" and not is_wrong and not failed_requests(row)
 
 
 def _series_id(row: Row, has_variants: bool) -> str:

@@ -50,7 +50,7 @@ def report(run: RunRecord, history: History) -> Report:
         trends=partial(trend_charts.chart_data, history),
         advice=_bisect_advice(run, history),
         tables=brief_tables,
-        whole=whole_tables,
+        full_tables=whole_tables,
         notes=notes,
     )
 
@@ -66,7 +66,7 @@ def _overview(history: History, machines: list[str]) -> str:
     parts = [count(len({point["file"] for point in history.timeline}), "run")]
     if dates := sorted({date_of(point) for point in history.timeline if point["started"]}):
         parts.append(dates[0] if len(dates) == 1 else f"{dates[0]} to {dates[-1]}")
-    parts.append(f"on {sentences.named(machines, 'machine', 1)}")
+    parts.append(f"on {sentences.names_or_count(machines, 'machine', 1)}")
     return ", ".join(parts)
 
 
@@ -136,5 +136,5 @@ def _bisect_advice(run: RunRecord, history: History) -> str:
     for step in history.changes:
         good, bad = step["good"], step["bad"]
         if step["verdict"] == "worse" and good and bad and good != bad and CaseId.parse(step["id"]).file:
-            return sentences.bisection(good, bad, step["case"])
+            return sentences.bisect_advice(good, bad, step["case"])
     return ""

@@ -188,14 +188,16 @@ class _StepTest:
             return _Candidate(0.0, None)
         size = float(after.mean() - before.mean())
         error, freedom = self._standard_error(before, after)
-        strength = abs(size) / max(math.log1p(self._threshold), error * statistics.student(freedom, self._tail))
+        strength = abs(size) / max(
+            math.log1p(self._threshold), error * statistics.t_critical_value(freedom, self._tail)
+        )
         if strength >= 1 and _is_creep(before, after):
             logger.debug("The change at run %d is no step, because a slow creep fits it better.", position + 1)
             return _Candidate(_ALMOST_A_STEP, None)
         if strength >= 1 and self._may_be_outliers(start, position, end, size):
             logger.debug("The change at run %d is no step, because outliers can explain it.", position + 1)
             return _Candidate(_ALMOST_A_STEP, None)
-        margin = error * statistics.student(freedom, _INTERVAL_TAIL)
+        margin = error * statistics.t_critical_value(freedom, _INTERVAL_TAIL)
         interval = [math.exp(size - margin), math.exp(size + margin)]
         step = ChangePoint(position, earliest, latest, math.exp(before.mean()), math.exp(after.mean()), interval)
         return _Candidate(strength, step)

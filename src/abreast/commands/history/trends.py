@@ -16,12 +16,12 @@ from abreast.commands.history.details import Change, Trend
 from abreast.commands.history.figures import SeriesKey
 from abreast.commands.history.index import Index, IndexEntry
 from abreast.commands.history.steps import ChangePoint, Series
-from abreast.common.digests import of_bytes
+from abreast.common.digests import digest_bytes
 from abreast.common.errors import UsageError
 from abreast.common.files import write_atomically
 from abreast.common.names import CaseId
 from abreast.results import statistics
-from abreast.results.facts import FactDifference, short
+from abreast.results.facts import FactDifference, short_revision
 from abreast.results.metrics import SIGNS, spec_of
 from abreast.results.row import Metric, Row, add_note, new_metric, new_row
 
@@ -65,7 +65,7 @@ def find_trends(
         changes += [(int(series.moments[step.position]), _change(series, step, entries)) for step in change_points]
     finder.save(keep_unused=bool(select))
     for row_key, commit in _discontinued(selected, entries).items():
-        add_note(rows[row_key], "last-measured", f"This case was last measured at {short(commit)}.")
+        add_note(rows[row_key], "last-measured", f"This case was last measured at {short_revision(commit)}.")
     changes.sort(key=lambda pair: -pair[0])
     return Trends(list(rows.values()), trends, [change for _, change in changes])
 
@@ -83,7 +83,7 @@ class _CachedStepFinder:
             self._cached = msgspec.json.decode(file.read_bytes(), type=dict[str, list[ChangePoint]])
 
     def find(self, series: _TimeSeries) -> list[ChangePoint]:
-        cache_key = f"{of_bytes(series.values.tobytes())} {series.key.metric} {self._threshold} {self._risk}"
+        cache_key = f"{digest_bytes(series.values.tobytes())} {series.key.metric} {self._threshold} {self._risk}"
         self._used[cache_key] = self._cached[cache_key] if cache_key in self._cached else self._search(series)
         return self._used[cache_key]
 

@@ -21,7 +21,7 @@ from abreast.commands.shared.recorder import Recorder, keeping_partial_results
 from abreast.commands.shared.settings import DEFAULT_TIMEOUT, resolve, settings_among, texts
 from abreast.common.digests import digest
 from abreast.common.errors import UsageError
-from abreast.common.names import distinct
+from abreast.common.names import number_repeats
 from abreast.common.progress import ProgressCallback
 from abreast.common.redaction import credentials
 from abreast.results.row import NO_VARIANT
@@ -108,7 +108,7 @@ def load(
     header_texts = {str(name): str(value) for name, value in dict(headers or {}).items()}
     connection = ConnectionOptions(endpoint, header_texts, api_key_env, ca_file, bool(insecure))
 
-    home = locate([], prefer_git=False).home
+    home = locate([], prefer_git=False).project_dir
     # The project's other settings are meant for its benchmarks, so only its store applies here.
     settings = resolve(None, settings_among(given), {"store": resolve(home, {}).store})
     recorder = Recorder(LoadRun, settings, home, progress)
@@ -116,7 +116,7 @@ def load(
     recorder.update(plan=_plan_digest(plan, recorder.run.metadata, private_options), side_by_side=len(urls) > 1)
     recorder.run.metadata.update(_plan_metadata(plan))
 
-    with contextlib.nullcontext() if cluster is None else hosts.connected(cluster) as client_hosts:
+    with contextlib.nullcontext() if cluster is None else hosts.connect(cluster) as client_hosts:
         results = SweepResults(recorder, home, resume)
         sweep = Sweep(plan, recorder, results, launches=len(commands))
         make_server = partial(_make_server, plan, connection, commands, settings.timeout, client_hosts)
@@ -145,7 +145,7 @@ def _test_running_servers(
     sweep: Sweep, make_server: Callable[[str], Server], urls: Sequence[str], timeout: float | None
 ) -> None:
     servers = [make_server(url) for url in urls]
-    names = distinct(server.target.label for server in servers) if len(servers) > 1 else [NO_VARIANT]
+    names = number_repeats(server.target.label for server in servers) if len(servers) > 1 else [NO_VARIANT]
     for server, name in zip(servers, names, strict=True):
         server.facts["label"] = name
     sweep.test(servers, default_wait=min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))

@@ -8,7 +8,7 @@ from abreast.reporting import charts, numbers
 from abreast.reporting.chart_types import Chart, Point, Series
 from abreast.reporting.layout import Report
 from abreast.results.metrics import spec_of
-from abreast.results.row import Row, figure
+from abreast.results.row import Row, main_value
 
 # An axis becomes logarithmic when its values span this factor.
 _LOG_SPAN_OF_SPEED = 1e3
@@ -25,7 +25,7 @@ def _param(name: str, label: str) -> _Quantity:
 
 
 def _metric(name: str, label: str) -> _Quantity:
-    return _Quantity(label, lambda row: figure(row["metrics"][name]) if name in row["metrics"] else None)
+    return _Quantity(label, lambda row: main_value(row["metrics"][name]) if name in row["metrics"] else None)
 
 
 def _p99_in_ms(name: str) -> _Quantity:

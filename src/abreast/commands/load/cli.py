@@ -95,7 +95,7 @@ def _visible_options(
     store: options.Store = None,
     metadata: options.Metadata = None,
     fail_on: options.FailOn = None,
-    format: options.Printed = options.Format.table,
+    format: options.OutputFormat = options.Format.table,
     output: options.Output = None,
 ) -> None:
     """Load-test an OpenAI-compatible LLM server. The flags of `vllm bench serve` work too."""
@@ -103,7 +103,7 @@ def _visible_options(
 
 @with_options(_visible_options, vllm_flags.HIDDEN_OPTIONS)
 def command(format: options.Format, output: options.Output, **given: Any) -> None:
-    from abreast.commands.shared.output import deliver
+    from abreast.commands.shared.output import run_and_report
 
     arguments, export = vllm_flags.translate(
         {name: value for name, value in given.items() if value is not None and value is not False}
@@ -112,10 +112,10 @@ def command(format: options.Format, output: options.Output, **given: Any) -> Non
         "headers": dict(map(_parse_header, arguments.pop("header", []))),
         "stream": not arguments.pop("no_stream", False),
         "force_length": not arguments.pop("no_force_length", False),
-        **options.settings(arguments),
+        **options.as_keywords(arguments),
     }
     raise typer.Exit(
-        deliver(lambda progress: abreast.load(progress=progress, **keywords), format, output or [], also=export)
+        run_and_report(lambda progress: abreast.load(progress=progress, **keywords), format, output or [], also=export)
     )
 
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from abreast.commands.load.points import LATENCIES, length_ratio, lost_share, sent_requests
+from abreast.commands.load.points import LATENCIES, failed_share, length_ratio, sent_requests
 from abreast.results import statistics
 from abreast.results.metrics import judged_metrics
-from abreast.results.row import Row, add_note, amount
-from abreast.results.statistics import Estimate, Question, Verdict
+from abreast.results.row import Row, add_note, metric_value
+from abreast.results.statistics import Estimate, Verdict, VerdictCriteria
 from abreast.results.verdicts import row_verdict
 
 STREAMED_METRICS = judged_metrics(("output_throughput", *LATENCIES))
@@ -27,7 +27,7 @@ class ServerComparison:
     def __init__(self, servers: int, threshold: float, points: int, max_pairs: int) -> None:
         """The first server is the baseline. All `points` of the run share its rate of false alarms."""
         tests = 2 * points * len(STREAMED_METRICS) * (servers - 1)  # `_estimate` makes two tests of each metric.
-        self._question = Question.about_ratios(threshold, statistics.FALSE_ALARM_RATE / tests)
+        self._question = VerdictCriteria.for_ratios(threshold, statistics.FALSE_ALARM_RATE / tests)
         self._threshold = threshold
         self._max_pairs = max_pairs
         self._pairs: dict[tuple[int, str], list[tuple[Row, Row]]] = {}  # by the server's index and the metric
@@ -41,7 +41,7 @@ class ServerComparison:
         self._baseline_requests += sent_requests(baseline)
         for index, row in enumerate(others, 1):
             for name in judged_metrics(baseline["metrics"].keys() & row["metrics"].keys()):
-                if amount(baseline, name) and amount(row, name):
+                if metric_value(baseline, name) and metric_value(row, name):
                     self._pairs.setdefault((index, name), []).append((baseline, row))
 
     def _estimate(self, pairs: _WindowPairs, name: str) -> Estimate:
@@ -53,8 +53,8 @@ class ServerComparison:
         baseline_values = _pseudo_values([baseline for baseline, _ in pairs], name)
         other_values = _pseudo_values([other for _, other in pairs], name)
         differences = [new - old for old, new in zip(baseline_values, other_values, strict=True)]
-        pooled = statistics.judge(differences, self._question._replace(trims=False))
-        log_ratios = [math.log(amount(other, name) / amount(baseline, name)) for baseline, other in pairs]
+        pooled = statistics.judge(differences, self._question._replace(trim_outliers=False))
+        log_ratios = [math.log(metric_value(other, name) / metric_value(baseline, name)) for baseline, other in pairs]
         typical = statistics.judge(log_ratios, self._question)
         # These means repeat the window that speaks most against the change.
         both_rose = typical.verdict == "worse" and fmean([*differences, min(differences)]) > self._question.high
@@ -66,7 +66,7 @@ class ServerComparison:
         if not self._pairs or self.rounds >= _MAX_ROUNDS_FACTOR * self._max_pairs:
             return False
         return self._baseline_requests < _MIN_REQUESTS or any(
-            statistics.needs_more(self._estimate(pairs, name), len(pairs), self._question, self._max_pairs)
+            statistics.needs_more_pairs(self._estimate(pairs, name), len(pairs), self._question, self._max_pairs)
             for (_, name), pairs in self._pairs.items()
         )
 
@@ -90,7 +90,7 @@ class ServerComparison:
 
     def _discount_failures(self, baseline: Row, row: Row) -> None:
         """Withdraw the verdicts that favour the server with more failures, since a refused request takes no time."""
-        extra_failures = lost_share(row) - lost_share(baseline)
+        extra_failures = failed_share(row) - failed_share(baseline)
         is_doubtful: dict[Verdict | None, bool] = {
             "better": extra_failures > 0,
             "worse": extra_failures < 0,
@@ -117,8 +117,8 @@ def _pseudo_values(windows: Sequence[Row], name: str) -> list[float]:
 
     A mean of the windows' own logarithms would almost ignore a window with a long stall.
     """
-    weights = [row["metrics"][name].get("calls") or amount(row, "duration") or 1 for row in windows]
-    figures = [amount(row, name) for row in windows]
+    weights = [row["metrics"][name].get("calls") or metric_value(row, "duration") or 1 for row in windows]
+    figures = [metric_value(row, name) for row in windows]
     pooled = fmean(figures, weights)
     mean_weight = fmean(weights)
     return [

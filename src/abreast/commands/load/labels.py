@@ -1,6 +1,6 @@
 """How the points of a load test are named and grouped in its tables and charts."""
 
-from abreast.commands.load.points import configurations
+from abreast.commands.load.points import server_labels
 from abreast.results.row import Row
 from abreast.results.run import RunRecord
 
@@ -34,7 +34,7 @@ def concurrency_and_rate(row: Row) -> tuple[float, float]:
 
 def blocks(run: RunRecord) -> dict[str, list[Row]]:
     """Return the points of each server and pair of lengths, by their title, with the heaviest load first."""
-    servers = configurations(run.rows)
+    servers = server_labels(run.rows)
     server_order = {server: index for index, server in enumerate(dict.fromkeys(servers))}
 
     def sort_key(pair: tuple[Row, str]) -> tuple[float, ...]:

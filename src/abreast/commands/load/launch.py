@@ -50,7 +50,7 @@ def launched(command: str, target: ServerTarget) -> Iterator[Callable[[], None]]
             yield check_alive
         finally:
             _stop(process)
-            supervisor.end(process)
+            supervisor.kill(process)
 
 
 def _likely_cause(log: str) -> str:

@@ -138,7 +138,7 @@ def make_plan(given: Mapping[str, Any]) -> LoadPlan:
         burstiness=read("burstiness", _positive_or_infinite) or BURSTINESS[simple.arrivals],
         requests=requests,
         requests_per_user=requests_per_user,
-        duration=read("duration", units.duration),
+        duration=read("duration", units.parse_duration),
         until_stable=simple.until_stable,
         warmup=simple.warmup,
         seed=simple.seed,
@@ -147,8 +147,8 @@ def make_plan(given: Mapping[str, Any]) -> LoadPlan:
         find_capacity=simple.find_capacity,
         gpus=simple.gpus,
         processes=simple.processes,
-        model=read("model", values.one),
-        tokenizer=read("tokenizer", values.one),
+        model=read("model", values.single_value),
+        tokenizer=read("tokenizer", values.single_value),
         stream=simple.stream,
         force_length=simple.force_length,
         extra_body=parse_extra_body(given.get("extra_body", {})),
@@ -205,7 +205,7 @@ def _positive_or_infinite(value: Any, flag: str) -> float:
 
 
 def _duration_or_zero(value: Any, flag: str) -> float:
-    return 0.0 if str(value) in ("0", "0.0") else units.duration(value, flag)
+    return 0.0 if str(value) in ("0", "0.0") else units.parse_duration(value, flag)
 
 
 def _with_colon(value: Any) -> Any:
@@ -269,7 +269,7 @@ def _loads(given: Mapping[str, Any]) -> list[LoadLevel]:
 
 def _requests(given: Mapping[str, Any]) -> tuple[int | None, int | None]:
     """Return `--requests` as a total and as a number for each user, such as `10x`. At most one of them is set."""
-    text = values.one(given.get("requests", ""), "--requests")
+    text = values.single_value(given.get("requests", ""), "--requests")
     if not text:
         return None, None
     if not text.endswith("x"):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from abreast.results.row import Metric, Row, amount, figure, new_metric, new_row
+from abreast.results.row import Metric, Row, main_value, metric_value, new_metric, new_row
 
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
 SERVER_SETTINGS = ("backend", "benchmark_backend", "tensor_parallel_size", "data_parallel_size", "label")
@@ -19,7 +19,7 @@ def is_in_block(point: str, block: str) -> bool:
     return point.startswith(f"{block.removesuffix(']')},")
 
 
-def configurations(rows: Sequence[Row]) -> list[str]:
+def server_labels(rows: Sequence[Row]) -> list[str]:
     """Return for each row what tells its server from the others. That is empty if all rows have the same server."""
     settings = [{"variant": row["variant"], **row.get("runtime", {})} for row in rows]
     varying = [name for name in ("variant", *SERVER_SETTINGS) if len({str(each.get(name)) for each in settings}) > 1]
@@ -36,18 +36,18 @@ def configurations(rows: Sequence[Row]) -> list[str]:
     return [", ".join(describe(name, each[name]) for name in varying if name in each) for each in settings]
 
 
-def lost_share(row: Row) -> float:
+def failed_share(row: Row) -> float:
     """Return the share of a point's requests, or of a command's runs, that failed."""
-    failed = lost_requests(row)
+    failed = failed_requests(row)
     return failed / sent_requests(row) if failed else 0.0
 
 
 def sent_requests(row: Row) -> float:
-    return lost_requests(row) + amount(row, "completed")
+    return failed_requests(row) + metric_value(row, "completed")
 
 
-def lost_requests(row: Row) -> float:
-    return amount(row, "failed")
+def failed_requests(row: Row) -> float:
+    return metric_value(row, "failed")
 
 
 def has_too_few_requests(row: Row) -> bool:
@@ -58,11 +58,11 @@ def has_too_few_requests(row: Row) -> bool:
 
 def length_ratio(base: Row, row: Row, name: str) -> float:
     """Return the ratio of two points' `input_tokens` or `output_tokens`, or 1 if either is unknown."""
-    base_length, length = amount(base, name), amount(row, name)
+    base_length, length = metric_value(base, name), metric_value(row, name)
     return length / base_length if base_length and length else 1.0
 
 
-def point(
+def point_row(
     params: dict[str, Any], latencies: dict[str, Metric], totals: Mapping[str, float | None], gpus: int | None
 ) -> Row:
     """Return the row of a point, with the throughputs that follow from its totals.
@@ -71,7 +71,7 @@ def point(
     `failed`, `good` (the requests that met every limit) and `busy` (the sum of their latencies).
     """
     name = point_name(params)
-    figures = _derived_figures(totals, figure(latencies["tpot"]) if "tpot" in latencies else None, gpus)
+    figures = _derived_figures(totals, main_value(latencies["tpot"]) if "tpot" in latencies else None, gpus)
     metrics = {key: new_metric(key, value=value) for key, value in figures.items() if value is not None}
     completed = totals["completed"]
     if not completed:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def check(cluster: Cluster, target: ServerTarget) -> None:
     """Raise UsageError if the cluster's hosts cannot reach the server, or cannot safely be given its key."""
-    cluster.check()
+    cluster.check_workers()
     if all(map(is_loopback, [*cluster.hosts(), urlsplit(cluster.address).hostname or ""])):
         return
     if target.is_local:
@@ -30,12 +30,12 @@ def check(cluster: Cluster, target: ServerTarget) -> None:
 
 def run_window(cluster: Cluster, workers: Sequence[str], spec: WindowSpec, watch: Watcher) -> RequestStatistics | None:
     """Return the window's statistics, or None if a worker was lost."""
-    from abreast.cluster.client import Lost
+    from abreast.cluster.client import WorkerLost
 
     count = len(workers)
     tasks = {worker: partial(processes.run_remote_share, spec, rank, count) for rank, worker in enumerate(workers)}
     try:
-        with cluster.talk(tasks) as channel:
-            return processes.coordinate(count, channel.hear, channel.tell, watch, share_clock=False)
-    except Lost:
+        with cluster.open_channel(tasks) as channel:
+            return processes.coordinate(count, channel.receive, channel.send, watch, share_clock=False)
+    except WorkerLost:
         return None

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from abreast.commands.load.charts import load_charts
 from abreast.commands.load.details import Capacity
 from abreast.commands.load.labels import blocks, concurrency_and_rate, lengths_label, load_label
-from abreast.commands.load.points import configurations, has_too_few_requests, is_in_block, lost_requests
+from abreast.commands.load.points import failed_requests, has_too_few_requests, is_in_block, server_labels
 from abreast.reporting import cases, sentences
-from abreast.reporting.layout import Group, Report, base_report, by_group, with_scores
+from abreast.reporting.layout import Group, Report, base_report, tables_by_group, with_scores
 from abreast.reporting.numbers import count
-from abreast.reporting.tables import THIN, Cell, Column, Line, Table, change, statistic
+from abreast.reporting.tables import FEW_SAMPLES_MARK, Cell, Column, Line, Table, change, statistic
 from abreast.results.metrics import spec_of
-from abreast.results.row import Row, amount
+from abreast.results.row import Row, metric_value
 from abreast.results.run import RunRecord
 
 
@@ -65,15 +65,17 @@ def load_report(run: RunRecord, capacities: list[Capacity]) -> Report:
         report.caveats.append("The servers ran one after another, not side by side.")
     notes = list(report.notes)
     if any("p99" in metric.get("thin", ()) for row in run.rows for metric in row["metrics"].values()):
-        notes.append(f"{THIN} marks a p99 of fewer than 100 requests, which is little more than their maximum.")
-    tables = [*_point_tables(run, capacities), *by_group(cases.PAIR_COLUMNS, groups, "metric")] or report.tables
+        notes.append(
+            f"{FEW_SAMPLES_MARK} marks a p99 of fewer than 100 requests, which is little more than their maximum."
+        )
+    tables = [*_point_tables(run, capacities), *tables_by_group(cases.PAIR_COLUMNS, groups, "metric")] or report.tables
     report = report._replace(
         title=_title(run) or report.title,
         environment=_environment(run) or report.environment,
         closing=_closing(run, capacities),
         notes=notes,
         tables=tables,
-        whole=tables,
+        full_tables=tables,
         charts=load_charts,
     )
     return with_scores(report)
@@ -90,7 +92,9 @@ def _title(run: RunRecord) -> str | None:
 def _environment(run: RunRecord) -> str:
     if not run.sides or "url" not in run.sides[0]:
         return ""
-    parts = [sentences.told([str(side.get(fact, "")) for side in run.sides]) for fact in ("software", "endpoint")]
+    parts = [
+        sentences.join_side_values([str(side.get(fact, "")) for side in run.sides]) for fact in ("software", "endpoint")
+    ]
     if len(run.sides) == 1:
         parts.append(run.sides[0]["url"])
     parts += [f"{name}: {value}" for name, value in run.metadata.items()]
@@ -150,20 +154,20 @@ def _capacity_sentence(run: RunRecord, capacity: Capacity) -> str:
 
 def _throughput_sentence(rows: list[Row]) -> str:
     """Name the point with the highest output throughput, among those without failures or misses of the SLO."""
-    failed = round(sum(map(lost_requests, rows)))
+    failed = round(sum(map(failed_requests, rows)))
     failures = f" {count(failed, 'request')} failed." if failed else ""
     clean = [
         row
         for row in rows
-        if "output_throughput" in row["metrics"] and not lost_requests(row) and not row.get("slo_misses")
+        if "output_throughput" in row["metrics"] and not failed_requests(row) and not row.get("slo_misses")
     ]
     if not clean:
         return failures
-    best = max(clean, key=lambda row: (not has_too_few_requests(row), amount(row, "output_throughput")))
+    best = max(clean, key=lambda row: (not has_too_few_requests(row), metric_value(row, "output_throughput")))
     point = f"{load_label(best)} with {lengths_label(best)}"
     if has_too_few_requests(best):
         point = f"less than {point}"
-    if server := configurations(rows)[rows.index(best)]:
+    if server := server_labels(rows)[rows.index(best)]:
         point += f" ({server})"
     if len(rows) == 1:
         lead = "Output:"
@@ -195,7 +199,7 @@ def _point_tables(run: RunRecord, capacities: list[Capacity]) -> list[Table]:
         for rows in by_title.values()
         for row in rows
     ]
-    table = Table([*_columns(run), Column("run", is_text=True)], lines, "", heading).trimmed()
+    table = Table([*_columns(run), Column("run", is_text=True)], lines, "", heading).without_empty_columns()
     return table.split({title: len(rows) for title, rows in by_title.items()})
 
 
@@ -222,13 +226,13 @@ def _point_line(row: Row, spells_out_load: bool, shows_source: bool, is_capacity
         line = Line(f"{level:g}", cells, number=level)
     if is_capacity:
         line = line._replace(verdict="capacity", tone="good")
-    elif lost_requests(row) or row.get("slo_misses"):
-        word = "failures" if lost_requests(row) else "missed"
+    elif failed_requests(row) or row.get("slo_misses"):
+        word = "failures" if failed_requests(row) else "missed"
         # A search for capacity is meant to go too far, so that is no fault.
         line = line._replace(verdict=word) if row.get("is_probe") else line._replace(verdict=word.upper(), tone="bad")
     elif row.get("client_bound"):
         line = line._replace(verdict="client", tone="unsure")
-    return cases.amend(line, row, row["notes"])
+    return cases.with_row_status(line, row, row["notes"])
 
 
 def _comparison_groups(run: RunRecord) -> Iterator[Group]:
@@ -248,4 +252,4 @@ def _comparison_groups(run: RunRecord) -> Iterator[Group]:
 def _change_line(name: str, base: Row, row: Row, group_name: str) -> Line:
     metric = row["metrics"][name]
     cells = [statistic(base["metrics"][name]), statistic(metric), change(metric["ratio"], metric["interval"])]
-    return Line(spec_of(name).label, cells, *cases.judgement(name, metric, False), parent=group_name)
+    return Line(spec_of(name).label, cells, *cases.metric_verdict_words(name, metric, False), parent=group_name)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from abreast.commands.load.details import Capacity
-from abreast.commands.load.points import lost_requests
+from abreast.commands.load.points import failed_requests
 from abreast.commands.load.report import load_report
 from abreast.commands.shared.run import Run
 from abreast.reporting.layout import Report
@@ -17,10 +17,10 @@ class LoadRun(Run, frozen=True, kw_only=True):
     capacities: list[Capacity] = []
     plan: str = ""  # a digest, which is the same for runs that can resume each other
 
-    def own_findings(self) -> Findings:
-        findings = super().own_findings()
+    def single_run_findings(self) -> Findings:
+        findings = super().single_run_findings()
         points = [row for row in self.rows if not row.get("is_probe")]
-        findings["requests"] = [row["id"] for row in points if lost_requests(row)]
+        findings["requests"] = [row["id"] for row in points if failed_requests(row)]
         findings["slo"] = [row["id"] for row in points if row.get("slo_misses")]
         findings["slo"] += [capacity["block"] for capacity in self.capacities if capacity["id"] is None]
         return findings

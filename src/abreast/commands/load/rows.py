@@ -10,7 +10,7 @@ from abreast.commands.load.plan import LoadLevel, LoadPlan
 from abreast.commands.load.server import SATURATED, Server
 from abreast.commands.load.workload import Workload
 from abreast.common.notes import Note
-from abreast.results.row import Row, add_note, amount, new_metric
+from abreast.results.row import Row, add_note, metric_value, new_metric
 
 _LATE_SECONDS = 0.005  # A longer delay in the client is more than ordinary scheduling noise.
 _MAX_SHARED_READS = 0.01
@@ -22,7 +22,7 @@ _TOKENIZER_TOLERANCE = 0.02
 
 def make_row(plan: LoadPlan, server: Server, workload: Workload, load: LoadLevel, stats: RequestStatistics) -> Row:
     totals = stats.totals(has_goodput=bool(plan.goodput_limits))
-    row = points.point(workload.params | load.params, stats.latencies(), totals, plan.gpus)
+    row = points.point_row(workload.params | load.params, stats.latencies(), totals, plan.gpus)
     row["variant"] = server.name
     row["runtime"] = {"processes": server.processes}
     if load.rate:
@@ -62,8 +62,10 @@ def make_row(plan: LoadPlan, server: Server, workload: Workload, load: LoadLevel
 
 def _is_client_bound(row: Row, load: LoadLevel) -> bool:
     metrics = row["metrics"]
-    is_saturated = amount(row, "client_busy") > SATURATED and amount(row, "duration") > _MIN_SECONDS_TO_JUDGE_BUSY
-    reads_late = metrics["read_delay"]["p90"] > _LATE_SECONDS and amount(row, "shared_reads") > _MAX_SHARED_READS
+    is_saturated = (
+        metric_value(row, "client_busy") > SATURATED and metric_value(row, "duration") > _MIN_SECONDS_TO_JUDGE_BUSY
+    )
+    reads_late = metrics["read_delay"]["p90"] > _LATE_SECONDS and metric_value(row, "shared_reads") > _MAX_SHARED_READS
     # A limit on concurrency, or a burst in a trace, also delays requests.
     can_send_on_time = not load.concurrency and "trace" not in row["params"]
     sends_late = can_send_on_time and "send_delay" in metrics and metrics["send_delay"]["p90"] > _LATE_SECONDS
@@ -79,7 +81,7 @@ def _failure_notes(stats: RequestStatistics) -> Iterator[Note]:
 
 def _reply_notes(plan: LoadPlan, row: Row, stats: RequestStatistics) -> Iterator[Note]:
     counts = stats.counts
-    mean = f"the mean is {amount(row, 'output_tokens'):,.0f} tokens"
+    mean = f"the mean is {metric_value(row, 'output_tokens'):,.0f} tokens"
     if counts["short"] and plan.force_length:
         yield Note("short-replies", f"{counts['short']:,} replies were shorter than asked: {mean}.")
     if counts["long"]:
@@ -89,7 +91,9 @@ def _reply_notes(plan: LoadPlan, row: Row, stats: RequestStatistics) -> Iterator
 
 
 def _token_notes(server: Server, workload: Workload, row: Row, stats: RequestStatistics) -> Iterator[Note]:
-    asked, counted, cached = (amount(row, name) for name in ("asked_input_tokens", "input_tokens", "cached_tokens"))
+    asked, counted, cached = (
+        metric_value(row, name) for name in ("asked_input_tokens", "input_tokens", "cached_tokens")
+    )
     tolerance = _TEMPLATE_TOKENS + _TOKENIZER_TOLERANCE * asked
     if abs(counted - asked) > tolerance:
         yield Note("input-length-differs", f"The server counts {counted:,.0f} tokens in a prompt of {asked:,.0f}.")
@@ -105,7 +109,7 @@ def _sending_notes(row: Row, stats: RequestStatistics) -> Iterator[Note]:
     if points.has_too_few_requests(row):
         text = f"With only {points.sent_requests(row):,.0f} requests, the server never saw this concurrency."
         yield Note("too-few-requests", text)
-    if "concurrency" in row["params"] and (delay := amount(row, "send_delay")) > _LATE_SECONDS:
+    if "concurrency" in row["params"] and (delay := metric_value(row, "send_delay")) > _LATE_SECONDS:
         yield Note(
             "queued", f"Requests waited {delay * 1e3:,.0f} ms on average for a free slot, which counts as latency."
         )

@@ -46,7 +46,7 @@ class Sweep:
         self._results = results
         self._total_points = len(plan.lengths) * len(plan.loads) * max(1, launches)
         self._finished_points = 0
-        self._deadline = recorder.began + (self._settings.max_time or math.inf)
+        self._deadline = recorder.start_time + (self._settings.max_time or math.inf)
 
     def announce(self, stage: str) -> None:
         self._recorder.announce(stage)
@@ -63,7 +63,7 @@ class Sweep:
         def while_waiting(server: Server) -> None:
             check_alive()
             self._check_time()
-            self._recorder.observe(Progress(f"waiting for {server.target.label}", 0, 1, None, "servers ready"))
+            self._recorder.report_progress(Progress(f"waiting for {server.target.label}", 0, 1, None, "servers ready"))
 
         self._results.add_servers(servers)
         wait = default_wait if self._plan.wait is None else self._plan.wait
@@ -159,7 +159,7 @@ class Sweep:
         self._results.save("unfinished")
 
     def _show_progress(self, text: str) -> None:
-        self._recorder.observe(Progress(text, self._finished_points, self._total_points, None, "points"))
+        self._recorder.report_progress(Progress(text, self._finished_points, self._total_points, None, "points"))
 
     def _progress_watcher(self, activity: str, count: int | None = None) -> Watcher:
         """Return a watcher that shows the progress, and raises OutOfTime at the deadline."""

@@ -10,7 +10,7 @@ from abreast.commands.load.client.endpoints import endpoint_at
 from abreast.commands.load.points import sent_requests
 from abreast.commands.shared.run import Run
 from abreast.common.files import write_atomically
-from abreast.results.row import Row, amount
+from abreast.results.row import Row, metric_value
 
 # Both tables go from vLLM's name to abreast's.
 _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2el": "e2e"}
@@ -28,7 +28,7 @@ def document(run: Run, row: Row) -> dict[str, Any]:
     side = next(side for side in run.sides if side["label"] == row["variant"])
     backend = endpoint_at(side["endpoint"]).vllm_backends[0]
     params = row["params"]
-    completed = amount(row, "completed")
+    completed = metric_value(row, "completed")
     fields: dict[str, Any] = {
         **run.metadata,
         "date": datetime.fromisoformat(run.started).strftime("%Y%m%d-%H%M%S"),
@@ -43,16 +43,16 @@ def document(run: Run, row: Row) -> dict[str, Any]:
         "max_concurrency": params.get("concurrency"),
         "random_input_len": params["input_len"],
         "random_output_len": params["output_len"],
-        "duration": amount(row, "duration"),
+        "duration": metric_value(row, "duration"),
         "completed": completed,
-        "failed": amount(row, "failed"),
-        "request_throughput": amount(row, "request_throughput"),
-        "output_throughput": amount(row, "output_throughput"),
-        "total_input_tokens": round(amount(row, "input_tokens") * completed),
-        "total_output_tokens": round(amount(row, "output_tokens") * completed),
-        "request_goodput": amount(row, "goodput") if "goodput" in row["metrics"] else None,
-        "total_token_throughput": amount(row, "total_throughput"),
-        "concurrency": amount(row, "achieved_concurrency"),
+        "failed": metric_value(row, "failed"),
+        "request_throughput": metric_value(row, "request_throughput"),
+        "output_throughput": metric_value(row, "output_throughput"),
+        "total_input_tokens": round(metric_value(row, "input_tokens") * completed),
+        "total_output_tokens": round(metric_value(row, "output_tokens") * completed),
+        "request_goodput": metric_value(row, "goodput") if "goodput" in row["metrics"] else None,
+        "total_token_throughput": metric_value(row, "total_throughput"),
+        "concurrency": metric_value(row, "achieved_concurrency"),
     }
     for vllm_metric, metric in _LATENCIES.items():
         figures: Any = row["metrics"].get(metric, {})

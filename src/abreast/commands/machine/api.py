@@ -16,7 +16,7 @@ from abreast.commands.shared.settings import settings_among
 from abreast.common.progress import ProgressCallback
 from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.engine import Budget, Engine
-from abreast.environments.suite import BUILTIN
+from abreast.environments.suite import BUILTIN_PREFIX
 from abreast.results import statistics, summaries
 from abreast.results.row import Row, failed_row, new_metric, new_row
 from abreast.results.run import Ending
@@ -48,10 +48,10 @@ def machine(
     >>> [check["remedy"] for check in run.noise if check["remedy"]]
     """
     settings = settings_among(locals())
-    session = SuiteSession(MachineRun, settings | {"path": f"{BUILTIN}noise"}, progress)
+    session = SuiteSession(MachineRun, settings | {"path": f"{BUILTIN_PREFIX}noise"}, progress)
     # The project's values for these settings are meant for its own benchmarks.
     session.settings = session.settings._replace(select=(), command=(), set={}, device=None, weights={})
-    session.recorder.home = None  # This run is not saved among the project's runs.
+    session.recorder.project_dir = None  # This run is not saved among the project's runs.
     checks = noise.check_all(session.settings.cpus)
 
     with session.open() as preparer:
@@ -64,9 +64,9 @@ def machine(
             rows = [_resolution_row(comparison, session.settings.threshold, ending) for comparison in comparisons]
             return session.recorder.save(ending, smoke=False, sides=[], noise=checks, rows=rows)
 
-        budget = Budget(pairs=session.settings.max_pairs)
+        budget = Budget(fixed_pairs=session.settings.max_pairs)
         with keeping_partial_results(save) as attempt:
-            Engine(comparisons, pool, budget, session.supervisor.scratch).measure(session.recorder.observe)
+            Engine(comparisons, pool, budget, session.supervisor.scratch).measure(session.recorder.report_progress)
     return save(attempt.ending)
 
 
@@ -78,13 +78,13 @@ def _comparisons(session: SuiteSession[MachineRun], cases: Sequence[CaseInfo]) -
         variants.append(Variant(len(variants), case, case.problem, case.variant or ""))
     comparisons = [session.comparison(name, variants, False) for name, variants in groups.items()]
     for comparison in comparisons:
-        comparison.is_checked = True  # Only the times matter, so outputs and memory are left out.
+        comparison.only_needs_timing = True  # Only the times matter, so outputs and memory are left out.
     return comparisons
 
 
 def _resolution_row(comparison: Comparison, threshold: float, ending: Ending) -> Row:
     times = [comparison.observations(variant, "time") for variant in comparison.variants]
-    log_ratios = summaries.paired(*map(summaries.logarithms, times))
+    log_ratios = summaries.paired_differences(*map(summaries.logarithms, times))
     pairs = len(log_ratios)
     if pairs < statistics.MIN_PAIRS:
         logger.info("%s has %d usable pairs, and a resolution needs %d.", comparison.id, pairs, statistics.MIN_PAIRS)
@@ -92,7 +92,7 @@ def _resolution_row(comparison: Comparison, threshold: float, ending: Ending) ->
     resolution = math.expm1(statistics.resolution(log_ratios))
     metrics = {
         "resolution": new_metric("resolution", value=resolution, processes=pairs),
-        "time": new_metric("time", mean=statistics.center(list(times[0].values()))),
+        "time": new_metric("time", mean=statistics.trimmed_mean(list(times[0].values()))),
     }
     return new_row(comparison.id, metrics, threshold=threshold)
 

@@ -35,18 +35,18 @@ def check(
     cpus: options.Cpus = None,
     threads: options.Threads = None,
     max_pairs: options.MaxPairs = None,
-    format: options.Printed = options.Format.table,
+    format: options.OutputFormat = options.Format.table,
     output: options.Output = None,
 ) -> None:
     """Check this machine for noise, and measure the smallest change that it can resolve."""
     if context.invoked_subcommand:
         return
-    from abreast.commands.shared.output import deliver
+    from abreast.commands.shared.output import run_and_report
 
     def measure(progress: ProgressCallback | None) -> abreast.Run:
         return abreast.machine(cpus=cpus, threads=threads, max_pairs=max_pairs, progress=progress)
 
-    raise typer.Exit(deliver(measure, format, output or []))
+    raise typer.Exit(run_and_report(measure, format, output or []))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

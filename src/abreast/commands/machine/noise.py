@@ -86,7 +86,7 @@ def _check_isolated_cores(cpus: Sequence[int]) -> NoiseCheck:
     if not isolated:
         remedy = "Any task can take a core. Boot with isolcpus=LIST, and give the same list to --cpus."
         return _result(name, "none", remedy)
-    if cpus and set(cpus) <= set(kernel.isolated()):
+    if cpus and set(cpus) <= set(kernel.isolated_cores()):
         return _result(name, isolated)
     return _result(name, isolated, f"The isolated cores are not in use. Give --cpus {isolated}.")
 
@@ -146,13 +146,13 @@ def _check_gpus() -> Iterator[NoiseCheck]:
                 "A clock that is not locked changes with the temperature. "
                 "Run under: sudo abreast machine quiet --gpu-clock MHZ"
             )
-            yield _result(f"GPU {index} clock", f"{clock.megahertz} of {gpus.top_megahertz(uuid) or '?'} MHz", remedy)
+            yield _result(f"GPU {index} clock", f"{clock.megahertz} of {gpus.max_megahertz(uuid) or '?'} MHz", remedy)
             if clock.throttles:
                 causes = ", ".join(sorted(clock.throttles))
                 yield _result(f"GPU {index} throttling", causes, "Cool the card, or lock its clock lower.")
             else:
                 yield _result(f"GPU {index} throttling", "none")
-        processes = gpus.users(uuid)
+        processes = gpus.process_count(uuid)
         stop_them = "Stop these processes, or choose another card."
         yield _result(f"GPU {index} processes", str(processes), stop_them if processes else None)
 

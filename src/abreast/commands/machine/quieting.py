@@ -151,6 +151,6 @@ def _undo_recorded_changes() -> list[SettingChange]:
 def _set(change: SettingChange, value: str) -> None:
     logger.debug("Setting %s to %r.", change.target, value)
     if change.setting == GPU:
-        gpus.lock(change.target, int(value) if value else None)
+        gpus.lock_clock(change.target, int(value) if value else None)
     elif kernel.read(change.target) != value:
         Path(change.target).write_text(value)

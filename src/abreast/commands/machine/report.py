@@ -19,7 +19,7 @@ def report(run: RunRecord, checks: list[NoiseCheck]) -> Report:
         notes.append("A setting that is not visible, as in a virtual machine, may still add noise.")
     summary = _summary(run.rows, checks)
     return base_report(run, "Machine", [], [])._replace(
-        title=sentences.machine(run), machine="", closing=summary, tables=tables, whole=tables, notes=notes
+        title=sentences.machine(run), machine="", closing=summary, tables=tables, full_tables=tables, notes=notes
     )
 
 
@@ -35,7 +35,7 @@ def _resolution_line(row: Row) -> Line:
     if resolution := row["metrics"].get("resolution"):
         change = resolution["value"]
         cells = [statistic(row["metrics"]["time"]), Cell(f"{change:.1%}", change, SHARE)]
-    return cases.amend(Line(row["case"], cells), row, [])
+    return cases.with_row_status(Line(row["case"], cells), row, [])
 
 
 def _summary(rows: list[Row], checks: list[NoiseCheck]) -> str:

@@ -15,10 +15,10 @@ from abreast.commands.shared.settings import settings_among
 from abreast.common.digests import digest
 from abreast.common.errors import UsageError
 from abreast.common.files import check_folder
-from abreast.common.names import distinct
+from abreast.common.names import number_repeats
 from abreast.common.progress import ProgressCallback
 from abreast.environments.suite import Suite
-from abreast.worker.models.spec import QUIET
+from abreast.worker.models.spec import NO_TELEMETRY
 from abreast.worker.protocol import SuiteFile, send
 
 MAX_PAIRS = 8
@@ -113,7 +113,7 @@ def _measure(
         session.settings = session.settings._replace(select=())
     interpreter = session.location.interpreter(python)
     with session.open() as side_preparer:
-        suite = Suite(variables=dict(QUIET))
+        suite = Suite(variables=dict(NO_TELEMETRY))
         side = side_preparer.bare_side(interpreter, suite, session.settings.requirements)
         session.recorder.run.sides.append(side.facts)
         variables = {name: value for name, value in os.environ.items() if name.startswith(_BUILD_VARIABLE_PREFIXES)}
@@ -121,8 +121,8 @@ def _measure(
         environment = [interpreter.path, interpreter.packages, side.facts["added_packages"], variables, hardware]
 
         row_preparer = RowPreparer(session, session.pool([side], suite))
-        for matrix, name in zip(matrices, distinct(matrix.name for matrix in matrices), strict=True):
-            cache = side_preparer.cache.growing(f"model-{digest(matrix.source, environment)}")
+        for matrix, name in zip(matrices, number_repeats(matrix.name for matrix in matrices), strict=True):
+            cache = side_preparer.cache.growing_folder(f"model-{digest(matrix.source, environment)}")
             row_preparer.add_model(matrix, name, cache)
         if not row_preparer.comparisons:
             raise UsageError("-k selects no row.")

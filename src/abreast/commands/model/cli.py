@@ -84,7 +84,7 @@ def command(
     store: options.Store = None,
     metadata: options.Metadata = None,
     fail_on: options.FailOn = None,
-    format: options.Printed = options.Format.table,
+    format: options.OutputFormat = options.Format.table,
     output: options.Output = None,
     model_file: Annotated[Text, _perf_run_option("--model", "--config")] = None,
     torch_model: Annotated[Text, _perf_run_option("--model_torch")] = None,
@@ -96,7 +96,7 @@ def command(
 ) -> None:
     """Find the fastest backend and precision whose outputs are still right."""
     arguments = dict(locals())
-    from abreast.commands.shared.output import deliver  # It is imported late, so that --help stays quick.
+    from abreast.commands.shared.output import run_and_report  # It is imported late, so that --help stays quick.
 
     for name in ("model", "format", "output", "model_file", "torch_model", "report", "ignored_values", "ignored_flags"):
         del arguments[name]
@@ -106,9 +106,9 @@ def command(
     report_files = list(output or [])
     if report:
         report_files.append(report)
-    settings = options.settings(arguments)
+    settings = options.as_keywords(arguments)
     raise typer.Exit(
-        deliver(lambda progress: abreast.model(source, progress=progress, **settings), format, report_files)
+        run_and_report(lambda progress: abreast.model(source, progress=progress, **settings), format, report_files)
     )
 
 

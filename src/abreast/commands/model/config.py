@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from abreast.commands.model.matrix import ENGINE_ENDINGS, OPTION_NAMES, Matrix, read_matrix
-from abreast.commands.shared.values import one
+from abreast.commands.shared.values import single_value
 from abreast.common.errors import UsageError, suggest
 
 _ENDINGS = (".yaml", ".yml", ".toml")
@@ -107,7 +107,7 @@ def _read_abreast_format(document: Any, folder: Path, overrides: Mapping[str, An
     settings = {name: defaults.pop(name) for name in _RUN_SETTINGS if name in defaults}
     save_artifacts = defaults.pop("save_artifacts", None)
     if save_artifacts is not None:
-        save_artifacts = folder / Path(one(save_artifacts, "save_artifacts")).expanduser()
+        save_artifacts = folder / Path(single_value(save_artifacts, "save_artifacts")).expanduser()
     if ("model" in defaults) == ("models" in defaults):
         raise UsageError("Give either `model`, or a list of `models`.")
     entries = defaults.pop("models", [{}])

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Meta
 
 from abreast.commands.model.accuracy import TOLERANCES
-from abreast.commands.shared.values import count, one, words
+from abreast.commands.shared.values import count, single_value, words
 from abreast.common.errors import UsageError, suggest
-from abreast.worker.api import amount
+from abreast.worker.api import non_negative
 from abreast.worker.models.spec import LOSSY_PRECISIONS, PRECISIONS, ModelKind, ModelSource, TensorSpec
 
 MAX_ROWS = 10_000
@@ -199,11 +199,11 @@ def _tolerances(value: Any) -> dict[str, float]:
 
 def _tolerance(value: Any) -> float:
     try:
-        text = one(value, "tolerance")
+        text = single_value(value, "tolerance")
         number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
         raise UsageError(f"tolerance cannot be {value!r}. Write int8=0.05 or int8=5%.") from None
-    return amount(number, "tolerance") or 0.0
+    return non_negative(number, "tolerance") or 0.0
 
 
 def _existing_file(text: str, folder: Path) -> Path:

@@ -14,7 +14,7 @@ from abreast.commands.model.matrix import Matrix
 from abreast.commands.model.tensor_files import copy_for_workers
 from abreast.commands.shared.session import SuiteSession
 from abreast.common.errors import UsageError, suggest
-from abreast.common.names import distinct
+from abreast.common.names import number_repeats
 from abreast.engine import gpus, machine
 from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.pool import WorkerFailed
@@ -126,7 +126,7 @@ class RowPreparer:
                 _log_failure(variants[spec], failure)
         if variants:
             comparison = self._session.comparison(comparison_id, list(variants.values()), False)
-            comparison.is_checked = True
+            comparison.only_needs_timing = True
             self.comparisons.append(comparison)
         return variants
 
@@ -136,7 +136,7 @@ class RowPreparer:
 
     def build_and_check_rows(self) -> None:
         for row in self._pending_rows:
-            failure = _timer_conflict(row.spec, row.inspected.case.device, self._session.meter)
+            failure = _timer_conflict(row.spec, row.inspected.case.device, self._session.gpu_timing)
             if not failure:
                 try:
                     self._build_and_check(row)
@@ -167,12 +167,12 @@ class RowPreparer:
     def save_artifacts(self, folder: Path) -> None:
         """Copy the files of each row into a folder of its own, unless the row failed or is wrong."""
         model_names = list(dict.fromkeys(variant.case.group or "" for variant in self.built_rows))
-        folder_names = dict(zip(model_names, distinct(map(_safe_file_name, model_names)), strict=True))
+        folder_names = dict(zip(model_names, number_repeats(map(_safe_file_name, model_names)), strict=True))
         for variant, row in self.built_rows.items():
-            is_wrong = variant.outputs == "differ" and not variant.lossy
+            is_wrong = variant.outputs == "differ" and not variant.is_lossy
             if not row.files or variant.failure or is_wrong:
                 continue
-            row_name = _safe_file_name(f"{variant.label}-batch{row.problem.batch_size}")
+            row_name = _safe_file_name(f"{variant.label}-batch{row.case.batch_size}")
             row_folder = folder / folder_names[variant.case.group or ""] / row_name
             for file in map(Path, row.files):
                 copy = row_folder / file.relative_to(Path(row.files[0]).parent)
@@ -211,9 +211,11 @@ def _record_check(row: _PendingRow, build: RowBuild, check: RowCheck) -> None:
         "load_time": check.load_seconds,
         "first_call_time": check.first_call_seconds,
     }
-    variant.ran = True
-    variant.weight = check.peak_memory or 0
-    variant.known = {name: new_metric(name, value=value) for name, value in figures.items() if value is not None}
+    variant.has_run = True
+    variant.memory_needed = check.peak_memory or 0
+    variant.extra_metrics = {
+        name: new_metric(name, value=value) for name, value in figures.items() if value is not None
+    }
     variant.runtime.update(check.runtime)
     variant.runtime["cached"] = build.is_cached
     variant.runtime["inputs"] = "real" if row.model_info.has_real_inputs else "random"
@@ -223,14 +225,16 @@ def _record_check(row: _PendingRow, build: RowBuild, check: RowCheck) -> None:
 
 def _judge_outputs(row: _PendingRow, check: RowCheck) -> None:
     variant, expected = row.variant, row.inspected.expected
-    variant.lossy = row.spec.precision != "fp32"
+    variant.is_lossy = row.spec.precision != "fp32"
     if isinstance(expected, list):
-        accuracy = judge_accuracy(expected, check.outputs, row.tolerance, row.model_info.is_classifier, variant.lossy)
-        variant.known |= accuracy.metrics
+        accuracy = judge_accuracy(
+            expected, check.outputs, row.tolerance, row.model_info.is_classifier, variant.is_lossy
+        )
+        variant.extra_metrics |= accuracy.metrics
         variant.outputs = "differ" if accuracy.mismatch else "match"
         variant.outputs_reason = accuracy.mismatch
         if accuracy.mismatch and accuracy.metrics.keys().isdisjoint(ERROR_METRICS):
-            variant.lossy = False  # A lower precision does not explain a wrong shape or a NaN.
+            variant.is_lossy = False  # A lower precision does not explain a wrong shape or a NaN.
     else:
         variant.outputs_reason = str(expected)
     reason = variant.outputs_reason or f"They are within the tolerance, {row.tolerance:g}."

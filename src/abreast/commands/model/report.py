@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from abreast.reporting import cases, numbers, sentences
 from abreast.reporting.charts import suite_charts
-from abreast.reporting.layout import Report, base_report, by_group, grouped, with_scores
+from abreast.reporting.layout import Report, base_report, group_rows, tables_by_group, with_scores
 from abreast.reporting.tables import SHARE, Cell, Column, Line, change, statistic
-from abreast.results.row import Metric, Row, amount
+from abreast.results.row import Metric, Row, metric_value
 from abreast.results.run import RunRecord
 from abreast.results.verdicts import choose_winner
 
@@ -31,15 +31,15 @@ _MAX_UNSUPPORTED_NAMES = 12  # This is enough to name every built-in backend.
 
 
 def report(run: RunRecord) -> Report:
-    groups = grouped(run, _lines)
+    groups = group_rows(run, _lines)
     counts = sentences.counts(run)
     winners = " ".join(filter(None, (_winner_sentence(group.rows) for group in groups)))
     model_report = base_report(run, "Backends and precisions", _COLUMNS, groups)._replace(
-        title=sentences.named(dict.fromkeys(row.get("group", "") for row in run.rows), "model"),
+        title=sentences.names_or_count(dict.fromkeys(row.get("group", "") for row in run.rows), "model"),
         environment=sentences.environment(run, every_version=True),
         closing=sentences.closing(run, winners, [(counts["outputs"], "wrong output"), (counts["failed"], "failure")]),
-        tables=by_group(_COLUMNS, groups, "variant", hidden="unsupported"),
-        whole=by_group(_COLUMNS, groups, "variant"),
+        tables=tables_by_group(_COLUMNS, groups, "variant", hidden="unsupported"),
+        full_tables=tables_by_group(_COLUMNS, groups, "variant"),
         notes=_notes(run),
         charts=suite_charts,
     )
@@ -48,17 +48,19 @@ def report(run: RunRecord) -> Report:
 
 def _lines(name: str, source: str, rows: Sequence[Row]) -> list[Line]:
     """Return the lines of one comparison: the fastest first, then the failed rows, then the unsupported ones."""
-    ordered = sorted(rows, key=lambda row: (row["status"] != "ok", row["status"] == "unsupported", amount(row, "time")))
+    ordered = sorted(
+        rows, key=lambda row: (row["status"] != "ok", row["status"] == "unsupported", metric_value(row, "time"))
+    )
     heading = f"{name} ({source})" if source else name
     return [_line(row, is_alone=len(rows) == 1)._replace(parent=heading) for row in ordered]
 
 
 def _line(row: Row, is_alone: bool) -> Line:
     time = row["metrics"].get("time")
-    verdict, tone = cases.judgement("time", time, False)
+    verdict, tone = cases.metric_verdict_words("time", time, False)
     if row["baseline"] and time and not is_alone:
         verdict = "baseline"
-    line = cases.amend(Line(row["variant"], _cells(row), verdict, tone), row, row["notes"])
+    line = cases.with_row_status(Line(row["variant"], _cells(row), verdict, tone), row, row["notes"])
     if row["outputs"] != "differ" or row["status"] != "ok":
         return line
     if row.get("lossy"):
@@ -78,7 +80,7 @@ def _cells(row: Row) -> list[Cell]:
         _error_cell(metrics.get("relative_error")),
         _error_cell(metrics.get("max_error")),
         _agreement_cell(metrics.get("top1_agreement")),
-        statistic(metrics["build_time"]) if amount(row, "build_time") else Cell(),
+        statistic(metrics["build_time"]) if metric_value(row, "build_time") else Cell(),
         statistic(metrics.get("first_call_time")),
         statistic(metrics.get("peak_memory")),
         statistic(metrics.get("device_memory")),

@@ -11,7 +11,7 @@ from abreast.commands.run.result import SuiteRun
 from abreast.commands.shared import roofline, shards
 from abreast.commands.shared.keywords import public
 from abreast.commands.shared.run import Run
-from abreast.commands.shared.session import SuiteSession, whole_file
+from abreast.commands.shared.session import SuiteSession, placeholder_case
 from abreast.commands.shared.settings import Paths, settings_among, texts
 from abreast.common.errors import UsageError
 from abreast.common.names import CaseId
@@ -54,7 +54,7 @@ def run(
     requirements: str | Sequence[str] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
-    shard: str | shards.Part | None = None,
+    shard: str | shards.ShardSpec | None = None,
     cluster: str | None = None,
     store: str | os.PathLike[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
@@ -81,13 +81,13 @@ def run(
         return abreast.model(paths[0], python=python, progress=progress, **settings)
 
     session = SuiteSession(SuiteRun, settings, progress)
-    part = shards.part(shard, cluster, session)
+    part = shards.parse_shard(shard, cluster, session)
     if cluster is not None:
-        return shards.on_cluster(session, cluster, run, settings | {"python": python})
+        return shards.run_on_cluster(session, cluster, run, settings | {"python": python})
     with session.working_tree(python) as (pool, listing):
-        comparisons = shards.take(session, _comparisons(session, listing), part)
+        comparisons = shards.select_shard(session, _comparisons(session, listing), part)
         measured = session.measure(comparisons, pool)
-        return session.recorder.publish(roofline.add(session, measured, comparisons, pool))
+        return session.recorder.publish(roofline.add_bounds(session, measured, comparisons, pool))
 
 
 def _comparisons(session: SuiteSession[SuiteRun], listing: CaseListing) -> list[Comparison]:
@@ -99,5 +99,5 @@ def _comparisons(session: SuiteSession[SuiteRun], listing: CaseListing) -> list[
     logger.info("The %d selected cases make %d comparisons.", len(listing.cases), len(groups))
     for file, failure in listing.failures.items():
         logger.info("%s gets a single row, because its cases could not be listed: %s", file, failure.reason)
-        groups[file] = [Variant(0, whole_file(file), file, NO_VARIANT, failure)]
+        groups[file] = [Variant(0, placeholder_case(file), file, NO_VARIANT, failure)]
     return [session.comparison(name, variants, False) for name, variants in groups.items()]

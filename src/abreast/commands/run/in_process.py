@@ -20,9 +20,9 @@ from abreast.engine.in_process_pool import InProcessPool
 from abreast.results.row import NO_VARIANT
 from abreast.results.sides import SideFacts
 from abreast.worker.api import Work
+from abreast.worker.labels import label
 from abreast.worker.protocol import CaseInfo
 from abreast.worker.seeds import RandomState
-from abreast.worker.suites.case import label
 
 Measurable = Callable[..., Any] | Work
 

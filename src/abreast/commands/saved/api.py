@@ -72,8 +72,8 @@ def compare(
     arguments = settings_among(locals())
     # The files may be of any suite, so the project's own `select` and `weights` do not apply to them.
     caller_settings = resolve(None, arguments)
-    project_settings = resolve(locate([], prefer_git=False).home, arguments)
-    known_drift = None if drift is None else units.fraction(drift, "drift")
+    project_settings = resolve(locate([], prefer_git=False).project_dir, arguments)
+    known_drift = None if drift is None else units.parse_fraction(drift, "drift")
     paths = [Path(old), Path(new)]
     old_run, new_run = open_groups([[path] for path in paths])
     for part in new_run.parts():

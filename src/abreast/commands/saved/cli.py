@@ -21,18 +21,20 @@ def report(
     weight: options.Weight = None,
     metadata: options.Metadata = None,
     fail_on: options.FailOn = None,
-    format: options.Printed = options.Format.table,
+    format: options.OutputFormat = options.Format.table,
     output: options.Output = None,
 ) -> None:
     """Show saved runs, other tools' included, or write them in another format.
 
     The exit status is 0 whatever they hold, unless --fail-on is given.
     """
-    from abreast.commands.shared.output import deliver
+    from abreast.commands.shared.output import run_and_report
 
-    settings = options.settings({"weights": weight, "metadata": metadata, "fail_on": fail_on})
+    settings = options.as_keywords({"weights": weight, "metadata": metadata, "fail_on": fail_on})
     _refuse_overwriting(files, output or [])
-    raise typer.Exit(deliver(lambda _: abreast.report(files, **settings), format, output or [], fail_on is not None))
+    raise typer.Exit(
+        run_and_report(lambda _: abreast.report(files, **settings), format, output or [], fail_on is not None)
+    )
 
 
 def compare(
@@ -46,16 +48,16 @@ def compare(
     ] = None,
     weight: options.Weight = None,
     fail_on: options.FailOn = None,
-    format: options.Printed = options.Format.table,
+    format: options.OutputFormat = options.Format.table,
     output: options.Output = None,
 ) -> None:
     """Compare two saved runs, other tools' included."""
-    from abreast.commands.shared.output import deliver
+    from abreast.commands.shared.output import run_and_report
 
     arguments = {"select": select, "threshold": threshold, "drift": drift, "weights": weight, "fail_on": fail_on}
-    settings = options.settings(arguments)
+    settings = options.as_keywords(arguments)
     _refuse_overwriting([old, new], output or [])
-    raise typer.Exit(deliver(lambda _: abreast.compare(old, new, **settings), format, output or []))
+    raise typer.Exit(run_and_report(lambda _: abreast.compare(old, new, **settings), format, output or []))
 
 
 def _refuse_overwriting(sources: Sequence[Path], targets: Sequence[Path]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from abreast.commands.load.points import length_ratio, lost_share
+from abreast.commands.load.points import failed_share, length_ratio
 from abreast.commands.saved import drift
 from abreast.commands.saved.result import CompareRun
 from abreast.commands.saved.sides import CONFOUNDING_FACTS, SavedSide
@@ -17,7 +17,7 @@ from abreast.results import statistics
 from abreast.results.facts import FactDifference
 from abreast.results.metrics import judged_metrics
 from abreast.results.row import Row, Samples, add_note, main_metric, new_row
-from abreast.results.statistics import Question
+from abreast.results.statistics import VerdictCriteria
 from abreast.results.verdicts import row_verdict
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def _compare_case(
         add_note(head, "benchmark-changed", "The benchmark's own code differs between the runs.")
     can_judge = not (conditions.is_confounded or is_rewritten)
     _compare_metrics(base, head, base_repeats, head_repeats, conditions, can_judge)
-    if "failed" in head["metrics"] and fmean(map(lost_share, head_repeats)) > fmean(map(lost_share, base_repeats)):
+    if "failed" in head["metrics"] and fmean(map(failed_share, head_repeats)) > fmean(map(failed_share, base_repeats)):
         logger.info("%s is worse, because a larger share of its requests or runs failed.", case_id)
         _mark_more_failures(head)
 
@@ -186,7 +186,7 @@ def _compare_metrics(
     can_judge: bool,
 ) -> None:
     """Pool each metric that both rows have over its repeats, and give the head's a ratio and a verdict."""
-    question = Question.about_ratios(head_repeats[0]["threshold"], conditions.risk)
+    question = VerdictCriteria.for_ratios(head_repeats[0]["threshold"], conditions.risk)
     shared_names = [name for name in head["metrics"] if name in base["metrics"]]
     judged_names = judged_metrics(shared_names)
     slack = _allow_for_unequal_lengths(base, head)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from abreast.results import statistics
 from abreast.results.metrics import SIGNS, spec_of
 from abreast.results.row import Metric, new_metric
-from abreast.results.statistics import Question
+from abreast.results.statistics import VerdictCriteria
 
 Statistic = Literal["mean", "value", "median"]
 _STATISTICS: tuple[Statistic, ...] = ("mean", "value", "median")  # in order of preference
@@ -65,7 +65,7 @@ def compare(
     base: Sequence[Metric],
     head: Sequence[Metric],
     statistic: Statistic,
-    question: Question,
+    question: VerdictCriteria,
     known_drift: float | None,
     slack: float = 0.0,
 ) -> Metric:
@@ -120,7 +120,7 @@ def _pooled_level(repeats: Sequence[Metric], statistic: Statistic, is_timing: bo
     # Repeated runs show the drift itself. Student's t allows for estimating it from so few.
     logarithms = [math.log(level.figure) for level in levels]
     scatter = stdev(logarithms)
-    margin = scatter / math.sqrt(len(levels)) * statistics.student(len(levels) - 1, _TAIL)
+    margin = scatter / math.sqrt(len(levels)) * statistics.t_critical_value(len(levels) - 1, _TAIL)
     return _Level(math.exp(fmean(logarithms)), margin / _DEVIATIONS_PER_MARGIN, scatter, is_replicated=True)
 
 
@@ -150,5 +150,7 @@ def _run_level(metric: Metric, statistic: Statistic, is_timing: bool) -> _Level:
     if not interval or processes < 2 or interval[0] <= 0:
         return _Level(figure, error, scatter, is_replicated=False)
     margin = math.log(interval[1] / interval[0]) / 2
-    process_scatter = margin * math.sqrt(processes) / statistics.student(processes - 1, statistics.INTERVAL_TAIL)
+    process_scatter = (
+        margin * math.sqrt(processes) / statistics.t_critical_value(processes - 1, statistics.INTERVAL_TAIL)
+    )
     return _Level(figure, margin / _DEVIATIONS_PER_MARGIN, max(scatter, process_scatter), is_replicated=True)

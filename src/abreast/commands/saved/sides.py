@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from abreast.commands.load.points import configurations
+from abreast.commands.load.points import server_labels
 from abreast.commands.load.result import LoadRun
 from abreast.commands.shared.run import Run
 from abreast.common.errors import UsageError
@@ -53,8 +53,8 @@ def read_sides(labels: Sequence[str], runs: Sequence[Run]) -> list[SavedSide]:
     """Return a side for each run. If one has several servers, the id of every load point also names its server."""
     load_points = [[row for part in run.parts() if isinstance(part, LoadRun) for row in part.rows] for run in runs]
     server_names: Iterator[str] = itertools.repeat("")
-    if any(any(configurations(rows)) for rows in load_points):
-        server_names = iter(configurations([row for rows in load_points for row in rows]))
+    if any(any(server_labels(rows)) for rows in load_points):
+        server_names = iter(server_labels([row for rows in load_points for row in rows]))
     return [SavedSide(label, run, server_names) for label, run in zip(labels, runs, strict=True)]
 
 

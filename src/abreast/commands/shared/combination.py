@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, cast
 from msgspec.structs import replace
 
 from abreast.commands.shared.run import Run
-from abreast.common.names import distinct
+from abreast.common.names import number_repeats
 from abreast.results.row import Row
 from abreast.results.sides import SideFacts
 
@@ -30,7 +30,7 @@ def combine(runs: Sequence[Run]) -> Run:
     if len(runs) == 1:
         return replace(runs[0], label="")
     parts = [part for run in runs for part in run.parts()]
-    labels = distinct(part.label for part in parts)
+    labels = number_repeats(part.label for part in parts)
     return _join([replace(part, label=label) for part, label in zip(parts, labels, strict=True)])
 
 

@@ -34,8 +34,8 @@ def measure_comparisons[R: Run](
 ) -> R:
     """Measure until every comparison is decided, and return the saved run. `accepted` holds reasons by case id."""
     settings = recorder.settings
-    deadline = recorder.began + settings.max_time if settings.max_time else None
-    next_save = recorder.began + _SAVE_EVERY_SECONDS
+    deadline = recorder.start_time + settings.max_time if settings.max_time else None
+    next_save = recorder.start_time + _SAVE_EVERY_SECONDS
 
     def save(ending: Ending) -> R:
         why_unmeasured = _WHY_UNMEASURED[ending]
@@ -47,15 +47,17 @@ def measure_comparisons[R: Run](
         samples = [
             rows.samples(variant) for comparison in comparisons for variant in comparison.variants if variant.blocks
         ]
-        return recorder.save(ending, sides=rows.sides(recorder.run.sides, comparisons), rows=every_row, samples=samples)
+        return recorder.save(
+            ending, sides=rows.merge_side_facts(recorder.run.sides, comparisons), rows=every_row, samples=samples
+        )
 
     def between_visits(progress: Progress) -> None:
         nonlocal next_save
         now = time.monotonic()
         if deadline and progress.seconds_left:
             progress = progress._replace(seconds_left=min(progress.seconds_left, max(0.0, deadline - now)))
-        recorder.observe(progress)
-        if recorder.home and now > next_save:
+        recorder.report_progress(progress)
+        if recorder.project_dir and now > next_save:
             save("unfinished")
             next_save = now + max(_SAVE_EVERY_SECONDS, _MEASURING_PER_SAVE * (time.monotonic() - now))
 

@@ -87,14 +87,14 @@ FailOn = Annotated[
         "improvement, removed, loosened, or none. A command that measures or compares takes the first five by default.",
     ),
 ]
-Printed = Annotated[Format, typer.Option("--format", help="What standard output gets.")]
+OutputFormat = Annotated[Format, typer.Option("--format", help="What standard output gets.")]
 Output = Annotated[
     list[Path] | None,
     option("-o", "--output", metavar="FILE", help="Also write a .json, .xlsx, .html, .md or .csv file. Repeatable."),
 ]
 
 
-def settings(given: dict[str, Any]) -> dict[str, Any]:
+def as_keywords(given: dict[str, Any]) -> dict[str, Any]:
     """Return a command's options as keywords for its Python function.
 
     Options that were not given are left out, so that the project's settings apply to them.

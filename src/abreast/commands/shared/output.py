@@ -11,7 +11,7 @@ from pathlib import Path
 from abreast.commands.shared.options import Format
 from abreast.commands.shared.progress import ProgressLine
 from abreast.commands.shared.run import Interrupted, Run
-from abreast.common.errors import UsageError, describe
+from abreast.common.errors import UsageError, describe_error
 from abreast.common.progress import ProgressCallback
 from abreast.reporting import files
 
@@ -21,7 +21,7 @@ _INTERRUPTED_STATUS = 130  # what a shell reports for a process that Ctrl-C ende
 _PIPED_WIDTH = 80
 
 
-def deliver(
+def run_and_report(
     workflow: Callable[[ProgressCallback], Run],
     printed: Format,
     targets: Sequence[Path],
@@ -87,5 +87,5 @@ def _export(run: Run, target: object, export: Callable[[Run], None]) -> str | No
     except UsageError as error:
         return str(error)
     except Exception as error:
-        return f"Cannot write {target}: {describe(error)}"
+        return f"Cannot write {target}: {describe_error(error)}"
     return None

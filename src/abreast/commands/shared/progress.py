@@ -32,7 +32,7 @@ class ProgressLine:
         if progress.total:
             self._next_update = now + (_REDRAW_SECONDS if self._redraws else _LOG_SECONDS)
             left = "" if progress.seconds_left is None else f", about {_rough_duration(progress.seconds_left)} left"
-            text = f"{progress.decided} of {progress.total} {progress.counted}{left}: {text}"
+            text = f"{progress.done} of {progress.total} {progress.count_label}{left}: {text}"
         if self._redraws:
             columns = os.get_terminal_size(self._stream.fileno()).columns or _DEFAULT_COLUMNS
             self._stream.write(f"\r{set_cell_size(text, columns - 1)}")

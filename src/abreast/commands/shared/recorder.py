@@ -35,9 +35,9 @@ class Recorder[R: Run = Run]:
     ) -> None:
         """Start a run of this type. With a `home`, it is saved under `.abreast/runs/` there."""
         self.settings = settings
-        self.home = home
-        self.observe: ProgressCallback = progress or (lambda _: None)
-        self.began = time.monotonic()
+        self.project_dir = home
+        self.report_progress: ProgressCallback = progress or (lambda _: None)
+        self.start_time = time.monotonic()
         self.file: Path | None = None
         self._team_store = _open_team_store(settings.store) if settings.store and run_type.is_history else None
         self._run = run_type(  # type: ignore[call-arg]  # Each subclass has a default for `kind`.
@@ -59,19 +59,19 @@ class Recorder[R: Run = Run]:
 
     def announce(self, stage: str) -> None:
         """Report a stage that has no count, such as a build."""
-        self.observe(Progress(stage, 0, 0, None))
+        self.report_progress(Progress(stage, 0, 0, None))
 
     def save(self, ending: Ending, **fields: Any) -> R:
         """Return the run with these fields, and write it over its last copy on disk."""
         notes = {"notes": list(self._run.notes), "note_codes": list(self._run.note_codes)}
-        run = replace(self._run, **{"seconds": time.monotonic() - self.began, "ending": ending} | notes | fields)
-        if self.home:
+        run = replace(self._run, **{"seconds": time.monotonic() - self.start_time, "ending": ending} | notes | fields)
+        if self.project_dir:
             try:
-                self.file = self.file or store.new_path(self.home, run)
+                self.file = self.file or store.new_path(self.project_dir, run)
                 write_atomically(self.file, formats.encode(run))
                 logger.debug("Saved the run as %s in %s.", ending, self.file)
             except OSError as error:  # The result is still worth showing.
-                folder = self.home / store.FOLDER
+                folder = self.project_dir / store.FOLDER
                 run.add_note("not-saved", f"The run could not be saved in {folder}: {error.strerror}.")
         return run
 

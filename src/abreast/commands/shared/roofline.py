@@ -25,10 +25,10 @@ from abreast.worker.peaks import Peaks
 logger = logging.getLogger(__name__)
 
 # The peaks are discarded if other processes took more than this share of the cores' time while they were measured.
-_QUIET = 0.05
+_MAX_BUSY_SHARE = 0.05
 
 
-def add[R: Run](session: SuiteSession[R], run: Run, comparisons: Sequence[Comparison], pool: ProcessPool) -> R:
+def add_bounds[R: Run](session: SuiteSession[R], run: Run, comparisons: Sequence[Comparison], pool: ProcessPool) -> R:
     """Add the bound to each row that has one, and return the run after saving it again."""
     peaks_of = functools.cache(functools.partial(_peaks, session, pool))
     variants = [variant for comparison in comparisons for variant in comparison.variants]
@@ -106,7 +106,7 @@ def _measure_peaks(session: SuiteSession, pool: ProcessPool, device: str, dtype:
         return None
     other_processes_seconds = machine.busy_seconds() - busy_before - peaks["cpu_seconds"]
     core_seconds = run.machine["cores"] * (pool.now() - began)
-    if other_processes_seconds > _QUIET * core_seconds:
+    if other_processes_seconds > _MAX_BUSY_SHARE * core_seconds:
         logger.info(
             "Discarding the peaks: other processes took %.1f of %.1f core seconds.",
             other_processes_seconds,

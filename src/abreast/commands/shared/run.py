@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from abreast.common.errors import UsageError, missing
+from abreast.common.errors import UsageError, install_advice
 from abreast.reporting import files, suites
 from abreast.reporting.layout import Report
 from abreast.results import formats
@@ -49,7 +49,7 @@ class Run(RunRecord, frozen=True, kw_only=True):
         try:
             import pandas
         except ImportError:
-            raise UsageError(f"to_pandas cannot be used. {missing('pandas')}") from None
+            raise UsageError(f"to_pandas cannot be used. {install_advice('pandas')}") from None
         flat = [{key: value for key, value in row.items() if key != "metrics"} | row["metrics"] for row in self.rows]
         return pandas.json_normalize(flat)
 

@@ -45,11 +45,11 @@ class SuiteSession[R: Run = Run]:
     ) -> None:
         self._tunes = tunes
         self.location = locate(texts(given.get("path") or [], "path"), prefer_git=run_type.has_base_and_head)
-        self.settings = resolve(self.location.home, given, defaults)
-        self.meter = GpuTiming(self.settings.timer, self.settings.l2)
+        self.settings = resolve(self.location.project_dir, given, defaults)
+        self.gpu_timing = GpuTiming(self.settings.timer, self.settings.l2)
         if given.get("command") and not given.get("path"):
             self.settings = self.settings._replace(path=())
-        self.recorder: Final = Recorder(run_type, self.settings, self.location.home, observer)
+        self.recorder: Final = Recorder(run_type, self.settings, self.location.project_dir, observer)
         self.supervisor = Supervisor(self.settings.max_time)
 
     @contextlib.contextmanager
@@ -128,7 +128,7 @@ class SuiteSession[R: Run = Run]:
         self.recorder.announce("Importing the benchmarks")
         listings = pool.discover(older)
         cases, failures = listings[-1]
-        self.listed = cases  # selected or not
+        self.all_cases = cases  # selected or not
         for file, failure in failures.items():
             if failure.code == "usage":
                 raise UsageError(f"{file}: {failure.reason}")
@@ -170,7 +170,7 @@ class SuiteSession[R: Run = Run]:
         case = variants[-1].case
         threshold = case.threshold or self.settings.threshold
         timeout = case.timeout or self.settings.timeout or DEFAULT_TIMEOUT
-        return Comparison(name, variants, threshold, timeout, revisions, meter=self.meter)
+        return Comparison(name, variants, threshold, timeout, revisions, gpu_timing=self.gpu_timing)
 
     def measure(self, comparisons: list[Comparison], pool: ProcessPool, accepted: Mapping[str, str] | None = None) -> R:
         for comparison in comparisons:
@@ -178,6 +178,6 @@ class SuiteSession[R: Run = Run]:
         return measure_comparisons(self.recorder, comparisons, pool, self.supervisor.scratch, accepted)
 
 
-def whole_file(label: str) -> CaseInfo:
+def placeholder_case(label: str) -> CaseInfo:
     """Return a placeholder for the unknown cases of a file that could not be imported."""
     return CaseInfo(label, label, label, {}, label)

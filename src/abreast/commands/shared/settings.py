@@ -19,7 +19,7 @@ from abreast.common import units
 from abreast.common.errors import UsageError, suggest
 from abreast.environments.cache import DEFAULT_SIZE, default_folder
 from abreast.environments.project import read_pyproject
-from abreast.environments.suite import BUILTIN
+from abreast.environments.suite import BUILTIN_PREFIX
 from abreast.results import statistics
 from abreast.results.findings import DEFAULT_FAIL_ON, Finding
 from abreast.results.row import DEFAULT_THRESHOLD
@@ -137,7 +137,7 @@ def _absolute_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     paths: dict[str, Any] = {}
     if "path" in values:
         paths["path"] = [
-            path if path.startswith(BUILTIN) else str((folder / path).resolve()) for path in values["path"]
+            path if path.startswith(BUILTIN_PREFIX) else str((folder / path).resolve()) for path in values["path"]
         ]
     folder_fields = values.keys() & {"project", "cache_dir", "goldens"}
     if values.get("store") and "://" not in values["store"]:
@@ -191,10 +191,10 @@ def _parse_weights(value: Any, name: str) -> dict[str, float]:
 
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("path", "select", "command", "pythonpath", "extras", "requirements"), texts),
-    **dict.fromkeys(("timeout", "max_time"), units.duration),
-    **dict.fromkeys(("cache_size", "golden_size", "goldens_size"), units.size),
-    "threshold": units.fraction,
-    "cpus": lambda value, name: units.cores(",".join(words(value, name)), name),
+    **dict.fromkeys(("timeout", "max_time"), units.parse_duration),
+    **dict.fromkeys(("cache_size", "golden_size", "goldens_size"), units.parse_size),
+    "threshold": units.parse_fraction,
+    "cpus": lambda value, name: units.parse_cores(",".join(words(value, name)), name),
     "threads": lambda value, name: count(value, name, most=_MAX_THREADS),
     "pytest_args": _parse_shell_words,
     "fail_on": _parse_findings,

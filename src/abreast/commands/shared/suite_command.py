@@ -36,13 +36,13 @@ _SHARED_OPTIONS = {
     "metadata": options.Metadata,
     "weights": options.Weight,
     "fail_on": options.FailOn,
-    "format": options.Printed,
+    "format": options.OutputFormat,
     "output": options.Output,
 }
 
-SELECTING = ("select", "timeout", "max_time", "set", "device")
-METERING = ("threshold", "max_pairs", "cpus", "threads", "timer", "l2", "metadata")
-PREPARING = ("build", "no_build", "project", "requirements", "cache_dir")
+SELECTION_OPTIONS = ("select", "timeout", "max_time", "set", "device")
+TIMING_OPTIONS = ("threshold", "max_pairs", "cpus", "threads", "timer", "l2", "metadata")
+BUILD_OPTIONS = ("build", "no_build", "project", "requirements", "cache_dir")
 Workflow = Callable[..., "abreast.Run"]
 
 
@@ -62,11 +62,11 @@ def shared_command(
 
         @with_options(workflow, shared, {"format": printed})
         def command(format: options.Format, output: options.Output, **given: Any) -> None:
-            from abreast.commands.shared.output import deliver  # Imported late, so that --help stays quick.
+            from abreast.commands.shared.output import run_and_report  # Imported late, so that --help stays quick.
 
-            settings = options.settings(given)
+            settings = options.as_keywords(given)
             raise typer.Exit(
-                deliver(lambda progress: workflow(progress=progress, **settings), format, output or [], judge)
+                run_and_report(lambda progress: workflow(progress=progress, **settings), format, output or [], judge)
             )
 
         command.__name__ = workflow.__name__

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import fsspec
 
 from abreast.commands.shared.run import Run
-from abreast.common.digests import of_bytes
-from abreast.common.errors import UsageError, describe, missing
+from abreast.common.digests import digest_bytes
+from abreast.common.errors import UsageError, describe_error, install_advice
 from abreast.common.files import check_folder, write_atomically
 from abreast.common.redaction import redact
 from abreast.results import formats, store
@@ -47,9 +47,9 @@ class TeamStore:
         try:
             yield
         except Exception as error:  # Each kind of storage has errors of its own.
-            cause = redact(describe(error).rpartition(" (")[0])
+            cause = redact(describe_error(error).rpartition(" (")[0])
             if isinstance(error, ImportError) and self.url.startswith("s3"):
-                cause = missing("s3fs")
+                cause = install_advice("s3fs")
             raise UsageError(f"The store {self.label} cannot be used: {cause}") from None
 
     def check(self) -> None:
@@ -62,7 +62,7 @@ class TeamStore:
 
     def add(self, run: Run) -> None:
         data = formats.encode(run)
-        path = posixpath.join(self._root, "runs", store.name(run, of_bytes(data)))
+        path = posixpath.join(self._root, "runs", store.file_name(run, digest_bytes(data)))
         logger.info("Adding %s to the store %s.", posixpath.basename(path), self.label)
         with self._explaining_errors():
             if self._is_local:

@@ -18,9 +18,9 @@ from abreast.commands.tune.result import TuneRun
 from abreast.commands.tune.search import strategies
 from abreast.commands.tune.search.strategies import Driver, Strategy
 from abreast.common import units
-from abreast.common.errors import UsageError, describe, suggest
+from abreast.common.errors import UsageError, describe_error, suggest
 from abreast.common.progress import ProgressCallback
-from abreast.worker.suites.case import import_file
+from abreast.worker.importing import import_file
 
 _DEFAULT_TRIALS = 50
 _MAX_SEED = (1 << 32) - 1  # the largest that numpy and Optuna accept
@@ -87,7 +87,7 @@ def tune(
         seed=values.count(seed, "seed", 0, _MAX_SEED),
         metric=metric,
         jobs=None if jobs is None else values.count(jobs, "jobs", most=_MAX_JOBS),
-        setup_timeout=None if setup_timeout is None else units.duration(setup_timeout, "setup-timeout"),
+        setup_timeout=None if setup_timeout is None else units.parse_duration(setup_timeout, "setup-timeout"),
         fresh=fresh,
     )
     if reference := _reference_in(target):
@@ -157,7 +157,7 @@ def _import_reference(reference: str) -> tuple[dict[str, Any], Any]:
     try:
         variables = vars(import_file(f"abreast_tuned_{path.stem}", str(path)))
     except Exception as error:
-        raise UsageError(f"{path} cannot be imported: {describe(error)}") from None
+        raise UsageError(f"{path} cannot be imported: {describe_error(error)}") from None
     if name not in variables:
         public_names = [variable for variable in variables if not variable.startswith("_")]
         raise UsageError(f"{path} has no {name!r}. {suggest(name, public_names)}")

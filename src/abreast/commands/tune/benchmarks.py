@@ -12,7 +12,7 @@ from typing import Any, cast
 from abreast.commands.shared import hosts
 from abreast.commands.shared.recorder import keeping_partial_results
 from abreast.commands.shared.resume import ResumeLog
-from abreast.commands.shared.session import SuiteSession, whole_file
+from abreast.commands.shared.session import SuiteSession, placeholder_case
 from abreast.commands.shared.settings import DEFAULT_TIMEOUT
 from abreast.commands.tune.details import Trial
 from abreast.commands.tune.finals import WinningConfig, failed_search, finalists
@@ -72,7 +72,7 @@ class BenchmarkTuner:
             raise UsageError(f"There is no metric {self._metric!r}. {suggest(self._metric, TUNABLE_METRICS)}")
         self._given_settings = settings
         self._session = SuiteSession(TuneRun, settings, progress, tunes=True)
-        self._home = self._session.location.home
+        self._home = self._session.location.project_dir
         self._past_winners = PastWinners(self._home, self._metric)
         self._source_files: dict[str, SourceFiles] = {}  # by case id
         self._seconds_for_finals = 0.0  # reserved by the cases so far
@@ -81,13 +81,13 @@ class BenchmarkTuner:
         """Tune every case with knobs, or those of one function. With an `address`, the trials run on that cluster."""
         session = self._session
         with contextlib.ExitStack() as stack:
-            cluster = None if address is None else stack.enter_context(hosts.cluster(session, address))
+            cluster = None if address is None else stack.enter_context(hosts.connect_with_project(session, address))
             pool, listing = stack.enter_context(session.working_tree(python))
             runner: TrialRunner = LocalRunner(session, pool)
             if cluster:
                 runner = ClusterRunner(session, cluster, {**self._given_settings, "python": python})
             comparisons = [
-                session.comparison(file, [Variant(0, whole_file(file), file, NO_VARIANT, failure)], False)
+                session.comparison(file, [Variant(0, placeholder_case(file), file, NO_VARIANT, failure)], False)
                 for file, failure in listing.failures.items()
             ]
             cases = self._cases(listing, function_name)
@@ -113,7 +113,7 @@ class BenchmarkTuner:
     def _search_each(self, pool: ProcessPool, runner: TrialRunner, cases: list[CaseInfo]) -> list[Comparison]:
         """Search the cases in turn, each with an equal share of the time left. Return the finals to be measured."""
         session = self._session
-        deadline = session.recorder.began + (session.settings.max_time or math.inf)
+        deadline = session.recorder.start_time + (session.settings.max_time or math.inf)
         names = [case.name for case in cases]
         finals = []
         for done, case in enumerate(cases):
@@ -182,9 +182,9 @@ class BenchmarkTuner:
         case = problem.case
         source_files = SourceFiles(self._home, prepared.stamp["files"])
         self._source_files[case.id] = source_files
-        settings = [plan.strategy_name, plan.seed, self._metric, session.meter, session.settings.threads]
+        settings = [plan.strategy_name, plan.seed, self._metric, session.gpu_timing, session.settings.threads]
         key = digest(case.id, prepared.stamp, source_files.digest, settings)
-        file = store.folder(self._home, "trials") / f"{key}.jsonl"
+        file = store.make_folder(self._home, "trials") / f"{key}.jsonl"
         log = ResumeLog(file, Trial, steps="trials", subject=case.id, fresh=plan.fresh)
 
         def evaluate(configs: Sequence[Config]) -> Iterator[Trial]:
@@ -193,7 +193,7 @@ class BenchmarkTuner:
                 yield trial
 
         better = spec_of(self._metric).better
-        search = Search(name, space, evaluate, better, plan.max_trials, log, session.recorder.observe)
+        search = Search(name, space, evaluate, better, plan.max_trials, log, session.recorder.report_progress)
         finished = [trial for trial in log.earlier if not _deserves_more_time(trial, problem.timeouts)]
         search.resume(finished, problem.default)
         return search

@@ -6,10 +6,10 @@ import typer
 
 import abreast
 from abreast.commands.shared.options import Paths, Python, option
-from abreast.commands.shared.suite_command import METERING, PREPARING, SELECTING, shared_command
+from abreast.commands.shared.suite_command import BUILD_OPTIONS, SELECTION_OPTIONS, TIMING_OPTIONS, shared_command
 
 
-@shared_command((*SELECTING, *PREPARING, *METERING, "cluster"))
+@shared_command((*SELECTION_OPTIONS, *BUILD_OPTIONS, *TIMING_OPTIONS, "cluster"))
 def command(
     path: Paths = None,
     trials: Annotated[

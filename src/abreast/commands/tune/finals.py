@@ -62,11 +62,11 @@ def run_finals(
             continue
         logger.info("%s is won by %s.", comparison.id, row["variant"])
         measurer = TrialMeasurer(
-            pool, comparison, metric, TrialTimeouts(), session.location.home, session.supervisor.scratch
+            pool, comparison, metric, TrialTimeouts(), session.location.project_dir, session.supervisor.scratch
         )
         knobs = row["knobs"]
         winners.append(WinningConfig(comparison.variants[0].case, row["case"], knobs, measurer.stamp_of(knobs)))
-    return roofline.add(session, run, comparisons, pool), winners
+    return roofline.add_bounds(session, run, comparisons, pool), winners
 
 
 def confirmed_winner(rows: list[Row], metric: str, is_complete: bool) -> Row | None:

@@ -15,7 +15,7 @@ from abreast.commands.tune.plan import SearchPlan, config_label
 from abreast.commands.tune.result import TuneRun
 from abreast.commands.tune.search.loop import Search
 from abreast.common.digests import digest
-from abreast.common.errors import Skip, UsageError, describe, suggest
+from abreast.common.errors import Skip, UsageError, describe_error, suggest
 from abreast.common.progress import ProgressCallback
 from abreast.common.redaction import redact
 from abreast.results.metrics import Direction
@@ -54,7 +54,7 @@ def tune_objective(
     def evaluate(configs: Sequence[Config]) -> Iterator[Trial]:
         return (_trial(objective, config, space.values(config), plan.metric) for config in configs)
 
-    search = Search(name, space, evaluate, better, plan.max_trials, log, recorder.observe)
+    search = Search(name, space, evaluate, better, plan.max_trials, log, recorder.report_progress)
     search.deadline = time.monotonic() + (settings.max_time or math.inf)
     if log:
         search.resume(log.earlier)
@@ -98,7 +98,7 @@ def _trial(objective: Callable[..., Any], config: Config, arguments: dict[str, A
         result = objective(**arguments)
     except Exception as error:
         outcome: Outcome = "skipped" if isinstance(error, Skip) else "error"
-        return Trial(knobs=config, outcome=outcome, value=None, reason=redact(describe(error)))
+        return Trial(knobs=config, outcome=outcome, value=None, reason=redact(describe_error(error)))
     if isinstance(result, Mapping):
         if metric not in result:
             hint = suggest(metric or "", result)

@@ -49,7 +49,7 @@ class PastWinners:
         """Store the confirmed winner of a case that has been searched."""
         search = self._searches[case.id]
         prefix = winners.file_prefix(search["benchmark"], case.params, self._metric, stamp["device"])
-        file = store.folder(self._home, winners.FOLDER.name) / f"{prefix}-{digest(case.file)[:8]}.json"
+        file = store.make_folder(self._home, winners.FOLDER.name) / f"{prefix}-{digest(case.file)[:8]}.json"
         write_atomically(file, json.dumps({**search, "knobs": knobs, "stamp": stamp}).encode())
 
     def starting_points(self, case: CaseInfo, with_neighbours: bool) -> list[Config]:

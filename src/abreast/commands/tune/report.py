@@ -10,7 +10,7 @@ from abreast.reporting.layout import Report
 from abreast.reporting.numbers import count
 from abreast.reporting.tables import SHARE, Cell, Column, Line, Table
 from abreast.results.metrics import SIGNS
-from abreast.results.row import NO_VARIANT, Row, figure
+from abreast.results.row import NO_VARIANT, Row, main_value
 from abreast.results.run import RunRecord
 from abreast.worker.labels import label
 from abreast.worker.space import Config
@@ -28,13 +28,13 @@ def report(run: RunRecord, searches: list[SearchSummary], winners: dict[str, Con
             tables.append(_outcome_table(search))
         if len(search["importance"]) > 1:
             tables.append(_importance_table(search))
-    tables.append(suite_report.whole[0]._replace(title="Finalists" if run.samples else ""))
+    tables.append(suite_report.full_tables[0]._replace(title="Finalists" if run.samples else ""))
     return suite_report._replace(
         heading="Tuning",
         closing=_closing(run, searches, winners),
         charts=partial(_charts, searches),
         tables=tables,
-        whole=tables,
+        full_tables=tables,
         scores=Table(),
         notes=suites.notes(run),
     )
@@ -100,7 +100,7 @@ def _conclusion_without_winner(run: RunRecord, search: SearchSummary) -> str:
 
 def _conclusion_with_winner(search: SearchSummary, winner: Row, has_default: bool) -> str:
     metric = winner["metrics"].get(search["metric"]) or winner["metrics"]["value"]
-    quantity = numbers.quantity(figure(metric) or 0, search["unit"])
+    quantity = numbers.quantity(main_value(metric) or 0, search["unit"])
     text = f"The best for {search['case']} is {_knobs_text(winner['knobs'])}, at {quantity}"
     if not has_default or not metric["ratio"]:
         return f"{text}."
@@ -114,7 +114,7 @@ def _conclusion_with_winner(search: SearchSummary, winner: Row, has_default: boo
 
 
 def _charts(searches: list[SearchSummary], report: Report) -> list[Chart]:
-    progress_charts = filter(None, map(_best_so_far_chart, searches[: charts.MOST_CHARTS]))
+    progress_charts = filter(None, map(_best_so_far_chart, searches[: charts.MAX_CHARTS]))
     return [*progress_charts, *charts.overview(report), *charts.rooflines(report)]
 
 
@@ -128,7 +128,7 @@ def _best_so_far_chart(search: SearchSummary) -> Chart | None:
         factor, unit = numbers.scale(first_value, unit)
     points = _best_so_far_points(search, factor)
     title = f"{search['metric']} ({unit})" if unit else search["metric"]
-    axis = Axis(title, charts.is_wide([point.y for point in points], _LOG_AXIS_RANGE))
+    axis = Axis(title, charts.needs_log_axis([point.y for point in points], _LOG_AXIS_RANGE))
     caption = "The search's own quick estimates. The finalists' figures are the ones to quote."
     return Chart("lines", f"{search['case']}: best so far", Axis("trials"), axis, [Series("best", points)], caption)
 

@@ -75,7 +75,12 @@ class LocalRunner:
         case = problem.case
         comparison = session.comparison(case.id, [Variant(0, case, case.name, NO_VARIANT)], False)
         self._measurer = TrialMeasurer(
-            self._pool, comparison, problem.metric, problem.timeouts, session.location.home, session.supervisor.scratch
+            self._pool,
+            comparison,
+            problem.metric,
+            problem.timeouts,
+            session.location.project_dir,
+            session.supervisor.scratch,
         )
         stamp = self._measurer.prepare(problem.default)
         default_fault = None
@@ -96,7 +101,7 @@ class LocalRunner:
     def _difference_from_first_variant(self, case: CaseInfo) -> str | None:
         """Return how the case's output differs from that of its benchmark's first variant, if it does."""
         session = self._session
-        first = next(other for other in session.listed if other.file == case.file and other.problem == case.problem)
+        first = next(other for other in session.all_cases if other.file == case.file and other.problem == case.problem)
         if first.id == case.id:
             return None
         baseline = Variant(0, first, first.name, first.variant or "")
@@ -174,16 +179,16 @@ class ClusterRunner:
         return 1.0
 
     def _run_on_hosts[T](self, steps: Sequence[Callable[[LocalRunner], T]]) -> Iterator[T]:
-        options = hosts.options(self._session, self._options)
+        options = hosts.options_for_host(self._session, self._options)
         tasks = [partial(_run_step, options, step) for step in steps]
-        return (result for _, _, result in self._cluster.each(tasks, lambda: None))
+        return (result for _, _, result in self._cluster.run_tasks(tasks, lambda: None))
 
 
 def _run_step[T](options: dict[str, Any], step: Callable[[LocalRunner], T]) -> T:
     """Run one step on a host, in a session of its own that saves nothing."""
     python = options.pop("python")
     session = SuiteSession(TuneRun, options, None, tunes=True)
-    session.recorder.home = None
+    session.recorder.project_dir = None
     with session.working_tree(python) as (pool, _):
         pool.stop()
         return step(LocalRunner(session, pool))

@@ -78,7 +78,11 @@ class TrialMeasurer:
         self._slots = itertools.count(1)
         self._timer = TrialTimer(pool, may_drop=metric == "time")
         self._request = OpenCase(
-            self._case.id, measure_memory=metric in MEMORY_METRICS, check=True, recheck=True, meter=comparison.meter
+            self._case.id,
+            measure_memory=metric in MEMORY_METRICS,
+            check=True,
+            check_second_call=True,
+            gpu_timing=comparison.gpu_timing,
         )
         self._given_timeouts = timeouts
         self._call_timeout = comparison.timeout
@@ -150,7 +154,7 @@ class TrialMeasurer:
             self.has_reference = opened.captured.reference is not None
             if not self.has_reference:
                 self._learn_expected_output(config, opened.captured)
-            if self._request.sharing:  # This set-up still has random inputs of its own.
+            if self._request.shared_inputs:  # This set-up still has random inputs of its own.
                 self._pool.stop_worker(setup.slot)
                 [setup] = self._set_up([config])
         return self._run_trial(setup)
@@ -176,7 +180,7 @@ class TrialMeasurer:
         second = capture_again() or first
         if names := random_inputs(first, second):
             path = self._scratch / f"trials-{id(self)}.inputs"
-            self._request = self._request._replace(sharing=SharedInputs(str(path), names))
+            self._request = self._request._replace(shared_inputs=SharedInputs(str(path), names))
             unshared = first
             first = capture_again() or unshared
             second = capture_again() or unshared

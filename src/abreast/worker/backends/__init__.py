@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from abreast.common.errors import UsageError, suggest
-from abreast.worker.models.session import Session as Session
+from abreast.worker.models.session import Session
 
 if TYPE_CHECKING:
     from abreast.worker.models.model import Model

@@ -17,7 +17,7 @@ def load(model: Model) -> Session:
     eager = network.session(network.module, "CUDA graph")
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
-        replay = gpu.captured(eager.bind(arrays))
+        replay = gpu.capture_graph(eager.bind(arrays))
         if eager.restore:  # Capturing calls the model, which may have overwritten its inputs.
             eager.restore()
         return replay

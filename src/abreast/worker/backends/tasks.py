@@ -52,7 +52,7 @@ def build(row: PreparedRow) -> RowBuild:
 def load(row: PreparedRow) -> tuple[Model, Session]:
     model = Model(row)
     session = backends.find(row.spec.backend).load(model)
-    return model, session if row.problem.overwrites_inputs else session._replace(restore=None)
+    return model, session if row.case.overwrites_inputs else session._replace(restore=None)
 
 
 def begin_check(row: PreparedRow) -> int:
@@ -63,16 +63,16 @@ def begin_check(row: PreparedRow) -> int:
     began = time.perf_counter()
     model, session = load(row)
     call = session.bind(model.inputs)
-    waiting.drain(())
+    waiting.wait_for_setup(())
     loaded = time.perf_counter()
     result = call()
-    waiting.drain(())
+    waiting.wait_for_setup(())
     first_call_seconds = time.perf_counter() - loaded
     for _ in range(_WARMUP_CALLS):
         if session.restore:
             session.restore()
         result = call()
-    waiting.drain(())
+    waiting.wait_for_setup(())
     check = RowCheck(
         outputs=[],
         runtime={},

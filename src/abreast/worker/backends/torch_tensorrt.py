@@ -26,7 +26,7 @@ def _uses_torchscript(model: Model) -> bool:
     return model.mode == "ts" or model.kind == "torchscript"
 
 
-def _parts(graphs: Sequence[Any]) -> tuple[int, int]:
+def _count_parts(graphs: Sequence[Any]) -> tuple[int, int]:
     """Return how many parts of the graphs run on TensorRT, and how many on torch."""
     on_tensorrt = on_torch = 0
     for graph in graphs:
@@ -39,7 +39,7 @@ def _parts(graphs: Sequence[Any]) -> tuple[int, int]:
     return on_tensorrt, on_torch
 
 
-def _left(on_tensorrt: int, on_torch: int) -> str:
+def _fallback_note(on_tensorrt: int, on_torch: int) -> str:
     """Return a note on the parts that are left to torch, or "" if there are none. Raise if all of them are."""
     if not on_tensorrt:
         raise AbreastError("Torch-TensorRT gave no part of the model to TensorRT.")
@@ -83,7 +83,7 @@ def _convert_torchscript(model: Model, path: Path) -> str:
         )
         graph = str(converted.inlined_graph)
         torch_operators = re.findall(r"aten::(?!to\(|__)", graph)  # Casts and indexing do no real work.
-        note = _left(graph.count("tensorrt::execute_engine"), len(torch_operators))
+        note = _fallback_note(graph.count("tensorrt::execute_engine"), len(torch_operators))
         torch.jit.save(converted, path)
     return note
 
@@ -97,7 +97,7 @@ def _convert_exported_program(model: Model, path: Path) -> str:
     example = network.tensors(model.inputs)
     program = torch.export.export(network.flat_module(), example)
     converted = torch_tensorrt.dynamo.compile(program, arg_inputs=example, **_settings(model))
-    note = _left(*_parts([converted]))
+    note = _fallback_note(*_count_parts([converted]))
     torch_tensorrt.save(converted, str(path), arg_inputs=example)
     return note
 
@@ -130,7 +130,7 @@ def _just_in_time_session(model: Model, convert: Any) -> Session:
 
     def read_back(result: Any) -> dict[str, Any]:
         runtime = session.read_back(result)
-        if note := _left(*_parts(graphs)):
+        if note := _fallback_note(*_count_parts(graphs)):
             model.add_note("partly-converted", note)
         return runtime
 

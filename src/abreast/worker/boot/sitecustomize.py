@@ -32,7 +32,7 @@ def _enclosing_folder(path: str, folders: Iterable[str]) -> str | None:
 def _missing_from_side(name: str, advice: str = "") -> ModuleNotFoundError:
     """Return the error for a module that the project has in another checkout, but not on this side."""
     error = ModuleNotFoundError(f"No module named {name!r} in this side's source{advice}", name=name)
-    # `suites/import_failures.py` reads this. A subclass would change the name that users see in the message.
+    # `worker/import_failures.py` reads this. A subclass would change the name that users see in the message.
     error.is_project_module = True  # type: ignore[attr-defined]
     return error
 
@@ -128,7 +128,7 @@ def _also_read_installed_bytecode() -> None:
             return read(self, path)
         except FileNotFoundError:
             folder, name = os.path.split(path)
-            if not folder.startswith(cache_folder):
+            if not folder.startswith(cache_folder + os.sep):
                 raise
             return read(self, os.path.join(folder[len(cache_folder) :], "__pycache__", name))
 

@@ -21,10 +21,10 @@ class CallResult(NamedTuple):
 
 
 @contextlib.contextmanager
-def preserving_inputs(work: Work) -> Iterator[restoring.Keeper]:
+def preserving_inputs(work: Work) -> Iterator[restoring.SavedArguments]:
     """Restore the work's arguments, module weights and `.grad` attributes when the block ends."""
-    keeper = restoring.Keeper(work, inputs.named(work), modules=True)
-    restore_gradients = gradients.keep(work)
+    keeper = restoring.SavedArguments(work, inputs.named_arguments(work), modules=True)
+    restore_gradients = gradients.save_gradients(work)
     try:
         yield keeper
     finally:
@@ -50,7 +50,7 @@ def call(
             with context or contextlib.nullcontext():
                 output = function(*current.args, **current.kwargs)
                 if inspect.isawaitable(output):
-                    output = waiting.finish(output)
+                    output = waiting.run_awaitable(output)
         except BaseException:
             capture.tap.close()
             raise
@@ -67,7 +67,7 @@ def replace_tensors(work: Work, old: Sequence[Any], new: Sequence[Any]) -> Work:
     memo = {
         id(part): part
         for _, part in inputs.walk((work.args, work.kwargs), private=True)
-        if not isinstance(part, (list, tuple, dict, deque)) and not trees.fields(part)
+        if not isinstance(part, (list, tuple, dict, deque)) and not trees.record_fields(part)
     }
     memo.update(zip(map(id, old), new, strict=True))
     args, kwargs = copy.deepcopy((list(work.args), dict(work.kwargs)), memo)

@@ -67,10 +67,10 @@ def find_contradiction(work: Work, results: Leaves, upstream: dict[str, Tensor],
         return weighted.real
 
     for path, argument in arguments.items():
-        result = results.get(leaves.mask_credentials(gradients.PREFIX + path))
+        result = results.get(leaves.mask_credentials(gradients.GRADIENT_PREFIX + path))
         if isinstance(result, Tensor):
             gradient = conjugate(_flat_values(result))
-        elif result == "None" and not tensors.is_a(argument, "torch.nn", "Parameter"):
+        elif result == "None" and not tensors.is_instance(argument, "torch.nn", "Parameter"):
             gradient = None
         else:  # A parameter asks for a gradient by default, and may be used without one, as a teacher model's is.
             continue

@@ -14,8 +14,8 @@ from typing import Any
 from abreast.common.redaction import redact
 from abreast.worker import tensors, trees
 from abreast.worker.goldens import constants
+from abreast.worker.labels import label
 from abreast.worker.protocol import Leaves, Opaque, Tensor, Tree
-from abreast.worker.suites.case import label
 
 _OPAQUE_PREFIX = "an object of type "
 _COMPUTED_FLOAT = re.compile(r"-?\d+\.\d{8,}(e[-+]\d+)?")  # Nobody types this many digits.
@@ -25,13 +25,13 @@ _MAY_HOLD_CREDENTIALS = re.compile("['\":=]")  # This quick test rules out most 
 _MAX_CREDENTIAL_LENGTH = 10_000  # Searching all of a long text would be slow, and only its start is kept.
 
 
-class ArgumentCopier(trees.Copier):
+class ArgumentCopier(trees.TreeCopier):
     """Copies arguments. A function or a dtype is kept by its name, and paths and devices only as such."""
 
     def copy(self, value: Any) -> Tree:
         if _is_path(value):
             return Opaque("a path")  # A temporary file's path differs from run to run.
-        if tensors.is_a(value, "torch", "device") or (isinstance(value, str) and _DEVICE.fullmatch(value)):
+        if tensors.is_instance(value, "torch", "device") or (isinstance(value, str) and _DEVICE.fullmatch(value)):
             return Opaque("a device")
         tree = super().copy(value)
         return Opaque(label(value)) if isinstance(tree, Opaque) else tree

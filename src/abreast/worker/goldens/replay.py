@@ -20,19 +20,19 @@ def replay(work: Work, request: Replay) -> ReplayResult:
         work, arguments, mismatches = _load_inputs(keeper.work(), request.inputs)
         upstream = {} if mismatches else dict(request.upstream)
         result = ReplayResult(arguments, mismatches, {}, upstream, None)
-        if mismatches and not request.studies:
+        if mismatches and not request.is_recording:
             return result
-        if request.studies or request.traces:
+        if request.is_recording or request.trace_operators:
             from abreast.worker.goldens.study import study  # It imports numpy, which a plain check does not need.
 
             return study(work, request, result)
         results, gradient_error = call(work, work.fn, upstream)
-        return result._replace(results=results, trouble=gradient_error)
+        return result._replace(results=results, gradient_error=gradient_error)
 
 
 def _prepare(work: Work, request: Replay) -> Work:
     work = _unwrap_partials(work)
-    if not inputs.named(work) and not request.inputs:
+    if not inputs.named_arguments(work) and not request.inputs:
         raise Skip("The call has no arguments for a golden to hold. Return abreast.Work(fn, args=...).")
     if request.device:
         work = _move_to_device(work, request.device)
@@ -52,10 +52,10 @@ def _unwrap_partials(work: Work) -> Work:
 
 
 def _move_to_device(work: Work, device: str) -> Work:
-    for _, part in inputs.parts(work):
+    for _, part in inputs.argument_parts(work):
         if tensors.is_module(part):
             part.to(device)
-    originals = [part for _, part in inputs.parts(work) if tensors.is_torch(part)]
+    originals = [part for _, part in inputs.argument_parts(work) if tensors.is_torch(part)]
     moved = [tensor.detach().to(device).requires_grad_(tensor.requires_grad) for tensor in originals]
     return replace_tensors(work, originals, moved)
 
@@ -74,9 +74,9 @@ def _load_inputs(work: Work, stored: Leaves) -> tuple[Work, Leaves, list[str]]:
 
     refilled = {
         name: inputs.adopt(value, leaves.with_stored_tensors(argument_trees[name], name, stored), False)
-        for name, value in inputs.named(work).items()
+        for name, value in inputs.named_arguments(work).items()
     }
-    work = inputs.replaced(work, refilled)
+    work = inputs.replace_arguments(work, refilled)
     arguments = leaves.flatten(_argument_trees(work), are_results=False)
     mismatches = [
         f"the stored values of {path} cannot be put into it, so it must be the same in every run"
@@ -87,4 +87,6 @@ def _load_inputs(work: Work, stored: Leaves) -> tuple[Work, Leaves, list[str]]:
 
 
 def _argument_trees(work: Work) -> dict[str, Tree]:
-    return {name: leaves.ArgumentCopier(modules=True).copy(value) for name, value in inputs.named(work).items()}
+    return {
+        name: leaves.ArgumentCopier(modules=True).copy(value) for name, value in inputs.named_arguments(work).items()
+    }

@@ -26,18 +26,18 @@ def study(work: Work, request: Replay, result: ReplayResult) -> ReplayResult:
         warnings.simplefilter("ignore")  # These calls are abreast's experiments, so their warnings would confuse.
         seeds.seed(0)
         first, operators = _call_with_profiler(work, upstream)
-        result = result._replace(results=first.results, trouble=first.gradient_error, operators=operators)
-        if not request.studies or first.gradient_error:
+        result = result._replace(results=first.results, gradient_error=first.gradient_error, operators=operators)
+        if not request.is_recording or first.gradient_error:
             return result
 
         repeats = [_repeat(work, seed, upstream) for seed in range(1, constants.REPEAT_CALLS + 1)]
         seeds.seed(0)
         result = result._replace(repeats=repeats, reference=_call_reference(work, upstream))
-        result = _add_float64_results(work, result, request.checks_gradients)
-        if result.wide is None and request.checks_gradients:
+        result = _add_float64_results(work, result, request.check_gradients)
+        if result.float64_results is None and request.check_gradients:
             with contextlib.suppress(Exception):  # The work may reject inputs that were moved by a small step.
                 contradiction = gradcheck.find_contradiction(work, first.results, upstream, gradcheck.NATIVE)
-                result = result._replace(contradiction=contradiction)
+                result = result._replace(gradcheck_error=contradiction)
         return result
 
 
@@ -68,11 +68,11 @@ def _add_float64_results(work: Work, result: ReplayResult, checks_gradients: boo
         results, gradient_error = call(float64_work, work.fn, dict(upstream))
         if gradient_error:
             return result
-        result = result._replace(wide=results)
+        result = result._replace(float64_results=results)
         if checks_gradients:
             contradiction = gradcheck.find_contradiction(float64_work, results, upstream, gradcheck.FLOAT64)
-            result = result._replace(contradiction=contradiction)
-        result = result._replace(wide_reference=_call_reference(float64_work, upstream))
+            result = result._replace(gradcheck_error=contradiction)
+        result = result._replace(float64_reference=_call_reference(float64_work, upstream))
     return result
 
 
@@ -82,12 +82,12 @@ def _in_float64(work: Work) -> Iterator[Work]:
 
     A module's weights are converted in place, because the function may also reach the module through a closure.
     """
-    parts = [part for _, part in inputs.parts(work)]
+    parts = [part for _, part in inputs.argument_parts(work)]
     with contextlib.ExitStack() as undo:
         if any(map(tensors.is_jax, parts)):
             jax = sys.modules["jax"]
             undo.enter_context(jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64())
-        undo.callback(gradients.keep(work))
+        undo.callback(gradients.save_gradients(work))
         modules = filter(tensors.is_module, parts)
         weights = {id(weight): weight for module in modules for weight in tensors.weights(module).values()}
         for weight in filter(_is_floating, weights.values()):

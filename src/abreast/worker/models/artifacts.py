@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from abreast.common.digests import of_bytes
+from abreast.common.digests import digest_bytes
 from abreast.worker.models.spec import Artifact
 
 _SECONDS_FILE = ".seconds"  # It is written last, so it also marks a build as finished.
@@ -26,7 +26,7 @@ class ArtifactCache:
 
     def get(self, name: str, build: Callable[[Path], object], *key: object) -> Path:
         """Return the artifact's folder, after calling `build` to fill it unless it is cached."""
-        folder = self._folder / f"{name}-{of_bytes(repr(key).encode())}"
+        folder = self._folder / f"{name}-{digest_bytes(repr(key).encode())}"
         self._folder.mkdir(parents=True, exist_ok=True)
         miss_reason = None
         with open(f"{folder}.lock", "w") as lock:

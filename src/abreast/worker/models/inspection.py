@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from abreast.common.digests import of_blocks
+from abreast.common.digests import digest_blocks
 from abreast.common.errors import Unsupported, UsageError
 from abreast.common.notes import Note
+from abreast.worker.failures import failure_of
 from abreast.worker.models import onnx_files, reference, samples, sources
 from abreast.worker.models.reference import ReferenceCall
 from abreast.worker.models.samples import Batch, InputMapping, InputSamples
@@ -27,7 +28,6 @@ from abreast.worker.models.spec import (
     reorder_by_name,
 )
 from abreast.worker.protocol import Failure
-from abreast.worker.suites.case import failure
 
 _GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's; looking for them saves importing a runtime
 _READ_BLOCK_BYTES = 1 << 20
@@ -110,7 +110,7 @@ def _inspect_case(
             names = names._replace(outputs=first_call.output_names)
         expected = _expected_outputs(request, models, device, inputs, names, inputs_prefix)
     except Exception as error:  # The model may still work at the other batch sizes.
-        expected = failure(error)
+        expected = failure_of(error)
     case = ModelCase(
         source=request.source,
         onnx=request.onnx,
@@ -231,12 +231,12 @@ def _digest(*parts: object, files: Sequence[Path]) -> str:
             with path.open("rb") as file:
                 yield from iter(partial(file.read, _READ_BLOCK_BYTES), b"")
 
-    return of_blocks(blocks())
+    return digest_blocks(blocks())
 
 
 def _imported_user_files() -> list[Path]:
     """Return the imported files that are not part of Python, abreast or an installed package, which have versions."""
-    excluded_folders = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
+    excluded_folders = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[2]) + os.sep)
     files = set()
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")

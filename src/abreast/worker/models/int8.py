@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from abreast.common.errors import Unsupported, describe, require
+from abreast.common.errors import Unsupported, describe_error, require
 from abreast.worker.models.torch_compat import ignore_deprecation
 
 _RECURRENT_LAYERS = {nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell}  # those that torch's own quantiser takes
@@ -68,7 +68,7 @@ def _quantise_with_torchao(module: Any) -> None:
         from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
     except (ImportError, AttributeError) as error:
         raise Unsupported(
-            f"The installed torchao is too old, or does not work with torch {torch.__version__}. {describe(error)}"
+            f"This torchao is too old, or does not work with torch {torch.__version__}. {describe_error(error)}"
         ) from None
 
     config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)

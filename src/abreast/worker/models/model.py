@@ -20,7 +20,7 @@ class Model:
     """The argument of a backend's `build` and `load`."""
 
     def __init__(self, row: PreparedRow, is_building: bool = False) -> None:
-        self.case = row.problem
+        self.case = row.case
         self.kind = self.case.source.kind
         self.device = self.case.device
         self.threads = self.case.threads

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from abreast.common.digests import of_blocks
+from abreast.common.digests import digest_blocks
 from abreast.common.errors import Unsupported, require
 from abreast.worker.models import onnx_files, samples, torch_compat
 from abreast.worker.models.artifacts import ArtifactCache
@@ -138,7 +138,7 @@ class OnnxBuilder:
                     "int8 was calibrated on the inputs that it is judged on. Give --calibration.",
                 )
             prefix = self._case.calibration_prefix or self._case.inputs_prefix
-            data_digest = of_blocks(array.tobytes() for batch in samples.read_batches(prefix) for array in batch)
+            data_digest = digest_blocks(array.tobytes() for batch in samples.read_batches(prefix) for array in batch)
             build = partial(_quantise_statically, path, prefix, quantiser == "symmetric", has_convolutions)
             quantised = self._cached("onnx-int8", build, quantiser, str(path), data_digest)
         for operator in onnx_files.operators(quantised):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from abreast.common.errors import Unsupported, UsageError, describe, require
+from abreast.common.errors import Unsupported, UsageError, describe_error, require
 from abreast.worker.models.spec import TensorNames, TensorSpec
 
 HEAVY_OPERATORS = ("Conv", "MatMul", "Gemm")
@@ -20,7 +20,7 @@ def load(path: str | Path, with_weights: bool = False) -> Any:
     try:
         return onnx.load(path, load_external_data=with_weights)
     except Exception as error:  # protobuf and onnx share no base class for their errors.
-        raise UsageError(f"{path} is not a whole ONNX file. {describe(error)}") from None
+        raise UsageError(f"{path} is not a whole ONNX file. {describe_error(error)}") from None
 
 
 def graph_inputs(graph: Any) -> list[Any]:

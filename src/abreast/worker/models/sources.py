@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from abreast.common.errors import Unsupported, UsageError, describe, require, suggest
+from abreast.common.errors import Unsupported, UsageError, describe_error, require, suggest
 from abreast.worker import seeds, tensors
+from abreast.worker.importing import import_file, module_name
 from abreast.worker.models import onnx_files, tensorrt_files, torch_compat
 from abreast.worker.models.spec import ModelSource, TensorSpec
 from abreast.worker.signatures import signature_of
-from abreast.worker.suites.case import import_file, module_name
 
 DEFAULT_SEQ_LEN = 128
 _DEFAULT_IMAGE_SIDE = 224  # ImageNet's
@@ -77,7 +77,7 @@ def _load_hugging_face(source: ModelSource, seq_len: int | None, online: bool) -
         else:
             module = model_class(config)
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot load hf:{source.name}. {describe(error)}") from None
+        raise UsageError(f"Cannot load hf:{source.name}. {describe_error(error)}") from None
     inputs = _hugging_face_inputs(module, seq_len or _default_seq_len(config))
     return LoadedModel(module, inputs, is_classifier=type(module).__name__.endswith("Classification"))
 
@@ -118,7 +118,7 @@ def _create_module(source: ModelSource, create: Callable[[], Any]) -> Any:
         return create()
     except (OSError, RuntimeError, ValueError) as error:
         hint = "" if source.random_weights else " If its weights cannot be fetched, give --random-weights."
-        raise UsageError(f"Cannot load {source.kind}:{source.name}. {describe(error)}{hint}") from None
+        raise UsageError(f"Cannot load {source.kind}:{source.name}. {describe_error(error)}{hint}") from None
 
 
 def _load_timm(source: ModelSource) -> LoadedModel:

@@ -12,7 +12,7 @@ ModelKind = Literal["hf", "timm", "torchvision", "factory", "pt2", "torchscript"
 TORCH_KINDS: tuple[ModelKind, ...] = ("hf", "timm", "torchvision", "factory", "pt2", "torchscript")
 LOSSY_PRECISIONS = ("tf32", "fp16", "bf16", "autocast", "int8")
 PRECISIONS = ("fp32", *LOSSY_PRECISIONS)
-QUIET = {
+NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -150,7 +150,7 @@ class RowBuild(NamedTuple):
 class PreparedRow(NamedTuple):
     """All that a worker needs to run one row."""
 
-    problem: ModelCase
+    case: ModelCase
     spec: RowSpec
     files: tuple[str, ...] = ()
 

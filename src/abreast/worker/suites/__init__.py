@@ -4,8 +4,9 @@ import contextlib
 from importlib import import_module
 
 from abreast.worker import seeds
+from abreast.worker.failures import failure_of
 from abreast.worker.protocol import Failure, LoadSuite
-from abreast.worker.suites.case import Case, ServeCases, failure
+from abreast.worker.suites.case import Case, ServeCases
 from abreast.worker.suites.missing_imports import allowing_missing_imports
 
 # Each of these modules has a function `cases(file, request)`. pytest is apart, because it loads all its files at once.
@@ -18,14 +19,16 @@ def load_and_serve(request: LoadSuite, serve: ServeCases) -> None:
     The cases cannot simply be returned, because pytest's tests exist only while pytest is running.
     """
     with contextlib.ExitStack() as importing:
-        importing.enter_context(allowing_missing_imports(file.path for file in request.files if file.is_forgiven))
+        importing.enter_context(
+            allowing_missing_imports(file.path for file in request.files if file.allows_missing_imports)
+        )
         cases, failures = _load_without_pytest(request)
 
         def serve_all(tests: list[Case], test_failures: dict[str, Failure]) -> None:
             importing.close()
             serve(cases + tests, failures | test_failures)
 
-        if any(file.form == "pytest" for file in request.files):
+        if any(file.suite_format == "pytest" for file in request.files):
             from abreast.worker.suites import pytest_benchmark
 
             pytest_benchmark.collect_and_serve(request, serve_all)
@@ -37,10 +40,10 @@ def _load_without_pytest(request: LoadSuite) -> tuple[list[Case], dict[str, Fail
     cases: list[Case] = []
     failures: dict[str, Failure] = {}
     for file in request.files:
-        if file.form in _MODULE_OF_FORMAT:
+        if file.suite_format in _MODULE_OF_FORMAT:
             seeds.seed(0)
             try:
-                cases += import_module(f"{__name__}.{_MODULE_OF_FORMAT[file.form]}").cases(file, request)
+                cases += import_module(f"{__name__}.{_MODULE_OF_FORMAT[file.suite_format]}").cases(file, request)
             except BaseException as error:
-                failures[file.label] = failure(error)
+                failures[file.label] = failure_of(error)
     return cases, failures

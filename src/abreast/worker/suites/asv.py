@@ -21,11 +21,12 @@ from abreast.common import units
 from abreast.common.errors import Skip, Unsupported
 from abreast.common.names import CaseId
 from abreast.worker import seeds
-from abreast.worker.api import Timed, Work, listed
+from abreast.worker.api import Timed, Work, bounded_list
 from abreast.worker.case_runner import Job
+from abreast.worker.failures import CaseEnded
 from abreast.worker.protocol import CaseInfo, CaseMetric, Failure, LoadSuite, SuiteFile, TrackedValue
 from abreast.worker.signatures import signature_of
-from abreast.worker.suites.case import Case, CaseEnded, MeasureJob, case_name, combinations
+from abreast.worker.suites.case import Case, MeasureJob, case_name, combinations
 
 METRICS: dict[str, CaseMetric] = {
     "time": "time",
@@ -110,7 +111,7 @@ def _cases_of(file: SuiteFile, request: LoadSuite, name: str, function: Any, def
             id=str(CaseId(file.label, full_name)),
             name=full_name,
             file=file.label,
-            params={key: choice.plain for key, choice in combination.items()},
+            params={key: choice.for_json for key, choice in combination.items()},
             problem=full_name,
             metric=METRICS[kind],
             timeout=timeout,
@@ -127,7 +128,7 @@ def _axes(benchmark_name: str, scopes: list[Any]) -> dict[str, list[Any]]:
     names = [str(name) for name in _attribute(scopes, "param_names", [])][: len(params)]
     names += [f"param{index + 1}" for index in range(len(names), len(params))]
     names = [name if names.count(name) == 1 else f"{name}{index + 1}" for index, name in enumerate(names)]
-    return {name: listed(values, benchmark_name) for name, values in zip(names, params, strict=True)}
+    return {name: bounded_list(values, benchmark_name) for name, values in zip(names, params, strict=True)}
 
 
 def _timeout(scopes: list[Any]) -> float | None:

@@ -11,9 +11,10 @@ from abreast.common.names import CaseId
 from abreast.common.redaction import redact
 from abreast.worker.api import Work
 from abreast.worker.case_runner import Job
+from abreast.worker.failures import CaseEnded
+from abreast.worker.import_failures import printed_import_failure_code
 from abreast.worker.protocol import CaseInfo, Failure, LoadSuite, SuiteFile
-from abreast.worker.suites.case import Case, CaseEnded, MeasureJob
-from abreast.worker.suites.import_failures import printed_import_failure_code
+from abreast.worker.suites.case import Case, MeasureJob
 from abreast.worker.system.memory import MAXRSS_UNIT_BYTES
 
 _MAX_ERROR_BYTES = 500  # A row's reason quotes at most this much of the standard error.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from abreast.worker.api import Work
+from abreast.worker.backends import tasks
 from abreast.worker.case_runner import Job
-from abreast.worker.models import tasks
 from abreast.worker.models.spec import PreparedRow
 from abreast.worker.protocol import LoadSuite, SuiteFile, receive
 from abreast.worker.suites.case import Case, MeasureJob
@@ -18,7 +18,7 @@ def cases(file: SuiteFile, request: LoadSuite) -> Iterator[Case]:
 
 def _run(row: PreparedRow, measure: MeasureJob) -> None:
     model, session = tasks.load(row)
-    work = Work(session.bind(model.inputs), items=row.problem.batch_size, grad=False)
+    work = Work(session.bind(model.inputs), items=row.case.batch_size, grad=False)
     restore = session.restore
     if not restore:
         measure(Job(work))

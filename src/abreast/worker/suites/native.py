@@ -13,10 +13,12 @@ from abreast.common.names import CaseId
 from abreast.worker import waiting
 from abreast.worker.api import BenchmarkOptions, Work
 from abreast.worker.case_runner import Job
+from abreast.worker.importing import import_file, module_name
+from abreast.worker.labels import label
 from abreast.worker.protocol import CaseInfo, LoadSuite, SuiteFile
 from abreast.worker.signatures import signature_of
 from abreast.worker.space import Config, Space
-from abreast.worker.suites.case import Case, MeasureJob, case_name, combinations, import_file, label, module_name
+from abreast.worker.suites.case import Case, MeasureJob, case_name, combinations
 
 
 def cases(file: SuiteFile, request: LoadSuite) -> Iterator[Case]:
@@ -54,12 +56,12 @@ def _cases_of(
     }
     settable = {parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD}
     settable.update(options.params, options.variants, options.knobs)
-    free_knobs = {key: knob for key, knob in options.knobs.items() if key not in request.fixed}
+    free_knobs = {key: knob for key, knob in options.knobs.items() if key not in request.fixed_values}
 
-    for combination in combinations(name, _axes(options, request.fixed, settable)):
+    for combination in combinations(name, _axes(options, request.fixed_values, settable)):
         arguments = {key: choice.value for key, choice in combination.items()}
         space = Space(free_knobs, options.constraint, defaults | arguments)
-        if not (space.allows_defaults() or (request.tunes and space.sample(1, 0))):
+        if not (space.allows_defaults() or (request.is_tuning and space.sample(1, 0))):
             continue
         full_name = case_name(name, combination)
         without_variants = {key: choice for key, choice in combination.items() if key not in options.variants}
@@ -67,7 +69,7 @@ def _cases_of(
             id=str(CaseId(file.label, full_name)),
             name=full_name,
             file=file.label,
-            params={key: choice.plain for key, choice in combination.items()},
+            params={key: choice.for_json for key, choice in combination.items()},
             problem=case_name(name, without_variants),
             variant=",".join(combination[key].label for key in options.variants) if options.variants else None,
             threshold=options.threshold,
@@ -114,11 +116,11 @@ def _run_with_knobs(
 def _run(function: Callable[..., Any], arguments: dict[str, Any], measure: MeasureJob) -> None:
     returned = function(**arguments)
     if inspect.iscoroutine(returned):
-        returned = waiting.finish(returned)
+        returned = waiting.run_awaitable(returned)
     if inspect.isgenerator(returned):
         _run_generator(returned.__next__, measure)
     elif inspect.isasyncgen(returned):
-        _run_generator(lambda: waiting.finish(anext(returned)), measure)
+        _run_generator(lambda: waiting.run_awaitable(anext(returned)), measure)
     else:
         measure(Job(_as_work(returned)))
 

@@ -17,10 +17,13 @@ from abreast.common.names import CaseId
 from abreast.worker import seeds
 from abreast.worker.api import Work
 from abreast.worker.case_runner import Job
-from abreast.worker.origins import without_own_folders
+from abreast.worker.failures import CaseEnded, failure_of
+from abreast.worker.import_failures import import_failure_code, printed_import_failure_code
+from abreast.worker.importing import module_name
+from abreast.worker.labels import json_value, label
+from abreast.worker.origins import without_side_folders
 from abreast.worker.protocol import CaseInfo, Failure, FailureCode, LoadSuite
-from abreast.worker.suites.case import Case, CaseEnded, MeasureJob, ServeCases, failure, json_value, label, module_name
-from abreast.worker.suites.import_failures import import_failure_code, printed_import_failure_code
+from abreast.worker.suites.case import Case, MeasureJob, ServeCases
 
 # These plugins would move, trace or cut short the measured code.
 _ARGUMENT_THAT_DISABLES = {"xdist": "-n0", "pytest_cov": "--no-cov", "pytest_timeout": "--timeout=0"}
@@ -41,7 +44,7 @@ _STDERR_DESCRIPTOR = 2
 
 def collect_and_serve(request: LoadSuite, serve: ServeCases) -> None:
     """Start pytest on the request's test files, and call `serve` from inside it with the tests that it collects."""
-    labels = {file.path: file.label for file in request.files if file.form == "pytest"}
+    labels = {file.path: file.label for file in request.files if file.suite_format == "pytest"}
     # To name a file that is never saved, it would run `git describe --dirty`, which writes to the user's index.
     vars(importlib.import_module("pytest_benchmark.utils"))["get_tag"] = lambda *_: "abreast"
     arguments = [*_base_arguments(request.scratch), *request.pytest_args, *labels]
@@ -104,7 +107,7 @@ class _Plugin:
             config.option.markexpr = ""
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self._file_failures |= dict.fromkeys(self._labels.values(), failure(excinfo.value))
+        self._file_failures |= dict.fromkeys(self._labels.values(), failure_of(excinfo.value))
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._deselected += items
@@ -136,7 +139,7 @@ class _Plugin:
 
     def _case_info(self, test: pytest.Item) -> CaseInfo:
         file = self._labels[str(test.path)]
-        name = without_own_folders(test.nodeid.partition("::")[2])
+        name = without_side_folders(test.nodeid.partition("::")[2])
         arguments = getattr(getattr(test, "callspec", None), "params", {})
         params = {key: json_value(value, label(value)) for key, value in arguments.items()}
         group = getattr(test.get_closest_marker("benchmark"), "kwargs", {}).get("group")
@@ -168,7 +171,7 @@ class _Plugin:
         if isinstance(error, pytest.FixtureLookupError):
             self._test_failure = Failure("failed", f"No fixture {error.argname!r}.")
         else:
-            self._test_failure = failure(error)
+            self._test_failure = failure_of(error)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self) -> Generator[None, Any, None]:

@@ -32,9 +32,9 @@ def read_matching(pattern: str) -> dict[Path, str]:
     return {path: text for path in sorted(root().glob(pattern)) if (text := read(path))}
 
 
-def isolated() -> list[int]:
+def isolated_cores() -> list[int]:
     """Return the cores that the kernel keeps free of ordinary tasks."""
-    return units.cores(read(f"{CPU_FOLDER}/isolated"), "The kernel's list of isolated cores")
+    return units.parse_cores(read(f"{CPU_FOLDER}/isolated"), "The kernel's list of isolated cores")
 
 
 def cpu_quota() -> float | None:
@@ -79,7 +79,7 @@ def cpu_name() -> str:
     return architecture
 
 
-def device() -> dict[str, Any]:
+def hardware_facts() -> dict[str, Any]:
     """Return the facts about the hardware that the result of tuning depends on."""
     nvidia_info = "\n".join(read_matching("proc/driver/nvidia/gpus/*/information").values())
     nvidia_models = set(_field_values(nvidia_info, "Model"))

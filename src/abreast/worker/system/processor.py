@@ -41,7 +41,7 @@ def pin(cpus: Iterable[int]) -> None:
     os.sched_setaffinity(0, cpus)
 
 
-def grantable(cpus: Iterable[int]) -> set[int] | None:
+def pinnable_cores(cpus: Iterable[int]) -> set[int] | None:
     """Return this process's cores, and those of `cpus` that it could be pinned to. Return None except on Linux.
 
     It has to try them, because a process may be pinned to isolated cores although it does not start on them.

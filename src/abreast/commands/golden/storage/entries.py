@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from abreast.commands.golden.calibration import calibrate as calibrate
 from abreast.commands.golden.storage import fingerprint
 from abreast.commands.golden.storage.manifest import StoredTensor
-from abreast.common.digests import of_bytes
+from abreast.common.digests import digest_bytes
 from abreast.results import outputs, tensor_store
 from abreast.results.outputs import Tolerance, decode
 from abreast.worker import gradients
@@ -22,7 +21,7 @@ TensorReader = Callable[[str], bytes]
 """Takes the name of a tensor's file, and returns the tensor's raw bytes."""
 
 
-def entries(
+def to_entries(
     values: Mapping[str, Tensor | str], tolerances: Mapping[str, Tolerance], files: dict[str, bytes]
 ) -> dict[str, StoredTensor | str]:
     """Return a manifest's entries for these values, and add the files that they need to `files`.
@@ -53,7 +52,7 @@ def _add_file(tensor: Tensor | None, files: dict[str, bytes]) -> str | None:
     if tensor is None or not tensor.data:
         return None
     content = tensor_store.serialise(tensor)
-    name = of_bytes(content)
+    name = digest_bytes(content)
     files[name] = content
     return name
 
@@ -68,7 +67,7 @@ def _min_mean_max(tensor: Tensor) -> tuple[str | None, str | None, str | None]:
         return f"{float(values.min()):.4g}", f"{float(values.mean(dtype=float)):.4g}", f"{float(values.max()):.4g}"
 
 
-def tensors(stored: Entries, read_tensor: TensorReader) -> Leaves:
+def to_leaves(stored: Entries, read_tensor: TensorReader) -> Leaves:
     """Return the values of a manifest's entries. A fingerprint is returned as a tensor without data."""
     values: Leaves = {}
     for path, entry in stored.items():
@@ -80,9 +79,9 @@ def tensors(stored: Entries, read_tensor: TensorReader) -> Leaves:
     return values
 
 
-def faults(stored: Entries, read_tensor: TensorReader, actual: Leaves) -> list[str]:
+def compare_results(stored: Entries, read_tensor: TensorReader, actual: Leaves) -> list[str]:
     """Return how results differ from a golden's. Values are compared only if structure, shapes and dtypes match."""
-    expected = tensors(stored, read_tensor)
+    expected = to_leaves(stored, read_tensor)
     actual = _with_step_as_stored(actual, stored)
     if mismatches := leaves.mismatches(expected, actual):
         return mismatches
@@ -121,7 +120,7 @@ def without_varying_step(calls: list[Leaves], tolerances: Mapping[str, Tolerance
     With momentum, every call takes another step, so the golden only says that there is one. With gradient
     accumulation, only some calls take one, so it is left out.
     """
-    name = gradients.STEP
+    name = gradients.WEIGHT_STEP
     steps = [results[name] for results in calls if name in results]
     if not any(value_differences({name: steps[0]}, {name: step}, tolerances) for step in steps):
         return calls
@@ -132,13 +131,13 @@ def without_varying_step(calls: list[Leaves], tolerances: Mapping[str, Tolerance
 
 def _with_step_as_stored(results: Leaves, stored: Entries) -> Leaves:
     """Treat the step of the weights as `without_varying_step` did when the golden was recorded."""
-    if gradients.STEP not in stored:
+    if gradients.WEIGHT_STEP not in stored:
         return _without_step(results)
-    step = results.get(gradients.STEP)
-    if stored[gradients.STEP] == STATEFUL_STEP and isinstance(step, Tensor):
-        return results | {gradients.STEP: STATEFUL_STEP if decode(step).any() else "zero"}
+    step = results.get(gradients.WEIGHT_STEP)
+    if stored[gradients.WEIGHT_STEP] == STATEFUL_STEP and isinstance(step, Tensor):
+        return results | {gradients.WEIGHT_STEP: STATEFUL_STEP if decode(step).any() else "zero"}
     return results
 
 
 def _without_step(results: Leaves) -> Leaves:
-    return {path: leaf for path, leaf in results.items() if path != gradients.STEP}
+    return {path: leaf for path, leaf in results.items() if path != gradients.WEIGHT_STEP}

@@ -12,7 +12,7 @@ from pathlib import Path
 from abreast.commands.golden.storage import manifest
 from abreast.commands.golden.storage.manifest import Manifest
 from abreast.commands.shared.settings import Settings
-from abreast.common.digests import of_bytes
+from abreast.common.digests import digest_bytes
 from abreast.common.errors import UsageError
 from abreast.common.files import write_atomically
 from abreast.environments.project import read_pyproject
@@ -40,14 +40,14 @@ def tensor_path(name: str) -> str:
 
 def verified_values(content: bytes, name: str) -> bytes:
     """Return a tensor's raw bytes from its file's content, after checking the digest that is the file's name."""
-    if of_bytes(content) == name:
-        return tensor_store.values(content)
+    if digest_bytes(content) == name:
+        return tensor_store.tensor_bytes(content)
     if content.startswith(b"version https://git-lfs"):
         raise UsageError(f"The golden's file {tensor_path(name)} is a Git LFS pointer. Run `git lfs pull`.")
     raise UsageError(f"The golden's file {tensor_path(name)} is damaged.")
 
 
-class Folder:
+class GoldenFolder:
     def __init__(self, path: Path, max_golden_bytes: int, max_total_bytes: int) -> None:
         self.path = path
         self._max_golden_bytes = max_golden_bytes
@@ -60,7 +60,7 @@ class Folder:
         file, _, name = golden_id.partition("::")
         stem = _safe_name(name)
         if not _PLAIN_ID.fullmatch(golden_id):
-            stem += "-" + of_bytes(golden_id.encode())[:8]
+            stem += "-" + digest_bytes(golden_id.encode())[:8]
         return self.path / (_safe_name(file) or "_") / f"{stem}.json"
 
     def read(self, golden_id: str) -> Manifest | None:
@@ -74,7 +74,7 @@ class Folder:
     def manifests(self) -> dict[Path, Manifest]:
         return {file: manifest.decode(file.read_bytes(), file) for file in sorted(self.path.glob("*/*.json"))}
 
-    def values(self, name: str) -> bytes:
+    def read_tensor(self, name: str) -> bytes:
         """Return the raw bytes of the tensor in the file of this name."""
         try:
             return verified_values(self._tensor_file(name).read_bytes(), name)
@@ -161,11 +161,11 @@ def _safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_=,-]+", "_", text).strip("_")[:_MAX_NAME_LENGTH]
 
 
-def open_folder(home: Path, settings: Settings) -> Folder:
+def open_folder(home: Path, settings: Settings) -> GoldenFolder:
     """Return the project's folder of goldens, which need not exist yet."""
     path, reason = _choose_path(home, settings)
     logger.info("The goldens are in %s, because %s.", path, reason)
-    return Folder(path, settings.golden_size, settings.goldens_size)
+    return GoldenFolder(path, settings.golden_size, settings.goldens_size)
 
 
 def _choose_path(home: Path, settings: Settings) -> tuple[Path, str]:

@@ -48,7 +48,7 @@ class ServerConnection:
         self.fd = self.socket.fileno()
         self.socket.setblocking(False)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        channels.ask_for_stamps(self.socket)
+        channels.enable_timestamps(self.socket)
         self.socket.connect_ex(address[1])
         self.is_connected = False
         self.is_ready = False  # connected, and past any TLS handshake

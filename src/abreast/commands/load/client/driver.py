@@ -17,7 +17,7 @@ from abreast.commands.load.client.reply import CONNECTION_CLOSED, TIMEOUT, Reply
 from abreast.commands.load.client.request_writer import RequestWriter
 from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.commands.load.client.target import ServerTarget
-from abreast.worker.system.channels import HAS_STAMPS, acknowledge, make_poller
+from abreast.worker.system.channels import HAS_TIMESTAMPS, make_poller, set_quick_ack
 
 TICK_SECONDS = 0.25
 """How often the loop reports its progress and looks for timeouts."""
@@ -248,7 +248,7 @@ class LoadDriver:
         read_interval = self._spec.read_interval
         is_short = seconds < _SHORTEST_POLL_SECONDS
         # With the kernel's timestamps, reading a little later does not change any measured time.
-        if is_short or (HAS_STAMPS and read_interval and len(self._open_requests) >= _MIN_REQUESTS_TO_BATCH_READS):
+        if is_short or (HAS_TIMESTAMPS and read_interval and len(self._open_requests) >= _MIN_REQUESTS_TO_BATCH_READS):
             events = self._poll(0) if is_short else []
             if seconds and not events:
                 time.sleep(min(seconds, read_interval or _SHORT_SLEEP_SECONDS))
@@ -278,7 +278,7 @@ class LoadDriver:
         request.start = due or request.sent
         try:
             connection.send(data)
-            acknowledge(connection.socket, at_once=True)
+            set_quick_ack(connection.socket, at_once=True)
             self._update_poller(connection)
         except OSError as error:
             self._fail(request, error)
@@ -321,7 +321,7 @@ class LoadDriver:
             return
         if reply.stamps and self._spec.delays_acks and not request.delays_acks:
             request.delays_acks = True
-            acknowledge(request.connection.socket, at_once=False)
+            set_quick_ack(request.connection.socket, at_once=False)
         self._update_poller(request.connection)
 
     def _finish(self, request: _OpenRequest, stamp: bytes) -> None:

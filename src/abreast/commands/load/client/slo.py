@@ -42,7 +42,7 @@ def _parse_limit(text: str) -> SloLimit:
         statistic = match["statistic"] or _DEFAULT_STATISTIC
         statistic = _ALIASES.get(statistic, statistic)
         if statistic in _TAILS:
-            return SloLimit(match["metric"], statistic, units.duration(match["time"], "--slo"))
+            return SloLimit(match["metric"], statistic, units.parse_duration(match["time"], "--slo"))
     raise UsageError(
         f"--slo cannot be {text!r}. Write it as ttft.p99<500ms, with a unit. The metrics are ttft, tpot, itl and e2e, "
         "and the statistics are mean, median, p90, p95, p99, p99.9 and max."

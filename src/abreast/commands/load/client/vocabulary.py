@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from abreast.common.errors import UsageError, describe
+from abreast.common.errors import UsageError, describe_error
 
 COMMON_WORDS = """
 the and for are but not you all any can her was one our out day get has him his how man new now old see two way who
@@ -46,7 +46,7 @@ def load_tokenizer(name: str) -> Any:
         tokenizer.no_padding()
         return tokenizer
     except Exception as error:  # Both libraries raise plain exceptions.
-        raise UsageError(f"Cannot load a tokenizer.json from {name}. {describe(error)[:200]}") from None
+        raise UsageError(f"Cannot load a tokenizer.json from {name}. {describe_error(error)[:200]}") from None
 
 
 def _tokenizer_file(name: str) -> Path:

@@ -130,7 +130,7 @@ def _cases(name: str, result: _Result, description: _Description) -> Iterator[Im
     unit = {"track": description.unit or "unit", "mem": "B", "peakmem": "B"}.get(kind, "s")
     for index, choices in enumerate(combinations(name, axes)):
         entry = _entry(result, index)
-        row = new_row(case_name(name, choices), {}, params={key: choice.plain for key, choice in choices.items()})
+        row = new_row(case_name(name, choices), {}, params={key: choice.for_json for key, choice in choices.items()})
         row["group"] = name.partition(".")[0] if "." in name else "other"
         if result.version:
             row["code"] = result.version

@@ -14,7 +14,7 @@ from abreast.commands.load.result import LoadRun
 from abreast.commands.run.result import SuiteRun
 from abreast.commands.shared.run import Run
 from abreast.common.errors import UsageError
-from abreast.common.names import distinct
+from abreast.common.names import number_repeats
 from abreast.common.notes import Note
 from abreast.results import summaries
 from abreast.results.row import NO_VARIANT, Metric, Row, Samples, new_metric
@@ -52,7 +52,7 @@ def imported_run(
     notes: Iterable[Note] = (),
 ) -> Run:
     """Return another tool's cases as a run. Empty facts are left out, and a name that comes twice is numbered."""
-    for (row, samples), name in zip(cases, distinct(case.row["id"] for case in cases), strict=True):
+    for (row, samples), name in zip(cases, number_repeats(case.row["id"] for case in cases), strict=True):
         row["case"] += name.removeprefix(row["id"])
         row["id"] = row["comparison"] = name
         if samples:

@@ -14,7 +14,7 @@ from abreast.commands.load.result import LoadRun
 from abreast.commands.saved.readers.common import Amount, ImportedCase, imported_run, parse_number
 from abreast.commands.shared.run import Run
 from abreast.common.redaction import redact
-from abreast.results.row import Metric, Row, add_note, amount, new_metric
+from abreast.results.row import Metric, Row, add_note, metric_value, new_metric
 from abreast.worker.protocol import Runtime
 
 TOOL = "vLLM's and ATOM's serving benchmarks"
@@ -72,7 +72,7 @@ def read(document: dict[str, Any], path: Path) -> Run:
     asked_lengths = _lengths_in_keys(document) or _lengths_in_file_name(file, path)
     params = _params(file, asked_lengths)
     gpus = file.tensor_parallel_size if file.data_parallel_size in (None, 1) else None
-    row = points.point(params, _latencies(document, int(file.completed)), _totals(file), gpus)
+    row = points.point_row(params, _latencies(document, int(file.completed)), _totals(file), gpus)
     reported_throughputs = {
         "output_throughput": file.output_throughput,
         "total_throughput": file.total_token_throughput,
@@ -205,7 +205,7 @@ def _is_same_sweep(first: Row, second: Row) -> bool:
 
 
 def _mean_lengths(row: Row) -> list[float]:
-    return [amount(row, name) for name in ("input_tokens", "output_tokens")]
+    return [metric_value(row, name) for name in ("input_tokens", "output_tokens")]
 
 
 def _length_tolerance(row: Row) -> float:
