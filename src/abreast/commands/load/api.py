@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from abreast.commands.load.client.target import ConnectionOptions, parse_target
+from abreast.commands.load.gpus import gpus_by_server
 from abreast.commands.load.launch import PORT, free_port, launched
 from abreast.commands.load.plan import BURSTINESS, LoadPlan, make_plan
 from abreast.commands.load.result import LoadRun
@@ -50,6 +51,8 @@ def load(
     prefixes: int | str | None = None,
     prompts: str | os.PathLike[str] | None = None,
     reuse_prompts: bool = False,
+    turns: int | str | None = None,
+    think_time: float | str | None = None,
     seed: int | str | None = None,
     # The load.
     concurrency: _Counts | None = None,
@@ -78,7 +81,8 @@ def load(
     launch: _Launch | None = None,
     wait: float | str | None = None,
     warmup: int | str | None = None,
-    gpus: int | str | None = None,
+    gpus: _Counts | Mapping[str, int] | None = None,
+    price: float | str | None = None,
     # The run.
     processes: int | str | None = None,
     cluster: str | None = None,
@@ -88,6 +92,7 @@ def load(
     max_time: float | str | None = None,
     max_pairs: int | None = None,
     store: str | os.PathLike[str] | None = None,
+    save_requests: str | os.PathLike[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
     fail_on: str | Sequence[str] | None = None,
     progress: ProgressCallback | None = None,
@@ -101,12 +106,13 @@ def load(
     >>> run.rows[0]["metrics"]["ttft"]["p99"]
     """
     given = {name: value for name, value in locals().items() if value is not None}
-    plan = make_plan(given)
     urls = texts(url or [], "url")
     commands = _launch_commands(launch)
-    _check_addresses(plan, urls, commands)
     header_texts = {str(name): str(value) for name, value in dict(headers or {}).items()}
     connection = ConnectionOptions(endpoint, header_texts, api_key_env, ca_file, bool(insecure))
+    names = list(commands) or _server_names(urls, connection)
+    plan = make_plan(given, gpus_by_server(gpus, names, commands))
+    _check_addresses(plan, urls, commands)
 
     home = locate([], prefer_git=False).project_dir
     # The project's other settings are meant for its benchmarks, so only its store applies here.
@@ -124,7 +130,7 @@ def load(
             if commands:
                 _test_launched_servers(sweep, make_server, commands, urls[0] if urls else None)
             else:
-                _test_running_servers(sweep, make_server, urls, settings.timeout)
+                _test_running_servers(sweep, make_server, dict(zip(names, urls, strict=True)), settings.timeout)
     return recorder.publish(results.save(attempt.ending))
 
 
@@ -141,12 +147,17 @@ def _make_server(
     return Server(target, plan, timeout or DEFAULT_TIMEOUT, cluster)
 
 
+def _server_names(urls: Sequence[str], connection: ConnectionOptions) -> list[str]:
+    if len(urls) > 1:
+        return number_repeats(parse_target(url, connection).label for url in urls)
+    return [NO_VARIANT]
+
+
 def _test_running_servers(
-    sweep: Sweep, make_server: Callable[[str], Server], urls: Sequence[str], timeout: float | None
+    sweep: Sweep, make_server: Callable[[str], Server], urls: Mapping[str, str], timeout: float | None
 ) -> None:
-    servers = [make_server(url) for url in urls]
-    names = number_repeats(server.target.label for server in servers) if len(servers) > 1 else [NO_VARIANT]
-    for server, name in zip(servers, names, strict=True):
+    servers = [make_server(url) for url in urls.values()]
+    for server, name in zip(servers, urls, strict=True):
         server.facts["label"] = name
     sweep.test(servers, default_wait=min(_WAIT_SECONDS, timeout or _WAIT_SECONDS))
 
@@ -193,7 +204,12 @@ def _plan_digest(plan: LoadPlan, metadata: Mapping[str, str], private_options: o
     """Return a digest that is the same for the runs that can resume each other."""
     # The private options may hold a key. A slow hash keeps a saved run from helping to guess it.
     private_digest = hashlib.pbkdf2_hmac("sha256", digest(private_options).encode(), b"abreast load", _HASH_ROUNDS)
-    return digest(plan._replace(wait=None), metadata, _file_digest(plan), private_digest.hex())
+    return digest(
+        plan._replace(wait=None, save_requests=None, has_fail_on=False),
+        metadata,
+        _file_digest(plan),
+        private_digest.hex(),
+    )
 
 
 def _file_digest(plan: LoadPlan) -> str | None:
@@ -217,7 +233,8 @@ def _plan_metadata(plan: LoadPlan) -> dict[str, str]:
     if plan.slo:
         facts["slo"] = ", ".join(map(str, plan.slo))
     if plan.gpus:
-        facts["gpus"] = str(plan.gpus)
+        counts = list(plan.gpus.values())
+        facts["gpus"] = ", ".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))
     if plan.extra_body:
         facts["extra body"] = ", ".join(plan.extra_body)
     return facts

@@ -54,6 +54,10 @@ def _visible_options(
     ] = None,
     prompts: Annotated[Text, option("--prompts", metavar="FILE", help="ShareGPT, JSONL or CSV.")] = None,
     reuse_prompts: Annotated[bool, option("--reuse-prompts", help="Repeat the file's prompts unchanged.")] = False,
+    turns: Annotated[Text, option("--turns", metavar="N", help="Make conversations of this many turns.")] = None,
+    think_time: Annotated[
+        Text, option("--think-time", metavar="SECONDS", help="A user's pause before a conversation's next turn.")
+    ] = None,
     trace: Annotated[Text, option("--trace", metavar="FILE", help="Replay a Mooncake or Azure trace.")] = None,
     speed: Annotated[Text, option("--speed", metavar="N", help="Replay the trace N times as fast.")] = None,
     model: Annotated[Text, option("--model", metavar="NAME", help="Default: the first that the server lists.")] = None,
@@ -82,7 +86,13 @@ def _visible_options(
     timeout: Annotated[
         Text, option("--timeout", metavar="TIME", help="The longest that a token may take. Default: 10m.")
     ] = None,
-    gpus: Annotated[Text, option("--gpus", metavar="N", help="The server's GPUs, for tokens/s per GPU.")] = None,
+    gpus: Annotated[Texts, _list_option("--gpus", "Each server's GPUs, in order or as NAME=N.")] = None,
+    price: Annotated[
+        Text, option("--price", metavar="DOLLARS", help="Of one GPU for an hour. Adds the cost of a million tokens.")
+    ] = None,
+    save_requests: Annotated[
+        Text, option("--save-requests", metavar="FILE", help="Write a line for each request, as JSONL or CSV.")
+    ] = None,
     processes: Annotated[Text, option("--processes", metavar="N", help="Client processes. Default: as needed.")] = None,
     cluster: options.Cluster = None,
     seed: Annotated[Text, option("--seed", metavar="N", help="For lengths and arrivals. Text is always fresh.")] = None,

@@ -29,7 +29,7 @@ _USERS_PER_RATE = 3  # A rate gets as many requests as this many users for each 
 BURSTINESS = {"poisson": 1.0, "constant": math.inf, "gamma": 0.5}
 """For each kind of arrivals, the shape of the gamma distribution of the gaps between requests."""
 
-_RANDOM_PROMPT_OPTIONS = ("input_len", "lengths", "prefix_len", "length_range")
+_RANDOM_PROMPT_OPTIONS = ("input_len", "lengths", "prefix_len", "length_range", "turns")
 _CONFLICTS = {
     "trace": ("prompts", *_RANDOM_PROMPT_OPTIONS, "output_len", "rate", "find_capacity", "until_stable"),
     "prompts": _RANDOM_PROMPT_OPTIONS,
@@ -69,7 +69,8 @@ class LoadPlan(NamedTuple):
     slo: list[SloLimit]
     goodput_limits: dict[str, float]  # seconds, by metric
     find_capacity: bool
-    gpus: int | None
+    gpus: Mapping[str, int]  # by the server's name; empty if they were not given
+    price: float | None  # dollars for one GPU for one hour
     processes: int | None
     model: str | None
     tokenizer: str | None
@@ -77,6 +78,10 @@ class LoadPlan(NamedTuple):
     force_length: bool
     extra_body: dict[str, Any]
     wait: float | None
+    turns: int  # in each synthetic conversation
+    think_time: float  # seconds between a reply and the conversation's next turn
+    save_requests: Path | None
+    has_fail_on: bool  # `--fail-on` was given, so a regression between servers can fail the run
 
     def request_count(self, load: LoadLevel, default_per_user: int) -> int | None:
         """Return the number of requests in a window at this load, or None if something else ends the window."""
@@ -99,7 +104,7 @@ class _SimpleOptions(msgspec.Struct):
     prefixes: Annotated[int, Meta(ge=1, le=10_000)] = 1
     warmup: Annotated[int, Meta(ge=0, le=10**9)] = 2
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
-    gpus: Annotated[int, Meta(ge=1, le=10**9)] | None = None
+    turns: Annotated[int, Meta(ge=1, le=100_000)] = 1
     processes: Annotated[int, Meta(ge=1, le=1024)] | None = None
     reuse_prompts: bool = False
     until_stable: bool = False
@@ -108,7 +113,7 @@ class _SimpleOptions(msgspec.Struct):
     force_length: bool = True
 
 
-def make_plan(given: Mapping[str, Any]) -> LoadPlan:
+def make_plan(given: Mapping[str, Any], gpus: Mapping[str, int] | None = None) -> LoadPlan:
     """Return the plan for the arguments of `abreast.load`. Those that were not given must be left out."""
 
     def read[T](name: str, parse: Callable[[Any, str], T]) -> T | None:
@@ -145,7 +150,8 @@ def make_plan(given: Mapping[str, Any]) -> LoadPlan:
         slo=slo,
         goodput_limits=goodput_limits,
         find_capacity=simple.find_capacity,
-        gpus=simple.gpus,
+        gpus=gpus or {},
+        price=read("price", values.positive),
         processes=simple.processes,
         model=read("model", values.single_value),
         tokenizer=read("tokenizer", values.single_value),
@@ -153,6 +159,10 @@ def make_plan(given: Mapping[str, Any]) -> LoadPlan:
         force_length=simple.force_length,
         extra_body=parse_extra_body(given.get("extra_body", {})),
         wait=read("wait", _duration_or_zero),
+        turns=simple.turns,
+        think_time=read("think_time", _duration_or_zero) or 0.0,
+        save_requests=read("save_requests", _path),
+        has_fail_on="fail_on" in given,
     )
 
 

@@ -22,7 +22,7 @@ _TOKENIZER_TOLERANCE = 0.02
 
 def make_row(plan: LoadPlan, server: Server, workload: Workload, load: LoadLevel, stats: RequestStatistics) -> Row:
     totals = stats.totals(has_goodput=bool(plan.goodput_limits))
-    row = points.point_row(workload.params | load.params, stats.latencies(), totals, plan.gpus)
+    row = points.point_row(workload.params | load.params, stats.latencies(), totals, plan.gpus.get(server.name))
     row["variant"] = server.name
     row["runtime"] = {"processes": server.processes}
     if load.rate:
