@@ -8,6 +8,18 @@ from abreast.results.row import new_metric
 metric_names = st.lists(st.sampled_from([*METRICS, "unknown"]), unique=True)
 
 
+@pytest.mark.parametrize(
+    "unit", ["items/s", "tok / sec", "GB/s", "Samples per Second", "tok/s/GPU", "1/min", "FPS", "kHz"]
+)
+def test_a_rate_is_better_when_higher(unit):
+    assert new_metric("value", unit=unit)["better"] == "higher"
+
+
+@pytest.mark.parametrize("unit", ["", "unit", "s", "ms/step", "s/s", "bytes/item", "steps", "seconds per token"])
+def test_any_other_value_is_better_when_lower(unit):
+    assert new_metric("value", unit=unit)["better"] == "lower"
+
+
 def test_the_table_refers_only_to_its_own_metrics():
     replaced = {spec.stands_in_for for spec in METRICS.values()} - {None}
     assert {*replaced, *MEMORY_METRICS, *(rate.metric for rate in RATES.values())} <= METRICS.keys()

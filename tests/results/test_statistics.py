@@ -27,6 +27,13 @@ def test_a_large_suite_has_no_more_false_alarms():
     assert error_rates.simulate(error_rates.MACHINES["two speeds"], 1, cases=500, runs=20)["alarm"] <= 0.05
 
 
+@pytest.mark.parametrize("cases", [1, 24, 500, 100_000])
+def test_the_risk_of_all_looks_adds_up_to_the_stated_one(cases):
+    risk = statistics.FALSE_ALARM_RATE / cases
+    spent = sum(2 * statistics.risk_per_tail(pairs, risk) for pairs in range(statistics.fewest_pairs(risk), 1000))
+    assert 0.999 * risk < spent <= risk
+
+
 def test_five_percent_is_caught_through_process_bias():
     assert error_rates.simulate(error_rates.MACHINES["process bias"], 1.05, cases=24, runs=20)["worse"] >= 0.98
 

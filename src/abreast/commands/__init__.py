@@ -2,10 +2,10 @@
 
 Each package has these modules, and as many others as its logic needs:
 
-    cli.py      its options, and `register(app)`, which adds it to the command line
-    api.py      its Python functions
-    result.py   its subclass of `Run`, listed in `RUN_TYPES`
-    report.py   its tables and sentences
+    api.py      its Python functions, each decorated with `@public`, which return a `Run` and print nothing
+    cli.py      its options, and `register(app)`; it calls the function through `shared_command` or `run_and_report`
+    result.py   its subclass of `Run`, with a `kind` of its own as the default, which is how saved runs find it
+    report.py   its tables and sentences, unless the report of a suite will do
     details.py  the types of the fields that it adds to a run, if it adds any
 
 `shared/` holds what several commands use.

@@ -64,3 +64,11 @@ def normalise(value: float, unit: str) -> tuple[float, str]:
         if factor := factors.get(unit.strip().lower()):
             return value * factor, standard
     return value, unit
+
+
+def is_rate(unit: str) -> bool:
+    """Return whether a unit is an amount per time, such as `items/s`, `tokens per second` or `fps`."""
+    *amount, last_word = re.split(r"\s*/\s*|[\s_]per[\s_]", unit.strip().lower())
+    if amount:
+        return any(word in _SECONDS for word in [*amount[1:], last_word]) and amount[0] not in _SECONDS
+    return bool(re.fullmatch(r"[fiqrt]ps|iops|[kmgtp]?(hz|flops|bps)", last_word))

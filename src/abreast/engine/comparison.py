@@ -10,7 +10,7 @@ from abreast.common.notes import Note
 from abreast.engine import constants
 from abreast.engine.calibration import Calibration
 from abreast.results import statistics, summaries
-from abreast.results.metrics import MEMORY_METRICS, spec_of
+from abreast.results.metrics import GUARD_METRICS, SIGNS, direction_of, spec_of
 from abreast.results.row import Agreement, Metric, Use
 from abreast.results.sides import SideFacts
 from abreast.results.statistics import Estimate, VerdictCriteria
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class TimedBlock(NamedTuple):
-    process: int
+    process: int  # the number of the pair whose worker timed it
     round: int
     use: Use
     block: Block
@@ -60,9 +60,10 @@ class Variant:
     def add_note(self, code: str, text: str) -> None:
         self.notes[Note(code, text)] = None
 
-    def add_reading(self, metric: str, process: int, value: float, unit: str) -> None:
+    def add_reading(self, metric: str, process: int, value: float, unit: str | None = None) -> None:
+        """Record one process's value of a metric other than time. The unit defaults to that in the table of metrics."""
         self.readings.setdefault(metric, {})[process] = value
-        self.units[metric] = unit
+        self.units[metric] = spec_of(metric).unit if unit is None else unit
 
     def mean_times(self, uses: tuple[Use, ...]) -> dict[int, float]:
         """Return the mean time of a call in each process, from the blocks that have one of these uses."""
@@ -79,7 +80,7 @@ class Judgement(NamedTuple):
     """How one metric of a variant compares with the baseline's."""
 
     estimate: Estimate
-    question: VerdictCriteria
+    criteria: VerdictCriteria
     pairs: int  # those that observed the metric on both
 
 
@@ -91,9 +92,7 @@ class Comparison:
     variants: list[Variant]  # the first is the baseline
     threshold: float
     timeout: float
-    compares_revisions: bool = (
-        False  # the variants run one benchmark on different code, not different benchmark variants
-    )
+    compares_revisions: bool = False  # the variants run one benchmark on different code
     risk: float = statistics.FALSE_ALARM_RATE  # the chance of a false alarm that each variant is allowed
     gpu_timing: GpuTiming = field(default_factory=GpuTiming)
     only_needs_timing: bool = False  # the command has dealt with outputs and memory, so only the timing is left
@@ -114,8 +113,9 @@ class Comparison:
         return self.variants[-1].case.metric
 
     @property
-    def judged_metrics(self) -> list[str]:
-        return list(dict.fromkeys([self.metric, *MEMORY_METRICS]))
+    def metric_names(self) -> list[str]:
+        """The metrics that the engine observes and judges: the case's own, and the guards."""
+        return list(dict.fromkeys([self.metric, *GUARD_METRICS]))
 
     @property
     def running(self) -> list[Variant]:
@@ -165,19 +165,20 @@ class Comparison:
         variant_values = self.observations(variant, metric)
         if not baseline_values.keys() & variant_values.keys():
             return None
-        risk_share = 1 - constants.MEMORY_RISK_SHARE if metric == self.metric else constants.MEMORY_RISK_SHARE
-        risk = self.risk * risk_share
+        guard_risk = self.risk * constants.GUARD_RISK_SHARE
+        risk = self.risk - guard_risk if metric == self.metric else guard_risk / len(GUARD_METRICS)
         if metric == "time":
             baseline_values = summaries.logarithms(baseline_values)
             variant_values = summaries.logarithms(variant_values)
-            question = VerdictCriteria.for_ratios(self.threshold, risk)
+            criteria = VerdictCriteria.for_ratios(self.threshold, risk)
         else:
-            question = summaries.value_criteria(baseline_values, self.threshold, spec_of(metric).floor, risk)
-        differences = summaries.paired_differences(baseline_values, variant_values)
-        estimate = statistics.judge(differences, question)
+            criteria = summaries.value_criteria(baseline_values, self.threshold, spec_of(metric).floor, risk)
+        sign = SIGNS[direction_of(metric, variant.units.get(metric, ""))]  # A positive difference is for the worse.
+        differences = [sign * change for change in summaries.paired_differences(baseline_values, variant_values)]
+        estimate = statistics.judge(differences, criteria)
         if metric == "time" and not self.has_had_long_visit:
             estimate = estimate._replace(verdict="inconclusive")
-        return Judgement(estimate, question, len(differences))
+        return Judgement(estimate, criteria, len(differences))
 
     def needs_more(self, metric: str, max_pairs: int) -> bool:
         """Return whether the metric should be observed in another pair of processes."""
@@ -204,10 +205,10 @@ class Comparison:
         judgement = self.judge(variant, metric)
         if judgement is None:
             return self._awaits_first_observation(metric)
-        estimate, question, pairs = judgement
-        if metric != self.metric and question.low <= estimate.center <= question.high:
-            return False  # Memory holds a case up only where it seems to have changed.
-        return statistics.needs_more_pairs(estimate, pairs, question, max_pairs)
+        estimate, criteria, pairs = judgement
+        if metric != self.metric and criteria.low <= estimate.center <= criteria.high:
+            return False  # A guard holds a case up only where it seems to have changed.
+        return statistics.needs_more_pairs(estimate, pairs, criteria, max_pairs)
 
     def _awaits_first_observation(self, metric: str) -> bool:
         """Return whether a metric that has not been observed yet is still expected. Some cannot be read at all."""
@@ -233,7 +234,7 @@ class Comparison:
             self.decided = {
                 variant
                 for variant in self.running
-                if not any(self._variant_needs_more(variant, metric, max_pairs) for metric in self.judged_metrics)
+                if not any(self._variant_needs_more(variant, metric, max_pairs) for metric in self.metric_names)
             }
 
     def isolate_if_memory_is_undecided(self, max_pairs: int) -> None:

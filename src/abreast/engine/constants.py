@@ -28,8 +28,8 @@ MAX_PROCESSES_ALONE = 8
 """Such a case gets no more than this many, because no verdict depends on its precision."""
 MEMORY_DOUBT_PAIRS = 8
 """If peak memory is undecided after this many pairs, other cases probably affect it, and it is measured alone."""
-MEMORY_RISK_SHARE = 0.1
-"""Memory gets this share of a comparison's false alarm rate. It is far less noisy than time, so it needs little."""
+GUARD_RISK_SHARE = 0.1
+"""The guards, such as memory, together get this share of a comparison's risk. They are far less noisy than time."""
 TYPICAL_PAIRS = 8
 """The estimate of the time left assumes that a case is decided after this many pairs."""
 PROGRESS_SAMPLE_SIZE = 50

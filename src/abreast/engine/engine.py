@@ -2,20 +2,20 @@
 
 Every process has a bias of its own, so only fresh processes give a fresh observation. The loop has four levels:
 
-    for each pair:                      One fresh worker for each variant. `Engine.measure`
+    for each pair:                      One fresh worker in each slot. `Engine.measure`
         for each visit:                 One undecided comparison, in random order. `Engine._measure_pair`
-            set the variants up         `Visit.open`
-            check their outputs         In the first pairs only. `OutputCheck.run`
+            set the variants up         `Visit.open`. In the first pairs, `OutputCheck.run` does this. It compares
+                                        their outputs, and leaves them open.
             for each round:             Until `Schedule` has enough calls after warm-up. `Visit.time`
                 for each variant:       In the order A B, then B A.
                     time one block      A few milliseconds of calls, while the other workers are paused.
             clean up                    `Visit.close`
-        drop the decided comparisons    `Engine._needs_another_pair`
+            drop it if it is decided    After its last visit in this pair. `Engine._needs_another_pair`
 
 It is called a pair even where there is one variant, or more than two. A pair gives one observation of each variant's
 mean time, and `Comparison.needs_more` asks the statistics whether there are enough. A pair with time to spare visits a
-comparison several times. Each comparison's first visit is a long one, which finds its warm-up and its occasional slow
-calls. `Calibration` keeps those findings for later visits.
+comparison several times. Each comparison's very first visit is a long one, which finds its warm-up and its occasional
+slow calls. `Calibration` keeps those findings for later visits.
 
 A variant that fails is left out, and the visit starts again with the others. Variants that do not fit in memory
 together run one at a time, each in a new process, after the pair's other visits.
@@ -42,7 +42,7 @@ from abreast.engine.schedule import VisitLengths
 from abreast.engine.visit import NotEnoughMemory, Visit
 from abreast.engine.visit_queue import PlannedVisit, VisitQueue
 from abreast.results import statistics
-from abreast.results.metrics import MEMORY_METRICS
+from abreast.results.metrics import GUARD_METRICS
 
 logger = logging.getLogger(__name__)
 
@@ -185,15 +185,15 @@ class Engine:
                 visit.recover(error.slot)
         return _VisitResult(was_timed=False, was_quiet=True)
 
-    def _visit(self, visit: Visit, is_first: bool, time_slice: float) -> _VisitResult:
-        """Check, set up, time and clean up. `is_first` marks the comparison's first visit in this pair."""
+    def _visit(self, visit: Visit, is_first_in_pair: bool, time_slice: float) -> _VisitResult:
+        """Set the variants up, with a check of their outputs if one is due, time them, and clean up."""
         comparison = visit.comparison
         setup_began = self._pool.now()
-        should_time = self._should_time(comparison, is_first)
+        should_time = self._should_time(comparison, is_first_in_pair)
         variants = comparison.to_visit
 
         output_check = self._output_checks[comparison]
-        if is_first and output_check.is_needed:
+        if is_first_in_pair and output_check.is_needed:  # The check opens the variants, and leaves them open.
             is_fit_for_timing = output_check.run(visit)
             should_time = should_time and is_fit_for_timing
             if comparison.one_at_a_time:
@@ -202,7 +202,7 @@ class Engine:
         else:
             self._rng.shuffle(variants)
 
-        measure_memory = is_first and self._should_measure_memory(comparison)
+        measure_memory = is_first_in_pair and self._should_read_guards(comparison)
         was_quiet = True
         for group in _groups_in_memory_together(comparison, variants):
             for variant in group:
@@ -211,7 +211,7 @@ class Engine:
             if should_time:
                 comparison.setup_seconds = min(comparison.setup_seconds, self._pool.now() - setup_began)
                 lengths = self._visit_lengths(comparison, time_slice, len(variants))
-                was_quiet &= visit.time(group, lengths, is_first)
+                was_quiet &= visit.time(group, lengths, is_first_in_pair)
             setup_began = self._pool.now()
 
         visit.close()
@@ -219,22 +219,22 @@ class Engine:
             variant.has_completed_visit = True
         return _VisitResult(should_time, was_quiet)
 
-    def _should_time(self, comparison: Comparison, is_first: bool) -> bool:
+    def _should_time(self, comparison: Comparison, is_first_in_pair: bool) -> bool:
         """Return False for a visit that is only for outputs, memory or a value that the benchmark returns."""
         if self._budget.smoke or comparison.metric != "time":
             return False
-        if not is_first or comparison.pairs == 0 or self._budget.fixed_pairs > 0:
+        if not is_first_in_pair or comparison.pairs == 0 or self._budget.fixed_pairs > 0:
             return True
         return comparison.needs_more("time", self._budget.max_pairs)
 
-    def _should_measure_memory(self, comparison: Comparison) -> bool:
-        """Return whether memory has too few readings for a verdict, or seems to have changed."""
+    def _should_read_guards(self, comparison: Comparison) -> bool:
+        """Return whether memory, or another guard, has too few readings for a verdict, or seems to have changed."""
         if comparison.only_needs_timing:
             return False
         reading_count = min(len(variant.readings.get("peak_memory", ())) for variant in comparison.running)
         if reading_count < statistics.MIN_PAIRS:
             return True
-        return any(comparison.needs_more(metric, self._budget.max_pairs) for metric in MEMORY_METRICS)
+        return any(comparison.needs_more(metric, self._budget.max_pairs) for metric in GUARD_METRICS)
 
     def _visit_lengths(self, comparison: Comparison, time_slice: float, variant_count: int) -> VisitLengths:
         """Return how long to time each variant. `time_slice` is the comparison's share of this pair."""
@@ -269,7 +269,7 @@ class Engine:
         max_pairs = self._budget.max_pairs
         comparison.isolate_if_memory_is_undecided(max_pairs)
         comparison.set_aside_decided_variants(max_pairs)
-        for metric in comparison.judged_metrics:
+        for metric in comparison.metric_names:
             if comparison.needs_more(metric, max_pairs):
                 return _go_on(comparison, f"its {metric} is still uncertain", metric)
         if comparison.has_used_timeout:

@@ -122,14 +122,14 @@ def _is_base_of_new_case(comparison: Comparison, variant: Variant) -> bool:
 def _metrics(comparison: Comparison, variant: Variant) -> dict[str, Metric]:
     metrics: dict[str, Metric] = {}
     baseline = comparison.baseline or variant
-    for name in comparison.judged_metrics:
+    for name in comparison.metric_names:
         judgement = comparison.judge(variant, name)
         estimate = judgement.estimate if judgement else None
         baseline_values = comparison.observations(baseline, name) if judgement else None
         values = comparison.observations(variant, name)
         if name != "time":
             if values:
-                metrics[name] = summaries.value_metric(variant.units[name], values, baseline_values, estimate)
+                metrics[name] = summaries.value_metric(name, variant.units[name], values, baseline_values, estimate)
             continue
 
         uses: tuple[Use, ...] = comparison.counted_uses

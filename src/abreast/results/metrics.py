@@ -1,12 +1,14 @@
 """The table of metrics. Each metric's unit, direction and rule are declared here and nowhere else.
 
-To add a metric, add a line to `METRICS`, and put `new_metric(name, value=...)` into the row that has it. Verdicts,
-`compare`, `history` and the words in reports all follow from that line.
+Verdicts, `compare`, `history` and the words in reports all follow from a metric's line in `METRICS`.
+docs/architecture.md gives the steps that add one.
 """
 
 from collections.abc import Collection
 from enum import Enum, auto
 from typing import Literal, NamedTuple
+
+from abreast.common.units import is_rate
 
 Direction = Literal["lower", "higher"]
 SIGNS: dict[Direction, int] = {"lower": 1, "higher": -1}
@@ -91,8 +93,21 @@ METRICS: dict[str, MetricSpec] = {
     "short_replies": MetricSpec("short replies", "requests"),
     "shared_reads": MetricSpec("share of chunks read together", "unit"),
     "client_busy": MetricSpec("share of the time the client was busy", "unit"),
+    "reply_agreement": MetricSpec("reply agreement", "unit", "higher"),
+    "logprob_difference": MetricSpec("difference in log-probability", "unit"),
+    "cost_per_million_tokens": MetricSpec("cost of a million tokens", "$"),
+    "cost_per_million_output_tokens": MetricSpec("cost of a million output tokens", "$"),
+    "server.waiting": MetricSpec("waiting requests", "requests"),
+    "server.running": MetricSpec("running requests", "requests"),
+    "server.kv_cache_usage": MetricSpec("KV cache usage", "unit"),
+    "server.preemptions": MetricSpec("preemptions", "requests"),
+    "server.prefix_hit_rate": MetricSpec("prefix cache hit rate", "unit", "higher"),
+    "server.speculative_acceptance": MetricSpec("speculative acceptance", "unit", "higher"),
     "duration": MetricSpec("duration", "s"),
 }
+
+GUARD_METRICS = tuple(name for name, spec in METRICS.items() if spec.rule is Rule.GUARD)
+"""The engine judges these beside the metric that a case is about, and starts more pairs while one seems changed."""
 
 MEMORY_METRICS = ("peak_memory", "device_memory")
 
@@ -110,6 +125,11 @@ RATES = {"items": Rate("items_per_s", 1.0), "flops": Rate("gflop_per_s", 1e9), "
 def spec_of(name: str) -> MetricSpec:
     """Return the table's line for a metric. Other tools' files hold metrics that it lacks, which are only reported."""
     return METRICS.get(name) or MetricSpec(name, "unit")
+
+
+def direction_of(name: str, unit: str) -> Direction:
+    """Return which way a metric is better. A benchmark's own `value` is better when higher if its unit is a rate."""
+    return "higher" if name == "value" and is_rate(unit) else spec_of(name).better
 
 
 def judged_metrics(names: Collection[str]) -> list[str]:

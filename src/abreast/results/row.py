@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 from abreast.common.names import without_params
 from abreast.common.notes import UNCODED, Note
 from abreast.common.redaction import sanitize
-from abreast.results.metrics import Direction, judged_metrics, spec_of
+from abreast.results.metrics import Direction, direction_of, judged_metrics, spec_of
 from abreast.results.statistics import Verdict
 from abreast.worker.protocol import Failure, FailureCode, Runtime, Status
 
@@ -87,6 +87,14 @@ class Growth(TypedDict):
     more: float  # the seconds that the head adds
 
 
+class Timeline(TypedDict):
+    """How a load point went, in steps of equal length."""
+
+    seconds: list[float]  # the middle of each step
+    series: dict[str, list[float | None]]  # by the name of a metric
+    counted: list[float]  # the start and the end of the steady window
+
+
 class Row(TypedDict):
     """The result of one variant of one case. docs/results.md describes each key."""
 
@@ -119,6 +127,8 @@ class Row(TypedDict):
     bound: NotRequired[Bound]
     explanation: NotRequired[list[Growth]]
     failures: NotRequired[dict[str, int]]  # a load point's failed requests, by cause
+    timeline: NotRequired[Timeline]
+    limit: NotRequired[str]  # a code for what held a load point back, such as "slots"
     slo_misses: NotRequired[list[str]]
     is_new: NotRequired[bool]  # on the base, of a case that only the head runs
     client_bound: NotRequired[bool]
@@ -175,8 +185,8 @@ def new_metric(name: str, *, unit: str | None = None, better: Direction | None =
 
     The unit and the direction come from the table of metrics. Give them only where the data states its own.
     """
-    spec = spec_of(name)
-    heading = {"unit": spec.unit if unit is None else unit, "better": better or spec.better}
+    unit = spec_of(name).unit if unit is None else unit
+    heading = {"unit": unit, "better": better or direction_of(name, unit)}
     finite = {
         key: value
         for key, value in figures.items()

@@ -8,8 +8,10 @@ import msgspec
 from abreast.common.errors import AbreastError
 from abreast.common.notes import UNCODED, Note
 from abreast.results.findings import Finding, Findings
-from abreast.results.row import Row, Samples
+from abreast.results.metrics import SIGNS
+from abreast.results.row import Row, Samples, main_metric
 from abreast.results.sides import SideFacts
+from abreast.results.statistics import MIN_PAIRS
 
 FORMAT = "abreast-run"
 VERSION = 2
@@ -158,6 +160,23 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
         """Return the rows that failed or timed out, apart from probes, which overload a server on purpose."""
         return [row for row in self.rows if row["status"] in ("failed", "timeout") and not row.get("is_probe")]
 
+    def cut_short(self) -> list[str]:
+        """Return the ids of the cases that `--max-time` left unmeasured, or with a likely regression unconfirmed."""
+        if self.ending != "out of time":
+            return []
+        rows = [row for row in self.rows if row["accepted"] is None and not self._is_base(row)]
+        return list(dict.fromkeys(row["id"] for row in rows if self._lacks_answer(row)))
+
+    def _lacks_answer(self, row: Row) -> bool:
+        if row.get("reason_code") == "not-measured":
+            return True
+        if not self.is_test or row["verdict"] != "inconclusive":
+            return False
+        metric = row["metrics"][main_metric(row)]
+        if metric["ratio"] is None or metric.get("processes", MIN_PAIRS) < MIN_PAIRS:
+            return True
+        return SIGNS[metric["better"]] * (metric["ratio"] - 1) > row["threshold"]
+
     def has_compared(self) -> bool:
         """Return whether any case ran both on its baseline and on another side."""
         ran = [row for row in self.rows if row["status"] == "ok"]
@@ -190,8 +209,8 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def exit_status(self) -> int:
-        """Return what the command exits with: 0, 1 for a finding, or 3 if a case failed or nothing ran."""
-        if self.failures() or self.is_unstored or self.missing_shards() or self._has_no_result():
+        """Return the exit status: 0, 1 for a finding, or 3 if a case failed or was cut short, or nothing ran."""
+        if self.failures() or self.cut_short() or self.is_unstored or self.missing_shards() or self._has_no_result():
             return AbreastError.exit_status
         findings = self.findings()
         return int(any(findings[kind] for kind in self.fail_on))

@@ -28,6 +28,7 @@ class SideFacts(TypedDict, total=False):
     url: str
     endpoint: str
     command: str
+    log: str  # the file with a launched server's output
     model: str
     software: str
     context: str

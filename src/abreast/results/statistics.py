@@ -22,8 +22,8 @@ INTERVAL_TAIL = 0.008
 """Each tail of the interval at one look. It is below 0.025, so that the look that stops still has 95% coverage."""
 
 # A look is one test of the data, after a pair. A comparison's risk of a false alarm is shared among its looks.
-_EARLY_LOOKS = 12  # Up to this pair, each look gets an equal share. Later ones get ever less.
-_RISK_SHARES = 11  # An early look gets one of so many shares.
+_EARLY_LOOKS = 12  # Up to this pair, each look gets an equal share.
+_LATE_LOOK_DECAY = 3  # A later look's share falls with this power of its number, so the sum of all shares is finite.
 
 # Some processes run at one of two speeds, chosen at their start, which can look like a change.
 _FLIP_CHANCE = 0.25  # A pair has a slow head and a fast base at most this often.
@@ -123,29 +123,46 @@ def interval(values: Sequence[float], trims: bool = True) -> tuple[float, float,
     return middle, middle - margin, middle + margin
 
 
-def judge(differences: Sequence[float], question: VerdictCriteria) -> Estimate:
+def judge(differences: Sequence[float], criteria: VerdictCriteria) -> Estimate:
     """Compare a side with its baseline, where a positive difference is for the worse."""
-    middle, low, high = interval(differences, question.trim_outliers)
+    middle, low, high = interval(differences, criteria.trim_outliers)
     verdict: Verdict = "inconclusive"
     if len(differences) >= MIN_PAIRS:
-        if question.low <= low and high <= question.high:
+        if criteria.low <= low and high <= criteria.high:
             verdict = "same"
-        elif not question.low <= middle <= question.high and _surely_changed(differences, middle, question):
+        elif not criteria.low <= middle <= criteria.high and _surely_changed(differences, middle, criteria):
             verdict = "worse" if middle > 0 else "better"
     return Estimate(middle, low, high, verdict)
 
 
-def _surely_changed(differences: Sequence[float], middle: float, question: VerdictCriteria) -> bool:
+def _surely_changed(differences: Sequence[float], middle: float, criteria: VerdictCriteria) -> bool:
     pairs = len(differences)
-    error, freedom = _standard_error(differences, question.trim_outliers)
-    is_significant = abs(middle) > t_critical_value(freedom, _risk_per_tail(pairs, question.risk)) * error
+    error, freedom = _standard_error(differences, criteria.trim_outliers)
+    is_significant = abs(middle) > t_critical_value(freedom, risk_per_tail(pairs, criteria.risk)) * error
     agreeing = sum(difference / middle > _AGREEING_SHARE for difference in differences)
-    return is_significant and _chance_from_two_speeds(pairs, agreeing) < question.risk * _FLIP_RISK_SHARE
+    return is_significant and _chance_from_two_speeds(pairs, agreeing) < criteria.risk * _FLIP_RISK_SHARE
 
 
-def _risk_per_tail(pairs: int, risk: float) -> float:
-    """Return the part of a comparison's risk that the look after so many pairs may use on each tail."""
-    return risk / 2 / _RISK_SHARES / max(1, pairs / _EARLY_LOOKS) ** 2
+def risk_per_tail(pairs: int, risk: float) -> float:
+    """Return the part of a comparison's risk that the look after so many pairs may use on each tail.
+
+    Over both tails of all the looks that can give a verdict, however many there are, these add up to `risk`.
+    """
+    return risk / 2 * _look_weight(pairs) / _total_look_weight(fewest_pairs(risk))
+
+
+def _look_weight(pairs: int) -> float:
+    return math.pow(min(1, _EARLY_LOOKS / pairs), _LATE_LOOK_DECAY)
+
+
+@cache
+def _total_look_weight(first_look: int) -> float:
+    """Return the sum of the weights of every look from `first_look` on."""
+    from scipy.special import zeta
+
+    first_late_look = max(first_look, _EARLY_LOOKS)
+    late_weight = math.pow(_EARLY_LOOKS, _LATE_LOOK_DECAY) * float(zeta(_LATE_LOOK_DECAY, first_late_look))
+    return first_late_look - first_look + late_weight
 
 
 def fewest_pairs(risk: float) -> int:
@@ -157,21 +174,21 @@ def resolution(differences: Sequence[float], risk: float = FALSE_ALARM_RATE) -> 
     """Return the smallest change that so many pairs, as scattered as these, would show nine times in ten."""
     error, freedom = _standard_error(differences)
     return (
-        t_critical_value(freedom, _risk_per_tail(len(differences), risk)) + t_critical_value(freedom, _MISS_RATE)
+        t_critical_value(freedom, risk_per_tail(len(differences), risk)) + t_critical_value(freedom, _MISS_RATE)
     ) * error
 
 
-def needs_more_pairs(estimate: Estimate, pairs: int, question: VerdictCriteria, max_pairs: int = MAX_PAIRS) -> bool:
+def needs_more_pairs(estimate: Estimate, pairs: int, criteria: VerdictCriteria, max_pairs: int = MAX_PAIRS) -> bool:
     """Return whether another pair is worth its time."""
     if estimate.verdict != "inconclusive":
         return False
     margin = estimate.high - estimate.center
-    to_band_edge = min(question.high - estimate.center, estimate.center - question.low)  # negative outside the band
+    to_band_edge = min(criteria.high - estimate.center, estimate.center - criteria.low)  # negative outside the band
 
     if abs(estimate.center) > _LIKELY_CHANGE_MARGINS * margin and to_band_edge < _NEAR_BAND_EDGE_MARGINS * margin:
         may_be_large = (
-            estimate.high > _LARGE_CHANGE_THRESHOLDS * question.high
-            or estimate.low < _LARGE_CHANGE_THRESHOLDS * question.low
+            estimate.high > _LARGE_CHANGE_THRESHOLDS * criteria.high
+            or estimate.low < _LARGE_CHANGE_THRESHOLDS * criteria.low
         )
         limit = max_pairs * _EXTRA_PAIRS_FACTOR if may_be_large else max_pairs
         return pairs < max(limit, _EARLY_LOOKS)
@@ -181,7 +198,7 @@ def needs_more_pairs(estimate: Estimate, pairs: int, question: VerdictCriteria, 
     # Give up early where there is surely no large regression, and the remaining pairs would not give `same`.
     final_margin = margin * math.sqrt(pairs / max_pairs)
     same_is_out_of_reach = 0 < to_band_edge < final_margin / _SHRINK_ALLOWANCE
-    rules_out_large_regression = estimate.high < _RULED_OUT_THRESHOLDS * question.high
+    rules_out_large_regression = estimate.high < _RULED_OUT_THRESHOLDS * criteria.high
     return pairs < max_pairs and not (same_is_out_of_reach and rules_out_large_regression)
 
 

@@ -78,7 +78,9 @@ def distribution(values: ArrayLike) -> dict[str, Any]:
     return percentiles | {"stdev": float(np.std(array, ddof=array.size > 1))}
 
 
-def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estimate: Estimate | None) -> Metric:
+def value_metric(
+    name: str, unit: str, values: ByProcess, baseline: ByProcess | None, estimate: Estimate | None
+) -> Metric:
     """Return a metric that each process gives once. A baseline of zero or less gives a verdict but no ratio."""
     value = statistics.trimmed_mean(list(values.values()))
     ratio = interval = None
@@ -87,7 +89,7 @@ def value_metric(unit: str, values: ByProcess, baseline: ByProcess | None, estim
         if math.isfinite(margin := (estimate.high - estimate.center) / level):
             interval = [max(ratio - margin, min(ratio, 0.0)), ratio + margin]
     verdict = estimate.verdict if estimate else None
-    return Metric(unit=unit, better="lower", value=value, ratio=ratio, interval=interval, verdict=verdict)
+    return new_metric(name, unit=unit, value=value) | {"ratio": ratio, "interval": interval, "verdict": verdict}
 
 
 def rate_metrics(time: Metric, counts: Mapping[str, float], baseline: Mapping[str, float]) -> dict[str, Metric]:

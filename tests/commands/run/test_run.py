@@ -159,6 +159,8 @@ def test_time_runs_out_with_what_was_measured():
     run = abreast.run(max_time="4s")
     assert run.ending == "out of time"
     assert run.seconds < 10
+    assert run.exit_status == 3
+    assert "Allow more time" in repr(run)
     assert {(row["status"], row["reason"]) for row in run.rows} == {
         ("ok", None),
         ("skipped", "--max-time ran out before this case was measured."),

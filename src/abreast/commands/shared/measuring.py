@@ -66,4 +66,12 @@ def measure_comparisons[R: Run](
     budget = Budget(settings.smoke, settings.max_pairs, seconds_left, statistics.FALSE_ALARM_RATE / shard_count)
     with keeping_partial_results(save) as attempt:
         Engine(comparisons, pool, budget, scratch).measure(between_visits)
-    return save(attempt.ending)
+    run = save(attempt.ending)
+    if cut_short := run.cut_short():
+        recorder.run.add_note(
+            "cut-short",
+            f"--max-time ran out before {len(cut_short):,} of the cases had an answer, so the exit status is 3. "
+            "Allow more time, or select fewer cases with -k.",
+        )
+        run = recorder.save_again(run)
+    return run
