@@ -13,7 +13,7 @@ _NAMES_BY_MODULE = {
     "worker.api": ["Timed", "Work", "benchmark"],
     "worker.models.session": ["Session"],
     "worker.knobs": ["Float", "Integer", "Permutation"],
-    "worker.winners": ["tuned"],
+    "worker.lookup": ["tuned"],
     "common.errors": ["AbreastError", "BuildError", "Skip", "Unsupported", "UsageError"],
     "commands.shared.run": ["Interrupted", "Run"],
     **{f"commands.{package}.api": functions for package, functions in COMMANDS.items()},

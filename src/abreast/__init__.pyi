@@ -14,8 +14,8 @@ from abreast.commands.tune.api import tune
 from abreast.common.errors import AbreastError, BuildError, Skip, Unsupported, UsageError
 from abreast.worker.api import Timed, Work, benchmark
 from abreast.worker.knobs import Float, Integer, Permutation
+from abreast.worker.lookup import tuned
 from abreast.worker.models.session import Session
-from abreast.worker.winners import tuned
 
 __version__: str
 __all__ = [

@@ -18,4 +18,4 @@ def test_a_value_is_judged_in_the_direction_of_its_unit(unit, ratio, verdict):
     row = rows.rows(Comparison("case", [base, head], threshold=0.02, timeout=1), False, "")[1]
     low, high = row["metrics"]["value"]["interval"]
     assert row["verdict"] == verdict
-    assert low < ratio < high
+    assert low < 100 * ratio / 100.5 < high

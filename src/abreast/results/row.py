@@ -95,6 +95,17 @@ class Timeline(TypedDict):
     counted: list[float]  # the start and the end of the steady window
 
 
+class TurnFigures(TypedDict):
+    """The means over one turn of a load point's conversations. Times are seconds."""
+
+    turn: int  # from 1
+    requests: int
+    input_tokens: float
+    cached_tokens: float
+    ttft: float | None
+    e2e: float
+
+
 class Row(TypedDict):
     """The result of one variant of one case. docs/results.md describes each key."""
 
@@ -129,6 +140,7 @@ class Row(TypedDict):
     failures: NotRequired[dict[str, int]]  # a load point's failed requests, by cause
     timeline: NotRequired[Timeline]
     limit: NotRequired[str]  # a code for what held a load point back, such as "slots"
+    turns: NotRequired[list[TurnFigures]]
     slo_misses: NotRequired[list[str]]
     is_new: NotRequired[bool]  # on the base, of a case that only the head runs
     client_bound: NotRequired[bool]

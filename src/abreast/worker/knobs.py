@@ -14,6 +14,7 @@ All but `find` give plain forms.
 """
 
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from abreast.worker.labels import labelled_values
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _MAX_DESCENDING_RANGE = 10_000  # A shorter one stays a list, so that its order and its first value are kept.
 _STEP_EXPONENTS = (-2.5, -0.5)  # A step to a nearby number is about 0.3% to 30% of the range.
+NON_FINITE_NAMES = ("NaN", "Infinity", "-Infinity")
+"""The plain forms of the floats that JSON has no number for."""
 
 Forms = tuple[Any, Any]
 """A value's plain form and its real form."""
@@ -40,6 +43,10 @@ def _is_text_or_flat_dict(value: Any) -> bool:
     if type(value) is dict:
         return all(type(key) is str and type(item) in _SCALARS for key, item in value.items())
     return type(value) is str
+
+
+def _is_non_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _random_step(rng: Random) -> float:
@@ -140,6 +147,10 @@ class Choice:
                 choice.value if _is_text_or_flat_dict(choice.value) else choice.for_json
                 for choice in labelled_values(real_values)
             ]
+        plain_values = [
+            json.dumps(real) if _is_non_finite(real) else plain
+            for plain, real in zip(plain_values, real_values, strict=True)
+        ]
         self._forms = {repr(plain): (plain, real) for plain, real in zip(plain_values, real_values, strict=True)}
         self.plain_values = [plain for plain, _ in self._forms.values()]
         self.size = len(self.plain_values)
@@ -163,8 +174,8 @@ class Choice:
     def find(self, value: Any) -> Forms | None:
         if forms := self._forms.get(repr(value)):
             return forms
-        for plain, real in self._forms.values():
-            if real is value or (real == value) is True:  # Comparing arrays gives an array.
+        for plain, real in self._forms.values():  # `==` gives an array for arrays, and NaN equals nothing.
+            if real is value or (real == value) is True or (_is_non_finite(value) and json.dumps(value) == plain):
                 return plain, real
         return None
 

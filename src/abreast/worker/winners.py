@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import platform
 import shutil
@@ -10,17 +11,18 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from abreast.common.digests import digest, digest_bytes
 from abreast.common.errors import UsageError
-from abreast.worker.knobs import plain_form
 from abreast.worker.origins import without_side_folders
 from abreast.worker.system import kernel
 
 FOLDER = Path(".abreast", "tuned")
 FORMAT = "abreast-winner"
 VERSION = 1
+EXPORT_FORMAT = "abreast-winners"
+EXPORT_VERSION = 1
 _KERNEL_SUFFIXES = {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".cl", ".ptx", ".mlir"}
 _DEFAULT_COMPILERS = {"CC": "cc", "CXX": "c++", "NVCC": "nvcc", "HIPCXX": "hipcc"}  # by the variable that overrides it
 
@@ -51,6 +53,17 @@ class SearchRecord(TypedDict):
 class StoredWinner(SearchRecord):
     knobs: dict[str, Any]
     stamp: Stamp
+
+
+class ExportedWinner(TypedDict):
+    """A winner in a file that is shipped with a program. It holds wherever the hardware is the same."""
+
+    file: str
+    benchmark: str
+    params: dict[str, Any]
+    metric: str
+    device: dict[str, Any]  # those of the facts from `device()` that must match
+    knobs: dict[str, Any]
 
 
 def stamp_of_imports(folder: str) -> Stamp:
@@ -114,36 +127,49 @@ def read(file: Path) -> StoredWinner | None:
     return None
 
 
-def tuned(
-    benchmark: str,
-    params: Mapping[str, Any] | None = None,
-    *,
-    metric: str = "time",
-    project: str | os.PathLike[str] | None = None,
-) -> dict[str, Any] | None:
-    """Return the winning knobs of a case, or None unless it was tuned for this source, toolchain and device.
+def stale_parts(stamp: Stamp, home: Path) -> list[str]:
+    """Return the names of the files, packages and other parts of a stamp that have changed since it was made."""
+    current = _current_stamp(home, list(stamp["files"]), list(stamp["packages"]))
+    changed = [name for name, content in stamp["files"].items() if current["files"].get(name) != content]
+    changed += [name for name, version in stamp["packages"].items() if current["packages"].get(name) != version]
+    if stamp["python"] != current["python"]:
+        changed.append("the version of Python")
+    if stamp["compilers"] != current["compilers"]:
+        changed.append("the compilers")
+    return changed
 
-    >>> knobs = abreast.tuned("matmul", {"n": 1024}) or {"tile": 16}
 
-    `benchmark` is the function's name, or `FILE::NAME`. `project` defaults to the current folder or one above it.
+def distance(first: Any, second: Any, unlike: float = math.inf) -> float:
+    """Return how many doublings lie between two parameter values, or two lists of them.
+
+    Values that are not positive numbers are either equal, or `unlike` apart.
     """
-    file, _, name = getattr(benchmark, "__name__", benchmark).rpartition("::")
-    plain_params = {key: plain_form(value) for key, value in (params or {}).items()}
-    pattern = f"{file_prefix(name, plain_params, metric, device())}-*.json"
-    start = Path(project or ".").resolve()
-    for home in (start, *start.parents):
-        stored = filter(None, map(read, (home / FOLDER).glob(pattern)))
-        matches = [winner for winner in stored if winner["file"].endswith(file) and _still_holds(winner["stamp"], home)]
-        if len(matches) > 1:
-            raise UsageError(f"Several files have a benchmark {name}. Ask for '{matches[0]['file']}::{name}', say.")
-        if matches:
-            return {knob: _lists_as_tuples(value) for knob, value in matches[0]["knobs"].items()}
-    return None
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return sum(distance(one, other, unlike) for one, other in zip(first, second, strict=True))
+    if all(type(value) in (int, float) and value > 0 for value in (first, second)):
+        return abs(math.log2(first) - math.log2(second))
+    return 0 if first == second else unlike
 
 
-def _still_holds(stamp: Stamp, home: Path) -> bool:
-    return stamp == _current_stamp(home, list(stamp["files"]), list(stamp["packages"]))
+def read_export(file: Path) -> list[ExportedWinner]:
+    """Return the winners in a file that `abreast tune --export` wrote."""
+    try:
+        document = json.loads(file.read_bytes())
+        if document["format"] != EXPORT_FORMAT:
+            raise ValueError
+        if document["version"] != EXPORT_VERSION:
+            raise UsageError(f"{file} has format version {document['version']}. Upgrade abreast to read it.")
+        return [_checked(winner) for winner in document["winners"]]
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UsageError(f"{file} is not a file of winners, as `abreast tune --export` writes it.") from None
 
 
-def _lists_as_tuples(value: Any) -> Any:
-    return tuple(map(_lists_as_tuples, value)) if isinstance(value, list) else value
+def _checked(winner: Any) -> ExportedWinner:
+    has_texts = all(isinstance(winner[name], str) for name in ("file", "benchmark", "metric"))
+    if not has_texts or not all(isinstance(winner[name], dict) for name in ("params", "device", "knobs")):
+        raise TypeError
+    return cast(ExportedWinner, winner)

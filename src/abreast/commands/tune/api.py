@@ -12,6 +12,7 @@ from abreast.commands.shared import values
 from abreast.commands.shared.keywords import public
 from abreast.commands.shared.settings import Paths, settings_among
 from abreast.commands.tune.benchmarks import BenchmarkTuner
+from abreast.commands.tune.export import check_target
 from abreast.commands.tune.objective import tune_objective
 from abreast.commands.tune.plan import SearchPlan
 from abreast.commands.tune.result import TuneRun
@@ -42,6 +43,7 @@ def tune(
     setup_timeout: float | str | None = None,
     fresh: bool = False,
     log: str | os.PathLike[str] | None = None,
+    export: str | os.PathLike[str] | None = None,
     python: str | os.PathLike[str] | None = None,
     cluster: str | None = None,
     progress: ProgressCallback | None = None,
@@ -78,7 +80,8 @@ def tune(
     {'lambda': {'tile': 16}}
 
     An objective returns a cost to minimise, or a dict in which `metric` names it, and may raise. `trials` counts the
-    distinct allowed configurations of each case. The keywords from `select` on are settings, as in `[tool.abreast]`.
+    distinct allowed configurations of each case. `export` is a file for the winners, which `abreast.tuned` reads.
+    The keywords from `select` on are settings, as in `[tool.abreast]`.
     """
     settings = settings_among(locals())
     plan = SearchPlan(
@@ -89,7 +92,10 @@ def tune(
         jobs=None if jobs is None else values.count(jobs, "jobs", most=_MAX_JOBS),
         setup_timeout=None if setup_timeout is None else units.parse_duration(setup_timeout, "setup-timeout"),
         fresh=fresh,
+        export=Path(export) if export else None,
     )
+    if plan.export:
+        check_target(plan.export)
     if reference := _reference_in(target):
         variables, target = _import_reference(reference)
         if _is_objective(target):

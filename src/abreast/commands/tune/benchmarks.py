@@ -14,6 +14,7 @@ from abreast.commands.shared.recorder import keeping_partial_results
 from abreast.commands.shared.resume import ResumeLog
 from abreast.commands.shared.session import SuiteSession, placeholder_case
 from abreast.commands.shared.settings import DEFAULT_TIMEOUT
+from abreast.commands.tune import export
 from abreast.commands.tune.details import Trial
 from abreast.commands.tune.finals import WinningConfig, failed_search, finalists
 from abreast.commands.tune.past_winners import PastWinners
@@ -36,6 +37,7 @@ from abreast.results.metrics import spec_of
 from abreast.results.row import NO_VARIANT
 from abreast.worker.protocol import CaseInfo, CaseListing, QuerySpace
 from abreast.worker.space import Config, Space
+from abreast.worker.winners import ExportedWinner
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +100,10 @@ class BenchmarkTuner:
             run, winners = runner.run_finals(comparisons, self._metric)
         for winner in winners:
             self._keep(winner)
-        return session.recorder.save_again(run)
+        run = session.recorder.save_again(run)
+        if self._plan.export:
+            export.add_winners(self._plan.export, filter(None, map(self._exported, winners)))
+        return run
 
     def _cases(self, listing: CaseListing, function_name: str | None) -> list[CaseInfo]:
         cases = [case for case in listing.cases if case.has_knobs]
@@ -197,6 +202,21 @@ class BenchmarkTuner:
         finished = [trial for trial in log.earlier if not _deserves_more_time(trial, problem.timeouts)]
         search.resume(finished, problem.default)
         return search
+
+    def _exported(self, winner: WinningConfig) -> ExportedWinner | None:
+        """Return the winner as it is shipped, which holds for any number of cores and any driver."""
+        if winner.stamp is None:
+            return None
+        # Work that was not seen on a GPU may still use one, so its GPUs must match too.
+        facts = ["gpus"] if winner.is_on_gpu and winner.stamp["device"]["gpus"] else ["cpu", "gpus"]
+        return ExportedWinner(
+            file=winner.case.file,
+            benchmark=without_params(winner.case.name),
+            params=winner.case.params,
+            metric=self._metric,
+            device={name: winner.stamp["device"][name] for name in facts},
+            knobs=winner.knobs,
+        )
 
     def _keep(self, winner: WinningConfig) -> None:
         self._session.recorder.run.best[winner.name] = winner.knobs

@@ -34,6 +34,9 @@ def command(
     log: Annotated[
         str | None, option("--log", metavar="FILE", help="Keep a plain objective's trials, and resume.")
     ] = None,
+    export: Annotated[
+        str | None, option("--export", metavar="FILE", help="Add the winners to a file that can be shipped.")
+    ] = None,
     python: Python = None,
     **settings: Any,
 ) -> abreast.Run:
@@ -52,6 +55,7 @@ def command(
         setup_timeout=setup_timeout,
         fresh=fresh,
         log=log,
+        export=export,
         python=python,
         **settings,
     )

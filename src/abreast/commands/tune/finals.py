@@ -27,6 +27,7 @@ class WinningConfig(NamedTuple):
     name: str
     knobs: Config
     stamp: Stamp | None  # None if the configuration failed when it was set up for its stamp
+    is_on_gpu: bool
 
 
 def finalists(case: CaseInfo, name: str, default: Config | None, ranked: list[Config]) -> list[Variant]:
@@ -65,7 +66,9 @@ def run_finals(
             pool, comparison, metric, TrialTimeouts(), session.location.project_dir, session.supervisor.scratch
         )
         knobs = row["knobs"]
-        winners.append(WinningConfig(comparison.variants[0].case, row["case"], knobs, measurer.stamp_of(knobs)))
+        is_on_gpu = "gpu" in row.get("runtime", {})
+        case = comparison.variants[0].case
+        winners.append(WinningConfig(case, row["case"], knobs, measurer.stamp_of(knobs), is_on_gpu))
     return roofline.add_bounds(session, run, comparisons, pool), winners
 
 

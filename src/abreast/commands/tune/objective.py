@@ -10,6 +10,7 @@ from typing import Any
 from abreast.commands.shared.recorder import Recorder, keeping_partial_results
 from abreast.commands.shared.resume import ResumeLog
 from abreast.commands.shared.settings import resolve
+from abreast.commands.tune import export
 from abreast.commands.tune.details import Outcome, Trial
 from abreast.commands.tune.plan import SearchPlan, config_label
 from abreast.commands.tune.result import TuneRun
@@ -26,6 +27,7 @@ from abreast.worker.protocol import Failure
 from abreast.worker.signatures import signature_of
 from abreast.worker.space import Config, Space
 from abreast.worker.trees import SCALARS
+from abreast.worker.winners import ExportedWinner
 
 
 def tune_objective(
@@ -71,7 +73,11 @@ def tune_objective(
 
     with keeping_partial_results(save) as attempt:
         search.run(plan.strategy, plan.seed)
-    return save(attempt.ending)
+    run = save(attempt.ending)
+    if plan.export and run.best:  # Nothing is known about where an objective runs, so its winner holds anywhere.
+        winner = ExportedWinner(file="", benchmark=name, params={}, metric="time", device={}, knobs=run.best[name])
+        export.add_winners(plan.export, [winner])
+    return run
 
 
 def _checked_knobs(objective: Callable[..., Any], name: str, knobs: Mapping[str, Any] | None) -> Mapping[str, Any]:

@@ -1,9 +1,7 @@
 """What earlier searches found: winners for programs to look up, and starting points for other sizes."""
 
 import json
-import math
 from pathlib import Path
-from typing import Any
 
 from abreast.common.digests import digest
 from abreast.common.files import write_atomically
@@ -64,16 +62,8 @@ class PastWinners:
                 for search in self._searches.values()
                 if search["file"] == case.file and search["benchmark"] == without_params(case.name)
             ]
-            related.sort(key=lambda search: _distance(list(search["params"].values()), list(case.params.values())))
+            sizes = list(case.params.values())
+            related.sort(key=lambda search: winners.distance(list(search["params"].values()), sizes, _UNLIKE_DISTANCE))
             for search in related[:_NEIGHBOURS]:
                 configs += search["good"]
         return configs
-
-
-def _distance(first: Any, second: Any) -> float:
-    """Return how many doublings lie between two parameter values, or two lists of them."""
-    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
-        return sum(map(_distance, first, second, strict=True))
-    if all(type(value) in (int, float) and value > 0 for value in (first, second)):
-        return abs(math.log2(first / second))
-    return 0 if first == second else _UNLIKE_DISTANCE

@@ -1,5 +1,6 @@
 """What the user asks of a search, and the summary of it that a run keeps."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from abreast.commands.tune.details import SearchSummary
@@ -17,6 +18,7 @@ class SearchPlan(NamedTuple):
     jobs: int | None
     setup_timeout: float | None
     fresh: bool
+    export: Path | None = None  # the file that gets the winners
 
     @property
     def strategy_name(self) -> str:

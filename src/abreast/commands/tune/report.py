@@ -1,9 +1,11 @@
 """The tables and sentences of `abreast tune`."""
 
+import re
 from collections import Counter
 from functools import partial
+from typing import Any
 
-from abreast.commands.tune.details import SearchSummary
+from abreast.commands.tune.details import SearchSummary, Trial
 from abreast.reporting import charts, numbers, suites
 from abreast.reporting.chart_types import Axis, Chart, Point, Series
 from abreast.reporting.layout import Report
@@ -12,10 +14,13 @@ from abreast.reporting.tables import SHARE, Cell, Column, Line, Table
 from abreast.results.metrics import SIGNS
 from abreast.results.row import NO_VARIANT, Row, main_value
 from abreast.results.run import RunRecord
+from abreast.results.verdicts import choose_winner
 from abreast.worker.labels import label
 from abreast.worker.space import Config
 
 _MAX_CASES_IN_CLOSING = 5
+_MAX_EXACT_INTEGER = 10**15  # in a spreadsheet
+_MAX_CAUSES = 5  # for one outcome
 _LOG_AXIS_RANGE = 16  # Values that span more than this factor are drawn on a logarithmic axis.
 _OUTCOME_LABELS = {"ok": "measured", "dropped": "dropped as clearly slower"}
 
@@ -47,17 +52,50 @@ def _knobs_text(config: Config) -> str:
 def _outcome_table(search: SearchSummary) -> Table:
     lines = []
     for outcome, number in Counter(trial["outcome"] for trial in search["trials"]).most_common():
-        first = next(trial for trial in search["trials"] if trial["outcome"] == outcome)
-        details = []
-        if first["reason"]:
-            example = f"{_knobs_text(first['knobs'])}: {first['reason']}"
-            details.append(f"Such as {example}" if number > 1 else example)
+        details = _causes([trial for trial in search["trials"] if trial["outcome"] == outcome])
         name = _OUTCOME_LABELS.get(outcome, outcome)
         lines.append(Line(name, [Cell(f"{number:,}", number, digits=0)], details=details))
     title = f"{search['case']}: {count(len(search['trials']), 'trial')} by {search['strategy']}"
     if search["resumed"]:
         title += f", {search['resumed']:,} of them from an earlier run"
     return Table([Column("trials")], lines, title, "outcome")
+
+
+def _causes(trials: list[Trial]) -> list[str]:
+    """Return a line for each of the most common reasons among these trials, with an example."""
+    by_cause: dict[str, list[Trial]] = {}
+    for trial in trials:
+        if trial["reason"]:  # Reasons that differ only in their numbers have one cause.
+            by_cause.setdefault(re.sub(r"[-+]?\d[\d.,e+-]*", "", trial["reason"]), []).append(trial)
+    lines = []
+    for alike in sorted(by_cause.values(), key=len, reverse=True)[:_MAX_CAUSES]:
+        example = f"{_knobs_text(alike[0]['knobs'])}: {alike[0]['reason']}"
+        lines.append(f"{len(alike):,} such as {example}" if len(alike) > 1 else example)
+    if len(by_cause) > _MAX_CAUSES:
+        lines.append(f"The workbook and the JSON have {count(len(by_cause) - _MAX_CAUSES, 'more cause')}.")
+    return lines
+
+
+def _trial_table(searches: list[SearchSummary]) -> Table:
+    """Return a line for every trial, with a column for each knob."""
+    names = list(dict.fromkeys(name for search in searches for trial in search["trials"] for name in trial["knobs"]))
+    lines = []
+    for search in searches:
+        for number, trial in enumerate(search["trials"], 1):
+            knobs = [_value_cell(trial["knobs"].get(name, "")) for name in names]
+            value = Cell() if trial["value"] is None else _value_cell(trial["value"])
+            result = [Cell(trial["outcome"]), value, Cell(search["unit"]), Cell(trial["reason"] or "")]
+            lines.append(Line(search["case"], [_value_cell(number), *knobs, *result]))
+    columns = [Column(name) for name in ("trial", *names, "outcome", "estimate", "unit", "reason")]
+    return Table(columns, lines, "Trials", "case")
+
+
+def _value_cell(value: Any) -> Cell:
+    if type(value) is float:
+        return Cell(label(value), value)
+    if type(value) is int and abs(value) < _MAX_EXACT_INTEGER:
+        return Cell(label(value), value, digits=0)
+    return Cell(label(value))
 
 
 def _importance_table(search: SearchSummary) -> Table:
@@ -84,7 +122,11 @@ def _conclusion(run: RunRecord, search: SearchSummary, winners: dict[str, Config
         return _conclusion_without_winner(run, search)
     if winner["variant"] == NO_VARIANT:
         return f"Nothing surely beat the default of {case}, {_knobs_text(winners[case])}."
-    return _conclusion_with_winner(search, winner, has_default=rows[0]["variant"] == NO_VARIANT)
+    text = _conclusion_with_winner(search, winner, has_default=rows[0]["variant"] == NO_VARIANT)
+    finalists = choose_winner(rows, search["metric"])
+    if finalists and finalists.ties:
+        text += f" That ties with {'; '.join(_knobs_text(row['knobs']) for row in finalists.ties)}."
+    return text
 
 
 def _conclusion_without_winner(run: RunRecord, search: SearchSummary) -> str:

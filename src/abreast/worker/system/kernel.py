@@ -1,6 +1,7 @@
 """Reads Linux's files about the machine, in /sys and /proc. On other systems every reading is empty."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,11 @@ def cpu_name() -> str:
     architecture = os.uname().machine
     if part_numbers := _field_values(cpuinfo, "CPU part"):  # Arm gives this in place of a name.
         return f"{architecture} {part_numbers[0]}"
+    if sys.platform == "darwin":
+        import subprocess
+
+        command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or architecture
     return architecture
 
 

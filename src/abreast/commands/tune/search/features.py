@@ -1,6 +1,7 @@
 """Turns configurations into vectors, in which those that should perform alike lie close together."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -56,7 +57,7 @@ def _encoders(values: list[Any]) -> Iterator[Encoder]:
     if all(isinstance(value, list) and len(value) == len(distinct[0]) for value in distinct):
         yield from _list_encoders(distinct)
         return
-    numbers = sorted({value for value in distinct if isinstance(value, int | float)})
+    numbers = sorted({value for value in distinct if _is_number(value)})
     if len(numbers) > 1:
         yield lambda column: np.interp(_as_numbers(column), numbers, np.linspace(0, 1, len(numbers)))
     yield from _power_of_two_encoders([number for number in numbers if number])
@@ -65,7 +66,7 @@ def _encoders(values: list[Any]) -> Iterator[Encoder]:
     if 2 < len(numbers) <= _FEW_VALUES and numbers == list(range(len(numbers))):
         categories = distinct
     else:
-        categories = [value for value in distinct if not isinstance(value, int | float)]
+        categories = [value for value in distinct if not _is_number(value)]
     for category in categories[:_MAX_CATEGORIES]:
         yield partial(_is_category, repr(category))
 
@@ -105,8 +106,13 @@ def _encode_item(encoder: Encoder, index: int, column: list[Any]) -> ArrayLike:
     return encoder([value[index] if isinstance(value, list) and index < len(value) else None for value in column])
 
 
+def _is_number(value: Any) -> bool:
+    """Return whether a value fits a float. A larger integer counts as a category."""
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
 def _as_numbers(values: list[Any]) -> NDArray[np.float64]:
-    return np.array([value if isinstance(value, int | float) else 0 for value in values], float)
+    return np.array([value if _is_number(value) else 0 for value in values], float)
 
 
 def _log_area(columns: dict[str, list[Any]], pair: tuple[str, str]) -> NDArray[np.float64]:
