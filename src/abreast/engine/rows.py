@@ -1,5 +1,6 @@
 """Turns comparisons, finished or not, into a run's rows and samples."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -141,12 +142,27 @@ def _metrics(comparison: Comparison, variant: Variant) -> dict[str, Metric]:
             seconds = [sample for block in blocks for sample in block.seconds]
             calls = [len(block.seconds) * block.batch for block in blocks]
             time = summaries.time_metric(values, seconds, calls, baseline_values, estimate)
+            if time["modes"] and _host_drifted(comparison, variant, time["modes"]):
+                time["modes"] = None
             time["consecutive_calls"] = variant.consecutive_calls
             if baseline is not variant:
                 time["verdict"] = time["verdict"] or "inconclusive"
             metrics["time"] = time
             metrics |= summaries.rate_metrics(time, variant.counts, baseline.counts)
     return metrics
+
+
+def _host_drifted(comparison: Comparison, variant: Variant, modes: list[float]) -> bool:
+    """Return whether another variant was slow in the same pairs, so that the two speeds are the host's."""
+    fast, slow = modes
+    times = summaries.logarithms(comparison.observations(variant, "time"))
+    for other in comparison.running:
+        other_times = summaries.logarithms(comparison.observations(other, "time"))
+        if other is not variant and times and times.keys() <= other_times.keys():
+            differences = summaries.paired_differences(other_times, times)
+            if max(differences) - min(differences) < math.log(slow / fast) / 2:
+                return True
+    return False
 
 
 def _notes(comparison: Comparison, time: Metric | None) -> list[Note]:
