@@ -1,5 +1,6 @@
 """Measures time and memory on NVIDIA GPUs through torch, but only once the work itself has started to use one."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +18,9 @@ _GRAPH_SECONDS = 1e-3  # A graph repeats the call for this long, so that its own
 _MAX_GRAPH_CALLS = 500
 _TRIAL_CALLS = 3  # The shortest wait of these counts, so that one delay of the host does not refuse the work.
 _IDLE_SYNC_SECONDS = 2e-4  # Synchronizing with an idle device takes less than this.
+_AMPERE_CAPABILITY = (8, 0)
+_LOST_IN_TF32 = 2.0**-12  # Added to 1, this is below TF32's 10 bits and within float32's 23.
+_TF32_PROBE_SIDE = 1024
 
 
 def _cuda() -> Any:
@@ -46,6 +50,42 @@ def runtime(timing: GpuTiming) -> Runtime:
         timer=timing.timer,
         l2=timing.l2,
     )
+
+
+def other_runtime(is_self_timed: bool) -> Runtime | None:
+    """Return what a row records about work that torch's CUDA timers do not time, or None for plain work on the CPU."""
+    record = Runtime(self_timed=True) if is_self_timed else Runtime()
+    if names := _accelerators_in_use():
+        record["device"] = ",".join(names)
+    return record or None
+
+
+def _accelerators_in_use() -> list[str]:
+    """Return the devices, other than the CPU, on which torch, JAX or CuPy has data."""
+    names = [f"cuda:{index}" for index in devices()]
+    names += [f"xpu:{index}" for index in devices_in_use(getattr(sys.modules.get("torch"), "xpu", None))]
+    if uses_mps():
+        names.append("mps")
+    if jax := sys.modules.get("jax"):
+        for device in {device for array in jax.live_arrays() for device in array.devices()}:
+            if device.platform != "cpu":
+                names.append(f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.id}")
+    if (cupy := sys.modules.get("cupy")) and cupy.get_default_memory_pool().total_bytes():
+        names.append(f"cuda:{cupy.cuda.runtime.getDevice()}")
+    return sorted(set(names))
+
+
+def uses_mps() -> bool:
+    """Return whether torch has tensors on Apple's GPU."""
+    torch = sys.modules.get("torch")
+    if not torch or sys.platform != "darwin":
+        return False
+    return bool(torch.backends.mps.is_available() and torch.mps.current_allocated_memory())
+
+
+def card_name(device: str) -> str | None:
+    """Return the name of the card that torch has under this device, or None if torch does not use it."""
+    return str(_cuda().get_device_name(device)) if device.startswith("cuda") and devices() else None
 
 
 def peak_reserved() -> int | None:
@@ -105,9 +145,16 @@ def capture_graph(call: Callable[[], Any], times: int = 1) -> Callable[[], Any]:
         for _ in range(_GRAPH_WARMUP_CALLS):
             call()
     cuda.current_stream().wait_stream(stream)
-    with cuda.graph(graph):
-        for _ in range(times):
-            result = call()
+    # A collection could free a CUDA event, a stream or another graph, and any such call would end the capture.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with cuda.graph(graph):
+            for _ in range(times):
+                result = call()
+    finally:
+        if was_collecting:
+            gc.enable()
 
     def replay(keep_alive: object = call) -> Any:  # The graph holds only the addresses of the call's inputs.
         graph.replay()
@@ -170,6 +217,18 @@ def set_tf32(enabled: bool) -> None:
     torch.backends.cudnn.allow_tf32 = enabled
     for operator in _fp32_precision_settings(torch):
         operator.fp32_precision = "tf32" if enabled else "ieee"
+
+
+def has_tf32(device: str) -> bool:
+    """Return whether the card computes in TF32 when it is allowed to."""
+    import torch
+
+    if not torch.version.hip:
+        return bool(torch.cuda.get_device_capability(device) >= _AMPERE_CAPABILITY)
+    # Any AMD card reports a capability above Ampere's. Few have TF32, and some need a variable set, so it is tried.
+    set_tf32(True)
+    matrix = torch.full((_TF32_PROBE_SIDE, _TF32_PROBE_SIDE), 1 + _LOST_IN_TF32, device=device)
+    return bool((matrix @ torch.eye(_TF32_PROBE_SIDE, device=device) == 1).all())
 
 
 def uses_tf32() -> bool:
