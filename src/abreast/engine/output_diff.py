@@ -7,7 +7,8 @@ are close enough is decided in results/outputs.py.
 import itertools
 
 from abreast.engine import constants
-from abreast.results.outputs import Difference, Tolerance, differences
+from abreast.results.outputs import Difference, Tolerance, differences, undecided
+from abreast.worker.nodes import ORDER_PREFIX
 from abreast.worker.protocol import CapturedOutputs, CaseInfo, Snapshot
 
 type Differences = dict[str, Difference]
@@ -18,6 +19,12 @@ def diff_outputs(case: CaseInfo, expected: Snapshot, actual: Snapshot, *, same_d
     """Return where two outputs differ by more than the case's tolerance."""
     all_differences = differences(expected, actual, Tolerance(case.rtol, case.atol, same_dtype))
     return {difference.path: difference for difference in itertools.islice(all_differences, constants.MAX_DIFFERENCES)}
+
+
+def uncompared(expected: Snapshot, actual: Snapshot) -> list[str]:
+    """Return a sentence for each place where two outputs can be called neither equal nor different."""
+    places = itertools.islice(undecided(expected, actual), constants.MAX_DIFFERENCES)
+    return [f"Not all of {place.path} can be compared, because {place.text}." for place in places]
 
 
 def random_inputs(first: CapturedOutputs, second: CapturedOutputs) -> tuple[str, ...]:
@@ -33,7 +40,8 @@ class RandomOutputs:
 
     @property
     def paths(self) -> list[str]:
-        return list(self._structure_varies)
+        """The paths of the random values. An order that follows the hash seed leaves all the values comparable."""
+        return [path for path in self._structure_varies if not path.startswith(ORDER_PREFIX)]
 
     def learn(self, case: CaseInfo, first: Snapshot, second: Snapshot) -> None:
         """Take every difference between two outputs of the same code to be random."""
@@ -45,7 +53,7 @@ class RandomOutputs:
         varying_items = tuple(f"{path}[" for path, varies in self._structure_varies.items() if varies)
 
         def is_explained(difference: Difference) -> bool:
-            if difference.path.startswith(varying_items):
+            if difference.path.removeprefix(ORDER_PREFIX).startswith(varying_items):
                 return True
             if difference.path not in self._structure_varies:
                 return False

@@ -1,36 +1,37 @@
-"""Compares results, for every command. Structure, shape and dtype come first; then values, by dtype and scale.
+"""Compares results, for every command. Classes, structure, shape and dtype come first; then values.
 
-An element passes when `|actual - expected| <= rtol * |expected| + atol`. Unless they are given, `rtol` follows
-from the coarser dtype, and `atol` is `rtol` times the expected tensor's root mean square.
+`floats.py` says how far floats may be apart.
 """
 
+import itertools
 import math
 import reprlib
-from collections.abc import Iterator
-from functools import cache
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from abreast.common.redaction import redact
+from abreast.results import floats, texts
+from abreast.results.floats import RTOL as RTOL
+from abreast.results.floats import decode as decode
+from abreast.results.floats import scale
 from abreast.worker import gradients
+from abreast.worker.nodes import (
+    ORDER_PREFIX,
+    UNREAD_ITEMS,
+    VALUES,
+    Attribute,
+    Fields,
+    child_path,
+    is_private,
+    kind_of,
+    layout_of,
+    role_of,
+)
 from abreast.worker.protocol import Opaque, Snapshot, Tensor, Tree
-
-RTOL = {
-    "float64": 1e-7,
-    "complex128": 1e-7,
-    "float32": 5e-5,
-    "complex64": 5e-5,
-    "float16": 4e-3,
-    "complex32": 4e-3,
-    "bfloat16": 3e-2,
-    "float8_e4m3fn": 0.125,
-    "float8_e4m3fnuz": 0.125,
-    "float8_e5m2": 0.25,
-    "float8_e5m2fnuz": 0.25,
-}
-"""The default `rtol` of each floating dtype. Every other dtype is compared exactly."""
 
 _MIN_TENSOR_LIST_LENGTH = 16
 """A list of this many numbers is compared as one tensor. A shorter one tends to hold unrelated figures."""
@@ -38,32 +39,14 @@ _MIN_TENSOR_LIST_LENGTH = 16
 _LIST_SCALE_SHARE = 1e-3
 """A float in a list has at least this share of the list's scale, because it may be the others' rounding error."""
 
+_SAMPLED_ROWS = 1000
+"""This many rows are enough to tell the scale of a long list's floats."""
+
 _GRADIENT_SCALE_SHARE = 0.02
 """A gradient has at least this share of the largest gradient's scale.
 
 Some should be exactly zero, such as that of a bias before a softmax, and hold only the others' rounding errors.
 """
-
-_OUTLIER_FACTOR = 1e3
-"""A value this many times larger than both 1 and a tensor's small values is left out of the tensor's scale."""
-
-_SMALL_VALUE_QUANTILE = 0.1
-"""The small values are taken from this low, because fill values can make up most of a masked tensor."""
-
-_MEDIAN_FACTOR = 4
-_MIN_VALUES_FOR_MEDIAN = 64
-"""Two random draws of this many values do not have medians that differ by `_MEDIAN_FACTOR`."""
-
-_ROUND_FLOAT_BITS = 12
-_ROUND_INTEGER_LIMIT = 2**20
-"""A float with no more bits than this, or a whole one below the limit, fits float32 without having come from it."""
-
-_CHUNK_SIZE = 1 << 20
-"""Large tensors are compared or sampled this many elements at a time, to limit memory and time."""
-
-_QUOTED_LENGTH = 30
-_CREDENTIAL_SEARCH_LENGTH = 10_000
-"""A message quotes a little of two texts that differ. Credentials are looked for this far on either side."""
 
 _NUMBER_TYPES = {bool, int, float, complex}
 
@@ -73,7 +56,7 @@ class Tolerance(NamedTuple):
 
     rtol: float | None = None
     atol: float | None = None
-    same_dtype: bool = True  # False also lets a list match a tensor, and an opaque object match anything
+    same_dtype: bool = True  # False also lets containers differ in class, and an opaque object match anything
 
 
 STEP_TOLERANCE = Tolerance(0.05, 0.0)
@@ -84,6 +67,7 @@ class Difference(NamedTuple):
     path: str
     text: str
     structural: bool = False  # no other draw of random values would explain it
+    is_undecided: bool = False  # the two are built differently, and may still hold the same value
 
     def __str__(self) -> str:
         return self.text if self.path == "output" else f"{self.path}: {self.text}"
@@ -93,7 +77,7 @@ def differences(expected: Snapshot, actual: Snapshot, tolerance: Tolerance) -> I
     """Yield every way in which two snapshots disagree, over the parts that both have."""
     gradient_floor = None  # It is slow to compute, and most gradients are identical.
     for name, part in expected.parts.items():
-        if name not in actual.parts or _identical(part, actual.parts[name]):
+        if name not in actual.parts or _are_identical_leaves(part, actual.parts[name]):
             continue
         if name == gradients.WEIGHT_STEP:
             comparer = _TreeComparer(STEP_TOLERANCE)
@@ -103,7 +87,16 @@ def differences(expected: Snapshot, actual: Snapshot, tolerance: Tolerance) -> I
             comparer = _TreeComparer(tolerance, gradient_floor)
         else:
             comparer = _TreeComparer(tolerance)
-        yield from comparer.compare(part, actual.parts[name], name)
+        findings = comparer.compare(part, actual.parts[name], name)
+        yield from (finding for finding in findings if not finding.is_undecided)
+
+
+def undecided(expected: Snapshot, actual: Snapshot) -> Iterator[Difference]:
+    """Yield the places where two snapshots can be called neither equal nor different."""
+    comparer = _TreeComparer(Tolerance(same_dtype=False), compares_leaves=False)
+    for name, part in expected.parts.items():
+        if name in actual.parts:
+            yield from (finding for finding in comparer.compare(part, actual.parts[name], name) if finding.is_undecided)
 
 
 def _largest_gradient_scale(snapshot: Snapshot) -> float:
@@ -115,68 +108,196 @@ def _largest_gradient_scale(snapshot: Snapshot) -> float:
     return max(scales, default=0.0)
 
 
-def _identical(expected: Tree, actual: Tree) -> bool:
-    return type(expected) is type(actual) and bool(expected == actual)
+def _are_identical_leaves(expected: Tree, actual: Tree) -> bool:
+    """Containers do not count, because Python finds `[1]` equal to `[True]`, and ignores the order of a dict."""
+    return type(expected) is type(actual) and not isinstance(expected, (list, dict)) and bool(expected == actual)
+
+
+class _Column(NamedTuple):
+    """The values at the same place in some of a list's items, such as the second field of each row."""
+
+    expected: Sequence[Tree]
+    actual: Sequence[Tree]
+    positions: Sequence[int]  # in the list
+    list_path: str
+    place: str = ""  # the path within an item
+
+    def path(self, position: object) -> str:
+        return f"{self.list_path}[{position}]{self.place}"
 
 
 class _TreeComparer(NamedTuple):
     tolerance: Tolerance
     min_scale: float = 0.0
+    compares_leaves: bool = True
+
+    @property
+    def is_lenient(self) -> bool:
+        return not self.tolerance.same_dtype
 
     def compare(self, expected: Tree, actual: Tree, path: str) -> Iterator[Difference]:
-        if _identical(expected, actual) or (isinstance(expected, Opaque) and isinstance(actual, Opaque)):
+        if _are_identical_leaves(expected, actual):
             return
-        is_lenient = not self.tolerance.same_dtype
-        if is_lenient and (isinstance(expected, Opaque) or isinstance(actual, Opaque)):
+        opaque_count = isinstance(expected, Opaque) + isinstance(actual, Opaque)
+        if opaque_count == 2 or (opaque_count and self.is_lenient):
             return
-        if numbers := _both_as_numbers(expected, actual, is_lenient):
-            yield from self._compare_numbers(*numbers, path)
-        elif type(expected) is not type(actual):
-            yield Difference(path, f"{_type_name(actual)}, expected {_type_name(expected)}", structural=True)
-        elif isinstance(expected, list):
+        if self.is_lenient and kind_of(expected) != kind_of(actual):
+            expected, actual = _unwrap(expected), _unwrap(actual)
+        are_lists = isinstance(expected, list) and isinstance(actual, list)
+        are_dicts = isinstance(expected, dict) and isinstance(actual, dict)
+        if not (are_lists or are_dicts):
+            if self.compares_leaves:
+                yield from self._compare_leaves(expected, actual, path)
+        elif not self._classes_agree(expected, actual):
+            yield _class_difference(expected, actual, path)
+        elif are_lists:
             yield from self._compare_lists(expected, actual, path)
-        elif isinstance(expected, dict):
-            yield from self._compare_dicts(expected, actual, path)
-        elif isinstance(expected, (str, bytes)):
-            yield Difference(path, _describe_texts(expected, actual))
         else:
-            yield Difference(path, _describe_values(expected, actual))
+            yield from self._compare_dicts(expected, actual, path)
+
+    def _classes_agree(self, expected: Tree, actual: Tree) -> bool:
+        """Variants may use different containers, but not different objects or different fields of one named tuple."""
+        expected_kind, actual_kind = kind_of(expected), kind_of(actual)
+        if expected_kind == actual_kind or not self.is_lenient:
+            return expected_kind == actual_kind
+        are_objects = role_of(expected) == role_of(actual) == "object"
+        return not are_objects and expected_kind.partition("(")[0] != actual_kind.partition("(")[0]
+
+    def _compare_leaves(self, expected: Tree, actual: Tree, path: str) -> Iterator[Difference]:
+        has_list = isinstance(expected, list) or isinstance(actual, list)
+        numbers = _both_as_numbers(expected, actual) if self.is_lenient or not has_list else None
+        if numbers and (self.is_lenient or numbers[0].kind == numbers[1].kind):
+            yield from self._compare_numbers(*numbers, path)
+        elif numbers and isinstance(expected, Tensor) and isinstance(actual, Tensor):
+            yield Difference(path, f"dtype {actual.dtype}, expected {expected.dtype}", structural=True)
+        elif type(expected) is not type(actual):
+            yield _class_difference(expected, actual, path)
+        elif isinstance(expected, (str, bytes)):
+            yield Difference(path, texts.describe_texts(expected, actual, path))
+        else:
+            yield Difference(path, texts.describe_values(expected, actual))
 
     def _compare_lists(self, expected: list[Tree], actual: list[Tree], path: str) -> Iterator[Difference]:
+        if unfinished := [len(items) - 1 for items in (expected, actual) if _is_unfinished(items)]:
+            expected, actual = expected[: min(unfinished)], actual[: min(unfinished)]
         if len(expected) != len(actual):
             yield Difference(path, f"{len(actual)} items, expected {len(expected)}", structural=True)
-            return
+        elif len(expected) >= _MIN_TENSOR_LIST_LENGTH:
+            yield from self._compare_column(_Column(expected, actual, range(len(expected)), path))
+        elif not all(map(_are_identical_leaves, expected, actual, strict=True)):
+            comparer = self._beside(expected)
+            for index, (expected_item, actual_item) in enumerate(zip(expected, actual, strict=True)):
+                yield from comparer.compare(expected_item, actual_item, f"{path}[{index}]")
+
+    def _beside(self, items: Sequence[Tree]) -> _TreeComparer:
+        """Return the comparer for a list's items, whose floats may be each other's rounding errors."""
+        numbers = [item for item in items if type(item) is float] if self.compares_leaves else []
+        return self._replace(min_scale=_LIST_SCALE_SHARE * scale(np.array(numbers))) if len(numbers) > 1 else self
+
+    def _compare_column(self, column: _Column) -> Iterator[Difference]:
+        """Compare the items that have the same layout together, which is far faster than one by one."""
+        for group in _split_by_layout(column):
+            expected, actual = group.expected[0], group.actual[0]
+            if len(group.positions) >= _MIN_TENSOR_LIST_LENGTH:
+                if self._are_rows(expected, actual) and len(expected) <= len(group.positions):
+                    yield from self._compare_rows(group)
+                    continue
+                if type(expected) is type(actual) and not isinstance(expected, (list, dict)):
+                    if not self.compares_leaves or group.expected == group.actual:
+                        continue
+                    if numbers := _both_as_numbers(list(group.expected), list(group.actual)):
+                        is_whole_list = len(group.positions) == len(column.positions) and not group.place
+                        path = group.list_path if is_whole_list else group.path("*")
+                        yield from self._compare_numbers(*numbers, path, group.positions)
+                        continue
+            comparer = self._beside(group.expected)
+            for position, expected, actual in zip(group.positions, group.expected, group.actual, strict=True):
+                if not _are_identical_leaves(expected, actual):
+                    yield from comparer.compare(expected, actual, group.path(position))
+
+    def _are_rows(self, expected: Tree, actual: Tree) -> bool:
+        """Return whether these are containers that can differ only in their items."""
+        if isinstance(expected, list) and isinstance(actual, list):
+            return len(expected) == len(actual) and self._classes_agree(expected, actual)
+        if isinstance(expected, dict) and isinstance(actual, dict) and role_of(expected) != "function":
+            return list(expected) == list(actual) and self._classes_agree(expected, actual)
+        return False
+
+    def _compare_rows(self, rows: _Column) -> Iterator[Difference]:
+        first = rows.expected[0]
         comparer = self
-        if floats := [item for item in expected if type(item) is float]:
-            comparer = self._replace(min_scale=_LIST_SCALE_SHARE * scale(np.array(floats)))
-        for index, (expected_item, actual_item) in enumerate(zip(expected, actual, strict=True)):
-            yield from comparer.compare(expected_item, actual_item, f"{path}[{index}]")
+        if isinstance(first, list):
+            keys: Sequence[Any] = range(len(first))
+            comparer = self._beside(list(itertools.chain.from_iterable(rows.expected[:_SAMPLED_ROWS])))
+        else:
+            keys = list(first)
+        for key in keys:
+            expected, actual = [row[key] for row in rows.expected], [row[key] for row in rows.actual]
+            place = child_path(rows.place, key)
+            yield from comparer._compare_column(rows._replace(expected=expected, actual=actual, place=place))
 
     def _compare_dicts(self, expected: dict[Any, Tree], actual: dict[Any, Tree], path: str) -> Iterator[Difference]:
-        if missing := expected.keys() - actual:
-            yield Difference(path, f"lacks key {min(map(reprlib.repr, missing))}", structural=True)
-        elif extra := actual.keys() - expected:
-            yield Difference(path, f"has the extra key {min(map(reprlib.repr, extra))}", structural=True)
-        else:
-            for key, value in expected.items():
-                yield from self.compare(value, actual[key], f"{path}[{key!r}]")
+        if role_of(expected) == role_of(actual) == "function" and expected["name"] != actual["name"]:
+            text = f"the function {actual['name']} has replaced {expected['name']}"
+            yield Difference(path, text, is_undecided=True)
+            return
+        if expected.keys() != actual.keys():
+            difference = self._key_difference(expected, actual, path)
+            if difference:
+                yield difference
+                if not difference.is_undecided:
+                    return
+        elif self._order_matters(expected, actual):
+            for expected_key, actual_key in zip(expected, actual, strict=True):
+                if expected_key != actual_key and not isinstance(expected_key, Attribute):
+                    yield Difference(ORDER_PREFIX + path, f"{_quote(actual_key)} comes before {_quote(expected_key)}")
+                    break
+        for key, value in expected.items():
+            if key in actual and not _are_identical_leaves(value, actual[key]):
+                yield from self.compare(value, actual[key], child_path(path, key))
 
-    def _compare_numbers(self, expected: _Numbers, actual: _Numbers, path: str) -> Iterator[Difference]:
+    def _key_difference(self, expected: dict[Any, Tree], actual: dict[Any, Tree], path: str) -> Difference | None:
+        missing, extra = expected.keys() - actual, actual.keys() - expected
+        if self.is_lenient and kind_of(expected) != kind_of(actual):  # Each class of container has its own attributes.
+            missing = {key for key in missing if not isinstance(key, Attribute)}
+            extra = {key for key in extra if not isinstance(key, Attribute)}
+        if public := [key for key in missing if not is_private(expected, key)]:
+            return Difference(path, f"lacks key {min(map(_quote, public))}", structural=True)
+        if public := [key for key in extra if not is_private(actual, key)]:
+            return Difference(path, f"has the extra key {min(map(_quote, public))}", structural=True)
+        if missing or extra:  # It may be a new cache, or the same data under another name.
+            text = f"only one side has the private attribute {min(map(_quote, missing | extra))}"
+            return Difference(path, text, is_undecided=True)
+        return None
+
+    def _order_matters(self, expected: dict[Any, Tree], actual: dict[Any, Tree]) -> bool:
+        if role_of(expected) == role_of(actual) == "ordered":
+            return True
+        return not self.is_lenient and role_of(expected) == "container"
+
+    def _compare_numbers(
+        self, expected: _Numbers, actual: _Numbers, path: str, positions: Sequence[int] | None = None
+    ) -> Iterator[Difference]:
+        """`positions` say where in a list the numbers stand, if they are only some of its items."""
         if expected.shape != actual.shape:
             yield Difference(path, f"shape {list(actual.shape)}, expected {list(expected.shape)}", structural=True)
             return
         if self.tolerance.same_dtype and expected.is_tensor and actual.is_tensor and expected.dtype != actual.dtype:
             yield Difference(path, f"dtype {actual.dtype}, expected {expected.dtype}", structural=True)
             return
-        count, error, index = _failing_elements(expected.values, actual.values, *self._rtol_and_atol(expected, actual))
+        count, error, index = floats.failing_elements(
+            expected.values, actual.values, *self._rtol_and_atol(expected, actual)
+        )
         if not count:
             return
         text = f"{_format_number(actual.values[index])}, expected {_format_number(expected.values[index])}"
         if expected.shape:
             position = [int(coordinate) for coordinate in np.unravel_index(index, expected.shape)]
+            if positions:
+                position = [positions[index]]
             worst = f"max error {error:.3g}" if math.isfinite(error) else "worst"
             text = f"{worst} at {position} ({text}); {count:,} of {expected.values.size:,} differ"
-        yield Difference(path, text, _differ_in_distribution(expected.values, actual.values))
+        yield Difference(path, text, floats.differ_in_distribution(expected.values, actual.values))
 
     def _rtol_and_atol(self, expected: _Numbers, actual: _Numbers) -> tuple[float, float]:
         rtol, atol = self.tolerance.rtol, self.tolerance.atol
@@ -195,28 +316,53 @@ class _Numbers(NamedTuple):
     dtype: str  # only a guess, for Python's own numbers
     is_tensor: bool
 
-
-def _both_as_numbers(expected: Tree, actual: Tree, is_lenient: bool) -> tuple[_Numbers, _Numbers] | None:
-    """Return two trees as arrays, or None if they are not to be compared as arrays."""
-    has_tensor = isinstance(expected, Tensor) or isinstance(actual, Tensor)
-    has_list = isinstance(expected, list) or isinstance(actual, list)
-    if has_list and has_tensor and not is_lenient:
-        return None
-    if has_list and not has_tensor and not _are_tensor_like_lists(expected, actual):
-        return None
-    expected_numbers, actual_numbers = _as_numbers(expected), _as_numbers(actual)
-    if expected_numbers and actual_numbers:
-        return expected_numbers, actual_numbers
-    return None
+    @property
+    def kind(self) -> str:
+        """Whether these are booleans, integers, floats or complex numbers, in numpy's letters."""
+        return self.values.dtype.kind.replace("u", "i")
 
 
-def _are_tensor_like_lists(expected: Tree, actual: Tree) -> bool:
-    if not (isinstance(expected, list) and isinstance(actual, list)):
-        return False
-    if len(expected) != len(actual) or len(expected) < _MIN_TENSOR_LIST_LENGTH:
-        return False
-    # A list of mixed types is compared item by item, so that whole numbers among floats must be exact.
-    return set(map(type, expected)) in ({float}, {int}, {complex})
+def _split_by_layout(column: _Column) -> list[_Column]:
+    """Group a column's items by their classes, lengths and keys, on both sides."""
+    layouts = [_layouts(column.expected), _layouts(column.actual)]
+    if all(len(set(side)) == 1 for side in layouts):
+        return [column]
+    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for index, layout in enumerate(zip(*layouts, strict=True)):
+        groups[layout].append(index)
+    return [
+        column._replace(
+            expected=[column.expected[index] for index in indices],
+            actual=[column.actual[index] for index in indices],
+            positions=[column.positions[index] for index in indices],
+        )
+        for indices in groups.values()
+    ]
+
+
+def _layouts(items: Sequence[Tree]) -> Sequence[Hashable]:
+    types = list(map(type, items))
+    if not any(issubclass(cls, (list, dict)) for cls in set(types)):
+        return types
+    return list(map(layout_of, items))
+
+
+def _is_unfinished(items: list[Tree]) -> bool:
+    return bool(items) and isinstance(items[-1], Opaque) and items[-1] == UNREAD_ITEMS
+
+
+def _unwrap(tree: Tree) -> Tree:
+    """Return what a wrapper holds, such as the array in a Series."""
+    while isinstance(tree, Fields) and VALUES in tree:
+        tree = tree[VALUES]
+    return tree
+
+
+def _both_as_numbers(expected: Tree, actual: Tree) -> tuple[_Numbers, _Numbers] | None:
+    """Return two trees as arrays, or None if either is not made of numbers."""
+    expected_numbers = _as_numbers(expected)
+    actual_numbers = expected_numbers and _as_numbers(actual)
+    return (expected_numbers, actual_numbers) if expected_numbers and actual_numbers else None
 
 
 def _as_numbers(tree: Tree) -> _Numbers | None:
@@ -232,7 +378,7 @@ def _as_numbers(tree: Tree) -> _Numbers | None:
     if array.dtype == object or (is_list_of_ints and array.dtype.kind == "f"):  # The integers need over 64 bits.
         return None
     dtype = array.dtype.name
-    if fits_float32(array) and not _are_round_figures(array):
+    if floats.fits_float32(array) and not floats.are_round_figures(array):
         dtype = "float32"
     return _Numbers(array.ravel(), array.shape, dtype, is_tensor=False)
 
@@ -243,135 +389,17 @@ def _is_numeric(tree: Tree) -> bool:
     return type(tree) in _NUMBER_TYPES
 
 
-def fits_float32(values: NDArray[Any]) -> bool:
-    """Return whether these are float64 values that float32 holds exactly.
-
-    That is what `.item()` and `.tolist()` give for a float32 tensor, and such values are no more precise than float32.
-    """
-    with np.errstate(over="ignore", invalid="ignore"):
-        return bool(values.dtype == float and np.array_equal(values.astype("float32"), values, equal_nan=True))
-
-
-def _are_round_figures(values: NDArray[Any]) -> bool:
-    """Return whether all the values are counts or short fractions, such as 3.0 or 0.25."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        mantissas = np.frexp(values)[0] * 2**_ROUND_FLOAT_BITS
-        is_short = mantissas == np.round(mantissas)
-        is_count = (values == np.round(values)) & (np.abs(values) < _ROUND_INTEGER_LIMIT)
-        return bool((is_short | is_count | ~np.isfinite(values)).all())
-
-
-def decode(tensor: Tensor) -> NDArray[Any]:
-    """Return a tensor's values as a flat array.
-
-    Floats that numpy lacks are widened. An unknown dtype is read as unsigned integers, and so compared exactly.
-    """
-    if tensor.dtype == "bfloat16":  # It is the upper half of a float32.
-        return (np.frombuffer(tensor.data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if tensor.dtype == "complex32":
-        return np.frombuffer(tensor.data, np.float16).astype(np.float32).view(np.complex64)
-    if tensor.dtype.startswith("float8") and tensor.dtype in RTOL:
-        return _float8_values(tensor.dtype)[np.frombuffer(tensor.data, np.uint8)]
-    if tensor.dtype in np.sctypeDict and "_e" not in tensor.dtype:  # JAX adds dtypes such as float4_e2m1fn to numpy.
-        return np.frombuffer(tensor.data, tensor.dtype)
-    item_size = len(tensor.data) // max(1, math.prod(tensor.shape))
-    return np.frombuffer(tensor.data, f"u{item_size or 1}")
-
-
-@cache
-def _float8_values(dtype: str) -> NDArray[np.float32]:
-    """Return the value of each of the 256 bytes. The upper 128 are the negatives of the lower 128."""
-    mantissa_bits = int(dtype[len("float8_e4m")])
-    has_unsigned_zero = dtype.endswith("uz")
-    codes = np.arange(128)
-    exponents = codes >> mantissa_bits
-    fractions = codes % (1 << mantissa_bits) / (1 << mantissa_bits)
-    bias = 64 >> mantissa_bits
-    if not has_unsigned_zero:
-        bias -= 1
-    magnitudes = np.where(exponents, 1 + fractions, 2 * fractions) * 2.0 ** (exponents - bias)
-    if dtype == "float8_e5m2":
-        magnitudes[124:] = [np.inf, np.nan, np.nan, np.nan]
-    elif not has_unsigned_zero:
-        magnitudes[127] = np.nan
-    values = np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
-    if has_unsigned_zero:
-        values[128] = np.nan  # NaN takes the place of negative zero.
-    return values
-
-
-def _to_float64(values: NDArray[Any]) -> NDArray[Any]:
-    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
-
-
-def scale(values: NDArray[Any]) -> float:
-    """Return the root mean square, without infinities or fill values such as an attention mask's -1e9."""
-    if values.size > _CHUNK_SIZE:
-        values = values[np.random.default_rng(0).integers(values.size, size=_CHUNK_SIZE)]
-    with np.errstate(invalid="ignore"):
-        sizes = np.abs(_to_float64(values))
-    sizes = sizes[np.isfinite(sizes)]
-    if not sizes.any():
-        return 0.0
-    sizes = _without_fill_values(sizes)
-    largest = sizes.max()  # Dividing by it keeps the squares from overflowing.
-    return float(largest * np.sqrt(np.mean((sizes / largest) ** 2)))
-
-
-def _without_fill_values(sizes: NDArray[Any]) -> NDArray[Any]:
-    """Drop a large maximum that repeats, and then whatever is far above the small values."""
-    largest = sizes.max()
-    if largest > _OUTLIER_FACTOR and (sizes == largest).sum() > 1 and sizes[sizes < largest].any():
-        sizes = sizes[sizes < largest]
-    small = float(np.quantile(sizes[sizes > 0], _SMALL_VALUE_QUANTILE, method="lower"))
-    is_ordinary: NDArray[np.bool_] = sizes / _OUTLIER_FACTOR <= max(1.0, small)
-    return sizes[is_ordinary]
-
-
-def _differ_in_distribution(expected: NDArray[Any], actual: NDArray[Any]) -> bool:
-    """Return whether randomness cannot explain the difference: there are new NaNs, or the magnitude has changed."""
-    stride = max(1, expected.size // _CHUNK_SIZE)
-    with np.errstate(invalid="ignore"):
-        expected_sizes = np.abs(_to_float64(expected[::stride]))
-        actual_sizes = np.abs(_to_float64(actual[::stride]))
-    if np.isfinite(expected_sizes).all() and not np.isfinite(actual_sizes).all():
-        return True
-    expected_sizes = expected_sizes[expected_sizes > 0]
-    actual_sizes = actual_sizes[actual_sizes > 0]
-    if expected_sizes.size < _MIN_VALUES_FOR_MEDIAN:
-        return False
-    if not actual_sizes.size:
-        return True
-    median = np.median(expected_sizes)
-    return not (median / _MEDIAN_FACTOR < np.median(actual_sizes) < median * _MEDIAN_FACTOR)
-
-
-def _failing_elements(expected: NDArray[Any], actual: NDArray[Any], rtol: float, atol: float) -> tuple[int, float, int]:
-    """Return how many elements are outside the tolerance, the largest error among them, and its index."""
-    count = 0
-    worst_error, worst_index = -1.0, 0
-    for start in range(0, expected.size, _CHUNK_SIZE):
-        expected_chunk = expected[start : start + _CHUNK_SIZE]
-        actual_chunk = actual[start : start + _CHUNK_SIZE]
-        with np.errstate(invalid="ignore", over="ignore"):
-            both_nan = (expected_chunk != expected_chunk) & (actual_chunk != actual_chunk)
-            failing = (expected_chunk != actual_chunk) & ~both_nan
-            if not failing.any():
-                continue
-            errors = np.abs(_to_float64(actual_chunk) - _to_float64(expected_chunk))
-            if rtol or atol:
-                failing &= ~(np.isfinite(errors) & (errors <= rtol * np.abs(_to_float64(expected_chunk)) + atol))
-        count += int(failing.sum())
-        errors[np.isnan(errors)] = np.inf
-        errors[~failing] = -1.0
-        if errors.max() > worst_error:
-            worst_error = float(errors.max())
-            worst_index = start + int(errors.argmax())
-    return count, worst_error, worst_index
-
-
 def _format_number(value: Any) -> str:
     return f"{value.item():.8g}" if value.dtype.kind in "fc" else str(value.item())
+
+
+def _quote(key: object) -> str:
+    text = key.name if isinstance(key, Attribute) else key
+    return reprlib.repr(redact(text) if isinstance(text, str) else text)
+
+
+def _class_difference(expected: Tree, actual: Tree, path: str) -> Difference:
+    return Difference(path, f"{_type_name(actual)}, expected {_type_name(expected)}", structural=True)
 
 
 def _type_name(tree: Tree) -> str:
@@ -379,36 +407,4 @@ def _type_name(tree: Tree) -> str:
         return f"{tree.dtype} tensor {list(tree.shape)}"
     if isinstance(tree, Opaque):
         return tree.kind
-    return "None" if tree is None else type(tree).__name__
-
-
-def _describe_values(expected: object, actual: object) -> str:
-    return f"{reprlib.repr(actual)}, expected {reprlib.repr(expected)}"
-
-
-def _describe_texts(expected: str | bytes, actual: str | bytes) -> str:
-    """Quote two texts from where they differ.
-
-    Credentials are masked first, because they can no longer be recognised in a short excerpt.
-    """
-    position = _first_difference(expected, actual)
-    nearby = slice(max(0, position - _CREDENTIAL_SEARCH_LENGTH), position + _CREDENTIAL_SEARCH_LENGTH)
-    expected, actual = _mask(expected[nearby]), _mask(actual[nearby])
-    if expected == actual:
-        return f"from position {position}: a credential differs"
-    if max(len(expected), len(actual)) <= _QUOTED_LENGTH:
-        return _describe_values(expected, actual)
-    start = _first_difference(expected, actual)
-    quoted = slice(start, start + _QUOTED_LENGTH)
-    return f"from position {position}: {actual[quoted]!r}, expected {expected[quoted]!r}"
-
-
-def _first_difference(expected: str | bytes, actual: str | bytes) -> int:
-    length = min(len(expected), len(actual))
-    return next((index for index in range(length) if expected[index] != actual[index]), length)
-
-
-def _mask(text: str | bytes) -> str | bytes:
-    if isinstance(text, bytes):
-        return redact(text.decode("latin-1")).encode("latin-1")
-    return redact(text)
+    return "None" if tree is None else kind_of(tree)

@@ -75,7 +75,7 @@ class Failure(NamedTuple):
 # The user's values, in a form that needs none of the user's libraries.
 
 Tree = Any
-"""A value without its classes: builtin scalars, `Tensor` and `Opaque`, nested in lists and dicts."""
+"""A value as builtin scalars, `Tensor` and `Opaque`, nested in lists and dicts. See also `nodes.py`."""
 
 
 class Tensor(NamedTuple):

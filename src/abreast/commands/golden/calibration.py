@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from abreast.results import outputs
+from abreast.results import floats, outputs
 from abreast.results.outputs import RTOL, Tolerance, decode
 from abreast.worker import gradients
 from abreast.worker.goldens import constants
@@ -63,11 +63,11 @@ def calibrate(
 
 
 def _float_inputs(inputs: Leaves) -> _FloatInputs:
-    floats = [leaf for leaf in inputs.values() if isinstance(leaf, Tensor) and leaf.dtype in RTOL]
+    tensors = [leaf for leaf in inputs.values() if isinstance(leaf, Tensor) and leaf.dtype in RTOL]
     return _FloatInputs(
-        exist=bool(floats),
-        are_below_float64=any(GOLDEN_RTOL[tensor.dtype] > GOLDEN_RTOL["float64"] for tensor in floats),
-        scale=max((outputs.scale(decode(tensor)) for tensor in floats), default=0.0),
+        exist=bool(tensors),
+        are_below_float64=any(GOLDEN_RTOL[tensor.dtype] > GOLDEN_RTOL["float64"] for tensor in tensors),
+        scale=max((floats.scale(decode(tensor)) for tensor in tensors), default=0.0),
     )
 
 
@@ -88,7 +88,7 @@ def _tolerance(
     is_low_precision = default_rtol > GOLDEN_RTOL["float32"]
     margin = constants.LOW_PRECISION_ERROR_MARGIN if is_low_precision else constants.ERROR_MARGIN
     error = _measure_error(tensor, values, float64_leaf, rtol / margin)
-    scale = outputs.scale(values)
+    scale = floats.scale(values)
     # A gradient's input is the upstream gradient, whose values lie between -1 and 1.
     input_scale = 1.0 if path.startswith(gradients.GRADIENT_PREFIX) else inputs.scale
 
@@ -114,7 +114,7 @@ def _default_rtol(dtype: str, values: NDArray[Any], inputs: _FloatInputs) -> flo
     if inputs.exist:
         counts_as_float32 = inputs.are_below_float64
     else:  # Only the values can tell. Whole numbers fit float32 by chance, and must stay exact.
-        counts_as_float32 = outputs.fits_float32(values) and not np.array_equal(values, values.round(), equal_nan=True)
+        counts_as_float32 = floats.fits_float32(values) and not np.array_equal(values, values.round(), equal_nan=True)
     if counts_as_float32:
         return max(GOLDEN_RTOL[dtype], GOLDEN_RTOL["float32"])
     return GOLDEN_RTOL[dtype]
@@ -131,7 +131,7 @@ def _measure_error(
     with np.errstate(over="ignore"):
         errors = np.abs(values[is_finite] - exact[is_finite].astype(np.result_type(exact, float)))
     uncovered = errors - covered_share * np.abs(exact[is_finite])
-    return _MeasuredError(float(uncovered.max(initial=0)), outputs.scale(errors), outputs.scale(exact))
+    return _MeasuredError(float(uncovered.max(initial=0)), floats.scale(errors), floats.scale(exact))
 
 
 def _input_rounding(rtol: float, input_scale: float) -> float:
@@ -143,7 +143,7 @@ def _should_be_zero(values: NDArray[Any], scale: float, error: _MeasuredError, i
     if not scale or error.float64_scale <= constants.ZERO_SHARE * scale:
         return True
     # In float64 itself, what cancellation leaves is tiny and has only a few significant bits.
-    return scale < constants.FLOAT64_ZERO_SHARE * input_scale and outputs.fits_float32(values)
+    return scale < constants.FLOAT64_ZERO_SHARE * input_scale and floats.fits_float32(values)
 
 
 def _atol_of_zero(rtol: float, scale: float, error: _MeasuredError, input_scale: float) -> float:

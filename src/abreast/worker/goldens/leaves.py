@@ -9,14 +9,17 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from abreast.common.redaction import redact
 from abreast.worker import tensors, trees
 from abreast.worker.goldens import constants
+from abreast.worker.goldens.format1 import Format1Copier
 from abreast.worker.labels import label
+from abreast.worker.nodes import ORDER_PREFIX, Fields, Items, child_path, kind_of, layout_of, role_of
 from abreast.worker.protocol import Leaves, Opaque, Tensor, Tree
 
+_CLASS_PREFIX = "class of "
 _OPAQUE_PREFIX = "an object of type "
 _COMPUTED_FLOAT = re.compile(r"-?\d+\.\d{8,}(e[-+]\d+)?")  # Nobody types this many digits.
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
@@ -25,8 +28,11 @@ _MAY_HOLD_CREDENTIALS = re.compile("['\":=]")  # This quick test rules out most 
 _MAX_CREDENTIAL_LENGTH = 10_000  # Searching all of a long text would be slow, and only its start is kept.
 
 
-class ArgumentCopier(trees.TreeCopier):
-    """Copies arguments. A function or a dtype is kept by its name, and paths and devices only as such."""
+class ArgumentCopier(Format1Copier):
+    """Copies arguments. A function, a dtype or a plain object is kept by its name, and paths and devices only as such.
+
+    Classes and private state are left out in every version. They show in the results if they matter.
+    """
 
     def copy(self, value: Any) -> Tree:
         if _is_path(value):
@@ -37,33 +43,65 @@ class ArgumentCopier(trees.TreeCopier):
         return Opaque(label(value)) if isinstance(tree, Opaque) else tree
 
 
+def result_copier(version: int) -> trees.TreeCopier:
+    """Return what copies the results for a golden of this format version."""
+    return Format1Copier() if version == 1 else trees.TreeCopier(whole_modules=True)
+
+
 def _is_path(value: object) -> bool:
     return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value) and "\n" not in value)
 
 
-def flatten(parts: Mapping[str, Tree], are_results: bool) -> Leaves:
+def flatten(parts: Mapping[str, Tree], are_results: bool, version: int = 1) -> Leaves:
     """Return the leaves of named trees. The floats in results become tensors, so that they get a tolerance."""
-    return {
-        mask_credentials(path): leaf for name, part in parts.items() for path, leaf in _walk(part, name, are_results)
-    }
+    walker = _Walker(are_results, is_whole=are_results and version > 1)
+    return {mask_credentials(path): leaf for name, part in parts.items() for path, leaf in walker.walk(part, name)}
 
 
-def _walk(tree: Tree, path: str, is_result: bool) -> Iterator[tuple[str, Tensor | str]]:
-    if isinstance(tree, Tensor):
-        yield path, tree
-    elif isinstance(tree, Opaque):
-        yield path, _OPAQUE_PREFIX + tree.kind if is_result else mask_argument(path, tree.kind)
-    elif is_result and (tensor := _floats_as_tensor(tree)):
-        yield path, tensor
-    elif isinstance(tree, dict) and tree:
-        for key, item in tree.items():
-            yield from _walk(item, f"{path}[{key!r}]", is_result)
-    elif isinstance(tree, list) and not _is_stored_as_text(tree, is_result):
-        for index, item in enumerate(tree):
-            yield from _walk(item, f"{path}[{index}]", is_result)
-    else:
-        text = _as_text(tree)
-        yield path, text if is_result else mask_argument(path, text)
+class _Walker(NamedTuple):
+    is_result: bool
+    is_whole: bool  # classes and order are leaves too
+
+    def walk(self, tree: Tree, path: str) -> Iterator[tuple[str, Tensor | str]]:
+        if self.is_whole and isinstance(tree, (Items, Fields)):
+            yield _CLASS_PREFIX + path, _shorten(tree.kind)
+            # A plain dict's order is left out. It may follow the hash seed, which a golden does not share.
+            if role_of(tree) == "ordered":
+                yield ORDER_PREFIX + path, _as_text(list(tree))
+        if isinstance(tree, Tensor):
+            yield path, tree
+        elif isinstance(tree, Opaque):
+            yield path, _OPAQUE_PREFIX + tree.kind if self.is_result else mask_argument(path, tree.kind)
+        elif self.is_result and (tensor := _floats_as_tensor(tree)):
+            yield path, tensor
+        elif isinstance(tree, dict) and tree:
+            for key, item in tree.items():
+                yield from self.walk(item, child_path(path, key))
+        elif isinstance(tree, list) and not _is_stored_as_text(tree, self.is_result):
+            yield from self._walk_list(tree, path)
+        elif self.is_result and not self.is_whole:
+            yield path, _as_text(tree)
+        else:
+            yield path, mask_argument(path, _as_text(tree))
+
+    def _walk_list(self, items: list[Tree], path: str) -> Iterator[tuple[str, Tensor | str]]:
+        if self.is_whole and (columns := _as_columns(items)):
+            yield from self.walk(columns, f"{path}[*]")
+        else:
+            for index, item in enumerate(items):
+                yield from self.walk(item, f"{path}[{index}]")
+
+
+def _as_columns(rows: list[Tree]) -> dict[Any, list[Tree]] | None:
+    """Return many rows of one layout as a list for each field, so that a manifest does not need a line for each."""
+    first = rows[0]
+    if len(rows) < constants.MIN_TENSOR_LIST_LENGTH or not isinstance(first, (list, dict)) or len(first) > len(rows):
+        return None
+    if len(set(map(layout_of, rows))) > 1:
+        return None
+    keys = list(first) if isinstance(first, dict) else range(len(first))
+    columns = {key: [row[key] for row in rows] for key in keys}
+    return columns if type(first) is dict else Fields(kind_of(first), columns, role_of(first))
 
 
 def _floats_as_tensor(tree: Tree) -> Tensor | None:
@@ -89,7 +127,10 @@ def _is_stored_as_text(items: list[Tree], is_result: bool) -> bool:
 
 
 def _as_text(value: Tree) -> str:
-    text = ascii(value)
+    return _shorten(ascii(value))
+
+
+def _shorten(text: str) -> str:
     if len(text) <= constants.MAX_TEXT_LENGTH:
         return mask_credentials(text)
     # Masking comes first, because a credential that was cut short can no longer be recognised.
@@ -108,11 +149,16 @@ def mask_credentials(text: str) -> str:
     return text if masked == text else masked + _checksum(text)
 
 
+def names_credential(path: str) -> bool:
+    """Return whether the last name in a path, such as `api_key`, marks its value as a credential."""
+    name = path.rstrip("']")
+    return redact(f"{name}=value").endswith("=***")
+
+
 def mask_argument(path: str, text: str) -> str:
     """Mask an argument's text. A string is masked whole if its name, such as `api_key`, marks it as a credential."""
-    name = path.rstrip("']")
     is_string = text.startswith(("'", '"', "b'", 'b"'))
-    if not is_string or not redact(f"{name}=value").endswith("=***"):
+    if not is_string or not names_credential(path):
         return mask_credentials(text)
     checksum = _CHECKSUM.search(text)
     return "***" + (checksum[0] if checksum else _checksum(text))
@@ -132,7 +178,7 @@ def with_stored_tensors(tree: Tree, path: str, stored: Leaves) -> Tree:
     if isinstance(tree, Tensor):
         return stored[mask_credentials(path)]
     if isinstance(tree, dict):
-        return {key: with_stored_tensors(item, f"{path}[{key!r}]", stored) for key, item in tree.items()}
+        return {key: with_stored_tensors(item, child_path(path, key), stored) for key, item in tree.items()}
     if isinstance(tree, list) and not _is_stored_as_text(tree, is_result=False):
         return [with_stored_tensors(item, f"{path}[{index}]", stored) for index, item in enumerate(tree)]
     return tree

@@ -10,7 +10,9 @@ from abreast.common.errors import UsageError
 from abreast.worker.goldens.leaves import mask_argument, mask_credentials
 
 FORMAT = "abreast-golden"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds state, classes, order and private fields. An older golden is checked in what it holds."""
+_READABLE_VERSIONS = (1, 2)
 
 
 class StoredTensor(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -50,6 +52,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: dict[str, StoredTensor | str]
     upstream: dict[str, StoredTensor] = {}  # the gradients that are fed into the backward pass
     results: dict[str, StoredTensor | str]
+    state: dict[str, str] = {}  # about the state that the call leaves
     user_tolerance: dict[str, float] = msgspec.field(name="given", default_factory=dict)
     operators: dict[str, list[str]] = {}  # torch's, under `forward` and `backward`
     history: list[Replacement] = []
@@ -62,7 +65,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def encode(manifest: Manifest) -> bytes:
-    fields = [f'  "{name}": {_encode_field(name, value)}' for name, value in msgspec.to_builtins(manifest).items()]
+    content = msgspec.to_builtins(manifest)
+    if not manifest.state:
+        del content["state"]
+    fields = [f'  "{name}": {_encode_field(name, value)}' for name, value in content.items()]
     return ("{\n" + ",\n".join(fields) + "\n}\n").encode()
 
 
@@ -87,7 +93,7 @@ def decode(data: bytes, file: Path | str) -> Manifest:
     try:
         text = data.decode("utf-8-sig")
         header = msgspec.json.decode(text, type=_Header)
-        if (header.format, header.version) == (FORMAT, VERSION):
+        if header.format == FORMAT and header.version in _READABLE_VERSIONS:
             return _with_masked_credentials(msgspec.json.decode(text, type=Manifest))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = str(error)
@@ -97,7 +103,8 @@ def decode(data: bytes, file: Path | str) -> Manifest:
     if header.format != FORMAT:
         raise UsageError(f"{file} is in the folder of goldens, but is not a golden.")
     raise UsageError(
-        f"The golden {file} has format version {header.version!r}, and this abreast reads {VERSION}. Upgrade abreast."
+        f"The golden {file} has format version {header.version!r}, and this abreast reads up to {VERSION}. "
+        "Upgrade abreast."
     )
 
 
