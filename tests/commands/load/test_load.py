@@ -864,7 +864,7 @@ def test_every_option_of_the_command_is_a_keyword():
         ({"arrivals": "steady"}, "--arrivals cannot be 'steady'. Choose from: constant, gamma, poisson."),
         ({"stream": "maybe"}, "--stream cannot be 'maybe'. Give true or false."),
         ({"extra_body": {"messages": []}}, "cannot set messages"),
-        ({"endpoint": "edits"}, "Give chat, completions, or a path"),
+        ({"endpoint": "edits"}, "Give chat, completions, .*, or a path"),
     ],
 )
 def test_a_bad_keyword_is_named_with_what_it_takes(serve, options, message):

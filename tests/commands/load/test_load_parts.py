@@ -16,7 +16,7 @@ from pytest import approx
 
 import abreast
 from abreast.commands.load.capacity import ProbeOutcome, search_capacity
-from abreast.commands.load.client import datasets, statistics
+from abreast.commands.load.client import datasets, statistics, traces
 from abreast.commands.load.client.connection import STAMP
 from abreast.commands.load.client.driver import Tick
 from abreast.commands.load.client.endpoints import ENDPOINTS
@@ -37,7 +37,7 @@ TEXTS = st.lists(
 
 
 def read(parts):
-    reply = ReplyReader(keeps_text=False)
+    reply = ReplyReader(ENDPOINTS["chat"], keeps_text=False)
     for index, part in enumerate(parts):
         reply.feed(part, STAMP.pack(index, 0))
     reply.finish(STAMP.pack(len(parts), 0))
@@ -67,7 +67,7 @@ def test_however_a_stream_is_cut_it_reads_alike(texts, ending, escaped, draw):
     for reads in (parts, [whole], [whole[a:b] for a, b in itertools.pairwise(cuts)]):
         reply = read(reads)
         assert reply.chunks == sum(map(bool, texts))
-        assert reply.usage.completion_tokens == 7
+        assert reply.output_tokens == 7
     assert [second for second, _ in STAMP.iter_unpack(read(parts).stamps)] == [
         n for n, text in enumerate(texts, 1) if text
     ]
@@ -219,7 +219,7 @@ AZURE = (
 )
 def test_a_trace_as_people_save_it(text):
     Path("a é.csv").write_text(text, newline="")
-    trace = datasets.read_trace(Path("a é.csv"))
+    trace = traces.read_trace(Path("a é.csv"))
     assert list(trace.seconds) == approx([0, 4.314579])
     assert list(trace.input_lens) == [374, 96]
     assert list(trace.output_lens) == [44, 9]
@@ -232,14 +232,13 @@ def test_a_trace_as_people_save_it(text):
         (AZURE.replace("2023-11-16 18:15:50", "11/16/2023 18:15:50"), "line 3: the timestamp"),
         ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"timest', "from line 2 on"),
         ("", "holds no requests"),
-        ("timestamp,input_length,output_length\n1700000000,1,1", "Unix time in another unit"),
         ("timestamp,in,out\n0,1,1", "line 2 needs timestamp, input_length and output_length"),
     ],
 )
 def test_a_bad_trace_names_its_line(text, message):
     Path("a.txt").write_text(text)
     with pytest.raises(abreast.UsageError, match=message):
-        datasets.read_trace(Path("a.txt"))
+        traces.read_trace(Path("a.txt"))
 
 
 @pytest.mark.parametrize(
@@ -252,16 +251,16 @@ def test_a_bad_trace_names_its_line(text, message):
 )
 def test_the_users_own_prompts(name, text):
     Path(name).write_text(text, newline="")
-    [[turn]] = datasets.read_conversations(Path(name), Vocabulary(), None, ENDPOINTS["chat"], 10)
-    assert turn.content == "One, two;\nthree"
-    assert turn.output_len == 5
+    [conversation] = datasets.read_conversations(Path(name), Vocabulary(), ENDPOINTS["chat"], datasets.FileOptions())
+    assert conversation.messages[0]["content"] == "One, two;\nthree"
+    assert conversation.turns[0].output_len == 5
 
 
 @needs_published
 def test_the_published_traces():
     folder = PUBLISHED.with_name("traces")
     azure, mooncake = (
-        datasets.read_trace(folder / name) for name in ("azure_llm_conv.csv", "mooncake_conversation.jsonl")
+        traces.read_trace(folder / name) for name in ("azure_llm_conv.csv", "mooncake_conversation.jsonl")
     )
     assert len(azure.input_lens) == 199
     assert azure.input_lens[2] == 879
@@ -269,9 +268,11 @@ def test_the_published_traces():
     assert len(mooncake.input_lens) == 200
     assert mooncake.output_lens[0] == 500
     assert mooncake.block_hashes[1][:2] == [0, 14]
-    chats = datasets.read_conversations(folder / "sharegpt_format.json", Vocabulary(), None, ENDPOINTS["chat"], 100)
+    chats = datasets.read_conversations(
+        folder / "sharegpt_format.json", Vocabulary(), ENDPOINTS["chat"], datasets.FileOptions()
+    )
     assert len(chats) == 20
-    assert chats[0][1].content[-1] == {"role": "user", "content": "Have a nice day!"}
+    assert chats[0].messages[chats[0].turns[1].end - 1] == {"role": "user", "content": "Have a nice day!"}
 
 
 @pytest.mark.parametrize(
@@ -359,12 +360,14 @@ def test_prompts_are_the_same_in_another_process(dumps):
 def test_a_bad_file_of_prompts_says_what_is_wrong(text, message):
     Path("a.txt").write_text(text)
     with pytest.raises(abreast.UsageError, match=message):
-        datasets.read_conversations(Path("a.txt"), Vocabulary(), None, ENDPOINTS["chat"], 10)
+        datasets.read_conversations(Path("a.txt"), Vocabulary(), ENDPOINTS["chat"], datasets.FileOptions())
 
 
 def test_sharegpts_speakers_in_any_case():
     Path("a.json").write_text(
         '[{"conversations": [{"from": "System", "value": null}, {"from": " Human", "value": "a"}]}]'
     )
-    [[turn]] = datasets.read_conversations(Path("a.json"), Vocabulary(), None, ENDPOINTS["chat"], 10)
-    assert turn.content == [{"role": "system", "content": ""}, {"role": "user", "content": "a"}]
+    [conversation] = datasets.read_conversations(
+        Path("a.json"), Vocabulary(), ENDPOINTS["chat"], datasets.FileOptions()
+    )
+    assert conversation.messages == [{"role": "system", "content": ""}, {"role": "user", "content": "a"}]

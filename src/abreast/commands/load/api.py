@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from abreast.commands.load.client.endpoints import Endpoint
 from abreast.commands.load.client.target import ConnectionOptions, parse_target
 from abreast.commands.load.gpus import gpus_by_server
 from abreast.commands.load.launch import PORT, free_port, launched
@@ -51,6 +52,11 @@ def load(
     prefixes: int | str | None = None,
     prompts: str | os.PathLike[str] | None = None,
     reuse_prompts: bool = False,
+    shuffle: bool = False,
+    vllm_sharegpt: bool = False,
+    images: int | str | None = None,
+    image_size: str | Sequence[int] | None = None,
+    batch_size: int | str | None = None,
     turns: int | str | None = None,
     think_time: float | str | None = None,
     seed: int | str | None = None,
@@ -60,6 +66,7 @@ def load(
     arrivals: str | None = None,
     burstiness: float | str | None = None,
     trace: str | os.PathLike[str] | None = None,
+    trace_unit: str | None = None,
     speed: float | str | None = None,
     requests: int | str | None = None,
     duration: float | str | None = None,
@@ -111,7 +118,7 @@ def load(
     header_texts = {str(name): str(value) for name, value in dict(headers or {}).items()}
     connection = ConnectionOptions(endpoint, header_texts, api_key_env, ca_file, bool(insecure))
     names = list(commands) or _server_names(urls, connection)
-    plan = make_plan(given, gpus_by_server(gpus, names, commands))
+    plan = make_plan(given, gpus_by_server(gpus, names, commands), _endpoint(urls, connection))
     _check_addresses(plan, urls, commands)
 
     home = locate([], prefer_git=False).project_dir
@@ -145,6 +152,15 @@ def _make_server(
     command_secrets = [word for command in commands.values() for word in credentials(command)]
     target = parse_target(url, connection).with_secrets(command_secrets)
     return Server(target, plan, timeout or DEFAULT_TIMEOUT, cluster)
+
+
+def _endpoint(urls: Sequence[str], connection: ConnectionOptions) -> Endpoint:
+    """Return the servers' endpoint. If their URLs choose different ones, return the one that takes the least."""
+    first, *others = (parse_target(url, connection).endpoint for url in urls or ["localhost"])
+    for other in others:
+        if other is not first and not (first.generates and other.generates):
+            raise UsageError(f"The endpoints {first.name} and {other.name} do different work. Give one kind.")
+    return next((endpoint for endpoint in others if not endpoint.has_roles), first)
 
 
 def _server_names(urls: Sequence[str], connection: ConnectionOptions) -> list[str]:

@@ -54,11 +54,22 @@ def _visible_options(
     ] = None,
     prompts: Annotated[Text, option("--prompts", metavar="FILE", help="ShareGPT, JSONL or CSV.")] = None,
     reuse_prompts: Annotated[bool, option("--reuse-prompts", help="Repeat the file's prompts unchanged.")] = False,
+    shuffle: Annotated[
+        bool, option("--shuffle", help="Send the file's prompts in an order drawn from --seed.")
+    ] = False,
+    images: Annotated[Text, option("--images", metavar="N", help="Put this many images into each request.")] = None,
+    image_size: Annotated[Text, option("--image-size", metavar="WxH", help="In pixels. Default: 512x512.")] = None,
+    batch_size: Annotated[
+        Text, option("--batch-size", metavar="N", help="Texts in a request for embeddings or a rerank. Default: 1.")
+    ] = None,
     turns: Annotated[Text, option("--turns", metavar="N", help="Make conversations of this many turns.")] = None,
     think_time: Annotated[
         Text, option("--think-time", metavar="SECONDS", help="A user's pause before a conversation's next turn.")
     ] = None,
     trace: Annotated[Text, option("--trace", metavar="FILE", help="Replay a Mooncake or Azure trace.")] = None,
+    trace_unit: Annotated[
+        Text, option("--trace-unit", metavar="UNIT", help="s, ms, us or ns, if the trace does not show it.")
+    ] = None,
     speed: Annotated[Text, option("--speed", metavar="N", help="Replay the trace N times as fast.")] = None,
     model: Annotated[Text, option("--model", metavar="NAME", help="Default: the first that the server lists.")] = None,
     tokenizer: Annotated[

@@ -11,9 +11,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from abreast.commands.load.client.datasets import DEFAULT_OUTPUT_LEN, MAX_TOKENS
-from abreast.commands.load.client.endpoints import ENDPOINTS
+from abreast.commands.load.client.datasets import DEFAULT_OUTPUT_LEN
+from abreast.commands.load.client.endpoints import DEFAULT_ENDPOINT, ENDPOINTS, Endpoint
+from abreast.commands.load.client.endpoints.dialects import is_structured
 from abreast.commands.load.client.prompts import Lengths
+from abreast.commands.load.client.records import MAX_TOKENS
+from abreast.commands.load.client.request_fields import reserved_field
 from abreast.commands.load.client.slo import SloLimit, parse_limits
 from abreast.commands.shared import values
 from abreast.commands.shared.settings import texts
@@ -24,17 +27,29 @@ MAX_POINTS = 10_000
 MAX_CONCURRENCY = 10**6
 DEFAULT_INPUT_LEN = 1024
 _MAX_LENGTH_SHARE = 10
+_DEFAULT_IMAGE_SIZE = "512x512"
+_MAX_IMAGE_SIDE = 8192
 _USERS_PER_RATE = 3  # A rate gets as many requests as this many users for each request a second.
 
 BURSTINESS = {"poisson": 1.0, "constant": math.inf, "gamma": 0.5}
 """For each kind of arrivals, the shape of the gamma distribution of the gaps between requests."""
 
-_RANDOM_PROMPT_OPTIONS = ("input_len", "lengths", "prefix_len", "length_range", "turns")
+_RANDOM_PROMPT_OPTIONS = (
+    "input_len",
+    "lengths",
+    "prefix_len",
+    "length_range",
+    "turns",
+    "images",
+    "image_size",
+    "batch_size",
+)
 _CONFLICTS = {
     "trace": ("prompts", *_RANDOM_PROMPT_OPTIONS, "output_len", "rate", "find_capacity", "until_stable"),
     "prompts": _RANDOM_PROMPT_OPTIONS,
     "lengths": ("input_len", "output_len"),
 }
+_NEEDS = {"trace_unit": "trace", "shuffle": "prompts", "vllm_sharegpt": "prompts"}
 
 
 class LoadLevel(NamedTuple):
@@ -78,6 +93,12 @@ class LoadPlan(NamedTuple):
     force_length: bool
     extra_body: dict[str, Any]
     wait: float | None
+    trace_unit: str | None
+    shuffle: bool  # the file of prompts
+    vllm_sharegpt: bool  # pick the file's prompts as vLLM does
+    images: int  # in each synthetic request
+    image_size: tuple[int, int]  # width and height
+    batch_size: int  # texts in each synthetic request for embeddings or a rerank
     turns: int  # in each synthetic conversation
     think_time: float  # seconds between a reply and the conversation's next turn
     save_requests: Path | None
@@ -104,6 +125,11 @@ class _SimpleOptions(msgspec.Struct):
     prefixes: Annotated[int, Meta(ge=1, le=10_000)] = 1
     warmup: Annotated[int, Meta(ge=0, le=10**9)] = 2
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
+    trace_unit: Literal["s", "ms", "us", "ns"] | None = None
+    images: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    batch_size: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    shuffle: bool = False
+    vllm_sharegpt: bool = False
     turns: Annotated[int, Meta(ge=1, le=100_000)] = 1
     processes: Annotated[int, Meta(ge=1, le=1024)] | None = None
     reuse_prompts: bool = False
@@ -113,7 +139,9 @@ class _SimpleOptions(msgspec.Struct):
     force_length: bool = True
 
 
-def make_plan(given: Mapping[str, Any], gpus: Mapping[str, int] | None = None) -> LoadPlan:
+def make_plan(
+    given: Mapping[str, Any], gpus: Mapping[str, int] | None = None, endpoint: Endpoint = DEFAULT_ENDPOINT
+) -> LoadPlan:
     """Return the plan for the arguments of `abreast.load`. Those that were not given must be left out."""
 
     def read[T](name: str, parse: Callable[[Any, str], T]) -> T | None:
@@ -121,7 +149,11 @@ def make_plan(given: Mapping[str, Any], gpus: Mapping[str, int] | None = None) -
 
     _check_conflicts(given)
     simple = _simple_options(given)
+    images = int("image_size" in given) if simple.images is None else simple.images
+    _check_endpoint(endpoint, simple, images, given)
     lengths = _lengths(given, simple)
+    if not endpoint.generates:
+        lengths = list(dict.fromkeys(pair._replace(output=0) for pair in lengths))
     loads = _loads(given)
     if (point_count := len(lengths) * len(loads)) > MAX_POINTS:
         raise UsageError(f"The lengths and loads make {point_count:,} points, and the limit is {MAX_POINTS:,}.")
@@ -129,8 +161,11 @@ def make_plan(given: Mapping[str, Any], gpus: Mapping[str, int] | None = None) -
     if simple.find_capacity and (not slo or len(loads) > 1):
         raise UsageError("--find-capacity needs --slo, and at most one --concurrency or --rate to start from.")
     goodput_limits = _goodput_limits(slo, given.get("goodput"))
-    if not simple.stream and (unmeasurable := {*goodput_limits, *(limit.metric for limit in slo)} - {"e2e"}):
-        raise UsageError(f"With --no-stream there is no {min(unmeasurable)} to measure. Put the limit on e2e.")
+    stream = simple.stream and endpoint.generates
+    if not stream and (unmeasurable := {*goodput_limits, *(limit.metric for limit in slo)} - {"e2e"}):
+        cause = "--no-stream" if endpoint.generates else f"--endpoint {endpoint.name}"
+        raise UsageError(f"With {cause} there is no {min(unmeasurable)} to measure. Put the limit on e2e.")
+    extra_body = parse_extra_body(given.get("extra_body", {}))
     requests, requests_per_user = _requests(given)
     return LoadPlan(
         lengths=lengths,
@@ -155,10 +190,16 @@ def make_plan(given: Mapping[str, Any], gpus: Mapping[str, int] | None = None) -
         processes=simple.processes,
         model=read("model", values.single_value),
         tokenizer=read("tokenizer", values.single_value),
-        stream=simple.stream,
-        force_length=simple.force_length,
-        extra_body=parse_extra_body(given.get("extra_body", {})),
+        stream=stream,
+        force_length=simple.force_length and endpoint.generates and not is_structured(extra_body),
+        extra_body=extra_body,
         wait=read("wait", _duration_or_zero),
+        trace_unit=simple.trace_unit,
+        shuffle=simple.shuffle,
+        vllm_sharegpt=simple.vllm_sharegpt,
+        images=images,
+        image_size=_image_size(given.get("image_size", _DEFAULT_IMAGE_SIZE)),
+        batch_size=simple.batch_size,
         turns=simple.turns,
         think_time=read("think_time", _duration_or_zero) or 0.0,
         save_requests=read("save_requests", _path),
@@ -175,6 +216,31 @@ def _check_conflicts(given: Mapping[str, Any]) -> None:
         for other in conflicts:
             if given.get(name) and given.get(other):
                 raise UsageError(f"{_flag(name)} does not go with {_flag(other)}.")
+    for name, needed in _NEEDS.items():
+        if given.get(name) and needed not in given:
+            raise UsageError(f"{_flag(name)} needs {_flag(needed)}.")
+
+
+def _check_endpoint(endpoint: Endpoint, simple: _SimpleOptions, images: int, given: Mapping[str, Any]) -> None:
+    """Refuse the options that ask for requests which this endpoint cannot take."""
+    needs: list[tuple[str, bool, Callable[[Endpoint], bool]]] = [
+        ("--turns", simple.turns > 1, lambda each: each.has_roles),
+        ("--images", images > 0, lambda each: each.has_roles),
+        ("--trace", "trace" in given, lambda each: each.generates),
+        ("--batch-size", simple.batch_size > 1, lambda each: not each.generates),
+    ]
+    for flag, is_given, accepts in needs:
+        if is_given and not accepts(endpoint):
+            names = ", ".join(name for name, other in ENDPOINTS.items() if accepts(other))
+            raise UsageError(f"{flag} does not go with --endpoint {endpoint.name}. Choose from: {names}.")
+
+
+def _image_size(value: Any) -> tuple[int, int]:
+    sides = list(value) if isinstance(value, (list, tuple)) else str(value).lower().split("x")
+    if len(sides) != 2:
+        raise UsageError(f"--image-size takes a width and a height, such as {_DEFAULT_IMAGE_SIZE}.")
+    width, height = (values.count(side, "A side in --image-size", 1, _MAX_IMAGE_SIDE) for side in sides)
+    return width, height
 
 
 def _simple_options(given: Mapping[str, Any]) -> _SimpleOptions:
@@ -311,9 +377,6 @@ def parse_extra_body(value: Any) -> dict[str, Any]:
         fields = msgspec.convert(msgspec.json.decode(value) if isinstance(value, str) else value, dict[str, Any])
     except msgspec.DecodeError, RecursionError:
         raise UsageError("""--extra-body must be a JSON object, such as '{"top_p": 0.9}'.""") from None
-    reserved = fields.keys() & {"max_tokens", "stream", *(endpoint.prompt_field for endpoint in ENDPOINTS.values())}
-    if fields.get("n", 1) != 1:
-        reserved.add("n")
-    if reserved:
-        raise UsageError(f"--extra-body cannot set {min(reserved)}, which abreast's figures depend on.")
+    if name := reserved_field(fields):
+        raise UsageError(f"--extra-body cannot set {name}, which abreast's figures depend on.")
     return fields

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from abreast.commands.load import remote_clients
 from abreast.commands.load.client import connection, discovery, processes
 from abreast.commands.load.client.driver import StopMode, Tick, Watcher, WindowSpec
+from abreast.commands.load.client.endpoints.dialects import Dialect
 from abreast.commands.load.client.prompts import Prompts
-from abreast.commands.load.client.request_writer import DIALECTS, Dialect, RequestWriter
+from abreast.commands.load.client.request_writer import RequestWriter
 from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.commands.load.client.target import KEY_VARIABLE, ServerTarget
 from abreast.commands.load.client.vocabulary import Vocabulary, load_tokenizer
@@ -208,7 +209,9 @@ class Server:
         self.facts["length_forced_by"] = dialect.forcing_field or "nothing"
 
     def _allowed_dialects(self) -> list[Dialect]:
-        return [dialect for dialect in DIALECTS if self._plan.force_length or not dialect.forcing_field]
+        return [
+            dialect for dialect in self.target.endpoint.dialects if self._plan.force_length or not dialect.forcing_field
+        ]
 
     def _learn_from(self, stats: RequestStatistics) -> None:
         counts, latencies = stats.counts, stats.latencies()

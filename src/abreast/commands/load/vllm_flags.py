@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 import abreast
-from abreast.commands.load.client.endpoints import ENDPOINTS, ChatEndpoint, CompletionsEndpoint
+from abreast.commands.load.client.endpoints import ENDPOINTS
+from abreast.commands.load.client.endpoints.chat import ChatEndpoint
+from abreast.commands.load.client.endpoints.completions import CompletionsEndpoint
 from abreast.common.errors import UsageError
 
 _Options = dict[str, Any]

@@ -52,7 +52,7 @@ class RequestAccounting:
             self._add_chunks(reply)
 
         # A reply that reached its limit without any text consists of special tokens.
-        is_empty = not reply.chunks and not (tokens and reply.finish_reason == "length")
+        is_empty = prompt.output_len > 0 and not reply.chunks and not (tokens and reply.finish_reason == "length")
         is_buffered = tokens > _MAX_TOKENS_PER_STEP and reply.chunks > 0 and "tpot" not in times
         counts["completed"] += 1
         counts["empty"] += is_empty
@@ -65,8 +65,8 @@ class RequestAccounting:
 
     def _add_tokens(self, prompt: Prompt, reply: ReplyReader) -> int:
         """Count a request's tokens, and return the number in its reply."""
-        counts, usage = self.stats.counts, reply.usage
-        tokens = usage.completion_tokens if usage else None
+        counts = self.stats.counts
+        tokens = reply.output_tokens
         if not tokens and reply.chunks:  # Some servers always report zero.
             tokens = None
         is_reported = tokens is not None
@@ -75,13 +75,13 @@ class RequestAccounting:
         counts["without_usage"] += not is_reported
         counts["output_tokens"] += tokens
         counts["asked_input_tokens"] += prompt.input_len
-        counts["input_tokens"] += (usage and usage.prompt_tokens) or prompt.input_len
-        if usage and usage.prompt_tokens_details:
-            counts["cached_tokens"] += usage.prompt_tokens_details.cached_tokens or 0
-        has_stopped = tokens < prompt.output_len and reply.finish_reason != "length"
+        counts["input_tokens"] += reply.input_tokens or prompt.input_len
+        counts["cached_tokens"] += reply.cached_tokens
+        expected = 0 if prompt.may_end_early else prompt.output_len
+        has_stopped = tokens < expected and reply.finish_reason != "length"
         counts["stopped"] += has_stopped
         # Servers differ by one in whether they count the last token.
-        counts["short"] += has_stopped or (is_reported and tokens < prompt.output_len - 1)
+        counts["short"] += has_stopped or (is_reported and tokens < expected - 1)
         counts["long"] += is_reported and tokens > prompt.output_len + 1
         return tokens
 
@@ -118,8 +118,9 @@ def _latencies(reply: ReplyReader, tokens: int, start: int, end: int) -> dict[st
         return {"e2e": (end - start) / 1e9}
     first, last = nanoseconds(stamps), nanoseconds(stamps, -STAMP.size)
     times = {"e2e": (last - start) / 1e9, "ttft": (first - start) / 1e9}
-    if tokens > 1 and len(stamps) > STAMP.size:
-        times["tpot"] = (last - first) / 1e9 / (tokens - 1)
+    timed_tokens = tokens - reply.hidden_tokens
+    if timed_tokens > 1 and reply.first_visible and reply.first_visible != stamps[-STAMP.size :]:
+        times["tpot"] = (last - nanoseconds(reply.first_visible)) / 1e9 / (timed_tokens - 1)
     if reply.has_preamble and reply.first_answer:
         times["first_answer"] = (nanoseconds(reply.first_answer) - start) / 1e9
     return times

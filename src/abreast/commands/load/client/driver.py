@@ -272,7 +272,8 @@ class LoadDriver:
             self._accounting.add_failure(_as_failure(error), time.time_ns())
             return
         may_retry = connection.requests_served > 0 and not self._reuses_connections
-        request = _OpenRequest(prompt, connection, ReplyReader(bool(self._spec.count_tokens)), may_retry)
+        reply = ReplyReader(self._spec.target.endpoint, bool(self._spec.count_tokens) or prompt.needs_answer)
+        request = _OpenRequest(prompt, connection, reply, may_retry)
         self._open_requests[connection.fd] = request
         request.sent = time.time_ns()
         request.start = due or request.sent
@@ -332,7 +333,7 @@ class LoadDriver:
         self._stats.times["read_delay"].add(max(0, time.time_ns() - end) / 1e9)
         self._stats.counts["lingered"] += reply.is_done and end - nanoseconds(reply.done_at) > _LINGER_NS
         if request.prompt.next_turn:
-            self._next_turns.append(request.prompt.next_turn)
+            self._next_turns.append(request.prompt.next_turn(reply.answer))
         self._release_connection(request)
 
     def _release_connection(self, request: _OpenRequest) -> None:

@@ -2,28 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from abreast.commands.load.client.vocabulary import UNIQUE_WORDS, Vocabulary
+from abreast.commands.load.client.vocabulary import Vocabulary
 
 BLOCK_TOKENS = 512
 """The tokens that one hash of a Mooncake trace stands for."""
 _MAX_CORPUS_TOKENS = 1 << 21  # unless one prompt is longer
 _MAX_DRAWN_LENGTHS = 1 << 16  # After so many prompts, their lengths repeat.
 _STRIDE = 7919  # A prime, which spreads the starts of prompts over the corpus.
-_TAG_TOKENS = UNIQUE_WORDS + 1  # The tag ends with a line break.
 
 
 class Prompt(NamedTuple):
-    json: bytes  # a string or, in a conversation, the list of messages
+    json: bytes  # a string, or what the endpoint has made of some messages
     input_len: int
     output_len: int
-    is_conversation: bool = False
-    next_turn: Prompt | None = None  # is sent once this prompt has its reply
+    is_plain_text: bool = True
+    fields_json: bytes = b""  # an object with this request's own fields, such as `tools`
+    may_end_early: bool = False  # by a grammar or a stop sequence, which is then no fault of the server
+    turn: int = 1
+    turns: int = 1  # in its conversation
+    next_turn: Callable[[str], Prompt] | None = None  # makes the conversation's next prompt from this one's answer
+    needs_answer: bool = False  # If not, `next_turn` ignores the answer, so it need not be kept.
 
 
 Prompts = Callable[[int], Prompt]
@@ -47,7 +50,7 @@ class RandomPrompts:
         count = count or _MAX_DRAWN_LENGTHS
 
         def draw(length: int) -> list[int]:
-            low, high = max(1, int(length * lengths.min_share)), int(length * lengths.max_share)
+            low, high = max(1, int(length * lengths.min_share)), max(1, int(length * lengths.max_share))
             drawn: list[int] = generator.integers(low, high, min(count, _MAX_DRAWN_LENGTHS), endpoint=True).tolist()
             return drawn
 
@@ -104,57 +107,3 @@ class TracePrompts:
         if remaining > 0:
             parts.append(self._corpus.text(2 * number + 1, number * _STRIDE, remaining))
         return Prompt(b'"%b"' % b" ".join(parts), tokens, int(trace.output_lens[number]))
-
-
-class Turn(NamedTuple):
-    """One request of a conversation from a file."""
-
-    content: str | list[dict[str, Any]]  # a prompt, or the messages so far
-    input_len: int
-    output_len: int
-    extra_json: bytes = b""  # more fields of the request, which follow the messages
-
-    def as_text(self) -> Turn:
-        """Return the turn with its messages joined into one prompt."""
-        if isinstance(self.content, str):
-            return self
-        return self._replace(content="\n".join(str(message.get("content") or "") for message in self.content))
-
-
-class FilePrompts:
-    """A file's conversations, from where the earlier windows stopped."""
-
-    def __init__(
-        self, vocabulary: Vocabulary, conversations: Sequence[Sequence[Turn]], used: int, tags_repeats: bool
-    ) -> None:
-        """With `tags_repeats`, a conversation that is sent again gets a few fresh words in front, to defeat caches."""
-        self._conversations = conversations
-        self._used = used
-        self._tags_repeats = tags_repeats
-        self._tags = vocabulary.corpus(1)
-
-    def __call__(self, number: int) -> Prompt:
-        repeats, index = divmod(self._used + number, len(self._conversations))
-        tag = ""
-        if repeats and self._tags_repeats:
-            tag = self._tags.text(number, 0, UNIQUE_WORDS).decode() + "\n"
-        prompt = None
-        for turn in reversed(self._conversations[index]):
-            prompt = Prompt(
-                json=msgspec.json.encode(_with_tag(turn.content, tag) if tag else turn.content) + turn.extra_json,
-                input_len=turn.input_len + (_TAG_TOKENS if tag else 0),
-                output_len=turn.output_len,
-                is_conversation=not isinstance(turn.content, str),
-                next_turn=prompt,
-            )
-        assert prompt
-        return prompt
-
-
-def _with_tag(content: str | list[dict[str, Any]], tag: str) -> object:
-    if isinstance(content, str):
-        return tag + content
-    first, *others = content
-    text = first.get("content") or ""
-    tagged = tag + text if isinstance(text, str) else [{"type": "text", "text": tag}, *text]
-    return [first | {"content": tagged}, *others]

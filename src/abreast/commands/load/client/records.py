@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,11 @@ import msgspec
 from abreast.common.errors import UsageError
 
 MAX_BYTES = 2**30
+MAX_TOKENS = 10_000_000
+OUTPUT_KEYS = (
+    *("generatedtokens", "outputlength", "outputlen", "outputtokens", "completiontokens", "responsetokens"),
+    *("maxtokens", "maxcompletiontokens", "maxoutputtokens"),
+)
 _DELIMITERS = ",;\t"
 
 FileRecord = Mapping[str, Any]
@@ -37,7 +43,7 @@ def read_records(path: Path, known_keys: Sequence[str], example: str) -> Iterato
                 location = f"{name}, {position}"
                 is_json_line = noun == "line" and isinstance(entry, str)
                 has_records = True
-                yield location, _as_record(msgspec.json.decode(entry) if is_json_line else entry, location)
+                yield location, as_record(msgspec.json.decode(entry) if is_json_line else entry, location)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -67,7 +73,7 @@ def _numbered_entries(
     if delimiter not in first_line:  # There is one column, whose values may hold commas.
         delimiter = "\0"
     table = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    if table.fieldnames and set(_normalize_keys(tuple(table.fieldnames))).isdisjoint(known_keys):
+    if table.fieldnames and set(normalize_keys(tuple(table.fieldnames))).isdisjoint(known_keys):
         raise UsageError(
             f"{path} is read as a table, so its first line must name the columns, such as {example}. "
             f"That line is {opening[:80]!r}."
@@ -75,15 +81,39 @@ def _numbered_entries(
     return "line", ((blank_lines + table.line_num, row) for row in table if any(row.values()))
 
 
-def _as_record(entry: Any, location: str) -> FileRecord:
+def as_record(entry: Any, location: str) -> FileRecord:
     if isinstance(entry, str):
         return {"prompt": entry}
     # The csv module puts a row's surplus values under the key None.
     if not isinstance(entry, dict) or any(entry.get(None) or ()):
         raise UsageError(f"{location} is not one record. Does a value with a comma lack its quotes?")
-    return dict(zip(_normalize_keys(tuple(entry)), entry.values(), strict=True))
+    return dict(zip(normalize_keys(tuple(entry)), entry.values(), strict=True))
 
 
 @lru_cache
-def _normalize_keys(keys: tuple[str | None, ...]) -> list[str]:
+def normalize_keys(keys: tuple[str | None, ...]) -> list[str]:
     return [re.sub(r"[\W_]", "", key or "").lower() for key in keys]
+
+
+def first_value(record: FileRecord, keys: Sequence[str]) -> Any:
+    """Return the value of the first of these keys that is not empty, or None."""
+    for key in keys:
+        if (value := record.get(key)) is not None and value != "":
+            return value
+    return None
+
+
+def describe(value: Any) -> str:
+    return "empty" if value is None else reprlib.repr(value)
+
+
+def parse_length(value: Any, kind: str, location: str) -> int:
+    """Return a number of tokens. `1.024` is refused, because it could mean a thousand or one."""
+    if type(value) is int and 0 < value <= MAX_TOKENS:
+        return value
+    text = str(value).strip().removesuffix(".0")
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) <= MAX_TOKENS):
+        raise UsageError(
+            f"{location}: the {kind} length is {describe(value)}. Give a whole number, up to {MAX_TOKENS:,}."
+        )
+    return max(1, int(text))

@@ -12,6 +12,7 @@ import httptools
 import msgspec
 
 from abreast.commands.load.client.connection import STAMP
+from abreast.commands.load.client.endpoints.protocol import Chunk, Endpoint, Usage
 
 # These limits keep a faulty server from filling the memory.
 _MAX_HEADER_BYTES = 1 << 20
@@ -20,7 +21,6 @@ _MAX_BODY_BYTES = 1 << 26
 _MAX_MULTILINE_EVENT_BYTES = 1 << 16
 _MAX_ERROR_BYTES = 1 << 16
 
-_TEXT_FIELDS = (b'"content":', b'"text":', b'"reasoning_content":', b'"reasoning":')
 # Making an envelope is wasted on a server whose events never fit it, so the number of tries is limited.
 _FIRST_ENVELOPES = 3
 _CHUNKS_PER_ENVELOPE = 8
@@ -39,64 +39,32 @@ class RequestFailed(Exception):
         self.detail = detail
 
 
-class _Delta(msgspec.Struct, gc=False):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-
-
-class _Choice(msgspec.Struct, gc=False):
-    delta: _Delta | None = None
-    message: _Delta | None = None
-    text: str | None = None
-    finish_reason: str | None = None
-
-
-class _PromptDetails(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-
-
-class TokenUsage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
-
-
-class _Event(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: TokenUsage | None = None
-    error: Any = None
-    object: Any = None
-    message: Any = None
-
-
-_decode = msgspec.json.Decoder(_Event, strict=False).decode
-
-
-def _tool_call_text(calls: list[dict[str, Any]]) -> str:
-    tools = [value for call in calls for value in call.values() if isinstance(value, dict)]
-    return "".join(str(tool.get(key) or "") for tool in tools for key in ("name", "arguments", "input"))
-
-
 class ReplyReader:
-    def __init__(self, keeps_text: bool) -> None:
+    def __init__(self, endpoint: Endpoint, keeps_text: bool) -> None:
         self.stamps = bytearray()  # one for each read with content
         self.shared_chunks = 0  # chunks of content that came in the same read as an earlier one
         self.first_answer: bytes | None = None  # the stamp of the first content that is not reasoning or a tool call
+        self.first_visible: bytes | None = None  # the stamp of the first content that is not a summary of reasoning
         self.has_preamble = False  # reasoning or a tool call came before the answer
         self.text: list[str] | None = [] if keeps_text else None
-        self.usage: TokenUsage | None = None
+        self.input_tokens: int | None = None  # This and the next two are the server's counts.
+        self.output_tokens: int | None = None
+        self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.status = 0
         self.received_bytes = 0
         self.is_stream: bool | None = None
-        self.is_done = False  # [DONE] has come
+        self.is_done = False  # [DONE] has come, or the API's own last event
         self.done_at = b""
         self.is_complete = False  # the HTTP response has ended
         self.keeps_alive = False
         self._states_its_end = False  # by a length or by chunks, and not by closing the connection
+        self._endpoint = endpoint
+        self._answer_parts: list[str] = []
+        self._reasoning_tokens = 0
+        self._shows_reasoning = False
         self._is_error_event = False
+        self._name_line = b""  # the `event:` line, if it came just before
         self._body_parts: list[bytes] = []
         self._unparsed = bytearray()
         self._partial_event = b""  # the data lines so far of an event that has several
@@ -120,6 +88,16 @@ class ReplyReader:
     @property
     def chunks(self) -> int:
         return len(self.stamps) // STAMP.size + self.shared_chunks
+
+    @property
+    def answer(self) -> str:
+        """The reply without its reasoning and tool calls. It is empty unless the text is kept."""
+        return "".join(self._answer_parts)
+
+    @property
+    def hidden_tokens(self) -> int:
+        """The output tokens that were reasoning and were not sent. They were made before `first_visible`."""
+        return 0 if self._shows_reasoning else self._reasoning_tokens
 
     def feed(self, data: bytes, stamp: bytes) -> bool:
         """Take one read. Return True if it was only the next token, so that nothing else has changed."""
@@ -152,7 +130,7 @@ class ReplyReader:
 
     def _read_body(self, body: bytes, stamp: bytes) -> None:
         if self.is_stream is None and (body := body.removeprefix(codecs.BOM_UTF8)).strip():
-            self.is_stream = self.status == 200 and not body.lstrip().startswith(b"{")
+            self.is_stream = self.status == 200 and not body.lstrip().startswith((b"{", b"["))
         lines, newline, rest = body.rpartition(b"\n") if self.is_stream else (b"", b"", body)
         if newline:
             shared_before = self.shared_chunks
@@ -191,54 +169,74 @@ class ReplyReader:
         field, _, value = line.partition(b":")
         value = value.strip()
         if field == b"data" and value == b"[DONE]":
-            self.is_done = True
-            self.done_at = stamp
+            self._mark_done(stamp)
         elif field == b"error" or (field == b"data" and self._is_error_event):
             raise RequestFailed("error event", value)
         elif field == b"data" and value:
             try:
-                event = _decode(self._partial_event + value)
+                chunk = self._endpoint.decode_event(self._partial_event + value)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 # Only msgspec's message tells JSON that continues on the next line from JSON that is wrong.
                 if "truncated" not in str(error) or len(self._partial_event) > _MAX_MULTILINE_EVENT_BYTES:
                     raise RequestFailed("unreadable event", value) from None
                 self._partial_event += value + b"\n"
                 return
-            text = self._read_event(event, stamp)
+            text = self._add_chunk(chunk, stamp)
             if self._partial_event:
                 self._partial_event = b""
             elif text and self.text is None:
-                self._learn_envelope(line, next_bytes, text)
+                self._learn_envelope(self._name_line + line, next_bytes, text)
+            self._name_line = b""
         elif field == b"event":
             self._is_error_event = value == b"error"
+            self._name_line = line
         elif self._partial_event or (field.strip() and field not in (b"data", b"id", b"retry")):
             raise RequestFailed("unreadable event", self._partial_event or line)
 
-    def _read_event(self, event: _Event, stamp: bytes) -> str | None:
+    def _mark_done(self, stamp: bytes) -> None:
+        self.is_done = True
+        self.done_at = stamp
+
+    def _add_chunk(self, chunk: Chunk, stamp: bytes) -> str | None:
         """Take a decoded event. Return its text, if that is all that it holds."""
-        if event.error or event.object == "error":
-            raise RequestFailed("error event", event.error or event.message)
-        self.usage = event.usage or self.usage
-        if not event.choices:
-            return None
-        choice = event.choices[0]
-        self.finish_reason = choice.finish_reason or self.finish_reason
-        if self.finish_reason in ("error", "abort"):
-            raise RequestFailed("error event", f"finish_reason is {self.finish_reason}")
-        delta = choice.delta or choice.message or _Delta(choice.text)
-        reasoning = delta.reasoning_content or delta.reasoning
-        tool_text = _tool_call_text(delta.tool_calls) if delta.tool_calls else ""
-        if not (delta.content or reasoning or tool_text):
+        has_ending = chunk.finish_reason or chunk.usage or chunk.is_last or chunk.error
+        if has_ending:
+            self._add_ending(chunk, stamp)
+        answer = chunk.answer
+        preamble = chunk.reasoning or chunk.action or chunk.summary
+        if not (answer or preamble):
             return None
         self.shared_chunks += 1
-        if delta.content:
-            self.first_answer = self.first_answer or stamp
-        else:
-            self.has_preamble |= self.first_answer is None
+        if self.first_answer is None:
+            self.first_answer = stamp if answer else None
+            self.has_preamble |= not answer
+            if answer or chunk.reasoning or chunk.action:
+                self.first_visible = self.first_visible or stamp
         if self.text is not None:
-            self.text += [reasoning or "", delta.content or "", tool_text]
-        is_plain = not (event.usage or choice.finish_reason or delta.tool_calls or (delta.content and reasoning))
-        return (delta.content or reasoning) if is_plain else None
+            self.text += [chunk.reasoning, answer, chunk.action]
+            self._answer_parts.append(answer)
+        if not preamble:
+            return None if has_ending else answer
+        self._shows_reasoning |= bool(chunk.reasoning)
+        return None if has_ending or answer or chunk.action or chunk.summary else chunk.reasoning
+
+    def _add_ending(self, chunk: Chunk, stamp: bytes) -> None:
+        """Take the parts of an event that are not content. Most servers send them only at the end."""
+        if chunk.error:
+            raise RequestFailed("error event", chunk.error)
+        if chunk.finish_reason in ("error", "abort"):
+            raise RequestFailed("error event", f"finish_reason is {chunk.finish_reason}")
+        self.finish_reason = chunk.finish_reason or self.finish_reason
+        if chunk.usage:
+            self._add_usage(chunk.usage)
+        if chunk.is_last:
+            self._mark_done(stamp)
+
+    def _add_usage(self, usage: Usage) -> None:
+        self.input_tokens = usage.input or self.input_tokens
+        self.output_tokens = self.output_tokens if usage.output is None else usage.output
+        self.cached_tokens = usage.cached or self.cached_tokens
+        self._reasoning_tokens = usage.reasoning or self._reasoning_tokens
 
     def _learn_envelope(self, line: bytes, next_bytes: bytes, text: str) -> None:
         if self._envelopes_tried >= _FIRST_ENVELOPES + self.chunks / _CHUNKS_PER_ENVELOPE:
@@ -250,7 +248,7 @@ class ReplyReader:
             line += b"\n"
         quoted = msgspec.json.encode(text)
         before, match, after = line.partition(quoted)
-        if match and quoted not in after and before.rstrip().endswith(_TEXT_FIELDS):
+        if match and quoted not in after and before.rstrip().endswith(b'":'):
             self._prefix = before + b'"'
             self._suffix = b'"' + after
 
@@ -268,12 +266,12 @@ class ReplyReader:
             if not (self.is_done or self.finish_reason):
                 raise RequestFailed("connection cut", "the stream has neither a finish_reason nor [DONE]")
             return
-        event = None
+        chunk = Chunk(is_reply=False)
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            event = _decode(self._unparsed)
-        if not event or not (event.choices or event.error):
-            raise RequestFailed("unreadable reply", bytes(self._unparsed))
-        self._read_event(event, stamp)
+            chunk = self._endpoint.decode_reply(bytes(self._unparsed))
+        if not (chunk.is_reply or chunk.error):
+            raise RequestFailed("unreadable reply", bytes(self._unparsed[:_MAX_ERROR_BYTES]))
+        self._add_chunk(chunk, stamp)
 
     def _http_error(self) -> RequestFailed:
         return RequestFailed(f"HTTP {self.status}", bytes(self._unparsed[:_MAX_ERROR_BYTES]))

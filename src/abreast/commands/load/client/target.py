@@ -101,6 +101,8 @@ def parse_target(url: str, options: ConnectionOptions) -> ServerTarget:
     headers = {"Host": authority, "Content-Type": "application/json", "User-Agent": "abreast"}
     if authorization := _authorization(parts, options.api_key_env, is_private=is_https or is_loopback(host)):
         headers["Authorization"] = authorization
+    scheme, _, key = (authorization or "").partition(" ")
+    headers |= endpoint.headers(key if scheme == "Bearer" else None)
     headers |= {name.title(): value for name, value in options.headers.items()}
     _check_headers(headers)
 
