@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abreast.commands.load.client.endpoints import Endpoint
@@ -100,6 +101,8 @@ def load(
     max_pairs: int | None = None,
     store: str | os.PathLike[str] | None = None,
     save_requests: str | os.PathLike[str] | None = None,
+    replies: str | None = None,
+    server_metrics: bool = True,
     metadata: Mapping[str, Any] | None = None,
     fail_on: str | Sequence[str] | None = None,
     progress: ProgressCallback | None = None,
@@ -127,6 +130,7 @@ def load(
     recorder = Recorder(LoadRun, settings, home, progress)
     private_options = [urls, endpoint, header_texts, commands]
     recorder.update(plan=_plan_digest(plan, recorder.run.metadata, private_options), side_by_side=len(urls) > 1)
+    recorder.update(is_gate=plan.has_fail_on and "regression" in settings.fail_on)
     recorder.run.metadata.update(_plan_metadata(plan))
 
     with contextlib.nullcontext() if cluster is None else hosts.connect(cluster) as client_hosts:
@@ -135,7 +139,7 @@ def load(
         make_server = partial(_make_server, plan, connection, commands, settings.timeout, client_hosts)
         with keeping_partial_results(results.save) as attempt:
             if commands:
-                _test_launched_servers(sweep, make_server, commands, urls[0] if urls else None)
+                _test_launched_servers(sweep, make_server, commands, urls[0] if urls else None, home)
             else:
                 _test_running_servers(sweep, make_server, dict(zip(names, urls, strict=True)), settings.timeout)
     return recorder.publish(results.save(attempt.ending))
@@ -179,7 +183,7 @@ def _test_running_servers(
 
 
 def _test_launched_servers(
-    sweep: Sweep, make_server: Callable[[str], Server], commands: Mapping[str, str], url: str | None
+    sweep: Sweep, make_server: Callable[[str], Server], commands: Mapping[str, str], url: str | None, home: Path
 ) -> None:
     # This finds a fault in a file of requests before a server takes minutes to start.
     sweep.check_files(make_server(url or "localhost"))
@@ -188,7 +192,7 @@ def _test_launched_servers(
         server.facts["label"] = name
         server.facts["command"] = server.target.scrub(command)
         sweep.announce(f"Starting {name}")
-        with launched(command, server.target) as check_alive:
+        with launched(command, server, home) as check_alive:
             sweep.test([server], _LAUNCH_WAIT_SECONDS, check_alive)
 
 
@@ -251,6 +255,8 @@ def _plan_metadata(plan: LoadPlan) -> dict[str, str]:
     if plan.gpus:
         counts = list(plan.gpus.values())
         facts["gpus"] = ", ".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))
+    if plan.price:
+        facts["price"] = f"${plan.price:g} a GPU hour" + ("" if plan.gpus else ", for 1 GPU")
     if plan.extra_body:
         facts["extra body"] = ", ".join(plan.extra_body)
     return facts

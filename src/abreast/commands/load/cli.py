@@ -104,6 +104,10 @@ def _visible_options(
     save_requests: Annotated[
         Text, option("--save-requests", metavar="FILE", help="Write a line for each request, as JSONL or CSV.")
     ] = None,
+    replies: Annotated[
+        Text, option("--replies", metavar="MODE", help="How servers' replies must agree: auto, same, lossy or skip.")
+    ] = None,
+    no_server_metrics: Annotated[bool, option("--no-server-metrics", help="Do not read /metrics.")] = False,
     processes: Annotated[Text, option("--processes", metavar="N", help="Client processes. Default: as needed.")] = None,
     cluster: options.Cluster = None,
     seed: Annotated[Text, option("--seed", metavar="N", help="For lengths and arrivals. Text is always fresh.")] = None,
@@ -133,6 +137,7 @@ def command(format: options.Format, output: options.Output, **given: Any) -> Non
         "headers": dict(map(_parse_header, arguments.pop("header", []))),
         "stream": not arguments.pop("no_stream", False),
         "force_length": not arguments.pop("no_force_length", False),
+        "server_metrics": not arguments.pop("no_server_metrics", False),
         **options.as_keywords(arguments),
     }
     raise typer.Exit(

@@ -31,6 +31,9 @@ _DEFAULT_IMAGE_SIZE = "512x512"
 _MAX_IMAGE_SIDE = 8192
 _USERS_PER_RATE = 3  # A rate gets as many requests as this many users for each request a second.
 
+ReplyMode = Literal["auto", "same", "lossy", "skip"]
+"""How a server's replies must agree with the first server's."""
+
 BURSTINESS = {"poisson": 1.0, "constant": math.inf, "gamma": 0.5}
 """For each kind of arrivals, the shape of the gamma distribution of the gaps between requests."""
 
@@ -102,6 +105,8 @@ class LoadPlan(NamedTuple):
     turns: int  # in each synthetic conversation
     think_time: float  # seconds between a reply and the conversation's next turn
     save_requests: Path | None
+    replies: ReplyMode
+    server_metrics: bool
     has_fail_on: bool  # `--fail-on` was given, so a regression between servers can fail the run
 
     def request_count(self, load: LoadLevel, default_per_user: int) -> int | None:
@@ -137,6 +142,8 @@ class _SimpleOptions(msgspec.Struct):
     find_capacity: bool = False
     stream: bool = True
     force_length: bool = True
+    replies: ReplyMode = "auto"
+    server_metrics: bool = True
 
 
 def make_plan(
@@ -203,6 +210,8 @@ def make_plan(
         turns=simple.turns,
         think_time=read("think_time", _duration_or_zero) or 0.0,
         save_requests=read("save_requests", _path),
+        replies=simple.replies,
+        server_metrics=simple.server_metrics,
         has_fail_on="fail_on" in given,
     )
 

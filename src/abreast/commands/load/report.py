@@ -58,7 +58,7 @@ _COLUMNS = (
 )
 
 
-def load_report(run: RunRecord, capacities: list[Capacity]) -> Report:
+def load_report(run: RunRecord, capacities: list[Capacity], is_gate: bool) -> Report:
     groups = list(_comparison_groups(run))
     report = base_report(run, "Load test", cases.PAIR_COLUMNS, groups)
     if len(run.sides) > 1 and not run.side_by_side:

@@ -16,6 +16,7 @@ class LoadRun(Run, frozen=True, kw_only=True):
     kind: str = "load"
     capacities: list[Capacity] = []
     plan: str = ""  # a digest, which is the same for runs that can resume each other
+    is_gate: bool = False  # `--fail-on regression` was given, so a worse server is a finding and not only a result
 
     def single_run_findings(self) -> Findings:
         findings = super().single_run_findings()
@@ -23,10 +24,12 @@ class LoadRun(Run, frozen=True, kw_only=True):
         findings["requests"] = [row["id"] for row in points if failed_requests(row)]
         findings["slo"] = [row["id"] for row in points if row.get("slo_misses")]
         findings["slo"] += [capacity["block"] for capacity in self.capacities if capacity["id"] is None]
+        if self.is_gate:
+            findings["regression"] = [row["id"] for row in points if row["verdict"] == "worse"]
         return findings
 
     def report(self) -> Report:
-        return load_report(self, self.capacities)
+        return load_report(self, self.capacities, self.is_gate)
 
 
 RUN_TYPES = [LoadRun]
