@@ -72,7 +72,7 @@ def test_the_table_sorts_by_value_and_filters(show):
     assert visible_cases(page) == ["sort[10]", "sort[100]", "sort[1000]"]  # as text, 1.00 ms would precede 100 µs
     heading.press("Enter")
     assert visible_cases(page) == ["sort[1000]", "sort[100]", "sort[10]"]
-    page.fill(".results input", "SAME 100]")
+    page.fill("header input", "SAME 100]")
     assert visible_cases(page) == ["sort[100]"]
 
 

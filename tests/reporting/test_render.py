@@ -49,7 +49,7 @@ def test_users_text_stays_text(run):
     assert "[red]\\x1b[2J" in terminal.as_text(run.reports())
     page = MarkdownIt("commonmark").enable("table").render(run.render("md").decode())
     assert not [markup for markup in ("<img", "<em>", "<a ", "<strong>b", "<code>c", "@me", "#1") if markup in page]
-    assert page.count("<tr>") == 10
+    assert page.count("<tr>") == 8
 
 
 def test_markdown_puts_findings_first_and_fits_a_comment(run):

@@ -5,13 +5,13 @@ from typing import Literal, NamedTuple
 
 from abreast.common.names import CaseId, without_params
 from abreast.reporting import cases, numbers
-from abreast.reporting.chart_types import Axis, Chart, Point, Series
+from abreast.reporting.chart_types import PALETTE_SIZE, Axis, Chart, Point, Series
 from abreast.reporting.layout import Report
 from abreast.results.metrics import RATES, spec_of
 from abreast.results.row import NO_VARIANT, Row, benchmark_of, main_value
 
 MAX_BARS = 40
-MAX_SERIES = 8
+MAX_SERIES = PALETTE_SIZE
 MAX_CHARTS = 12  # of each kind
 
 # An axis is logarithmic if its largest value is at least so many times its smallest.
@@ -57,7 +57,7 @@ def _row_chart(
 def ratio_chart(report: Report, against: str) -> Chart | None:
     """Return a chart of each line's ratio with its interval. `against` names the baseline in the title."""
     rows = [
-        Point(0, cell.value, line.full_name, f"{cell.text} {line.verdict}", cell.interval, line.tone)
+        Point(0, cell.value, line.full_name, f"{cell.text} {line.verdict}", cell.interval, line.tone, line.verdict)
         for group in report.groups
         for line in group.lines
         if (cell := line.cells[-1]).value and cell.value > 0

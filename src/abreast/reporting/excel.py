@@ -1,9 +1,10 @@
 """A report as a workbook: a summary, charts, the flat data, and the facts."""
 
 import io
+import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import xlsxwriter
@@ -20,6 +21,7 @@ from abreast.results.run import RunRecord
 # Excel's limits. That of the rows is rounded down, to leave room for the headings and the notes.
 _MAX_ROWS = 1_000_000
 _MAX_COLUMNS = 16_384
+_MAX_SHEET_STEM = 24  # Of 31 characters, the rest may be needed for a number.
 _MAX_EXACT_INTEGER = 2**53
 
 # Excel's defaults.
@@ -56,16 +58,31 @@ def as_xlsx(run: RunRecord, reports: Sequence[Report]) -> bytes:
     ]
     chart_sheet = Sheet(book, "Charts") if charts else None
     _write_data(Sheet(book, "Data"), run)
-    _write_facts(Sheet(book, "Machine"), run)
+    long_tables = [table for report in reports for table in report.sheets()]
+    for name, table in zip(_sheet_names(long_tables), long_tables, strict=True):
+        _write_plain_table(Sheet(book, name), table)
+    _write_plain_table(Sheet(book, "Machine"), fact_table(run))
     if chart_sheet:  # Drawing adds a hidden sheet, which should come last.
         excel_charts.draw(chart_sheet, charts)
     workbook.close()
     return file.getvalue()
 
 
-def _write_facts(sheet: Sheet, run: RunRecord) -> None:
-    table = fact_table(run)
-    _write_table(sheet, 0, table, list(_fields([table])))
+def _sheet_names(tables: Sequence[Table]) -> Iterator[str]:
+    """Yield a name that Excel accepts for each table's sheet. It ignores case, and allows few characters."""
+    taken = {"summary", "charts", "data", "machine", "chart figures", "history"}
+    for table in tables:
+        name = stem = " ".join(re.findall(r"\w+", table.title))[:_MAX_SHEET_STEM].strip() or "Table"
+        for number in itertools.count(2):
+            if name.lower() not in taken and not re.fullmatch(r"summary \d+", name.lower()):
+                break
+            name = f"{stem} ({number})"
+        taken.add(name.lower())
+        yield name
+
+
+def _write_plain_table(sheet: Sheet, table: Table) -> None:
+    _write_table(sheet, 0, table, list(_fields([table])), _verdict_column_count(table))
     sheet.worksheet.freeze_panes(1, 1)
     sheet.finish()
 
@@ -83,7 +100,8 @@ def _write_summary(sheet: Sheet, report: Report) -> None:
         sheet.worksheet.freeze_panes(len(header), 0)
 
     fields_by_columns = {
-        tuple(columns): list(_fields(list(group))) for columns, group in groupby(tables, lambda table: table.columns)
+        tuple(columns): list(_fields(list(group)))
+        for columns, group in itertools.groupby(tables, lambda table: table.columns)
     }
     verdict_columns = max(map(_verdict_column_count, tables))
     for table in tables:

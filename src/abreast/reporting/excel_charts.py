@@ -1,10 +1,10 @@
 """A report's charts as Excel's own, with their figures on a hidden sheet."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from abreast.reporting.chart_types import Axis, Chart, Series
+from abreast.reporting.chart_types import Axis, Chart, Point, Series, line_names, series_colours
 from abreast.reporting.sheets import COLOURS, FAINT, Book, Sheet
 
 _SERIES_COLOURS = ("#2F6FD0", "#D9730D", "#7A4FC9", "#0F8B8D", "#C2408F", "#6B7A1E", "#59636E", "#8A5A33")
@@ -28,9 +28,10 @@ def draw(sheet: Sheet, charts: Sequence[tuple[str, Chart]]) -> None:
     sheet.worksheet.set_portrait()
     row = page_top = 0
     breaks = []
+    colours = series_colours(line_names(chart for _, chart in charts))
     for run_title, chart in charts:
-        if chart.kind == "lines":
-            excel_chart = _line_chart(book, data, chart)
+        if chart.kind in ("lines", "scatter"):
+            excel_chart = _xy_chart(book, data, chart, colours)
             height = _LINE_CHART_HEIGHT
         else:
             excel_chart = _bar_chart(book, data, chart)
@@ -136,18 +137,47 @@ def _bar_chart(book: Book, data: _ChartData, chart: Chart) -> Any:
     return excel_chart
 
 
-def _line_chart(book: Book, data: _ChartData, chart: Chart) -> Any:
+def _xy_chart(book: Book, data: _ChartData, chart: Chart, colours: Mapping[str, int]) -> Any:
     excel_chart = book.workbook.add_chart({"type": "scatter", "subtype": "straight_with_markers"})
-    for series, colour in zip(chart.series, _SERIES_COLOURS, strict=False):
+    is_scatter = chart.kind == "scatter"
+    for series in chart.series:
+        if not series.points:
+            continue
         name = data.text(series.name)
         (_, x, y), errors = data.series(series)
+        tone = series.points[0].tone
+        colour = COLOURS[tone] if is_scatter else _SERIES_COLOURS[colours[series.name]]
         marker = {"type": "circle", "size": 6, "fill": {"color": colour}, "border": {"color": colour}}
-        line = {"color": colour, "width": 1.75}
-        excel_chart.add_series({"name": name, "categories": x, "values": y, "line": line, "marker": marker, **errors})
-    points = [point for series in chart.series for point in series.points]
-    excel_chart.set_x_axis(_axis(data, chart.x, [point.x for point in points]))
-    excel_chart.set_y_axis(_axis(data, chart.y, [point.y for point in points]))
+        if is_scatter and tone in ("bad", "unsure"):
+            marker |= {"type": "x", "size": 8, "fill": {"none": True}}
+        line = {"none": True} if is_scatter else {"color": colour, "width": 1.75}
+        options = {"name": name, "categories": x, "values": y, "line": line, "marker": marker}
+        excel_chart.add_series(options | errors | _point_labels(data, series))
+    x_values = [point.x for series in chart.series for point in series.points]
+    y_values = [point.y for series in chart.series for point in series.points]
+    for level in chart.levels:
+        name = data.text(level.label)
+        (_, x, y), _ = data.series(Series(level.label, [Point(min(x_values), level.y), Point(max(x_values), level.y)]))
+        line = {"color": COLOURS["bad"], "width": 1.25, "dash_type": "dash"}
+        excel_chart.add_series({"name": name, "categories": x, "values": y, "line": line, "marker": {"type": "none"}})
+        y_values.append(level.y)
+    excel_chart.set_x_axis(_axis(data, chart.x, x_values))
+    excel_chart.set_y_axis(_axis(data, chart.y, y_values))
     excel_chart.set_legend(
         {"none": True} if [series.name for series in chart.series] == ["time"] else {"position": "bottom"}
     )
     return excel_chart
+
+
+def _point_labels(data: _ChartData, series: Series) -> dict[str, Any]:
+    """Return the options that write the points' labels beside them."""
+    if not any(point.label for point in series.points):
+        return {}
+    custom: list[dict[str, Any]] = []
+    for point in series.points:
+        if point.label:
+            sheet, row, _ = data.text(_shortened(point.label))
+            custom.append({"value": f"='{sheet}'!$A${row + 1}"})
+        else:
+            custom.append({"delete": True})
+    return {"data_labels": {"value": True, "position": "above", "custom": custom}}

@@ -11,9 +11,10 @@ from markupsafe import Markup
 
 from abreast.common.version import VERSION
 from abreast.reporting import samples
+from abreast.reporting.chart_types import line_names, series_colours
 from abreast.reporting.facts import fact_table
 from abreast.reporting.layout import Report
-from abreast.reporting.tables import Table, printable
+from abreast.reporting.tables import Line, Table, printable
 from abreast.results.run import RunRecord
 
 _PAGE = Path(__file__).with_name("page")
@@ -29,8 +30,11 @@ def as_html(run: RunRecord, reports: Sequence[Report]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    environment.globals["finding_words"] = _finding_words
     sections = [_section(report) for report in reports]
-    chart_data = [{key: section[key] for key in ("charts", "plots", "trends")} for section in sections]
+    chart_data = [
+        {key: section[key] for key in ("charts", "plots", "trends", "views", "colours")} for section in sections
+    ]
     has_charts = any(any(section.values()) for section in chart_data)
     return environment.get_template("page.html").render(
         sections=sections,
@@ -45,13 +49,32 @@ def as_html(run: RunRecord, reports: Sequence[Report]) -> str:
 
 def _section(report: Report) -> dict[str, Any]:
     """Return the template's variables for one report."""
+    charts, plots, views = report.drawn_charts(), list(samples.sample_plots(report)), report.views()
+    names = [
+        *([series.name for series in plot.series] for plot in plots),
+        *line_names([*charts, *(chart for view in views for chart in view.charts)]),
+    ]
     return {
         "report": report,
         "findings": _findings(report),
-        "charts": report.drawn_charts(),
-        "plots": list(samples.sample_plots(report)),
+        "charts": charts,
+        "plots": plots,
+        "views": views,
         "trends": report.trends(),
+        "colours": series_colours(names),
     }
+
+
+def _finding_words(line: Line) -> str:
+    """Return the closing sentence's words for a line's verdict, so that the filter finds the line by them too."""
+    verdict = line.verdict.lower()
+    if "differ" in verdict or "wrong" in verdict:
+        return "wrong outputs"
+    if "fail" in verdict or "timed out" in verdict:
+        return "failures failed"
+    if line.tone == "bad" and not line.is_fault:
+        return "regressions worse"
+    return "improvements better" if line.tone == "good" else ""
 
 
 def _findings(report: Report) -> list[tuple[Table, int]]:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from abreast.reporting import sentences
-from abreast.reporting.chart_types import Chart
-from abreast.reporting.tables import TONES, Cell, Column, Line, Table, Tone, change
+from abreast.reporting.chart_types import Chart, View
+from abreast.reporting.tables import TONES, Cell, Column, Line, Table, Tone, change, with_full_digits
 from abreast.results.metrics import spec_of
 from abreast.results.row import Row
 from abreast.results.run import RunRecord
 from abreast.results.score import Score, Subscore, scores
+
+_MIN_CASES_FOR_SCORE = 6  # Fewer are read at a glance.
 
 
 class Group(NamedTuple):
@@ -43,6 +45,8 @@ class Report(NamedTuple):
     advice: str = ""  # ends in a command, which must not be broken over lines
     charts: Callable[[Report], list[Chart]] = lambda _: []  # called only by the formats that draw
     trends: Callable[[], dict[str, Any] | None] = lambda: None  # a history's series, as the page draws them
+    views: Callable[[], list[View]] = list  # charts of single lines, which only the page has
+    sheets: Callable[[], list[Table]] = list  # long tables that only the workbook has
 
     def drawn_charts(self) -> list[Chart]:
         return [] if self.run.smoke else self.charts(self)
@@ -114,7 +118,9 @@ def group_rows(run: RunRecord, lines: Callable[[str, str, list[Row]], Iterable[L
         name = key if name_counts[case_names[key]] > 1 else case_names[key]
         for rows in repeats:
             source = rows[0].get("source", "") if has_repeats else ""
-            groups.append(Group(f"{name} ({source})" if source else name, rows, list(lines(name, source, rows))))
+            label = f"{name} ({source})" if source else name
+            group_lines = [line._replace(view=label) for line in lines(name, source, rows)]
+            groups.append(Group(label, rows, with_full_digits(group_lines)))
     return groups
 
 
@@ -135,12 +141,17 @@ def urgency(group: Group) -> tuple[int, bool, float]:
 
 
 def with_scores(report: Report, needs_groups: bool = False) -> Report:
-    """Return the report with its table of suite scores. With `needs_groups`, a score of one group is left out."""
+    """Return the report with its table of suite scores. With `needs_groups`, a score of one group is left out.
+
+    A small run gets a score only if it has groups or weights, which its user gave for that purpose.
+    """
+    is_asked_for = any("group" in row or row.get("weight", 1) != 1 for row in report.run.rows)
+    min_cases = 2 if is_asked_for else _MIN_CASES_FOR_SCORE
     lines: list[Line] = []
     notes: list[str] = []
     metric_label = ""
     for score in scores(report.run):
-        if score["cases"] > 1 and (not needs_groups or len(score["groups"]) > 1):
+        if score["cases"] >= min_cases and (not needs_groups or len(score["groups"]) > 1):
             metric_label = spec_of(score["metric"]).label
             lines += _score_lines(score, report.run.is_pair)
             notes += sentences.score_notes(score)

@@ -128,11 +128,34 @@ def unchanged(run: RunRecord, groups: list[list[Row]]) -> str:
     if run.smoke:
         return f"{count(len(groups), 'case')} ran without a fault."
     heads = [rows[-1] for rows in groups]
-    if any(head["verdict"] == "inconclusive" for head in heads):
+    if run.is_measured_apart and any(head["verdict"] == "inconclusive" for head in heads):
         text = f"In {count(len(groups), 'case')} the runs cannot be told apart."
         if margin := _typical_margin(heads):
             text += f" A change of about {margin:.0%} could hide in the noise."
         return text
+    doubtful = [rows for rows in groups if _is_inconclusive(rows)]
+    same = [rows for rows in groups if not _is_inconclusive(rows)]
+    return " ".join(filter(None, [_same_sentence(same), _small_sentence(doubtful)]))
+
+
+def _is_inconclusive(rows: list[Row]) -> bool:
+    return any(row["verdict"] == "inconclusive" for row in rows)
+
+
+def _small_sentence(groups: list[list[Row]]) -> str:
+    """Return the sentence for inconclusive cases whose change is surely small."""
+    metrics = [metric for rows in groups for row in rows if (metric := row["metrics"].get(main_metric(row)))]
+    ends = [end for metric in metrics for end in metric["interval"] or ()]
+    if not ends:
+        return ""
+    largest = math.ceil(1000 * max(abs(end - 1) for end in ends)) / 1000
+    return f"{count(len(groups), 'inconclusive case')} changed by at most {percent(largest)}."
+
+
+def _same_sentence(groups: list[list[Row]]) -> str:
+    if not groups:
+        return ""
+    heads = [rows[-1] for rows in groups]
     thresholds = {head["threshold"] for head in heads}
     within = percent(thresholds.pop()) if len(thresholds) == 1 else "their thresholds"
     times = [row["metrics"]["time"] for rows in groups for row in rows if "time" in row["metrics"]]

@@ -7,6 +7,7 @@ from abreast.common.names import CaseId
 from abreast.reporting import cases, sentences
 from abreast.reporting.charts import suite_charts
 from abreast.reporting.layout import Group, Report, base_report, group_rows, with_scores
+from abreast.reporting.numbers import count
 from abreast.reporting.tables import Cell, Line
 from abreast.results.row import Row, main_metric
 from abreast.results.run import RunRecord
@@ -15,6 +16,9 @@ from abreast.results.verdicts import choose_winner
 # Between runs that were measured apart, a change up to this size is folded if its interval includes no change.
 _DRIFT_BETWEEN_RUNS = 0.05
 _MAX_FOLDED_SPAN = 2  # An interval whose ends differ by this factor could hide a large change, so it is shown.
+# An inconclusive case is folded if its whole interval is within so many thresholds, and this close to one threshold.
+_SMALL_THRESHOLDS = 2.5
+_SMALL_EXCESS = 0.03
 
 
 def report(
@@ -60,12 +64,15 @@ def _is_unchanged(run: RunRecord, group: Group, line: Line) -> bool:
         return False
     if line.tone == "plain":
         return True
-    # Runs that were measured apart can seldom show `same`, so for them it is enough that nothing stands out.
     ratio = line.cells[-1] if line.cells else Cell()
-    if not (run.is_measured_apart and line.verdict == "inconclusive" and ratio.value):
+    if not (line.verdict == "inconclusive" and ratio.value):
         return False
     low, high = ratio.interval or (ratio.value, ratio.value)
     limit = group.rows[-1]["threshold"]
+    if not run.is_measured_apart:
+        small = min(_SMALL_THRESHOLDS * limit, limit + _SMALL_EXCESS)
+        return run.ending == "complete" and bool(ratio.interval) and 1 - small <= low and high <= 1 + small
+    # Runs that were measured apart can seldom show `same`, so for them it is enough that nothing stands out.
     if low <= 1 <= high:
         limit = max(limit, _DRIFT_BETWEEN_RUNS)
     return abs(ratio.value - 1) <= limit and high < _MAX_FOLDED_SPAN * low
@@ -125,8 +132,11 @@ def _closing(run: RunRecord, groups: list[Group], can_add_pairs: bool) -> str:
     elif not (run.smoke or run.is_test) and len(groups) == 1:
         lead = _fastest(groups[0].rows)
     elif run.is_test and not (run.smoke or any(number for number, _ in faults)):
-        lead = "No regression was shown." if counts["inconclusive"] or run.missing_shards() else "No regressions."
+        is_in_doubt = counts["inconclusive"] or run.missing_shards() or run.cut_short()
+        lead = "No regression was shown." if is_in_doubt else "No regressions."
     text = sentences.closing(run, lead, faults + others)
+    if unanswered := run.cut_short():
+        text += f" --max-time left {count(len(unanswered), 'case')} without an answer."
     if counts["inconclusive"] and run.is_measured_apart:
         if any(map(_lacks_interval, run.rows)):
             text += " A single figure has no spread to judge by: give --drift, or folders of repeated runs."

@@ -47,6 +47,7 @@ class Line(NamedTuple):
     details: Sequence[str] = ()
     number: float | None = None  # the name as a number, such as a concurrency, for sorting and for sheets
     parent: str = ""  # the case, where the name is that of one of its further metrics
+    view: str = ""  # the name of the samples or the charts that the page shows when the line is clicked
 
     @property
     def is_fault(self) -> bool:
@@ -122,6 +123,22 @@ def statistic(metric: Metric | None, name: str | None = None, in_unit: str = "")
     if abs(value) >= 1000 or (metric["unit"] in ("requests", "tokens") and float(value).is_integer()):
         return Cell(f"{mark}{value:,.0f}", value, digits=0, has_few_samples=is_thin)
     return Cell(mark + numbers.significant(value), value, has_few_samples=is_thin)
+
+
+def with_full_digits(lines: Sequence[Line]) -> list[Line]:
+    """Return lines that were compared with three digits in each figure, so that the figures agree with their change.
+
+    What makes a single figure uncertain hits both sides alike, so the change is known better than either figure.
+    """
+    if not any(cell.unit == RATIO for line in lines for cell in line.cells):
+        return list(lines)
+
+    def full(cell: Cell) -> Cell:
+        if cell.digits != 2 or cell.value is None or cell.text != numbers.quantity(cell.value, cell.unit, 2):
+            return cell
+        return cell._replace(text=numbers.quantity(cell.value, cell.unit), digits=3)
+
+    return [line._replace(cells=[full(cell) for cell in line.cells]) for line in lines]
 
 
 def change(ratio: float | None, interval: Sequence[float] | None) -> Cell:

@@ -7,8 +7,13 @@ const CONFIG = {
   showSendToCloud: false, // Plotly's default offers to upload the chart
   modeBarButtons: [["toImage", "resetScale2d"]],
 };
+const PRINT_WIDTH = 680; // pixels between the margins of A4
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const seriesColour = (index) => colour("series").split(" ")[index % 8];
+const sections = JSON.parse(document.getElementById("data").textContent);
+const articles = [...document.querySelectorAll("article")];
+const sectionOf = (element) => sections[articles.indexOf(element.closest("article"))];
+const colourOf = (element, name) => seriesColour(sectionOf(element).colours[name]);
 // Plotly reads tags in any text, links among them.
 const escapeTags = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shortened = (text, most) => (text.length > most ? `${text.slice(0, most / 2 - 1)}…${text.slice(-most / 2)}` : text);
@@ -40,10 +45,13 @@ function draw(element, traces, layout) {
     paper_bgcolor: colour("paper"),
     plot_bgcolor: colour("paper"),
     hovermode: "closest",
+    dragmode: matchMedia("(any-pointer: coarse)").matches ? false : "zoom", // A swipe must scroll the page.
     showlegend: traces.some((trace) => trace.name && trace.showlegend !== false),
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   };
   element.style.height = `${layout.height ?? common.height}px`;
+  // A chart keeps its width on screen when it is printed, so it is scaled down to the width of the paper.
+  element.style.setProperty("--print-zoom", Math.min(1, PRINT_WIDTH / element.clientWidth));
   Plotly.react(element, traces, { ...common, ...layout }, CONFIG);
 }
 
@@ -84,10 +92,12 @@ function ratioAxis(points) {
 function drawRows(element, chart) {
   const points = chart.series[0].points.map((point, index) => ({ ...point, index }));
   const isForest = chart.kind === "forest";
-  const traces = [...new Set(points.map((point) => point.tone))].map((tone) => {
-    const matching = points.filter((point) => point.tone === tone);
-    const shade = isForest ? colour(tone) : seriesColour(0);
+  const groups = Map.groupBy(points, (point) => `${point.tone} ${point.verdict}`);
+  const traces = [...groups.values()].map((matching) => {
+    const shade = colour(isForest ? matching[0].tone : "plain");
     return {
+      name: escapeTags(matching[0].verdict),
+      showlegend: Boolean(matching[0].verdict),
       mode: "markers",
       x: matching.map((point) => point.y),
       y: matching.map((point) => point.index),
@@ -99,7 +109,7 @@ function drawRows(element, chart) {
   });
   const room = Math.max(16, Math.min(60, 2 * Math.floor(element.clientWidth / 32)));
   draw(element, traces, {
-    height: 60 + 24 * points.length,
+    height: (isForest ? 90 : 60) + 24 * points.length,
     xaxis: isForest ? ratioAxis(points) : axis(chart.y.title, chart.y.logarithmic, sparseTicks(chart.y.logarithmic, points.map((point) => point.y))),
     yaxis: axis("", false, {
       range: [points.length - 0.4, -0.6],
@@ -113,35 +123,89 @@ function drawRows(element, chart) {
   });
 }
 
-function drawLines(element, chart) {
-  const traces = chart.series.map(({ name, points }, index) => ({
-    name: escapeTags(shortened(name, 60)),
-    showlegend: name !== "time",
-    mode: "lines+markers",
+function drawScatter(element, chart) {
+  const traces = chart.series.map(({ name, points }) => ({
+    name: escapeTags(name),
+    mode: "markers+text",
     x: points.map((point) => point.x),
     y: points.map((point) => point.y),
-    error_y: errorBars(points, seriesColour(index)),
-    line: { color: seriesColour(index), width: 2 },
+    text: points.map((point) => escapeTags(shortened(point.label, 30))),
+    textposition: "top center",
+    cliponaxis: false,
+    marker: {
+      color: points.map((point) => colour(point.tone)),
+      symbol: points.map((point) => (["bad", "unsure"].includes(point.tone) ? "x" : "circle")),
+      size: 10,
+    },
+    hoverinfo: "text",
+    hovertext: points.map((point) => `${escapeTags(point.label)}<br>${escapeTags(point.text)}`),
+  }));
+  const scale = ({ title, logarithmic }, key) =>
+    axis(title, logarithmic, logarithmic ? sparseTicks(true, traces.flatMap((trace) => trace[key])) : {});
+  draw(element, traces, { height: 380, xaxis: scale(chart.x, "x"), yaxis: scale(chart.y, "y") });
+}
+
+function drawLines(element, chart) {
+  const traces = chart.series.map(({ name, points }) => ({
+    name: escapeTags(shortened(name, 60)),
+    showlegend: name !== "time",
+    mode: "lines+markers+text",
+    x: points.map((point) => point.x),
+    y: points.map((point) => point.y),
+    text: points.map((point) => escapeTags(point.label)),
+    textposition: "top left",
+    marker: {
+      size: points.map((point) => (point.label ? 13 : 6)),
+      symbol: points.map((point) => (point.label ? "diamond" : "circle")),
+      line: { width: 0 },
+      opacity: 1,
+    },
+    error_y: errorBars(points, colourOf(element, name)),
+    line: { color: colourOf(element, name), width: 2 },
     hoverinfo: "text",
     hovertext: points.map((point) => `${escapeTags(name)}<br>${escapeTags(point.text)}`),
   }));
+  const all = traces.flatMap((trace) => trace.x);
+  for (const { label, y } of chart.levels) {
+    const line = { color: colour("bad"), dash: "dash", width: 1.5 };
+    traces.push({ name: escapeTags(label), mode: "lines", x: [Math.min(...all), Math.max(...all)], y: [y, y], line, hoverinfo: "skip" });
+  }
+  const band = { type: "rect", yref: "paper", y0: 0, y1: 1, layer: "below", fillcolor: colour("panel"), line: { width: 0 } };
   const sizes = [...new Set(traces.flatMap((trace) => trace.x))];
   const ticks = sizes.length <= 12 && chart.x.logarithmic && sizes.every((size) => String(size).length < 11) ? { tickvals: sizes, ticktext: sizes.map(String) } : {};
   draw(element, traces, {
+    shapes: chart.band ? [{ ...band, x0: chart.band[0], x1: chart.band[1] }] : [],
     xaxis: axis(chart.x.title, chart.x.logarithmic, ticks),
     yaxis: axis(chart.y.title, chart.y.logarithmic, sparseTicks(chart.y.logarithmic, traces.flatMap((trace) => trace.y))),
   });
 }
 
+const DRAWERS = { forest: drawRows, bars: drawRows, lines: drawLines, scatter: drawScatter };
+
+function drawView(article, section) {
+  const view = section.views[article.querySelector(".views select")?.selectedIndex];
+  if (!view) return;
+  const area = article.querySelector(".views .charts");
+  for (const old of area.querySelectorAll(".js-plotly-plot")) Plotly.purge(old);
+  const element = (tag, fields) => Object.assign(document.createElement(tag), fields);
+  const figures = view.charts.map((chart) => {
+    const figure = element("figure");
+    figure.append(element("h3", { textContent: chart.title }), element("div"), element("figcaption", { className: "caption", textContent: chart.caption }));
+    return figure;
+  });
+  area.replaceChildren(...figures);
+  view.charts.forEach((chart, index) => DRAWERS[chart.kind](figures[index].children[1], chart));
+}
+
 function drawDistribution(element, plots) {
   const { low, high, logarithmic, series } = plots;
   const edge = (share) => (logarithmic ? low * (high / low) ** share : low + (high - low) * share);
-  const traces = series.map(({ name, counts, total }, index) => ({
+  const traces = series.map(({ name, counts, total }) => ({
     name: escapeTags(shortened(name, 40)),
     mode: "lines",
     x: [low, ...counts.map((_, bin) => edge(bin / counts.length)), high],
     y: [0, ...counts.map((count) => count / total), 0],
-    line: { color: seriesColour(index), shape: "hv", width: 1.5 },
+    line: { color: colourOf(element, name), shape: "hv", width: 1.5 },
     fill: "tozeroy",
     opacity: 0.8,
     hoverinfo: "x+y",
@@ -157,7 +221,7 @@ function drawDistribution(element, plots) {
 }
 
 function drawOrder(element, plots) {
-  const traces = plots.series.flatMap(({ name, positions, times, discarded }, index) =>
+  const traces = plots.series.flatMap(({ name, positions, times, discarded }) =>
     ["circle", "circle-open"].map((symbol, isDiscarded) => {
       const select = (values) => values.filter((_, sample) => discarded.includes(sample) === Boolean(isDiscarded));
       return {
@@ -166,7 +230,7 @@ function drawOrder(element, plots) {
         mode: "markers",
         x: select(positions),
         y: select(times),
-        marker: { color: seriesColour(index), size: times.length > 200 ? 4 : 6, opacity: 0.7, symbol },
+        marker: { color: colourOf(element, name), size: times.length > 200 ? 4 : 6, opacity: 0.7, symbol },
         hoverinfo: "x+y",
       };
     }),
@@ -209,7 +273,8 @@ function drawTrend(article, { trends }) {
   const span = x.at(-1) - x[0];
   const tickvals = [...new Set(Array.from({ length: 7 }, (_, n) => x[0] + Math.round((n * span) / 6)))];
   const ticktext = tickvals.map((index) => trends.moments[index].map(escapeTags).join("<br>"));
-  draw(article.querySelector(".trend"), [runs, lines], { height: 380, xaxis: axis("", false, { tickvals, ticktext }), yaxis: axis(title, false) });
+  const annotations = levels.slice(1).map(([start, , level]) => ({ x: start, y: level, text: escapeTags(trends.moments[start][0]), ax: -36, ay: -24, arrowwidth: 1, arrowcolor: colour("faint") }));
+  draw(article.querySelector(".trend"), [runs, lines], { height: 380, annotations, xaxis: axis("", false, { tickvals, ticktext }), yaxis: axis(title, false) });
 }
 
 function sortBy(heading) {
@@ -229,34 +294,57 @@ function sortBy(heading) {
   body.append(sorted);
 }
 
-function filter(results, query) {
-  const words = query.toLowerCase().split(/\s+/);
-  for (const row of results.querySelectorAll("tbody tr")) {
-    const text = [...row.cells].map((cell) => cell.textContent.toLowerCase()).join(" ");
-    row.hidden = !words.every((word) => text.includes(word));
+// The charts are hidden meanwhile, so that the matching lines come right below the filter.
+function filter(article, query) {
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  for (const grid of article.querySelectorAll(".results .grid, .findings > .grid")) {
+    const title = grid.querySelector("h3")?.textContent ?? "";
+    const rows = [...grid.querySelectorAll("tbody tr")];
+    for (const row of rows) {
+      const text = [title, row.dataset.words, ...[...row.cells].map((cell) => cell.textContent)].join(" ").toLowerCase();
+      row.hidden = !words.every((word) => text.includes(word));
+    }
+    grid.hidden = words.length > 0 && rows.every((row) => row.hidden);
   }
+  const wasFiltered = article.classList.contains("is-filtered");
+  article.classList.toggle("is-filtered", words.length > 0);
+  if (wasFiltered && !words.length) drawAll();
 }
 
-const sections = JSON.parse(document.getElementById("data").textContent);
-const articles = [...document.querySelectorAll("article")];
+function showView(article, select, name) {
+  if (!getSelection().isCollapsed) return; // The reader is copying a name.
+  select.value = name;
+  article.querySelector("header input").value = "";
+  filter(article, "");
+  select.dispatchEvent(new Event("change"));
+  select.closest("section").scrollIntoView();
+}
 
 function drawAll() {
   articles.forEach((article, index) => {
     article.querySelectorAll(".chart").forEach((element, number) => {
       const chart = sections[index].charts[number];
-      (chart.kind === "lines" ? drawLines : drawRows)(element, chart);
+      DRAWERS[chart.kind](element, chart);
     });
     drawSamples(article, sections[index]);
     drawTrend(article, sections[index]);
+    drawView(article, sections[index]);
   });
 }
 
 articles.forEach((article, index) => {
-  article.querySelector(".samples select")?.addEventListener("change", () => drawSamples(article, sections[index]));
-  article.querySelector(".trends select")?.addEventListener("change", () => drawTrend(article, sections[index]));
-  const results = article.querySelector(".results");
-  results.querySelector("input").addEventListener("input", (event) => filter(results, event.target.value));
-  for (const heading of results.querySelectorAll("thead th")) {
+  for (const [name, drawer] of Object.entries({ samples: drawSamples, trends: drawTrend, views: drawView })) {
+    article.querySelector(`.${name} select`)?.addEventListener("change", () => drawer(article, sections[index]));
+  }
+  const select = article.querySelector(".samples select, .views select");
+  const names = new Set([...(select?.options ?? [])].map((option) => option.value));
+  for (const row of article.querySelectorAll("tbody tr")) {
+    if (!names.has(row.dataset.view)) continue;
+    row.classList.add("shows-view");
+    row.addEventListener("click", () => showView(article, select, row.dataset.view));
+  }
+  article.querySelector("header input").addEventListener("input", (event) => filter(article, event.target.value));
+  for (const heading of article.querySelectorAll(".results thead th")) {
     heading.tabIndex = 0;
     heading.addEventListener("click", () => sortBy(heading));
     heading.addEventListener("keydown", (event) => event.key === "Enter" && sortBy(heading));
