@@ -27,6 +27,11 @@ def load_label(row: Row) -> str:
     return " and ".join(parts) or "its load"
 
 
+def point_label(block_title: str, row: Row) -> str:
+    """Return a name that tells a point from every other in its report."""
+    return ", ".join(filter(None, [block_title, load_label(row), row.get("source")]))
+
+
 def concurrency_and_rate(row: Row) -> tuple[float, float]:
     """Return both parts of a point's load, with zero for one that it does not have."""
     return row["params"].get("concurrency") or 0, row["params"].get("rate") or 0
