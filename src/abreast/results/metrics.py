@@ -84,6 +84,8 @@ METRICS: dict[str, MetricSpec] = {
     "e2e_p99": MetricSpec("p99 E2E", "s", rule=Rule.PRIMARY, words=_SPEED, floor=0.005, stands_in_for="ttft_p99"),
     "first_answer": MetricSpec("first answer token", "s"),
     "send_delay": MetricSpec("send delay", "s"),
+    "ttft_from_send": MetricSpec("TTFT from sending", "s"),
+    "e2e_from_send": MetricSpec("latency from sending", "s"),
     "read_delay": MetricSpec("read delay", "s"),
     "total_throughput": MetricSpec("total throughput", "tok/s", "higher"),
     "request_throughput": MetricSpec("request throughput", "req/s", "higher"),
