@@ -56,12 +56,9 @@ def test_nothing_is_logged_without_the_option(logging_app):
     assert CliRunner().invoke(logging_app, ["text"]).output == ""
 
 
-@pytest.mark.parametrize("text", [URL, f"serve --api-key {SECRET}", f"HF_TOKEN={SECRET} make", f"Bearer {SECRET}"])
-def test_the_log_hides_credentials(logging_app, text):
-    result = CliRunner().invoke(logging_app, ["--verbose", text])
-    assert "abreast.example: Running " in result.stderr
-    assert "***" in result.stderr
-    assert SECRET not in result.stderr
+def test_the_log_goes_to_standard_error(logging_app):
+    result = CliRunner().invoke(logging_app, ["--verbose", "text"])
+    assert "abreast.example: Running text" in result.stderr
     assert result.stdout == ""
 
 

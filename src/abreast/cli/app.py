@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from abreast.cli import verbose
+from abreast.cli import streams, verbose
 from abreast.commands import COMMANDS
 from abreast.common.errors import AbreastError
 from abreast.common.version import VERSION
@@ -39,8 +39,7 @@ def main() -> None:
     """Run the command line, and turn each error into a message and an exit status."""
     gc.set_threshold(_GC_THRESHOLD)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job keeps its results too.
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    streams.prepare()
     try:
         app(prog_name="abreast")
     except AbreastError as error:

@@ -8,8 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from abreast.common.redaction import sanitize
-
 _Verbose = Annotated[bool, typer.Option("--verbose", help="Log each decision and its reason to standard error.")]
 
 
@@ -39,14 +37,9 @@ def _with_verbose(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-class _RedactingFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return sanitize(super().format(record))
-
-
 def _start_logging() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_RedactingFormatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("abreast")
     logger.handlers = [handler]
     logger.setLevel(logging.DEBUG)

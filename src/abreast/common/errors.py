@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from abreast.common.libraries import is_library
+from abreast.common.redaction import redact, sanitize
 
 if TYPE_CHECKING:
     from traceback import FrameSummary
@@ -19,6 +20,9 @@ class AbreastError(Exception):
     """The base of the errors that are shown without a traceback. The message gives the cause and the remedy."""
 
     exit_status = 3
+
+    def __str__(self) -> str:
+        return sanitize(super().__str__())
 
 
 class UsageError(AbreastError, ValueError):
@@ -87,7 +91,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def describe_error(error: BaseException) -> str:
     """Return one line with the exception and the last place in the user's code that it passed through."""
     frame = _last_user_frame(error)
-    message = " ".join(str(error).split())[:_MAX_MESSAGE_LENGTH]
+    message = " ".join(redact(str(error)).split())[:_MAX_MESSAGE_LENGTH]
     if isinstance(error, SystemExit):
         text = f"called exit({error.code!r})"
     elif isinstance(error, AbreastError):

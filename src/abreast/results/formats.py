@@ -7,6 +7,7 @@ import msgspec
 
 from abreast.common.errors import UsageError
 from abreast.common.notes import UNCODED
+from abreast.results.masking import masked_run
 from abreast.results.run import VERSION, RunRecord
 from abreast.results.score import scores
 
@@ -32,6 +33,7 @@ _SAMPLE_COLUMNS = ("seconds", "calls", "process", "round", "use")
 
 def document(run: RunRecord) -> dict[str, Any]:
     """Return the run's JSON object. Its scores follow from its rows, so they are written but never read back."""
+    run = masked_run(run)
     fields = _fields(run)
     bulk = {name: fields.pop(name) for name in ("rows", "samples")}  # Last, so that the top of the file is readable.
     return fields | {"scores": [score for section in run.sections() for score in scores(section)]} | bulk

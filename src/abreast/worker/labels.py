@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from abreast.common.names import number_repeats
+from abreast.common.redaction import Redactor
 from abreast.worker import tensors
 from abreast.worker.origins import without_side_folders
+from abreast.worker.protocol import CaseInfo
 
 _MAX_LABEL_LENGTH = 60  # A longer label would not fit in a table.
 _MAX_LISTED_ITEMS = 16  # A longer sequence is data, not a shape or a list of options.
@@ -57,3 +59,19 @@ def label(value: Any) -> str:
 def labelled_values(values: Sequence[Any]) -> list[ParameterValue]:
     """Return the values with labels that tell them apart."""
     return list(map(ParameterValue, values, number_repeats(map(label, values))))
+
+
+def without_credentials(cases: Sequence[CaseInfo]) -> list[CaseInfo]:
+    """Return a suite's cases under the names that may be saved. Cases that differ only in a credential are numbered."""
+    names = Redactor().sanitize_names(
+        name for case in cases for name in (case.id, case.name, case.problem, case.variant or "")
+    )
+    return [
+        case._replace(
+            id=names[case.id],
+            name=names[case.name],
+            problem=names[case.problem],
+            variant=case.variant and names[case.variant],
+        )
+        for case in cases
+    ]

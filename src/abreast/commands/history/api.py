@@ -64,7 +64,7 @@ def history(
         raise UsageError("--commit and --metadata describe the files of --add.")
 
     def show_progress(done: int, total: int) -> None:
-        recorder.report_progress(Progress(team_store.label, done, total, None, "runs read"))
+        recorder.report_progress(Progress(team_store.url, done, total, None, "runs read"))
 
     with contextlib.ExitStack() as stack:
         cache_folder = Cache(Path(settings.cache_dir), settings.cache_size, stack).shared_folder(cache_name(team_store))
@@ -74,7 +74,7 @@ def history(
         entries = list(index.entries())
         if not entries:
             raise UsageError(
-                f"There are no runs in {team_store.label}. Make some with `abreast run`, or give --add FILE."
+                f"There are no runs in {team_store.url}. Make some with `abreast run`, or give --add FILE."
             )
         if machine:
             entries = ordering.select_machine(entries, machine)
@@ -83,7 +83,7 @@ def history(
         trends = find_trends(index, entries, selected, settings.threshold, cache_folder / "steps.json")
     return recorder.save(
         "complete",
-        label=team_store.label if settings.store else "",
+        label=team_store.url if settings.store else "",
         revisions=follows_branch,
         side_by_side=False,
         machine={},

@@ -103,7 +103,7 @@ class Index:
             if name in listing and listing[name].fingerprint == file.fingerprint
         }
         unread_sizes = {name: listing[name].size for name in sorted(listing) if name not in files}
-        logger.info("The index has %d of the %d files in %s.", len(files), len(listing), team_store.label)
+        logger.info("The index has %d of the %d files in %s.", len(files), len(listing), team_store.url)
         if not unread_sizes and len(files) == len(self._contents.files):
             return
         self._contents.files = files

@@ -18,6 +18,7 @@ from abreast.commands.shared.combination import combine
 from abreast.commands.shared.keywords import public
 from abreast.commands.shared.run import Run
 from abreast.common.errors import UsageError
+from abreast.results.masking import masked_run
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def _open_group(paths: Sequence[Path]) -> _Group:
         has_results = False
         for file in files_in(path):
             try:
-                runs_by_file[Path(os.path.abspath(file))] = parse(file, _read_bytes(file))
+                runs_by_file[Path(os.path.abspath(file))] = list(map(masked_run, parse(file, _read_bytes(file))))
                 has_results = True
             except NotAResult:
                 if file == path:

@@ -8,6 +8,7 @@ from typing import TextIO
 from rich.cells import set_cell_size
 
 from abreast.common.progress import Progress
+from abreast.common.redaction import sanitize
 from abreast.reporting.tables import printable
 
 _REDRAW_SECONDS = 0.25
@@ -28,7 +29,7 @@ class ProgressLine:
         now = time.monotonic()
         if progress.total and now < self._next_update:
             return
-        text = printable(progress.case)
+        text = printable(sanitize(progress.case))  # before it is cut to the line's width
         if progress.total:
             self._next_update = now + (_REDRAW_SECONDS if self._redraws else _LOG_SECONDS)
             left = "" if progress.seconds_left is None else f", about {_rough_duration(progress.seconds_left)} left"

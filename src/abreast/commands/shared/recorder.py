@@ -16,9 +16,11 @@ from abreast.commands.shared.settings import Settings
 from abreast.common.errors import OutOfTime, UsageError
 from abreast.common.files import write_atomically
 from abreast.common.progress import Progress, ProgressCallback
+from abreast.common.redaction import protect
 from abreast.common.version import VERSION
 from abreast.engine import machine, pinning
 from abreast.results import formats, store
+from abreast.results.masking import masked_run
 from abreast.results.run import Ending
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Recorder[R: Run = Run]:
         self, run_type: type[R], settings: Settings, home: Path | None, progress: ProgressCallback | None
     ) -> None:
         """Start a run of this type. With a `home`, it is saved under `.abreast/runs/` there."""
+        protect(*settings.command, str(settings.build), settings.store or "")
         self.settings = settings
         self.project_dir = home
         self.report_progress: ProgressCallback = progress or (lambda _: None)
@@ -65,6 +68,7 @@ class Recorder[R: Run = Run]:
         """Return the run with these fields, and write it over its last copy on disk."""
         notes = {"notes": list(self._run.notes), "note_codes": list(self._run.note_codes)}
         run = replace(self._run, **{"seconds": time.monotonic() - self.start_time, "ending": ending} | notes | fields)
+        run = masked_run(run)
         if self.project_dir:
             try:
                 self.file = self.file or store.new_path(self.project_dir, run)
@@ -73,6 +77,7 @@ class Recorder[R: Run = Run]:
             except OSError as error:  # The result is still worth showing.
                 folder = self.project_dir / store.FOLDER
                 run.add_note("not-saved", f"The run could not be saved in {folder}: {error.strerror}.")
+                return masked_run(run)
         return run
 
     def save_again(self, run: Run) -> R:

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from abreast.common.errors import UsageError
+from abreast.results.masking import masked
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class ResumeLog[T]:
         A new `version` may only add optional fields to `step_type`, because the lines of older ones are still read.
         """
         self._file = file
-        self._header = _Header(f"abreast-{steps}", version, subject)
+        self._header = _Header(f"abreast-{steps}", version, masked(subject))
         self.earlier: list[T] = []
         lines = file.read_bytes().splitlines() if file.exists() else []
         if lines:
@@ -52,13 +53,13 @@ class ResumeLog[T]:
             header = None
         if header is None or header.format != self._header.format or header.version > self._header.version:
             raise UsageError(f"{self._file} is not a log of {steps} that this release can read. Choose another file.")
-        if header.of != self._header.of and not fresh:
+        if masked(header.of) != self._header.of and not fresh:
             raise UsageError(f"{self._file} holds the {steps} of another objective or metric. Choose another file.")
 
     def add(self, step: T) -> None:
         """Append a step. The line break comes first, so that half a line from a kill cannot spoil it."""
         with self._file.open("ab") as file:
-            file.write(b"\n" + msgspec.json.encode(step))
+            file.write(b"\n" + msgspec.json.encode(masked(step)))
 
     def remove(self) -> None:
         """Delete the log, once the command has finished and there is nothing left to resume."""

@@ -10,6 +10,7 @@ from abreast.common.errors import UsageError, install_advice
 from abreast.reporting import files, suites
 from abreast.reporting.layout import Report
 from abreast.results import formats
+from abreast.results.masking import masked_run
 from abreast.results.run import RunRecord
 
 
@@ -27,14 +28,15 @@ class Run(RunRecord, frozen=True, kw_only=True):
 
     def reports(self) -> list[Report]:
         """Return a report for each section. The last one also gets the notes that belong to no section."""
-        reports = [section.report() for section in self.sections()]
+        masked = masked_run(self)
+        reports = [section.report() for section in masked.sections()]
         shown = {note for report in reports for note in report.run.notes}
-        reports[-1].notes.extend(note for note in self.notes if note not in shown)
+        reports[-1].notes.extend(note for note in masked.notes if note not in shown)
         return reports
 
     def render(self, format: str) -> bytes:
         """Return the content of a `json`, `xlsx`, `html`, `md` or `csv` file."""
-        return files.render(self, self.reports, format)
+        return files.render(masked_run(self), self.reports, format)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run in the format that the file's ending names."""

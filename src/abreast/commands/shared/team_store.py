@@ -17,7 +17,6 @@ from abreast.commands.shared.run import Run
 from abreast.common.digests import digest_bytes
 from abreast.common.errors import UsageError, describe_error, install_advice
 from abreast.common.files import check_folder, write_atomically
-from abreast.common.redaction import redact
 from abreast.results import formats, store
 
 logger = logging.getLogger(__name__)
@@ -34,23 +33,22 @@ class StoredFile(NamedTuple):
 class TeamStore:
     def __init__(self, url: str) -> None:
         self.url = url
-        self.label = redact(url)
         with self._explaining_errors():
             self._filesystem, self._root = fsspec.url_to_fs(url, skip_instance_cache=True)
         if self._filesystem.protocol == "memory":
-            raise UsageError(f"The store {self.label} would be gone when abreast ends. Give a folder or another URL.")
+            raise UsageError(f"The store {self.url} would be gone when abreast ends. Give a folder or another URL.")
         self._is_local = "file" in self._filesystem.protocol
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
-        """Turn any error of the storage into a UsageError that names the store and holds no credentials."""
+        """Turn any error of the storage into a UsageError that names the store."""
         try:
             yield
         except Exception as error:  # Each kind of storage has errors of its own.
-            cause = redact(describe_error(error).rpartition(" (")[0])
+            cause = describe_error(error).rpartition(" (")[0]
             if isinstance(error, ImportError) and self.url.startswith("s3"):
                 cause = install_advice("s3fs")
-            raise UsageError(f"The store {self.label} cannot be used: {cause}") from None
+            raise UsageError(f"The store {self.url} cannot be used: {cause}") from None
 
     def check(self) -> None:
         """Raise a UsageError if the store cannot be reached, so that a command fails before it measures."""
@@ -63,7 +61,7 @@ class TeamStore:
     def add(self, run: Run) -> None:
         data = formats.encode(run)
         path = posixpath.join(self._root, "runs", store.file_name(run, digest_bytes(data)))
-        logger.info("Adding %s to the store %s.", posixpath.basename(path), self.label)
+        logger.info("Adding %s to the store %s.", posixpath.basename(path), self.url)
         with self._explaining_errors():
             if self._is_local:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)

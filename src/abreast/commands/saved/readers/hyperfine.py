@@ -17,7 +17,6 @@ from abreast.commands.saved.readers.common import (
     unknown_version_error,
 )
 from abreast.commands.shared.run import Run
-from abreast.common.redaction import redact
 from abreast.results.row import Metric, Row, add_note, new_metric, new_row
 
 TOOL = "hyperfine"
@@ -49,9 +48,9 @@ def read(document: dict[str, Any], path: Path) -> Run:
 
 
 def _case(result: _Result) -> ImportedCase:
-    command = redact(result.command)
     params = {name: parse_number(value) for name, value in result.parameters.items()}
-    row = new_row(command, _metrics(result), params=params, benchmark=_template(command, result.parameters))
+    template = _template(result.command, result.parameters)
+    row = new_row(result.command, _metrics(result), params=params, benchmark=template)
     if result.exit_codes:
         _add_failures(row, result.exit_codes)
     return ImportedCase(row, new_samples(result.times) if result.times else None)

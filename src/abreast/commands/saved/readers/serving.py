@@ -146,7 +146,7 @@ def _latencies(document: dict[str, Any], completed: int) -> dict[str, Metric]:
 
 def _note_failures(row: Row, errors: list[str | None]) -> None:
     last_lines = [error.strip().splitlines()[-1] for error in errors if error and error.strip()]
-    causes = Counter(redact(line[:_MAX_CAUSE_LENGTH]) for line in last_lines)
+    causes = Counter(redact(line)[:_MAX_CAUSE_LENGTH] for line in last_lines)
     for cause, count in causes.most_common(_MAX_CAUSES):
         add_note(row, "failed-requests", f"{count} failed: {cause}")
 
