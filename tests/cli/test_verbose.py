@@ -6,7 +6,7 @@ from helpers import COST_BENCHMARK, cli
 from typer.testing import CliRunner
 
 from abreast.cli import verbose
-from abreast.cli.app import app
+from abreast.cli.app import app, wrap_commands
 
 SECRET = "s3cret-value"
 URL = f"https://me:{SECRET}@example.invalid/simple"
@@ -36,7 +36,7 @@ def logging_app(monkeypatch):
     def log(text: str):
         logging.getLogger("abreast.example").info("Running %s", text)
 
-    verbose.add_to_commands(application)
+    wrap_commands(application, verbose.with_option)
     yield application
     logger.setLevel(level)
 

@@ -3,12 +3,13 @@
 import gc
 import signal
 import sys
+from collections.abc import Callable
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from abreast.cli import streams, verbose
+from abreast.cli import overwriting, streams, verbose
 from abreast.commands import COMMANDS
 from abreast.common.errors import AbreastError
 from abreast.common.version import VERSION
@@ -16,10 +17,24 @@ from abreast.common.version import VERSION
 # Imports and saved runs make many objects and few cycles, so frequent collections would only cost time.
 _GC_THRESHOLD = 50_000
 
+
+def wrap_commands(group: typer.Typer, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Apply a decorator to each command of a group and of the groups inside it."""
+    for command in group.registered_commands:
+        if command.callback:
+            command.callback = wrap(command.callback)
+    for inner in group.registered_groups:
+        if subcommands := inner.typer_instance:
+            wrap_commands(subcommands, wrap)
+            if (default := subcommands.registered_callback) and default.callback:
+                default.callback = wrap(default.callback)
+
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for package in COMMANDS:
     import_module(f"abreast.commands.{package}.cli").register(app)
-verbose.add_to_commands(app)
+wrap_commands(app, overwriting.with_check)
+wrap_commands(app, verbose.with_option)
 
 
 def _show_version(is_requested: bool) -> None:

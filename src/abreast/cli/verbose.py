@@ -11,19 +11,7 @@ import typer
 _Verbose = Annotated[bool, typer.Option("--verbose", help="Log each decision and its reason to standard error.")]
 
 
-def add_to_commands(app: typer.Typer) -> None:
-    """Add the option to each command of the application and of its groups."""
-    for command in app.registered_commands:
-        if command.callback:
-            command.callback = _with_verbose(command.callback)
-    for group in app.registered_groups:
-        if subcommands := group.typer_instance:
-            add_to_commands(subcommands)
-            if (default := subcommands.registered_callback) and default.callback:
-                default.callback = _with_verbose(default.callback)
-
-
-def _with_verbose(command: Callable[..., Any]) -> Callable[..., Any]:
+def with_option(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def run(verbose: bool, **options: Any) -> Any:
         if verbose:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
@@ -87,13 +88,13 @@ def _figures(metric: Metric) -> dict[str, Any]:
 def as_csv(run: RunRecord) -> str:
     table = flat_table(run)
     text = io.StringIO()
-    csv.writer(text).writerows(map(_escape_formula, line) for line in [table.headings, *table.lines])
+    csv.writer(text).writerows(map(escape_formula, line) for line in [table.headings, *table.lines])
     return text.getvalue()
 
 
-def _escape_formula(value: Any) -> Any:
+def escape_formula(value: Any) -> Any:
     """Put a quote before text that starts like a formula, because a spreadsheet would run it."""
     if not isinstance(value, str):
         return value
-    text = printable(value).replace(";=", ";'=")  # In some locales a semicolon starts a new cell.
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    # In some locales, a semicolon starts a new cell, even inside quotes.
+    return re.sub(r"""(^|;)(?=[\s"]*[=+@-])""", r"\1'", printable(value))

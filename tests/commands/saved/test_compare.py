@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import abreast
-from abreast.commands.saved import drift
+from abreast.results import drift
 from abreast.results.row import new_metric
 from abreast.results.statistics import VerdictCriteria
 

@@ -1,11 +1,12 @@
 """Compares two revisions with the working tree's benchmarks, and logs each result so that a bisection can resume."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from abreast.commands.shared.session import SuiteSession
 from abreast.common.digests import digest
 from abreast.common.errors import BuildError, OutOfTime, UsageError
 from abreast.common.names import CaseId
+from abreast.common.redaction import sanitize
 from abreast.engine import rows
 from abreast.engine.calibration import Calibration
 from abreast.engine.comparison import Comparison
@@ -70,16 +72,31 @@ class ProbeRunner:
 
         settings = session.settings._replace(max_time=None)  # A resumed run may be given more time.
         subject = digest(revision_range.revisions, inputs, _benchmark_code(self._suite, root), settings)
-        file = store.make_folder(home, "bisections") / f"{subject}.jsonl"
-        self._log = ResumeLog(file, _ProbeResult, steps="comparisons", subject=subject)
+        self._log: ResumeLog[_ProbeResult] | None = None
+        with self._going_on_without_log():
+            file = store.make_folder(home, "bisections") / f"{subject}.jsonl"
+            self._log = ResumeLog(file, _ProbeResult, steps="comparisons", subject=subject)
         # A search may repeat a request to get a second reading, so each earlier result is used only once.
         self._earlier: defaultdict[_ProbeRequest, deque[list[RowPair]]] = defaultdict(deque)
-        for result in self._log.earlier:
+        earlier_results = self._log.earlier if self._log else []
+        for result in earlier_results:
             self._earlier[result.request].append(result.pairs)
             self.end_sides = result.end_sides
 
+    @contextlib.contextmanager
+    def _going_on_without_log(self) -> Iterator[None]:
+        """Give up the log if the block cannot write it, as in a read-only repository. Only resuming needs it."""
+        try:
+            yield
+        except OSError as error:
+            self._log = None
+            text = f"The comparisons could not be kept for resuming: {error.strerror}."
+            self._session.recorder.run.add_note("not-resumable", text)
+
     def remove_log(self) -> None:
-        self._log.remove()
+        if self._log:
+            with self._going_on_without_log():
+                self._log.remove()
 
     def compare_ends(self) -> list[RowPair]:
         """Compare the good end with the bad end on every selected case."""
@@ -104,7 +121,9 @@ class ProbeRunner:
         comparisons = self._try_to_measure(request)
         pairs = [RowPair(*rows.rows(comparison, request.smoke, "No time was recorded.")) for comparison in comparisons]
         self.end_sides = self.end_sides or rows.merge_side_facts(self._session.recorder.run.sides, comparisons)
-        self._log.add(_ProbeResult(request, pairs, self.end_sides))
+        if self._log:
+            with self._going_on_without_log():
+                self._log.add(_ProbeResult(request, pairs, self.end_sides))
         return pairs
 
     def _try_to_measure(self, request: _ProbeRequest) -> list[Comparison]:
@@ -158,7 +177,7 @@ class ProbeRunner:
 def _suite_for(suite: Suite, case_ids: set[str]) -> Suite:
     """Return the suite without the files that hold none of these cases, so that workers start faster."""
     labels = {CaseId.parse(case_id).file or case_id for case_id in case_ids}
-    files = [file for file in suite.files if file.label in labels or file.suite_format == "command"]
+    files = [file for file in suite.files if sanitize(file.label) in labels or file.suite_format == "command"]
     return dataclasses.replace(suite, files=files)
 
 

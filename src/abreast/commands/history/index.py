@@ -20,11 +20,12 @@ from abreast.common.digests import digest
 from abreast.common.errors import UsageError
 from abreast.common.files import write_atomically
 from abreast.common.version import VERSION
+from abreast.results.masking import masked_run
 from abreast.results.metrics import METRICS
 
 logger = logging.getLogger(__name__)
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 """Raise this after changing the index's layout, or the code that takes figures from runs or finds steps in them."""
 
 # Files are fetched in parallel, in batches that are small enough to hold in memory.
@@ -159,4 +160,4 @@ def _read_figures(path: Path, data: bytes | None) -> tuple[list[SideFigures], st
         return [], None
     except UsageError as error:
         return [], str(error)
-    return [side for run in runs for side in figures(run) if side.values], None
+    return [side for run in runs for side in figures(masked_run(run)) if side.values], None

@@ -1,7 +1,5 @@
 """The options of `abreast report` and `abreast compare`."""
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +7,6 @@ import typer
 
 import abreast
 from abreast.commands.shared import options
-from abreast.common.errors import UsageError
 
 
 def _argument(name: str, help: str) -> Any:
@@ -31,7 +28,6 @@ def report(
     from abreast.commands.shared.output import run_and_report
 
     settings = options.as_keywords({"weights": weight, "metadata": metadata, "fail_on": fail_on})
-    _refuse_overwriting(files, output or [])
     raise typer.Exit(
         run_and_report(lambda _: abreast.report(files, **settings), format, output or [], fail_on is not None)
     )
@@ -56,16 +52,7 @@ def compare(
 
     arguments = {"select": select, "threshold": threshold, "drift": drift, "weights": weight, "fail_on": fail_on}
     settings = options.as_keywords(arguments)
-    _refuse_overwriting([old, new], output or [])
     raise typer.Exit(run_and_report(lambda _: abreast.compare(old, new, **settings), format, output or []))
-
-
-def _refuse_overwriting(sources: Sequence[Path], targets: Sequence[Path]) -> None:
-    from abreast.commands.saved.opening import files_in
-
-    for target in filter(os.path.isfile, targets):
-        if any(file.exists() and file.samefile(target) for source in sources for file in files_in(source)):
-            raise UsageError(f"Cannot write {target}: it is one of the files being read.")
 
 
 def register(app: typer.Typer) -> None:

@@ -8,12 +8,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from abreast.commands.load.points import failed_share, length_ratio
-from abreast.commands.saved import drift
 from abreast.commands.saved.result import CompareRun
 from abreast.commands.saved.sides import CONFOUNDING_FACTS, SavedSide
 from abreast.common.errors import UsageError
 from abreast.common.names import CaseId
-from abreast.results import statistics
+from abreast.results import drift, statistics
 from abreast.results.facts import FactDifference
 from abreast.results.metrics import judged_metrics
 from abreast.results.row import Row, Samples, add_note, main_metric, new_row
@@ -122,7 +121,11 @@ def _compare_case(
     if is_rewritten:
         logger.info("%s is inconclusive, because the benchmark's own code changed.", case_id)
         add_note(head, "benchmark-changed", "The benchmark's own code differs between the runs.")
-    can_judge = not (conditions.is_confounded or is_rewritten)
+    shapes = _runtime_values("input_shapes", [*base_repeats, *head_repeats])
+    if len(shapes) > 1:
+        logger.info("%s is inconclusive, because its inputs have different shapes.", case_id)
+        add_note(head, "inputs-differ", f"The runs have inputs of different shapes: {' and '.join(shapes)}.")
+    can_judge = not (conditions.is_confounded or is_rewritten or len(shapes) > 1)
     _compare_metrics(base, head, base_repeats, head_repeats, conditions, can_judge)
     if "failed" in head["metrics"] and fmean(map(failed_share, head_repeats)) > fmean(map(failed_share, base_repeats)):
         logger.info("%s is worse, because a larger share of its requests or runs failed.", case_id)
@@ -169,11 +172,16 @@ def _side_row(case_id: str, repeats: Sequence[Row], variant: str) -> Row:
     return row
 
 
+def _runtime_values(key: str, rows: Sequence[Row]) -> list[str]:
+    """Return the different values that the rows record under a key of their `runtime`."""
+    return sorted({str(value) for row in rows if (value := row.get("runtime", {}).get(key))})
+
+
 def _require_same_timing_mode(case_id: str, rows: Sequence[Row]) -> None:
     for option in ("timer", "l2"):
-        modes = {row["runtime"][option] for row in rows if option in row.get("runtime", {})}
+        modes = _runtime_values(option, rows)
         if len(modes) > 1:
-            listed = " and with ".join(sorted(modes))
+            listed = " and with ".join(modes)
             raise UsageError(f"{case_id} was measured with --{option} {listed}. Measure both alike.")
 
 

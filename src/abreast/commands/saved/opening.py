@@ -17,12 +17,15 @@ from abreast.commands.saved.readers import asv, serving
 from abreast.commands.shared.combination import combine
 from abreast.commands.shared.keywords import public
 from abreast.commands.shared.run import Run
+from abreast.common.digests import digest
 from abreast.common.errors import UsageError
 from abreast.results.masking import masked_run
+from abreast.results.row import metric_value
 
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 2**30
+_BLOCK_BYTES = 2**20  # `read` reserves as much memory as it is asked for, however short the file is.
 _ENDINGS = (".json", ".jsonl", ".json.gz")
 _MAX_NAMED_FILES = 5  # in the note about the files that were left out
 
@@ -90,21 +93,36 @@ def _open_group(paths: Sequence[Path]) -> _Group:
                 if file == path:
                     raise
                 if file.name not in asv.COMPANION_FILES:
-                    unknown_files.append(_escape_surrogates(str(file.relative_to(path))))
+                    unknown_files.append(str(file.relative_to(path)))
         if not has_results:
             raise UsageError(f"The folder {path} holds no result files.")
-    _drop_earlier_reports(runs_by_file)
+    _drop_repeated_parts(runs_by_file)
     return _Group(list(_labelled(runs_by_file)), unknown_files)
 
 
-def _drop_earlier_reports(runs_by_file: dict[Path, list[Run]]) -> None:
-    """Remove each file that only combines other files of the same group, so that no run counts twice."""
-    file_names = {file.name for file in runs_by_file}
-    for file, runs in list(runs_by_file.items()):
-        source_names = {Path(source.label).name.partition(":")[0] for source in runs[0].sources}
-        if source_names and source_names <= file_names - {file.name}:
-            logger.info("Leaving out %s, because it is an earlier report of the other files.", file)
-            del runs_by_file[file]
+def _drop_repeated_parts(runs_by_file: dict[Path, list[Run]]) -> None:
+    """Remove from each combined run the parts that another file holds too, so that no run counts twice."""
+    combinations = {file: runs[0].parts() for file, runs in runs_by_file.items() if runs[0].sources}
+    if not combinations:
+        return
+    known = {_identity(run) for file, runs in runs_by_file.items() if file not in combinations for run in runs}
+    for file, parts in combinations.items():
+        new_parts = [part for part in parts if _identity(part) not in known]
+        known.update(map(_identity, new_parts))
+        if len(new_parts) < len(parts):
+            logger.info("Leaving out %d runs of %s, because other files hold them.", len(parts) - len(new_parts), file)
+            if new_parts:
+                runs_by_file[file] = [combine(new_parts)]
+            else:
+                del runs_by_file[file]
+
+
+def _identity(run: Run) -> str:
+    """Return what a run measured. Labels, metadata and ids are left out, because a report may have changed them."""
+    figures = sorted((row["status"], [float(metric_value(row, name)) for name in row["metrics"]]) for row in run.rows)
+    commits = [side.get("commit") for side in run.sides]
+    numbers = [shard["number"] for shard in run.shards]
+    return digest(run.kind, run.tool, run.started, run.seconds, commits, numbers, figures)
 
 
 def _labelled(runs_by_file: dict[Path, list[Run]]) -> Iterator[Run]:
@@ -119,12 +137,7 @@ def short_labels(paths: Sequence[Path]) -> list[str]:
     split_paths = [Path(os.path.abspath(path)).parts for path in paths]
     distinct_count = len(set(split_paths))
     depth = next(n for n in itertools.count(1) if len({parts[-n:] for parts in split_paths}) == distinct_count)
-    return [_escape_surrogates(os.path.join(*parts[-depth:])) for parts in split_paths]
-
-
-def _escape_surrogates(text: str) -> str:
-    """Escape the lone surrogates that a file's name can hold, because they cannot be written as UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
+    return [os.path.join(*parts[-depth:]) for parts in split_paths]
 
 
 def too_large_error(path: Path) -> UsageError:
@@ -133,13 +146,15 @@ def too_large_error(path: Path) -> UsageError:
 
 def _read_bytes(path: Path) -> bytes:
     """Return a file's content, unpacked if its name ends in `.gz`."""
+    data = bytearray()
     try:
         if path.stat().st_size > MAX_BYTES:
             raise too_large_error(path)
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            while len(data) <= MAX_BYTES and (block := file.read(_BLOCK_BYTES)):
+                data += block
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     if len(data) > MAX_BYTES:
         raise too_large_error(path)
-    return data
+    return bytes(data)

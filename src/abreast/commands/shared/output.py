@@ -14,6 +14,7 @@ from abreast.commands.shared.run import Interrupted, Run
 from abreast.common.errors import UsageError, describe_error
 from abreast.common.progress import ProgressCallback
 from abreast.reporting import files
+from abreast.results import store
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +55,8 @@ def run_and_report(
         sys.stdout.flush()
     for message in errors:
         print(f"abreast: {message}", file=sys.stderr)
-    if errors and judge and not run.is_measured_apart:
-        print("abreast: The run is kept in .abreast/runs/, and `abreast report` can write it again.", file=sys.stderr)
+    if errors and (file := store.saved_file(run)):
+        print(f"abreast: The run is kept in {file}, and `abreast report` can write it again.", file=sys.stderr)
     return max(status, UsageError.exit_status) if errors else status
 
 

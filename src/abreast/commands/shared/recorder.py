@@ -14,12 +14,11 @@ from msgspec.structs import replace
 from abreast.commands.shared.run import Interrupted, Run
 from abreast.commands.shared.settings import Settings
 from abreast.common.errors import OutOfTime, UsageError
-from abreast.common.files import write_atomically
 from abreast.common.progress import Progress, ProgressCallback
 from abreast.common.redaction import protect
 from abreast.common.version import VERSION
 from abreast.engine import machine, pinning
-from abreast.results import formats, store
+from abreast.results import store
 from abreast.results.masking import masked_run
 from abreast.results.run import Ending
 
@@ -72,7 +71,7 @@ class Recorder[R: Run = Run]:
         if self.project_dir:
             try:
                 self.file = self.file or store.new_path(self.project_dir, run)
-                write_atomically(self.file, formats.encode(run))
+                store.save(run, self.file)
                 logger.debug("Saved the run as %s in %s.", ending, self.file)
             except OSError as error:  # The result is still worth showing.
                 folder = self.project_dir / store.FOLDER
@@ -91,7 +90,10 @@ class Recorder[R: Run = Run]:
                 self._team_store.add(run)
         except UsageError as error:
             run = replace(run, is_unstored=True)
-            run.add_note("not-stored", f"{error}. Add the run later with: abreast history STORE --add {self.file}")
+            file = store.saved_file(run)
+            advice = f" Add the run later with: abreast history STORE --add {file}" if file else ""
+            run.add_note("not-stored", f"{error}.{advice}")
+            return masked_run(run)
         return run
 
 

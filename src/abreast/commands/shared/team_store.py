@@ -6,6 +6,7 @@ A file is named after its content, so writers need no lock, and adding a run twi
 import contextlib
 import logging
 import posixpath
+import secrets
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -51,17 +52,23 @@ class TeamStore:
             raise UsageError(f"The store {self.url} cannot be used: {cause}") from None
 
     def check(self) -> None:
-        """Raise a UsageError if the store cannot be reached, so that a command fails before it measures."""
+        """Raise a UsageError if a run could not be added, so that a command fails before it measures."""
         if self._is_local:
-            check_folder(Path(self._root))
-        else:
-            with self._explaining_errors():
-                self._filesystem.exists(self._root)
+            check_folder(Path(self._root, "runs"))
+            return
+        # Only writing proves it. A missing bucket, or one that the credentials cannot see, reads as an empty store.
+        probe = posixpath.join(self._root, "runs", f".check-{secrets.token_hex(8)}")
+        self._write(probe, b"")
+        with contextlib.suppress(Exception):  # The right to add files need not include the right to delete them.
+            self._filesystem.rm_file(probe)
 
     def add(self, run: Run) -> None:
         data = formats.encode(run)
         path = posixpath.join(self._root, "runs", store.file_name(run, digest_bytes(data)))
         logger.info("Adding %s to the store %s.", posixpath.basename(path), self.url)
+        self._write(path, data)
+
+    def _write(self, path: str, data: bytes) -> None:
         with self._explaining_errors():
             if self._is_local:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
