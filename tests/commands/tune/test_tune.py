@@ -211,7 +211,9 @@ return lambda: Timed(tile, (next(calls) > 1 and note("timed")) * 0)"""
 
 
 def test_each_metric_has_its_own_winner():
-    body = "return Work(lambda: Timed(tile, len(b'x' * (abs(tile - 2) * 30 << 20)) * 0), items=tile**2)"
+    body = """
+sizes = iter([abs(tile - 2) * 30 << 20])  # Allocating in every call would make the test slow.
+return Work(lambda: Timed(tile, len(b'x' * next(sizes, 0)) * 0), items=tile**2)"""
     write_benchmark(body, "{'tile': [1, 2, 3]}")
     best_tiles = [abreast.tune(metric=name).best["it"]["tile"] for name in ("time", "peak_memory", "items_per_s")]
     assert best_tiles == [1, 2, 3]

@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import openpyxl
 import pytest
 from helpers import cli, write
 
@@ -88,6 +89,19 @@ def test_a_special_value_is_searched_saved_and_returned(special):
     assert run.searches[0]["resumed"] == 9
     assert json.loads(run.render("json"))["best"] == run.best
     assert repr(abreast.tuned("cost", file="winners.json")) == repr({"fill": special, "tile": 1})
+
+
+def test_the_workbook_lists_every_trial():
+    abreast.tune(lambda tile, kind: 1 / (tile - 2), {"tile": [1, 2, 4], "kind": ["=a"]}, strategy="grid").save(
+        "run.xlsx"
+    )
+    heading, *trials = openpyxl.load_workbook("run.xlsx")["Trials"].values
+    assert heading[:6] == ("case", "trial", "tile", "kind", "outcome", "estimate")
+    assert [trial[1:6] for trial in trials] == [
+        (1, 1, "=a", "ok", -1),
+        (2, 2, "=a", "error", None),
+        (3, 4, "=a", "ok", 0.5),
+    ]
 
 
 def test_each_cause_of_failure_is_shown():

@@ -40,6 +40,7 @@ def report(run: RunRecord, searches: list[SearchSummary], winners: dict[str, Con
         charts=partial(_charts, searches),
         tables=tables,
         full_tables=tables,
+        sheets=lambda: [_trial_table(searches)] if searches else [],
         scores=Table(),
         notes=suites.notes(run),
     )
