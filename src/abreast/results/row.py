@@ -151,7 +151,7 @@ class Row(TypedDict):
 def new_row(name: str, metrics: dict[str, Metric], notes: Iterable[Note] = (), **fields: Any) -> Row:
     """Return a row that has no baseline and unchecked outputs, unless `fields` say otherwise.
 
-    Every row is made here, so this is where credentials are removed from its texts.
+    Credentials are removed from its texts here already, because a caller may see the row before its run is saved.
     """
     row = Row(
         id=name,

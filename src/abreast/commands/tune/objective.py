@@ -18,7 +18,6 @@ from abreast.commands.tune.search.loop import Search
 from abreast.common.digests import digest
 from abreast.common.errors import Skip, UsageError, describe_error, suggest
 from abreast.common.progress import ProgressCallback
-from abreast.common.redaction import redact
 from abreast.results.metrics import Direction
 from abreast.results.row import failed_row, new_metric, new_row
 from abreast.results.run import Ending
@@ -104,7 +103,7 @@ def _trial(objective: Callable[..., Any], config: Config, arguments: dict[str, A
         result = objective(**arguments)
     except Exception as error:
         outcome: Outcome = "skipped" if isinstance(error, Skip) else "error"
-        return Trial(knobs=config, outcome=outcome, value=None, reason=redact(describe_error(error)))
+        return Trial(knobs=config, outcome=outcome, value=None, reason=describe_error(error))
     if isinstance(result, Mapping):
         if metric not in result:
             hint = suggest(metric or "", result)

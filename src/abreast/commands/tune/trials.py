@@ -14,7 +14,6 @@ from abreast.commands.tune.details import Outcome, Trial
 from abreast.commands.tune.plan import config_label
 from abreast.commands.tune.trial_timer import TrialTimer
 from abreast.common.errors import UsageError
-from abreast.common.redaction import sanitize
 from abreast.engine.comparison import Comparison
 from abreast.engine.output_diff import RandomOutputs, diff_outputs, random_inputs
 from abreast.engine.pool import WorkerFailed
@@ -255,7 +254,7 @@ class TrialMeasurer:
 
 
 def _failed_trial(config: Config, failure: Failure, timeout_outcome: Outcome, timeout: float) -> Trial:
-    trial = Trial(knobs=config, outcome="error", value=None, reason=sanitize(failure.reason))
+    trial = Trial(knobs=config, outcome="error", value=None, reason=failure.reason)
     if failure.status == "timeout":
         trial["outcome"] = timeout_outcome
         trial["timeout"] = timeout
