@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
+from servers import DONE, delta, usage
 
 from abreast.commands.load import agreement
+from abreast.commands.load.client.endpoints import ENDPOINTS
 from abreast.commands.load.replies import NoReply, Reply, Token, read_reply
 
+CHAT = ENDPOINTS["chat"]
 PROMPTS = range(24)
 WORDS = [f" {first}{second}" for first in "bcdfghjklm" for second in "aeiou"]
 
@@ -98,23 +101,9 @@ def test_too_few_answers_are_unchecked():
     assert agreement.compare(SOUND, SOUND, SOUND[:5] + [None] * 19).outputs == "unchecked"
 
 
-@pytest.mark.parametrize(
-    "document",
-    [
-        {"choices": [{"message": {"role": "assistant", "content": "ab"}}]},
-        {"choices": [{"message": {"content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}}]},
-        {"choices": [{"message": {"reasoning": "a", "reasoning_content": "a", "content": "b"}}]},
-        {"choices": [{"text": "ab"}]},
-        {"content": [{"type": "thinking", "thinking": "a"}, {"type": "text", "text": "b"}]},
-        {
-            "output": [{"content": [{"text": "ab"}]}],
-            "text": {"format": {"type": "text"}},
-            "reasoning": {"summary": "auto"},
-        },
-    ],
-)
-def test_the_text_of_each_api(document):
-    assert read_reply(json.dumps(document).encode()).text == "ab"
+def test_a_reply_that_is_streamed_unasked():
+    body = b"".join([delta(reasoning_content="a"), delta(content="b"), usage(2), DONE])
+    assert read_reply(CHAT, body).text == "ab"
 
 
 def test_both_forms_of_logprobs():
@@ -122,7 +111,7 @@ def test_both_forms_of_logprobs():
     legacy = {"tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [{"b": -2}]}
     for logprobs in (chat, legacy):
         body = json.dumps({"choices": [{"text": "a", "logprobs": logprobs}]}).encode()
-        assert read_reply(body).tokens == [Token("a", -1, {"b": -2})]
+        assert read_reply(CHAT, body).tokens == [Token("a", -1, {"b": -2})]
 
 
 KEYS = st.sampled_from(["choices", "message", "content", "text", "logprobs", "tokens", "token", "logprob", "error"])
@@ -135,6 +124,6 @@ JSON = st.recursive(
 @given(JSON)
 def test_any_answer_is_a_reply_or_is_refused(document):
     try:
-        assert isinstance(read_reply(json.dumps(document).encode()).text, str)
+        assert isinstance(read_reply(CHAT, json.dumps(document).encode()).text, str)
     except NoReply as error:
         assert str(error).startswith("an ")

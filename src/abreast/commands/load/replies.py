@@ -4,24 +4,26 @@ import contextlib
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from abreast.commands.load.client import plain_http
+from abreast.commands.load.client.endpoints import Endpoint
 from abreast.commands.load.client.target import ServerTarget
 from abreast.commands.load.reply_prompts import PROMPTS, Messages
 
 logger = logging.getLogger(__name__)
 
-TEXT_ENDPOINTS = ("chat", "completions", "responses", "messages")
 REPLY_TOKENS = 24
 _TOP_LOGPROBS = 5  # The completions API allows no more.
 _POLL_SECONDS = 0.25
 _REFUSED_FIELD_STATUSES = (400, 422, 500, 501)
-_TEXT_FIELDS = ("reasoning_content", "reasoning", "thinking", "content", "text", "refusal")
-_CONTAINER_FIELDS = ("choices", "output", "message", "delta", "summary")
+_LOGPROB_FIELDS: dict[str, dict[str, Any]] = {  # by the endpoint's name
+    "chat": {"logprobs": True, "top_logprobs": _TOP_LOGPROBS},
+    "completions": {"logprobs": _TOP_LOGPROBS},
+}
 
 
 class Token(NamedTuple):
@@ -98,7 +100,7 @@ class ReplyCollector:
 
     def _ask_first(self, messages: Messages) -> Reply:
         """Ask with each set of optional fields in turn, and keep the first that the server accepts."""
-        *preferred, last = [self._options] if self._options else _option_sets(self._target.endpoint.name)
+        *preferred, last = [self._options] if self._options else _option_sets(self._target.endpoint)
         for self._options in preferred:
             try:
                 return self._ask(messages)
@@ -110,67 +112,39 @@ class ReplyCollector:
         return self._ask(messages)
 
     def _ask(self, messages: Messages) -> Reply:
-        prompt = _prompt_fields(self._target.endpoint.name, messages)
-        fields = {**self._fields, **(self._options or {}), **prompt, "stream": False}
-        body = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
+        endpoint = self._target.endpoint
+        fields = {**self._fields, **(self._options or {}), "stream": False}
+        opening = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
+        body = b'%b,"%b":%b}' % (opening[:-1], endpoint.prompt_field.encode(), endpoint.encode_messages(messages))
         try:
             response = plain_http.fetch(self._target, self._target.path, self._timeout, body)
         except plain_http.NETWORK_ERRORS as error:
             raise NoReply(self._target.scrub(getattr(error, "strerror", None) or str(error))) from None
         if response.status != 200:
             raise NoReply(f"HTTP {response.status}", response.status)
-        return read_reply(response.body)
+        return read_reply(endpoint, response.body)
 
 
-def _option_sets(endpoint: str) -> list[Mapping[str, Any]]:
+def _option_sets(endpoint: Endpoint) -> list[Mapping[str, Any]]:
     """Return the fields that ask for a short greedy reply, in the order in which they are tried."""
-    plain = {"max_output_tokens" if endpoint == "responses" else "max_tokens": REPLY_TOKENS, "temperature": 0}
-    if endpoint == "chat":
-        return [plain | {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}, plain]
-    if endpoint == "completions":
-        return [plain | {"logprobs": _TOP_LOGPROBS}, plain]
+    plain = {endpoint.dialects[0].limit_field: REPLY_TOKENS, "temperature": 0}
+    if endpoint.name in _LOGPROB_FIELDS:
+        return [plain | _LOGPROB_FIELDS[endpoint.name], plain]
     return [plain]
 
 
-def _prompt_fields(endpoint: str, messages: Messages) -> dict[str, Any]:
-    if endpoint == "completions":
-        return {"prompt": "".join(f"{each['role'].title()}: {each['content']}\n" for each in messages) + "Assistant:"}
-    if endpoint == "responses":
-        return {"input": messages}
-    if endpoint == "messages" and messages[0]["role"] == "system":
-        return {"system": messages[0]["content"], "messages": messages[1:]}
-    return {"messages": messages}
-
-
-def read_reply(body: bytes) -> Reply:
+def read_reply(endpoint: Endpoint, body: bytes) -> Reply:
     """Return the reply in the body of a response. Some servers stream it, although they were asked not to."""
+    body = body.decode(errors="replace").encode()  # A token can be half of a character.
     events = [line.removeprefix(b"data:").strip() for line in body.splitlines() if line.startswith(b"data:")]
+    documents = [event for event in events if event != b"[DONE]"] if events else [body]
     try:
-        parts = [part.decode(errors="replace") for part in events or [body] if part != b"[DONE]"]
-        documents = [msgspec.json.decode(part, type=dict[str, Any]) for part in parts]
-        if any(document.get("error") for document in documents):
-            raise NoReply("an error in place of a reply")
-        if all(document.keys().isdisjoint([*_CONTAINER_FIELDS, *_TEXT_FIELDS]) for document in documents):
-            raise NoReply("an answer that holds no reply")
-        return Reply("".join(_texts(documents)), _tokens(documents))
+        chunks = list(map(endpoint.decode_event if events else endpoint.decode_reply, documents))
     except msgspec.DecodeError, RecursionError:
-        raise NoReply("an answer that is not a JSON object") from None
-
-
-def _texts(value: Any) -> Iterator[str]:
-    """Yield the generated text in a reply of any of the APIs, with its reasoning."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, dict):
-        if isinstance(value.get("output"), list):  # The other fields of the Responses API repeat the request.
-            value = {"output": value["output"]}
-        inner = [value[name] for name in _CONTAINER_FIELDS if value.get(name)]
-        # Some servers give the same text under two names.
-        texts = ["".join(_texts(each)) for each in [*map(value.get, _TEXT_FIELDS), *inner]]
-        yield from dict.fromkeys(texts)
+        raise NoReply("an answer that cannot be read") from None
+    if any(chunk.error for chunk in chunks) or not any(chunk.is_reply for chunk in chunks):
+        raise NoReply("an answer that holds no reply")
+    return Reply("".join(chunk.reasoning + chunk.answer + chunk.action for chunk in chunks), _tokens(documents))
 
 
 class _ChatToken(msgspec.Struct):
@@ -190,11 +164,15 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
 
 
-def _tokens(documents: Sequence[Mapping[str, Any]]) -> list[Token]:
+class _Document(msgspec.Struct):
+    choices: list[_Choice] = []
+
+
+def _tokens(documents: Sequence[bytes]) -> list[Token]:
     """Return the tokens with their log-probabilities, or none if those are missing or in an unknown form."""
     try:
-        choices = msgspec.convert([document.get("choices", []) for document in documents], list[list[_Choice]])
-    except msgspec.ValidationError:
+        choices = [msgspec.json.decode(document, type=_Document).choices for document in documents]
+    except msgspec.DecodeError, RecursionError:
         return []
     tokens: list[Token] = []
     for logprobs in filter(None, (each[0].logprobs for each in choices if each)):

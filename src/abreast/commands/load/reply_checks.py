@@ -10,7 +10,7 @@ from abreast.commands.load import agreement
 from abreast.commands.load.agreement import Replies, ReplyCheck
 from abreast.commands.load.client import discovery
 from abreast.commands.load.plan import LoadPlan
-from abreast.commands.load.replies import TEXT_ENDPOINTS, NoReply, ReplyCollector
+from abreast.commands.load.replies import NoReply, ReplyCollector
 from abreast.commands.load.server import Server
 from abreast.results.row import Row, new_metric
 
@@ -56,7 +56,7 @@ class ReplyChecks:
         )
 
     def _check(self, server: Server, is_first: bool, while_waiting: Callable[[], object]) -> ReplyCheck:
-        if server.target.endpoint.name not in TEXT_ENDPOINTS:
+        if not server.target.endpoint.generates:
             return ReplyCheck("unchecked", None if is_first else "Only replies of text are compared.")
         fields = {"model": self._plan.model or server.facts["model"], **self._plan.extra_body}
         collector = ReplyCollector(server.target, fields, self._timeout, while_waiting)
