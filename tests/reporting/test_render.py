@@ -10,6 +10,7 @@ from rich.console import Console
 
 import abreast
 from abreast.reporting import markdown, numbers, tables, terminal
+from abreast.reporting.chart_types import series_colours
 from abreast.results.row import add_note, new_metric
 
 SAVED = Path(__file__).parents[1] / "runs" / "version-1.json"
@@ -127,3 +128,40 @@ def test_changes(ratio, interval, text):
 def test_only_the_digits_that_the_noise_supports(margin, text):
     metric = {"unit": "s", "mean": 406.3e-6, "mean_interval": [406.3e-6 * (1 - margin), 406.3e-6 * (1 + margin)]}
     assert tables.statistic(metric).text == text
+
+
+def with_head(ratio, margin, verdict, base=134.9e-6):
+    """Return a run whose first case has this change, and times too noisy for a third digit of their own."""
+    run = samples.sized()
+    for row, mean in zip(run.rows, (base, base * ratio), strict=False):
+        row["metrics"]["time"] |= {"mean": mean, "mean_interval": [0.7 * mean, 1.3 * mean]}
+    run.rows[1]["metrics"]["time"] |= {"ratio": ratio, "interval": [ratio - margin, ratio + margin], "verdict": verdict}
+    run.rows[1]["verdict"] = verdict
+    return run
+
+
+def test_figures_agree_with_their_change():
+    [line] = [line for line in with_head(1.002, 0.001, "same").report().folded.lines if line.name == "sort[10]"]
+    assert [cell.text for cell in line.cells] == ["135 µs", "135 µs", "+0.2% ±0.1%"]
+
+
+@pytest.mark.parametrize(("margin", "summary"), [(0.02, "1 inconclusive case changed by at most 3"), (0.2, "")])
+def test_only_a_surely_small_inconclusive_case_is_folded(margin, summary):
+    report = with_head(1.01, margin, "inconclusive").report()
+    assert ("sort[10]" in [line.name for line in report.folded.lines]) == bool(summary)
+    assert report.folded_summary.startswith(f"1 case is the same within 2%. {summary}".strip())
+    assert "1 inconclusive case" in report.closing
+
+
+def test_a_small_run_has_a_score_only_if_it_has_weights():
+    run = samples.sized()
+    assert not run.report().scores.lines
+    run.rows[1]["weight"] = 2
+    assert run.report().scores.lines
+
+
+def test_a_series_keeps_its_colour_and_differs_from_its_neighbours():
+    crowd = [f"n={number}" for number in range(7)]
+    colours = series_colours([["base", "head"], ["head"], [*crowd, "head"]])
+    assert len({colours[name] for name in [*crowd, "head"]}) == 8
+    assert colours["base"] != colours["head"]

@@ -1,15 +1,23 @@
 """How the points of a load test are named and grouped in its tables and charts."""
 
 from abreast.commands.load.points import server_labels
+from abreast.reporting.numbers import count
 from abreast.results.row import Row
 from abreast.results.run import RunRecord
+
+_COUNTED_PARAMS = {"turns": "turn", "batch_size": "text", "images": "image"}
 
 
 def lengths_label(row: Row) -> str:
     """Return a point's input and output sequence lengths, such as `ISL=1024, OSL=128`."""
     sign = "≈" if row.get("estimated_lengths") else "="
     params = row["params"]
-    parts = [f"ISL{sign}{params.get('input_len')}", f"OSL{sign}{params.get('output_len')}"]
+    parts = [f"ISL{sign}{params.get('input_len')}"]
+    if params.get("output_len") != 0:  # Embeddings have no reply.
+        parts.append(f"OSL{sign}{params.get('output_len')}")
+    parts += [count(params[name], noun) for name, noun in _COUNTED_PARAMS.items() if isinstance(params.get(name), int)]
+    if "image_size" in params:
+        parts.append(str(params["image_size"]))
     if "prefix_len" in params:
         parts.append(f"{params['prefix_len']} shared")
     elif file_name := params.get("trace") or params.get("prompts"):

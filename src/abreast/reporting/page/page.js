@@ -254,7 +254,7 @@ function drawSamples(article, section) {
 
 function drawTrend(article, { trends }) {
   if (!trends) return;
-  const { x, y, levels, axis: title } = trends.each[article.querySelector(".trends select").selectedIndex];
+  const { x, y, levels, steps = [], axis: title } = trends.each[article.querySelector(".trends select").selectedIndex];
   const runs = {
     mode: "markers",
     x,
@@ -273,8 +273,19 @@ function drawTrend(article, { trends }) {
   const span = x.at(-1) - x[0];
   const tickvals = [...new Set(Array.from({ length: 7 }, (_, n) => x[0] + Math.round((n * span) / 6)))];
   const ticktext = tickvals.map((index) => trends.moments[index].map(escapeTags).join("<br>"));
-  const annotations = levels.slice(1).map(([start, , level]) => ({ x: start, y: level, text: escapeTags(trends.moments[start][0]), ax: -36, ay: -24, arrowwidth: 1, arrowcolor: colour("faint") }));
-  draw(article.querySelector(".trend"), [runs, lines], { height: 380, annotations, xaxis: axis("", false, { tickvals, ticktext }), yaxis: axis(title, false) });
+  const annotations = steps.map(([at, text], index) => ({
+    x: at,
+    y: 1,
+    yref: "paper",
+    text: escapeTags(text),
+    showarrow: false,
+    xanchor: at > x[0] + span / 2 ? "right" : "left",
+    yanchor: "top",
+    yshift: -16 * (index % 4),
+  }));
+  const line = { color: colour("faint"), dash: "dot", width: 1 };
+  const shapes = steps.map(([at]) => ({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line }));
+  draw(article.querySelector(".trend"), [runs, lines], { height: 380, annotations, shapes, xaxis: axis("", false, { tickvals, ticktext }), yaxis: axis(title, false) });
 }
 
 function sortBy(heading) {

@@ -1,0 +1,42 @@
+"""The sentences and the workbook of a load test."""
+
+import io
+
+import openpyxl
+import pytest
+import samples
+
+from abreast.commands.load.result import LoadRun
+
+
+def test_the_capacity_comes_with_its_limit():
+    assert samples.load_test().report().closing == (
+        "The capacity with ISL=1024, OSL=128 is concurrency 4, which gives 410 output tokens/s. The server's slots are "
+        "the limit: at concurrency 8 it ran at most 4 requests at once, and 4.0 waited on average."
+    )
+
+
+@pytest.mark.parametrize(
+    ("ratio", "margin", "verdict", "ending"),
+    [
+        (1.005, 0.001, "same", ", where a and b tie."),
+        (1.05, 0.1, "inconclusive", ", where a and b tie."),
+        (1.5, 0.1, "better", " (b)."),
+        (0.5, 0.1, "worse", " (a)."),
+    ],
+)
+def test_only_a_server_that_is_surely_faster_is_named_the_highest(ratio, margin, verdict, ending):
+    rows = [
+        samples.load_point(2, 0.05, variant="a"),
+        samples.load_point(2, 0.05, 10 / ratio, variant="b", baseline=False, verdict=verdict),
+    ]
+    judgement = {"ratio": ratio, "interval": [ratio - margin, ratio + margin], "verdict": verdict}
+    rows[1]["metrics"]["output_throughput"] |= judgement
+    run = LoadRun(started="", ending="complete", sides=[{"label": "a"}, {"label": "b"}], rows=rows)
+    assert run.report().closing.endswith(f"OSL=128{ending}")
+
+
+def test_the_workbook_draws_the_slo_and_the_capacity():
+    book = openpyxl.load_workbook(io.BytesIO(samples.load_test().render("xlsx")))
+    names = {cell.value for cell in book["Chart figures"]["A"]}
+    assert {"SLO: ttft.p90<100ms", "capacity", "Time to the first token, p90"} <= names
