@@ -16,6 +16,19 @@ def test_the_capacity_comes_with_its_limit():
     )
 
 
+def test_a_narrow_table_keeps_what_the_slo_limits():
+    assert "P90" in repr(samples.load_test())
+
+
+def test_a_long_conversation_is_drawn_by_turn():
+    run = samples.load_test()
+    figures = {"requests": 1, "input_tokens": 9, "cached_tokens": 0, "ttft": None}
+    run.rows[2]["turns"] = [{"turn": turn, "e2e": turn / 1e3, **figures} for turn in range(1, 1001)]
+    [series] = next(chart for chart in run.report().views()[0].charts if chart.title == "Latency by turn").series
+    assert [point.x for point in series.points] == list(range(1, 1001, 10))
+    assert series.points[-1].y == pytest.approx(991)
+
+
 @pytest.mark.parametrize(
     ("ratio", "margin", "verdict", "ending"),
     [

@@ -97,6 +97,12 @@ def test_replies_that_all_go_wrong_late_differ():
     assert agreement.compare(SOUND, SOUND, other).outputs == "differ"
 
 
+def test_a_model_that_hides_its_reasoning_is_neither_right_nor_wrong():
+    empty = texts(lambda _: "")
+    assert agreement.garbage_reason(empty) is None
+    assert agreement.compare(empty, empty, empty).outputs == "unchecked"
+
+
 def test_too_few_answers_are_unchecked():
     assert agreement.compare(SOUND, SOUND, SOUND[:5] + [None] * 19).outputs == "unchecked"
 

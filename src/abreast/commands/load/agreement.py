@@ -8,6 +8,7 @@ a server is wrong only if it parts from the first server more often than roundin
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -60,15 +61,20 @@ class ReplyCheck(NamedTuple):
 
 
 def garbage_reason(replies: Replies, reference: Replies = ()) -> str | None:
-    """Return a sentence if many replies are empty or have no words, or loop where those of the reference do not."""
-    has_loop = [reply is None or bool(_LOOP.fullmatch(reply.text)) for reply in reference] or [True] * len(replies)
-    given = [(reply.text, may_loop) for reply, may_loop in zip(replies, has_loop, strict=True) if reply]
-    garbage = [
-        text for text, may_loop in given if not any(map(str.isalnum, text)) or (not may_loop and _LOOP.fullmatch(text))
-    ]
+    """Return a sentence if many replies have no words, or are empty or loop where those of the reference are sound."""
+    given = [(reply.text, sound) for reply, sound in zip_longest(replies, map(_is_sound, reference)) if reply]
+    garbage = [text for text, is_sound in given if _has_no_words(text) or (is_sound and not _is_sound(Reply(text)))]
     if not garbage or len(garbage) < _MIN_GARBAGE_SHARE * len(given):
         return None
     return f"{len(garbage)} of {len(given)} replies are empty or nonsense, such as {_quote(garbage[0])}."
+
+
+def _has_no_words(text: str) -> bool:
+    return bool(text.strip()) and not any(map(str.isalnum, text))
+
+
+def _is_sound(reply: Reply | None) -> bool:
+    return reply is not None and bool(reply.text.strip()) and not _LOOP.fullmatch(reply.text)
 
 
 def compare(first: Replies, first_again: Replies, other: Replies) -> ReplyCheck:
@@ -79,7 +85,7 @@ def compare(first: Replies, first_again: Replies, other: Replies) -> ReplyCheck:
         return ReplyCheck("differ", reason, figures, is_garbage=True)
     if min(len(noise), len(differences)) < MIN_REPLIES:
         answered = min(len(noise), len(differences))
-        return ReplyCheck("unchecked", f"Both servers answered only {answered} of {len(first)} prompts.")
+        return ReplyCheck("unchecked", f"Only {answered} of {len(first)} prompts got replies that can be compared.")
 
     has_logprobs = all(each.tie_gap is not None for each in [*noise, *differences])
     summary = _summary(noise, differences)
@@ -139,7 +145,9 @@ def _exceeds_rate(count: int, total: int, rate: float) -> bool:
 
 
 def _differences(old_replies: Replies, new_replies: Replies) -> list[_Difference]:
-    return [_difference(old, new) for old, new in zip(old_replies, new_replies, strict=True) if old and new]
+    """Compare the replies to each prompt. An empty reference shows nothing: a model may hide all its reasoning."""
+    pairs = zip(old_replies, new_replies, strict=True)
+    return [_difference(old, new) for old, new in pairs if old and new and old.text.strip()]
 
 
 def _difference(old: Reply, new: Reply) -> _Difference:
@@ -180,7 +188,7 @@ def _lead_over_second(chosen: Token) -> float:
 def _figures(differences: Sequence[_Difference]) -> dict[str, float]:
     if not differences:
         return {}
-    figures = {"reply_agreement": fmean(each.shared_words / each.words if each.words else 1.0 for each in differences)}
+    figures = {"reply_agreement": fmean(each.shared_words / each.words for each in differences)}
     shared_tokens = [value for each in differences for value in each.logprob_differences]
     if shared_tokens and all(each.tie_gap is not None for each in differences):
         partings = sum(each.tokens_part for each in differences)

@@ -1,7 +1,8 @@
 """The charts of a load test."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from abreast.commands.load import labels
@@ -21,6 +22,7 @@ from abreast.results.run import RunRecord
 _LOG_SPAN_OF_SPEED = 1e3
 _LOG_SPAN_OF_LOAD = 30
 _MAX_VIEWS = 200  # More would make the page slow to open.
+_MAX_TURNS_DRAWN = 100
 _LENGTHS_CAPTION = "ISL and OSL are the lengths of a prompt and of a reply, in tokens."
 _LATENCY_TITLES = {
     "ttft": "Time to the first token",
@@ -75,7 +77,7 @@ def load_charts(capacities: Sequence[Capacity], report: Report) -> list[Chart]:
     return [chart for chart in candidates if chart]
 
 
-def _slo(run: RunRecord) -> list[SloLimit]:
+def slo_limits(run: RunRecord) -> list[SloLimit]:
     with contextlib.suppress(UsageError):  # The metadata may be a user's own.
         return parse_limits([run.metadata.get("slo", "")])
     return []
@@ -84,7 +86,7 @@ def _slo(run: RunRecord) -> list[SloLimit]:
 def _latencies_to_draw(run: RunRecord) -> dict[tuple[str, str], list[Level]]:
     """Return each statistic that the SLO limits, with its limits, and then the p99 of the other main latencies."""
     levels: dict[tuple[str, str], list[Level]] = {}
-    for limit in _slo(run):
+    for limit in slo_limits(run):
         levels.setdefault((limit.metric, limit.statistic), []).append(Level(f"SLO: {limit}", limit.seconds * 1e3))
     limited = {metric for metric, _ in levels}
     main = ("ttft", "tpot") if any("ttft" in row["metrics"] for row in run.rows) else ("e2e",)
@@ -136,17 +138,18 @@ _TIMELINE_CHARTS = (
 
 
 def point_views(run: RunRecord) -> list[View]:
-    """Return the charts of each point that has a timeline."""
+    """Return the charts of each point that has a timeline or conversations."""
     views = [
-        View(labels.point_label(title, row), list(_timeline_charts(row["timeline"])))
+        View(labels.point_label(title, row), [*_timeline_charts(row.get("timeline")), *_turn_charts(row)])
         for title, rows in labels.blocks(run).items()
         for row in rows
-        if "timeline" in row
     ]
     return [view for view in views if view.charts][:_MAX_VIEWS]
 
 
-def _timeline_charts(timeline: Timeline) -> Iterator[Chart]:
+def _timeline_charts(timeline: Timeline | None) -> Iterator[Chart]:
+    if not timeline:
+        return
     for spec in _TIMELINE_CHARTS:
         series = []
         for name in spec.metrics:
@@ -159,3 +162,22 @@ def _timeline_charts(timeline: Timeline) -> Iterator[Chart]:
             caption = "The shaded time is the part that the point's figures count."
             axes = Axis("seconds"), Axis(spec.axis)
             yield Chart("lines", spec.title, *axes, series, caption, band=timeline["counted"])
+
+
+def _turn_charts(row: Row) -> Iterator[Chart]:
+    """Yield charts of how a conversation's latency and prompt grow from turn to turn."""
+    turns = row.get("turns", [])
+    if len(turns) < 2:
+        return
+    drawn = turns[:: math.ceil(len(turns) / _MAX_TURNS_DRAWN)]
+
+    def series(name: str, values: Iterable[float | None], factor: float = 1) -> Series:
+        pairs = [(turn["turn"], value * factor) for turn, value in zip(drawn, values, strict=True) if value is not None]
+        return Series(spec_of(name).label, [Point(x, y, "", f"turn {x}: {numbers.significant(y)}") for x, y in pairs])
+
+    latencies = [series(name, [turn[name] for turn in drawn], 1e3) for name in ("ttft", "e2e")]
+    yield Chart(
+        "lines", "Latency by turn", Axis("turn"), Axis("mean (ms)"), [each for each in latencies if each.points]
+    )
+    lengths = [series(name, [turn[name] for turn in drawn]) for name in ("input_tokens", "cached_tokens")]
+    yield Chart("lines", "Prompt by turn", Axis("turn"), Axis("tokens"), lengths)

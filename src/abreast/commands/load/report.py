@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from abreast.commands.load import sentences as load_sentences
-from abreast.commands.load.charts import load_charts, point_views
+from abreast.commands.load.charts import load_charts, point_views, slo_limits
 from abreast.commands.load.details import Capacity
 from abreast.commands.load.labels import blocks, concurrency_and_rate, lengths_label, load_label, point_label
 from abreast.commands.load.points import failed_requests
@@ -141,34 +141,40 @@ def _point_tables(run: RunRecord, capacities: list[Capacity]) -> list[Table]:
         heading = "Rate (req/s)"
     else:
         heading = "Concurrency"
+    specs = _columns(run)
     capacity_points = {(capacity["variant"], capacity["id"]) for capacity in capacities}
     lines = [
-        _point_line(row, spells_out_load, has_repeats, (row["variant"], row["id"]) in capacity_points)._replace(
+        _point_line(row, specs, spells_out_load, has_repeats, (row["variant"], row["id"]) in capacity_points)._replace(
             view=point_label(title, row)
         )
         for title, rows in by_title.items()
         for row in rows
     ]
-    table = Table([*_columns(run), Column("run", is_text=True)], lines, "", heading).without_empty_columns()
+    columns = [*(spec.column() for spec in specs), Column("run", is_text=True)]
+    table = Table(columns, lines, "", heading).without_empty_columns()
     return table.split({title: len(rows) for title, rows in by_title.items()})
 
 
-def _columns(run: RunRecord) -> list[Column]:
-    """Return the metrics' columns. A median is always shown where it stands in for a missing mean TTFT or TPOT."""
+def _columns(run: RunRecord) -> list[_MetricColumn]:
+    """Return the metrics' columns. What the SLO limits always stays, as does a median that stands in for a mean."""
     with_means = {name for row in run.rows for name, metric in row["metrics"].items() if "mean" in metric}
     needed_medians = {"ttft", "tpot"} - with_means
     if not any("ttft" in row["metrics"] for row in run.rows):
         needed_medians.add("e2e")
-    throughput = load_sentences.throughput_name(run.rows)
-    columns = []
-    for spec in _COLUMNS:
-        is_needed = (spec.statistic == "median" and spec.metric in needed_medians) or spec.metric == throughput
-        columns.append(spec.column()._replace(rank=0) if is_needed else spec.column())
-    return columns
+    needed: list[tuple[str, str | None]] = [(limit.metric, limit.statistic) for limit in slo_limits(run)]
+    needed += [(name, "median") for name in sorted(needed_medians)]
+    needed.append((load_sentences.throughput_name(run.rows), None))
+    usual = {(spec.metric, spec.statistic): spec for spec in _COLUMNS}
+    columns = {key: _MetricColumn(*key) for key in needed if key not in usual} | usual
+    if (("request_throughput", None)) in needed:  # Its zeros would say nothing.
+        del columns["output_throughput", None]
+    return [spec._replace(rank=0) if key in needed else spec for key, spec in columns.items()]
 
 
-def _point_line(row: Row, spells_out_load: bool, shows_source: bool, is_capacity: bool) -> Line:
-    cells = [spec.cell(row) for spec in _COLUMNS]
+def _point_line(
+    row: Row, specs: list[_MetricColumn], spells_out_load: bool, shows_source: bool, is_capacity: bool
+) -> Line:
+    cells = [spec.cell(row) for spec in specs]
     cells.append(Cell(row.get("source", "") if shows_source else ""))
     if spells_out_load:
         line = Line(load_label(row), cells)

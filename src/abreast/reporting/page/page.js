@@ -47,7 +47,7 @@ function draw(element, traces, layout) {
     hovermode: "closest",
     dragmode: matchMedia("(any-pointer: coarse)").matches ? false : "zoom", // A swipe must scroll the page.
     showlegend: traces.some((trace) => trace.name && trace.showlegend !== false),
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", x: 0, y: 1.03, yanchor: "bottom" },
   };
   element.style.height = `${layout.height ?? common.height}px`;
   // A chart keeps its width on screen when it is printed, so it is scaled down to the width of the paper.
@@ -102,14 +102,14 @@ function drawRows(element, chart) {
       x: matching.map((point) => point.y),
       y: matching.map((point) => point.index),
       error_x: errorBars(matching, shade),
-      marker: { color: shade, size: 8 },
+      marker: { color: shade, size: 8, symbol: /^[A-Z]/.test(matching[0].verdict) ? "x" : "circle" }, // A fault is in capitals.
       hoverinfo: "text",
       hovertext: matching.map((point) => `${escapeTags(point.label)}<br>${escapeTags(point.text)}`),
     };
   });
   const room = Math.max(16, Math.min(60, 2 * Math.floor(element.clientWidth / 32)));
   draw(element, traces, {
-    height: (isForest ? 90 : 60) + 24 * points.length,
+    height: 60 + 24 * points.length + (isForest ? 20 * (element.clientWidth < 600 ? traces.length : 1) : 0),
     xaxis: isForest ? ratioAxis(points) : axis(chart.y.title, chart.y.logarithmic, sparseTicks(chart.y.logarithmic, points.map((point) => point.y))),
     yaxis: axis("", false, {
       range: [points.length - 0.4, -0.6],
@@ -154,6 +154,7 @@ function drawLines(element, chart) {
     y: points.map((point) => point.y),
     text: points.map((point) => escapeTags(point.label)),
     textposition: "top left",
+    cliponaxis: false,
     marker: {
       size: points.map((point) => (point.label ? 13 : 6)),
       symbol: points.map((point) => (point.label ? "diamond" : "circle")),
