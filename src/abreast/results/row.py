@@ -46,6 +46,7 @@ class Metric(TypedDict):
     value: NotRequired[float]
     mean: NotRequired[float]
     mean_interval: NotRequired[list[float] | None]
+    interval_tail: NotRequired[float]  # of `mean_interval`, where a fixed number of processes needs no wider one
     median: NotRequired[float]
     min: NotRequired[float]
     p25: NotRequired[float]
