@@ -133,3 +133,37 @@ def test_an_excerpt_of_a_text_holds_no_password(convert, actual, message):
     assert message in difference
     assert "hunter" not in difference
     assert "2@" not in difference
+
+
+@pytest.mark.parametrize("shape", [(64,), (1, 1, 64), (2, 16, 64)])
+def test_a_large_channel_hides_no_error(shape):
+    residual, branch = np.random.default_rng(0).standard_normal((2, *shape))
+    residual[..., 7] += 800
+    residual[..., 9] -= 60
+    expected = (residual + 0.05 * branch).astype("float16")
+    assert compare(expected, np.nextafter(expected, np.float16(1e4))) == []
+    assert compare(expected, residual.astype("float16"))
+    assert "7] (0, expected" in compare(expected, changed(expected, (..., 7), 0))[0]
+
+
+def test_the_rounding_errors_beside_a_peak_keep_its_tolerance():
+    wave = np.sin(np.arange(256) * np.pi / 8).astype("float32")
+    assert compare(np.fft.fft(wave), np.fft.fft(wave.astype(float)).astype("complex64")) == []
+    q = np.linalg.qr(X)[0]
+    assert compare(q @ q.T, q.T @ q) == []
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda time: time,
+        lambda time: time + 0.5,
+        lambda time: time + np.arange(10.0),
+        lambda time: (time + np.arange(20.0)).tolist(),
+        lambda time: time + np.linspace(0, 3e7, 100),
+        lambda time: np.stack([time + np.arange(64.0), X[0], X[1]], axis=1),
+    ],
+)
+def test_a_timestamp_is_not_judged_by_its_size(layout):
+    assert compare(layout(1.8e9), layout(1.8e9 + 1e-6)) == []
+    assert compare(layout(1.8e9), layout(1.8e9 + 120))

@@ -1,12 +1,13 @@
 """Reads tensors' values, and says how far two tensors' elements may be apart.
 
 An element passes when `|actual - expected| <= rtol * |expected| + atol`. Unless they are given, `rtol` follows
-from the coarser dtype, and `atol` is `rtol` times the expected tensor's root mean square.
+from the coarser dtype, and `atol` is `rtol` times the expected tensor's root mean square. Two rules keep large values
+from hiding errors: see `find_outliers` and `rtol_beside_offset`.
 """
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,26 @@ _OUTLIER_FACTOR = 1e3
 _SMALL_VALUE_QUANTILE = 0.1
 """The small values are taken from this low, because fill values can make up most of a masked tensor."""
 
+_OUTLIER_SLICE_FACTOR = 8
+_ORDINARY_SLICE_QUANTILE = 0.75
+"""A row or a channel is an outlier if it is this many times as large as three quarters of them."""
+
+_MAX_OUTLIERS = 32
+"""Language models have a handful of outlier channels. With many more, the values only have a long tail."""
+
+_SPILLED_RTOL = {False: 2e-6, True: 4e-15}
+"""This share of a tensor's scale may spill from its outliers into every element, by whether it is in float64.
+
+It is 16 rounding steps of the sums that made the tensor. For narrower dtypes, those are in float32.
+"""
+
+_MIN_ACTIVATION = 0.01
+"""In 16 bits, an outlier's rounding step can exceed its neighbours. Neighbours this large are still taken for data."""
+
+_OFFSET_RTOL = 1e-10
+_SINGLE_FLOAT_RTOL = 1e-9
+"""The least `rtol` for float64 values that lie close together, and that of a single one, as in `math.isclose`."""
+
 _MEDIAN_FACTOR = 4
 _MIN_VALUES_FOR_MEDIAN = 64
 """Two random draws of this many values do not have medians that differ by `_MEDIAN_FACTOR`."""
@@ -44,6 +65,77 @@ _ROUND_INTEGER_LIMIT = 2**20
 
 _CHUNK_SIZE = 1 << 20
 """Large tensors are compared or sampled this many elements at a time, to limit memory and time."""
+
+
+class Outliers(NamedTuple):
+    """The few slices of a tensor that are far larger than the rest, such as one channel of a hidden state."""
+
+    axis: int
+    indices: tuple[int, ...]
+
+    def mask(self, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+        """Return whether each element of the flattened tensor lies in one of these slices."""
+        mask = np.zeros(shape, bool)
+        mask.swapaxes(0, self.axis)[list(self.indices)] = True
+        return mask.ravel()
+
+
+def find_outliers(values: NDArray[Any], shape: tuple[int, ...]) -> Outliers | None:
+    """Return the outliers along the axis where leaving them out lowers the tensor's scale most."""
+    if values.size < 2 or not (unit := scale(values)):
+        return None
+    with np.errstate(all="ignore"):
+        squares = np.abs(values).astype(np.result_type(values.real.dtype, np.float32), copy=False).reshape(shape)
+        squares[~np.isfinite(squares)] = 0
+        squares /= unit
+        squares *= squares
+        by_axis = [squares.mean(tuple(set(range(len(shape))) - {axis})) for axis in range(len(shape))]
+    candidates = []
+    for axis, slices in enumerate(by_axis):
+        if not (slices > 0).any():
+            continue
+        ordinary = float(np.quantile(slices[slices > 0], _ORDINARY_SLICE_QUANTILE, method="lower"))
+        large = np.flatnonzero(slices / _OUTLIER_SLICE_FACTOR**2 > ordinary)
+        if large.size:
+            large = np.sort(large[np.argsort(slices[large])[-_MAX_OUTLIERS:]])
+            candidates.append((float(np.delete(slices, large).mean()), Outliers(axis, tuple(large.tolist()))))
+    return min(candidates)[1] if candidates else None
+
+
+def ordinary_scale(ordinary: NDArray[Any], whole_scale: float, rtol: float) -> float:
+    """Return the scale for the values beside a tensor's outliers, which is at most the whole tensor's.
+
+    Values that may be only the outliers' rounding errors, as beside the peak of a spectrum, keep the whole scale.
+    """
+    own_scale = scale(ordinary)
+    is_activation = rtol >= RTOL["float16"] and own_scale >= _MIN_ACTIVATION
+    if own_scale <= rtol * whole_scale and not is_activation:
+        return whole_scale
+    spilled_scale = _SPILLED_RTOL[rtol <= RTOL["float64"]] / rtol * whole_scale
+    return min(whole_scale, max(own_scale, spilled_scale))
+
+
+def rtol_beside_offset(values: NDArray[Any], rtol: float) -> float:
+    """Return a smaller `rtol` for float64 values that share a large offset, as timestamps do.
+
+    The tolerance then follows their spread, because the offset says nothing about how precise they are.
+    """
+    if values.size == 1:
+        return min(rtol, _SINGLE_FLOAT_RTOL)
+    sample = _sample(values)
+    sample = sample[np.isfinite(sample) & (sample != 0)]
+    if not sample.size:
+        return rtol
+    with np.errstate(all="ignore"):
+        sample = sample / np.abs(sample).max()
+        relative_spread = float(sample.std() / np.sqrt(np.mean(np.abs(sample) ** 2)))
+    return min(rtol, max(rtol * relative_spread, _OFFSET_RTOL))
+
+
+def _sample(values: NDArray[Any]) -> NDArray[Any]:
+    if values.size <= _CHUNK_SIZE:
+        return values
+    return values[np.random.default_rng(0).integers(values.size, size=_CHUNK_SIZE)]
 
 
 def fits_float32(values: NDArray[Any]) -> bool:
@@ -109,10 +201,8 @@ def _to_float64(values: NDArray[Any]) -> NDArray[Any]:
 
 def scale(values: NDArray[Any]) -> float:
     """Return the root mean square, without infinities or fill values such as an attention mask's -1e9."""
-    if values.size > _CHUNK_SIZE:
-        values = values[np.random.default_rng(0).integers(values.size, size=_CHUNK_SIZE)]
     with np.errstate(invalid="ignore"):
-        sizes = np.abs(_to_float64(values))
+        sizes = np.abs(_to_float64(_sample(values)))
     sizes = sizes[np.isfinite(sizes)]
     if not sizes.any():
         return 0.0

@@ -57,6 +57,9 @@ class Tolerance(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     same_dtype: bool = True  # False also lets containers differ in class, and an opaque object match anything
+    # A golden that has outliers keeps `atol` for them, and gives the other elements `ordinary_atol`.
+    outliers: floats.Outliers | None = None
+    ordinary_atol: float = 0.0
 
 
 STEP_TOLERANCE = Tolerance(0.05, 0.0)
@@ -285,9 +288,13 @@ class _TreeComparer(NamedTuple):
         if self.tolerance.same_dtype and expected.is_tensor and actual.is_tensor and expected.dtype != actual.dtype:
             yield Difference(path, f"dtype {actual.dtype}, expected {expected.dtype}", structural=True)
             return
-        count, error, index = floats.failing_elements(
-            expected.values, actual.values, *self._rtol_and_atol(expected, actual)
-        )
+        count, error, index = 0, -1.0, 0
+        for places, rtol, atol in self._regions(expected, actual):
+            failures = floats.failing_elements(expected.values[places], actual.values[places], rtol, atol)
+            count += failures[0]
+            if failures[1] > error:
+                error = failures[1]
+                index = failures[2] if isinstance(places, slice) else int(np.flatnonzero(places)[failures[2]])
         if not count:
             return
         text = f"{_format_number(actual.values[index])}, expected {_format_number(expected.values[index])}"
@@ -299,15 +306,52 @@ class _TreeComparer(NamedTuple):
             text = f"{worst} at {position} ({text}); {count:,} of {expected.values.size:,} differ"
         yield Difference(path, text, floats.differ_in_distribution(expected.values, actual.values))
 
-    def _rtol_and_atol(self, expected: _Numbers, actual: _Numbers) -> tuple[float, float]:
-        rtol, atol = self.tolerance.rtol, self.tolerance.atol
+    def _regions(self, expected: _Numbers, actual: _Numbers) -> list[_Region]:
+        """Return the tolerance of the whole tensor, or that of its outliers and that of the rest."""
+        given = self.tolerance
+        everywhere = slice(None)
+        rtol = given.rtol
         if expected.dtype not in RTOL and actual.dtype not in RTOL:
             rtol = 0.0  # Whole numbers are indices and counts, to which a tolerance for floats does not apply.
         elif rtol is None:
-            rtol = max(RTOL.get(expected.dtype, 0.0), RTOL.get(actual.dtype, 0.0))
-        if atol is None:
-            atol = rtol * max(scale(expected.values), self.min_scale) if rtol else 0.0
-        return rtol, atol
+            rtol = _default_rtol(expected, actual)
+        if given.outliers:
+            mask = given.outliers.mask(expected.shape)
+            return [_Region(mask, rtol, given.atol or 0.0), _Region(~mask, rtol, given.ordinary_atol)]
+        if not rtol or (given.atol is not None and given.rtol is not None):
+            return [_Region(everywhere, rtol, given.atol or 0.0)]
+
+        def region(places: slice | NDArray[np.bool_], own_scale: float) -> _Region:
+            own_rtol = rtol
+            if given.rtol is None and rtol == RTOL["float64"]:
+                own_rtol = floats.rtol_beside_offset(expected.values[places], rtol)
+            atol = max(own_rtol * own_scale, rtol * self.min_scale) if given.atol is None else given.atol
+            return _Region(places, own_rtol, atol)
+
+        whole_scale = scale(expected.values)
+        outliers = floats.find_outliers(expected.values, expected.shape)
+        if not outliers:
+            return [region(everywhere, whole_scale)]
+        mask = outliers.mask(expected.shape)
+        ordinary_scale = floats.ordinary_scale(expected.values[~mask], whole_scale, rtol)
+        return [region(mask, whole_scale), region(~mask, ordinary_scale)]
+
+
+class _Region(NamedTuple):
+    places: slice | NDArray[np.bool_]  # in the flattened tensor
+    rtol: float
+    atol: float
+
+
+def _default_rtol(*sides: _Numbers) -> float:
+    """Return the `rtol` of the coarser dtype.
+
+    A large whole number, such as a timestamp, may fit float32 by chance. It counts only if the other side fits too.
+    """
+    rtols = [RTOL.get(side.dtype, 0.0) for side in sides]
+    is_by_chance = [not side.is_tensor and np.array_equal(side.values, side.values.real.round()) for side in sides]
+    certain = [rtol for rtol, by_chance in zip(rtols, is_by_chance, strict=True) if not by_chance]
+    return max([min(rtols), *certain]) or max(rtols)
 
 
 class _Numbers(NamedTuple):

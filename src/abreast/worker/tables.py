@@ -89,6 +89,8 @@ def _polars_column(column: Any) -> Fields:
     fits_numpy = dtype.is_float() or dtype.is_temporal() or (dtype.is_integer() and "128" not in str(dtype))
     if fits_numpy:
         return _column(dtype, column.to_physical().fill_null(0).to_numpy(), column.is_null().to_numpy())
+    if dtype.is_nested() and "Categorical" not in str(dtype):  # The codes of categories differ between processes.
+        column = column.to_physical()  # Python's own dates would lose nanoseconds.
     return _column(dtype, column.to_list())
 
 

@@ -34,6 +34,15 @@ def is_tensor(value: object) -> bool:
     return is_numpy(value) or is_torch(value) or is_jax(value) or is_instance(value, "numpy", "generic")
 
 
+def is_uninitialised(value: object) -> bool:
+    """Return whether the value is a weight of a lazy torch module that has not been called yet."""
+    return is_instance(value, "torch.nn.parameter", "UninitializedTensorMixin")
+
+
+def _is_jax_key(value: Any) -> bool:
+    return is_jax(value) and str(value.dtype).startswith("key<")
+
+
 def weights(module: Any) -> dict[str, Any]:
     """Return a torch module's parameters and buffers, by name."""
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
@@ -56,7 +65,7 @@ def pack(value: Any, read: Callable[[memoryview], bytes] = bytes) -> Tensor | li
     """
     if is_torch(value):
         return _pack_torch(value, read)
-    if is_jax(value) and str(value.dtype).startswith("key<"):
+    if _is_jax_key(value):
         value = sys.modules["jax"].random.key_data(value)
     numpy = sys.modules["numpy"]
     if is_instance(value, "numpy.ma", "MaskedArray"):
@@ -73,6 +82,8 @@ def pack(value: Any, read: Callable[[memoryview], bytes] = bytes) -> Tensor | li
 
 
 def _pack_torch(tensor: Any, read: Callable[[memoryview], bytes]) -> Tensor | list[Any]:
+    if is_uninitialised(tensor):
+        return [str(tensor.dtype), "uninitialised"]
     if tensor.is_nested:
         return list(tensor.unbind())
     if tensor.is_meta:
@@ -99,6 +110,11 @@ def _unexpanded_index(tensor: Any) -> tuple[Any, ...]:
 
 def refill(value: Any, source: Tensor) -> Any:
     """Return `value` with the contents of `source`. It is changed in place if possible, to keep its strides."""
+    if _is_jax_key(value):
+        random = sys.modules["jax"].random
+        return random.wrap_key_data(refill(random.key_data(value), source), impl=random.key_impl(value))
+    if is_uninitialised(value):
+        return value
     dtype = str(value.dtype).removeprefix("torch.")
     if (dtype, tuple(value.shape)) != (source.dtype, source.shape) or not source.data:
         return value
@@ -118,7 +134,9 @@ def refill(value: Any, source: Tensor) -> Any:
 
 
 def save_contents(value: Any) -> Callable[[], object] | None:
-    """Return a function that restores the tensor's present contents, or None if they cannot be overwritable."""
+    """Return a function that restores the tensor's present contents, or None if they cannot be overwritten."""
+    if is_uninitialised(value):
+        return None
     if is_numpy(value) and value.flags.writeable:
         saved = value.copy()
         return lambda: value.__setitem__(Ellipsis, saved)

@@ -4,15 +4,22 @@ from functools import Placeholder, partial
 from pathlib import Path
 
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from abreast import Work
 from abreast.commands.golden import actions
-from abreast.commands.golden.storage import manifest
+from abreast.commands.golden.calibration import calibrate
+from abreast.commands.golden.storage import entries, manifest
 from abreast.commands.golden.storage.folder import GoldenFolder
 from abreast.commands.golden.storage.manifest import Owner
+from abreast.common.errors import UsageError
+from abreast.results.outputs import Tolerance
+from abreast.results.tensor_store import tensor_bytes
+from abreast.worker import tensors
 from abreast.worker.goldens.replay import replay
+from abreast.worker.protocol import Tensor
 
 FORMAT_1 = Path(__file__).parents[2] / "formats" / "goldens-1"
 
@@ -39,3 +46,70 @@ def test_a_partial_with_a_placeholder_stores_its_arguments_in_order():
     work = Work(partial(np.subtract, Placeholder, 2), (np.arange(3.0),))
     assert actions.record(folder, subject(work), None, False, "--reason").state == "recorded"
     assert actions.check(folder, subject(Work(np.subtract, (np.ones(3), 2)))).state == "matches"
+
+
+def bfloat16(values):
+    bits = np.asarray(values, "float32").view("uint32")
+    return Tensor("bfloat16", bits.shape, ((bits + 0x8000) >> 16).astype("uint16").tobytes())
+
+
+def store(result, exact=None, inputs=None):
+    """Return a result's manifest, and a function that says how another result differs from it."""
+    float64_results = None if exact is None else {"output": tensors.pack(exact)}
+    tolerances = calibrate(inputs or {}, {"output": result}, float64_results, Tolerance())
+    results = entries.to_entries({"output": result}, tolerances, files := {})
+    text = manifest.encode(manifest.Manifest(id="a", owner=Owner("pytest", "", ""), inputs={}, results=results))
+    stored = manifest.decode(text, "a.json").results
+    return text, lambda actual: entries.compare_results(
+        stored, lambda name: tensor_bytes(files[name]), {"output": actual}
+    )
+
+
+@given(st.integers(0, 2**32), st.integers(0, 39_999), st.sampled_from([np.nan, np.inf, 0.0]), st.floats(1e-10, 1e10))
+@settings(max_examples=20)
+def test_a_fingerprint_allows_rounding_and_catches_one_wrong_element(seed, index, wrong, scale):
+    rng = np.random.default_rng(seed)
+    values = (scale * rng.uniform(1, 2, 40_000) * rng.choice([-1, 1], 40_000)).astype("float32")
+    _, check = store(tensors.pack(values))
+    values *= (1 + rng.normal(0, 1e-6, 40_000)).astype("float32")
+    assert check(tensors.pack(values)) == []
+    values[index] = wrong
+    assert "fingerprint" in check(tensors.pack(values))[0]
+
+
+def test_a_fingerprint_catches_one_wrong_row_in_16_bits():
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((1 << 15, 32))
+    _, check = store(bfloat16(values), values)
+    assert check(bfloat16(values + rng.normal(0, 4e-3, values.shape))) == []
+    for row in (0, 12_345):
+        wrong = values.copy()
+        wrong[row] = 0
+        assert "fingerprint" in check(bfloat16(wrong))[0]
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 2048])
+def test_a_large_channel_hides_no_error_in_a_golden(tokens):
+    rng = np.random.default_rng(0)
+    residual, branch = rng.standard_normal((2, tokens, 64))
+    residual[:, 7] += 800
+    exact = residual + 0.1 * branch
+    _, check = store(bfloat16(exact), exact)
+    assert check(bfloat16(exact * rng.normal(1, 3e-3, exact.shape))) == []
+    assert check(bfloat16(residual))
+
+
+@pytest.mark.parametrize("times", [np.arange(10.0) + 1.8e9, np.array(1.8e9 + 0.5)])
+def test_timestamps_stay_precise_beside_float32_inputs(times):
+    _, check = store(tensors.pack(times), times, {"args[0]": tensors.pack(np.float32([1]))})
+    assert check(tensors.pack(times + 1e-6)) == []
+    assert check(tensors.pack(times + 120))
+
+
+@pytest.mark.parametrize("damage", [b'"outliers": [2, [7]]', b'"outliers": [1, [64]]', b'"buckets": 0'])
+def test_an_impossible_entry_is_an_error(damage):
+    values = np.ones((4, 64), "float32")
+    values[:, 7] = 800
+    text, _ = store(tensors.pack(values))
+    with pytest.raises(UsageError, match=r"a\.json cannot be read"):
+        manifest.decode(text.replace(b'"outliers": [1, [7]]', damage), "a.json")

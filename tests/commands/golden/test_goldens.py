@@ -10,16 +10,12 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import contents
-from hypothesis import given
-from hypothesis import strategies as st
 
 import abreast
 from abreast import Work
 from abreast.commands.golden import actions
-from abreast.commands.golden.storage import fingerprint
 from abreast.commands.golden.storage.folder import GoldenFolder
 from abreast.commands.golden.storage.manifest import Owner
-from abreast.worker import tensors
 from abreast.worker.goldens.replay import replay
 
 pytestmark = pytest.mark.full
@@ -261,18 +257,6 @@ def test_a_large_output_is_a_small_fingerprint():
         "matches",
         *["differs"] * 3,
     ]
-
-
-@given(st.integers(0, 2**32), st.integers(0, 39_999), st.sampled_from([np.nan, np.inf, 0.0]), st.floats(1e-10, 1e10))
-def test_a_fingerprint_allows_rounding_and_catches_one_wrong_element(seed, index, wrong, scale):
-    rng = np.random.default_rng(seed)
-    values = (scale * rng.uniform(1, 2, 40_000) * rng.choice([-1, 1], 40_000)).astype("float32")
-    tolerance = (2e-5, 3e-5 * scale)
-    digest, sums = fingerprint.compute(tensors.pack(values), *tolerance)
-    values *= (1 + rng.normal(0, 1e-6, 40_000)).astype("float32")
-    assert fingerprint.compare(tensors.pack(values), *tolerance, digest, sums.data) is None
-    values[index] = wrong
-    assert fingerprint.compare(tensors.pack(values), *tolerance, digest, sums.data)
 
 
 @pytest.mark.parametrize(

@@ -82,12 +82,15 @@ def _tolerance(
     values = decode(tensor)
     default_rtol = _default_rtol(tensor.dtype, values, inputs)
     rtol = default_rtol if user_tolerance.rtol is None else user_tolerance.rtol
+    exact = _exact_values(tensor, float64_leaf)
+    if user_tolerance.rtol is None and _is_truly_float64(values, exact):
+        rtol = max(GOLDEN_RTOL["float64"], float(f"{floats.rtol_beside_offset(values, rtol):.1g}"))
     if user_tolerance.atol is not None:
         return Tolerance(rtol, user_tolerance.atol)
 
     is_low_precision = default_rtol > GOLDEN_RTOL["float32"]
     margin = constants.LOW_PRECISION_ERROR_MARGIN if is_low_precision else constants.ERROR_MARGIN
-    error = _measure_error(tensor, values, float64_leaf, rtol / margin)
+    error = _measure_error(values, exact, rtol / margin)
     scale = floats.scale(values)
     # A gradient's input is the upstream gradient, whose values lie between -1 and 1.
     input_scale = 1.0 if path.startswith(gradients.GRADIENT_PREFIX) else inputs.scale
@@ -106,7 +109,35 @@ def _tolerance(
         atol = max(rtol * scale, _error_allowance(rtol, scale, error, margin))
     atol = float(f"{atol:.2g}")  # Two digits keep the manifest readable.
     logger.debug("%s gets rtol %g and atol %g, because %s.", path, rtol, atol, reason)
+    if outliers := floats.find_outliers(values, tensor.shape):
+        is_ordinary = ~outliers.mask(tensor.shape)
+        ordinary = values[is_ordinary]
+        ordinary_error = _measure_error(ordinary, None if exact is None else exact[is_ordinary], rtol / margin)
+        ordinary_atol = _ordinary_atol(rtol, floats.ordinary_scale(ordinary, scale, rtol), ordinary_error, margin)
+        if ordinary_atol < constants.MAX_ORDINARY_ATOL_SHARE * atol:
+            logger.debug("%s gets atol %g outside its %s, so that they hide no error.", path, ordinary_atol, outliers)
+            return Tolerance(rtol, atol, outliers=outliers, ordinary_atol=ordinary_atol)
     return Tolerance(rtol, atol)
+
+
+def _ordinary_atol(rtol: float, scale: float, error: _MeasuredError, margin: float) -> float:
+    """Return the `atol` of the elements beside a tensor's outliers. Any error of theirs may come from the outliers."""
+    allowance = _error_allowance(rtol, scale, error, margin) or margin * error.largest
+    return float(f"{max(rtol * scale, allowance):.2g}")
+
+
+def _exact_values(tensor: Tensor, float64_leaf: Tensor | str | None) -> NDArray[Any] | None:
+    """Return a tensor's values in the float64 run, if that gave any."""
+    if isinstance(float64_leaf, Tensor) and float64_leaf.shape == tensor.shape and float64_leaf.dtype in RTOL:
+        return decode(float64_leaf)
+    return None
+
+
+def _is_truly_float64(values: NDArray[Any], exact: NDArray[Any] | None) -> bool:
+    """Return whether a float64 result owes none of its rounding to less precise inputs, as a timestamp does not."""
+    if exact is None or values.dtype != float or floats.fits_float32(values):
+        return False
+    return bool(np.allclose(values, exact, rtol=constants.TRUE_FLOAT64_RTOL, atol=0, equal_nan=True))
 
 
 def _default_rtol(dtype: str, values: NDArray[Any], inputs: _FloatInputs) -> float:
@@ -120,13 +151,10 @@ def _default_rtol(dtype: str, values: NDArray[Any], inputs: _FloatInputs) -> flo
     return GOLDEN_RTOL[dtype]
 
 
-def _measure_error(
-    tensor: Tensor, values: NDArray[Any], float64_leaf: Tensor | str | None, covered_share: float
-) -> _MeasuredError:
+def _measure_error(values: NDArray[Any], exact: NDArray[Any] | None, covered_share: float) -> _MeasuredError:
     """Compare a tensor with its float64 version. `rtol` covers errors up to `covered_share` of each element."""
-    if not isinstance(float64_leaf, Tensor) or float64_leaf.shape != tensor.shape or float64_leaf.dtype not in RTOL:
+    if exact is None:
         return _MeasuredError()
-    exact = decode(float64_leaf)
     is_finite = np.isfinite(values) & np.isfinite(exact)
     with np.errstate(over="ignore"):
         errors = np.abs(values[is_finite] - exact[is_finite].astype(np.result_type(exact, float)))

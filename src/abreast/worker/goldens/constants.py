@@ -42,6 +42,12 @@ CANCELLATION_SHARE = 1e-3
 CANCELLATION_MARGIN = 4
 """The margin for a result that has cancelled wholly or mostly. Its few remaining bits vary by small factors."""
 
+MAX_ORDINARY_ATOL_SHARE = 0.5
+"""The elements beside a tensor's outliers get their own `atol` only if it is below this share of the tensor's."""
+
+TRUE_FLOAT64_RTOL = 1e-12
+"""A float64 result this close to the float64 run's has not passed through float32, whose steps are 1e-7."""
+
 # Recording.
 
 REPEAT_CALLS = 3
@@ -57,6 +63,13 @@ TOLERANCE_GROWTH_TO_REPORT = 10
 
 FINGERPRINT_BUCKETS = 509
 """509 float64 sums take 4 KB. The number is prime, so that the columns of a tensor do not line up with buckets."""
+
+LOW_PRECISION_BUCKET_SIZE = 512
+MAX_FINGERPRINT_BUCKETS = 32_749
+"""With a 16-bit tolerance, the rounding of more elements would drown a wrong one. This many sums take 128 KiB."""
+
+LOW_PRECISION_RUN = 4
+"""With a 16-bit tolerance, this many neighbours share a bucket, so that the errors of a wrong row add up."""
 
 MAX_TEXT_LENGTH = 100
 SHORTENED_TEXT_LENGTH = 60

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from msgspec.structs import replace
 
 from abreast.commands.golden.storage import fingerprint
 from abreast.commands.golden.storage.manifest import StoredTensor
@@ -37,14 +38,20 @@ def to_entries(
 def _entry(tensor: Tensor, tolerance: Tolerance | None, files: dict[str, bytes]) -> StoredTensor:
     if tolerance is None:
         return StoredTensor(tensor.dtype, tensor.shape, file=_add_file(tensor, files))
-    rtol, atol = tolerance.rtol or 0.0, tolerance.atol or 0.0
-    if len(tensor.data) > constants.MAX_WHOLE_BYTES:
-        digest, sums = fingerprint.compute(tensor, rtol, atol)
-        file = _add_file(sums, files)
-    else:
-        digest = None
-        file = _add_file(tensor, files)
-    return StoredTensor(tensor.dtype, tensor.shape, *_min_mean_max(tensor), rtol, atol, digest, file)
+    entry = StoredTensor(
+        tensor.dtype,
+        tensor.shape,
+        *_min_mean_max(tensor),
+        rtol=tolerance.rtol or 0.0,
+        atol=tolerance.atol or 0.0,
+        outliers=tolerance.outliers,
+        ordinary_atol=tolerance.ordinary_atol,
+    )
+    if len(tensor.data) <= constants.MAX_WHOLE_BYTES:
+        return replace(entry, file=_add_file(tensor, files))
+    entry = replace(entry, buckets=fingerprint.bucket_count(entry))
+    digest, sums = fingerprint.compute(tensor, entry)
+    return replace(entry, digest=digest, file=_add_file(sums, files))
 
 
 def _add_file(tensor: Tensor | None, files: dict[str, bytes]) -> str | None:
@@ -92,10 +99,10 @@ def compare_results(stored: Entries, read_tensor: TensorReader, actual: Leaves) 
             continue
         if entry.digest:
             sums = read_tensor(entry.file) if entry.file else None
-            if difference := fingerprint.compare(tensor, entry.rtol, entry.atol, entry.digest, sums):
+            if difference := fingerprint.compare(tensor, entry, sums):
                 messages.append(f"{path}: {difference}")
         else:
-            messages += value_differences({path: expected[path]}, actual, {path: Tolerance(entry.rtol, entry.atol)})
+            messages += value_differences({path: expected[path]}, actual, {path: entry.tolerance})
     return messages
 
 

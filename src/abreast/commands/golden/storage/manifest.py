@@ -7,6 +7,9 @@ from typing import Any, Literal
 import msgspec
 
 from abreast.common.errors import UsageError
+from abreast.results.floats import Outliers
+from abreast.results.outputs import Tolerance
+from abreast.worker.goldens.constants import FINGERPRINT_BUCKETS, MAX_FINGERPRINT_BUCKETS
 from abreast.worker.goldens.leaves import mask_argument, mask_credentials
 
 FORMAT = "abreast-golden"
@@ -25,8 +28,23 @@ class StoredTensor(msgspec.Struct, frozen=True, omit_defaults=True):
     maximum: str | None = msgspec.field(name="most", default=None)
     rtol: float = 0.0
     atol: float = 0.0
+    outliers: Outliers | None = None  # the axis and the indices of the slices that `atol` is for
+    ordinary_atol: float = 0.0  # for the elements outside the outliers
     digest: str | None = None  # only a fingerprint has one
+    buckets: int = FINGERPRINT_BUCKETS  # how many sums a fingerprint has
     file: str | None = None  # in tensors/, with the values or a fingerprint's sums
+
+    def __post_init__(self) -> None:
+        if not 0 < self.buckets <= MAX_FINGERPRINT_BUCKETS:
+            raise ValueError(f"a fingerprint cannot have {self.buckets} buckets")
+        if self.outliers:
+            axis, indices = self.outliers
+            if not (0 <= axis < len(self.shape) and all(0 <= index < self.shape[axis] for index in indices)):
+                raise ValueError("the outliers lie outside the tensor")
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.rtol, self.atol, outliers=self.outliers, ordinary_atol=self.ordinary_atol)
 
 
 class Replacement(msgspec.Struct, frozen=True):
