@@ -25,14 +25,14 @@ from abreast.commands.golden.calibration import calibrate
 from abreast.commands.golden.storage import entries
 from abreast.commands.golden.storage.folder import GoldenFolder
 from abreast.commands.golden.storage.manifest import Owner
-from abreast.results.outputs import RTOL, Tolerance, decode
+from abreast.results.outputs import RTOL, Tolerance, decode, differences
 from abreast.worker import tensors
 from abreast.worker.goldens.replay import replay
 from abreast.worker.models.spec import NO_TELEMETRY
-from abreast.worker.protocol import Replay, Tensor
+from abreast.worker.protocol import Replay, Snapshot, Tensor
 
 PEERS = {"torch.testing.assert_close": (1.3e-6, 1e-5), "a fixed 1e-4": (1e-4, 1e-4)}
-JUDGES = ("abreast", *PEERS)
+JUDGES = ("abreast golden", "abreast ab", *PEERS)
 
 
 def torch_samples(most, device="cpu"):
@@ -68,8 +68,10 @@ def alarms(folder, stored, results):
                     return True
         return False
 
+    whole = {path: leaf for path, leaf in expected.items() if isinstance(leaf, Tensor) and leaf.data}
     return [
         bool(entries.compare_results(stored.results, folder.read_tensor, results)),
+        any(differences(Snapshot(whole, True, ()), Snapshot(results, True, ()), Tolerance())),
         *(peer(*own) for own in PEERS.values()),
     ]
 
@@ -137,6 +139,8 @@ def check_torch(folder, most, device):
             played = subject.replay(Replay("", entries.to_leaves(stored.inputs, folder.read_tensor), upstream))
             counts += (own := alarms(folder, stored, played.results))
             checked += 1
+            if own[1]:
+                print("    ab:", subject.id)
             if own[0]:
                 print(
                     "   ",

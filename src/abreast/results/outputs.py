@@ -7,7 +7,7 @@ import itertools
 import math
 import reprlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -371,7 +371,7 @@ def _split_by_layout(column: _Column) -> list[_Column]:
     layouts = [_layouts(column.expected), _layouts(column.actual)]
     if all(len(set(side)) == 1 for side in layouts):
         return [column]
-    groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+    groups: defaultdict[object, list[int]] = defaultdict(list)
     for index, layout in enumerate(zip(*layouts, strict=True)):
         groups[layout].append(index)
     return [
@@ -384,7 +384,7 @@ def _split_by_layout(column: _Column) -> list[_Column]:
     ]
 
 
-def _layouts(items: Sequence[Tree]) -> Sequence[Hashable]:
+def _layouts(items: Sequence[Tree]) -> Sequence[object]:
     types = list(map(type, items))
     if not any(issubclass(cls, (list, dict)) for cls in set(types)):
         return types

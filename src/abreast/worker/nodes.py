@@ -1,6 +1,6 @@
 """The lists and dicts in a `Tree` that remember the class that they were copied from."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from abreast.worker.protocol import Opaque
@@ -79,7 +79,7 @@ def role_of(tree: object) -> Role:
     return tree.role if isinstance(tree, Fields) else "container"
 
 
-def layout_of(tree: object) -> Hashable:
+def layout_of(tree: object) -> object:
     """Return what two trees have in common if they can differ only in their items."""
     if isinstance(tree, list):
         return kind_of(tree), len(tree)

@@ -16,7 +16,8 @@ from typing import Any
 from abreast.worker.nodes import VALUES, Attribute, Fields, Items
 
 _PICKLE_PROTOCOL = 4  # The next one may return buffers in place of bytes.
-_SEQUENCES = (list, tuple, deque, range, array.array, MappingView)
+_NUMBERS: tuple[type[Any], ...] = (int, float, complex)
+_SEQUENCES: tuple[type[Any], ...] = (list, tuple, deque, range, array.array, MappingView)
 _MODULES_COMPARED_AS_TEXT = {"decimal", "fractions", "ipaddress", "pathlib", "uuid"}
 _LOCKS = {"lock", "RLock"}
 _FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
@@ -27,7 +28,8 @@ def attributes(value: Any) -> dict[str, Any]:
     by_name: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
         by_name.update(object.__getattribute__(value, "__dict__"))
-    for name, slot in _slots(type(value)):
+    cls: type = type(value)
+    for name, slot in _slots(cls):
         with contextlib.suppress(AttributeError):  # The slot is empty.
             by_name[name] = slot.__get__(value)
     return by_name
@@ -94,9 +96,9 @@ def builtin_contents(value: Any) -> Any:
         return bytes(memoryview(value))
     if isinstance(value, str):
         return "".join(value)  # `str()` would call a subclass's own `__str__`.
-    for number in (int, float, complex):
+    for number in _NUMBERS:
         if isinstance(value, number):
-            return number(value)  # type: ignore[call-overload]
+            return number(value)
     return None
 
 
@@ -137,7 +139,7 @@ def _function(function: Any) -> Fields:
 
 def _pickled_parts(value: Any) -> dict[Any, Any]:
     reducer = copyreg.dispatch_table.get(type(value))
-    reduced = reducer(value) if reducer else type(value).__reduce_ex__(value, _PICKLE_PROTOCOL)
+    reduced: Any = reducer(value) if reducer else value.__reduce_ex__(_PICKLE_PROTOCOL)
     if isinstance(reduced, str):  # It is a constant of its module, such as torch.float32.
         return {"name": reduced}
     _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]

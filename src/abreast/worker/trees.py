@@ -77,7 +77,7 @@ def _is_told_by_text(key: Any) -> bool:
     if isinstance(key, (tuple, frozenset)):
         return all(map(_is_told_by_text, key))
     is_tensor = tensors.is_tensor(key) and not tensors.is_instance(key, "numpy", "generic")
-    return not is_tensor and type(key).__repr__ is not object.__repr__
+    return not is_tensor and any("__repr__" in vars(base) for base in type(key).__mro__[:-1])
 
 
 class TreeCopier:
@@ -226,6 +226,7 @@ class TreeCopier:
         """Return the mapping under keys that are the same in every process. The last resort is their positions."""
         own_ids = set(map(id, mapping.values())) if any(map(_may_be_id, mapping)) else set()
         renamed = {}
+        name: Any
         for position, (key, part) in enumerate(mapping.items()):
             if type(key) is str:
                 name = self._copy_text(key)

@@ -160,8 +160,7 @@ def mask_argument(path: str, text: str) -> str:
     is_string = text.startswith(("'", '"', "b'", 'b"'))
     if not is_string or not names_credential(path):
         return mask_credentials(text)
-    checksum = _CHECKSUM.search(text)
-    return "***" + (checksum[0] if checksum else _checksum(text))
+    return "***" + _own_checksum(text)
 
 
 def _checksum(text: str) -> str:
@@ -206,6 +205,11 @@ def _texts_match(first: str, second: str) -> bool:
         return True
     if _COMPUTED_FLOAT.fullmatch(first) and _COMPUTED_FLOAT.fullmatch(second):
         return math.isclose(float(first), float(second), rel_tol=constants.FLOAT_ARGUMENT_RTOL)
-    # The checksums decide, because older goldens hold the start of a long text without masking.
-    first_checksum, second_checksum = _CHECKSUM.search(first), _CHECKSUM.search(second)
-    return bool(first_checksum and second_checksum and first_checksum[0] == second_checksum[0])
+    # The checksums decide, because one text may have been masked where the other was not.
+    return _own_checksum(first) == _own_checksum(second) and any(map(_CHECKSUM.search, (first, second)))
+
+
+def _own_checksum(text: str) -> str:
+    """Return the checksum of what a text was before it was masked or shortened."""
+    checksum = _CHECKSUM.search(text)
+    return checksum[0] if checksum else _checksum(text)

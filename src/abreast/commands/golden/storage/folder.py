@@ -15,6 +15,7 @@ from abreast.commands.shared.settings import Settings
 from abreast.common.digests import digest_bytes
 from abreast.common.errors import UsageError
 from abreast.common.files import write_atomically
+from abreast.common.redaction import sanitize
 from abreast.environments.project import read_pyproject
 from abreast.results import tensor_store
 
@@ -58,14 +59,22 @@ class GoldenFolder:
     def manifest_path(self, golden_id: str) -> Path:
         """Return a path that any file system accepts, and that no other id has even where letter case is ignored."""
         file, _, name = golden_id.partition("::")
-        stem = _safe_name(name)
-        if not _PLAIN_ID.fullmatch(golden_id):
-            stem += "-" + digest_bytes(golden_id.encode())[:8]
-        return self.path / (_safe_name(file) or "_") / f"{stem}.json"
+        folder = self.path / (_safe_name(file) or "_")
+        if _PLAIN_ID.fullmatch(golden_id):
+            return folder / f"{_safe_name(name)}.json"
+        return folder / f"{_safe_name(sanitize(name))}-{manifest.id_digest(golden_id)}.json"
+
+    def _stored_path(self, golden_id: str) -> Path:
+        """Return where a golden is stored, which may be under a name in which other credentials were masked."""
+        path = self.manifest_path(golden_id)
+        if _PLAIN_ID.fullmatch(golden_id) or path.exists() or not path.parent.is_dir():
+            return path
+        ending = f"-{manifest.id_digest(golden_id)}.json"
+        return next((path.with_name(name) for name in os.listdir(path.parent) if name.endswith(ending)), path)
 
     def read(self, golden_id: str) -> Manifest | None:
         """Return a golden's manifest, or None if it has not been recorded."""
-        file = self.manifest_path(golden_id)
+        file = self._stored_path(golden_id)
         try:
             return manifest.decode(file.read_bytes(), file)
         except FileNotFoundError:
@@ -106,10 +115,13 @@ class GoldenFolder:
             if not (attributes := self.path / ".gitattributes").exists():
                 new_files[attributes] = _GIT_ATTRIBUTES
             # The manifest comes last, so that an interruption leaves the old golden whole.
-            new_files[self.manifest_path(golden.id)] = text
+            old_path, path = self._stored_path(golden.id), self.manifest_path(golden.id)
+            new_files[path] = text
             for file, content in new_files.items():
                 file.parent.mkdir(exist_ok=True)
                 write_atomically(file, content)
+            if old_path != path:
+                old_path.unlink(missing_ok=True)
             self._size += added_bytes
 
     def remove_unused_tensors(self) -> int:

@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from abreast.common.digests import digest_bytes
 from abreast.common.errors import UsageError
+from abreast.common.redaction import sanitize
 from abreast.results.floats import Outliers
 from abreast.results.outputs import Tolerance
 from abreast.worker.goldens.constants import FINGERPRINT_BUCKETS, MAX_FINGERPRINT_BUCKETS
@@ -16,6 +18,7 @@ FORMAT = "abreast-golden"
 VERSION = 2
 """Version 2 adds state, classes, order and private fields. An older golden is checked in what it holds."""
 _READABLE_VERSIONS = (1, 2)
+_ID_DIGEST_LENGTH = 8
 
 
 class StoredTensor(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -65,7 +68,8 @@ class Owner(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
-    id: str
+    id: str  # A stored one has its credentials masked.
+    id_digest: str = ""  # of the id before masking, if that changed it
     owner: Owner
     inputs: dict[str, StoredTensor | str]
     upstream: dict[str, StoredTensor] = {}  # the gradients that are fed into the backward pass
@@ -76,16 +80,33 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     history: list[Replacement] = []
 
     @property
+    def key(self) -> str:
+        """What identifies this golden, whether or not its id has been masked."""
+        return self.id_digest or id_digest(self.id)
+
+    @property
     def files(self) -> set[str]:
         """The names of the tensor files that this golden needs."""
         entries = [*self.inputs.values(), *self.upstream.values(), *self.results.values()]
         return {entry.file for entry in entries if isinstance(entry, StoredTensor) and entry.file}
 
 
+def id_digest(golden_id: str) -> str:
+    return digest_bytes(golden_id.encode(errors="backslashreplace"))[:_ID_DIGEST_LENGTH]
+
+
+def masked_owner(owner: Owner) -> Owner:
+    return Owner(owner.kind, owner.file, sanitize(owner.name))
+
+
 def encode(manifest: Manifest) -> bytes:
-    content = msgspec.to_builtins(manifest)
-    if not manifest.state:
-        del content["state"]
+    masked_id = sanitize(manifest.id)
+    if masked_id != manifest.id:
+        manifest = msgspec.structs.replace(manifest, id=masked_id, id_digest=manifest.key)
+    content = msgspec.to_builtins(msgspec.structs.replace(manifest, owner=masked_owner(manifest.owner)))
+    for name in ("id_digest", "state"):
+        if not content[name]:
+            del content[name]
     fields = [f'  "{name}": {_encode_field(name, value)}' for name, value in content.items()]
     return ("{\n" + ",\n".join(fields) + "\n}\n").encode()
 
