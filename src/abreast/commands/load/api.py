@@ -12,7 +12,7 @@ from abreast.commands.load.client.endpoints import Endpoint
 from abreast.commands.load.client.target import ConnectionOptions, parse_target
 from abreast.commands.load.gpus import gpus_by_server
 from abreast.commands.load.launch import PORT, free_port, launched
-from abreast.commands.load.plan import BURSTINESS, LoadPlan, make_plan
+from abreast.commands.load.plan import BURST_ARRIVALS, BURSTINESS, LoadPlan, make_plan
 from abreast.commands.load.result import LoadRun
 from abreast.commands.load.server import Server
 from abreast.commands.load.sweep import Sweep
@@ -26,7 +26,7 @@ from abreast.common.digests import digest
 from abreast.common.errors import UsageError
 from abreast.common.names import number_repeats
 from abreast.common.progress import ProgressCallback
-from abreast.common.redaction import credentials
+from abreast.common.redaction import credentials, protect
 from abreast.results.row import NO_VARIANT
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def load(
     trace: str | os.PathLike[str] | None = None,
     trace_unit: str | None = None,
     speed: float | str | None = None,
+    burst: bool = False,
     requests: int | str | None = None,
     duration: float | str | None = None,
     until_stable: bool = False,
@@ -89,6 +90,7 @@ def load(
     launch: _Launch | None = None,
     wait: float | str | None = None,
     warmup: int | str | None = None,
+    warmup_at_load: int | str | None = None,
     gpus: _Counts | Mapping[str, int] | None = None,
     price: float | str | None = None,
     # The run.
@@ -118,6 +120,7 @@ def load(
     given = {name: value for name, value in locals().items() if value is not None}
     urls = texts(url or [], "url")
     commands = _launch_commands(launch)
+    protect(*commands.values())
     header_texts = {str(name): str(value) for name, value in dict(headers or {}).items()}
     connection = ConnectionOptions(endpoint, header_texts, api_key_env, ca_file, bool(insecure))
     names = list(commands) or _server_names(urls, connection)
@@ -257,6 +260,8 @@ def _plan_metadata(plan: LoadPlan) -> dict[str, str]:
         facts["gpus"] = ", ".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))
     if plan.price:
         facts["price"] = f"${plan.price:g} a GPU hour" + ("" if plan.gpus else ", for 1 GPU")
-    if plan.extra_body:
-        facts["extra body"] = ", ".join(plan.extra_body)
+    if plan.is_burst:
+        facts["arrivals"] = BURST_ARRIVALS
+    if fields := [name if value is not None else f"no {name}" for name, value in plan.extra_body.items()]:
+        facts["extra body"] = ", ".join(fields)
     return facts

@@ -38,6 +38,7 @@ def _visible_options(
     burstiness: Annotated[
         Text, option("--burstiness", metavar="N", help="The shape of gamma arrivals. Below 1 is bursty.")
     ] = None,
+    burst: Annotated[bool, option("--burst", help="Send one request for each user, all at once.")] = False,
     requests: Annotated[
         Text, option("--requests", metavar="N", help="For each point; 10x, the default, is ten times the concurrency.")
     ] = None,
@@ -94,6 +95,9 @@ def _visible_options(
         Text, option("--wait", metavar="TIME", help="How long a server may take to come up. Default: 60s.")
     ] = None,
     warmup: Annotated[Text, option("--warmup", metavar="N", help="Requests before each length. Default: 2.")] = None,
+    warmup_at_load: Annotated[
+        Text, option("--warmup-at-load", metavar="N", help="At least this many uncounted requests at each load.")
+    ] = None,
     timeout: Annotated[
         Text, option("--timeout", metavar="TIME", help="The longest that a token may take. Default: 10m.")
     ] = None,
@@ -128,9 +132,10 @@ def _visible_options(
 
 @with_options(_visible_options, vllm_flags.HIDDEN_OPTIONS)
 def command(format: options.Format, output: options.Output, **given: Any) -> None:
+    from abreast.commands.load.vllm_translation import translate
     from abreast.commands.shared.output import run_and_report
 
-    arguments, export = vllm_flags.translate(
+    arguments, export = translate(
         {name: value for name, value in given.items() if value is not None and value is not False}
     )
     keywords = {

@@ -26,6 +26,7 @@ from abreast.common.errors import UsageError
 MAX_POINTS = 10_000
 MAX_CONCURRENCY = 10**6
 DEFAULT_INPUT_LEN = 1024
+BURST_ARRIVALS = "all at once"  # in a run's metadata
 _MAX_LENGTH_SHARE = 10
 _DEFAULT_IMAGE_SIZE = "512x512"
 _MAX_IMAGE_SIDE = 8192
@@ -50,6 +51,7 @@ _RANDOM_PROMPT_OPTIONS = (
 _CONFLICTS = {
     "trace": ("prompts", *_RANDOM_PROMPT_OPTIONS, "output_len", "rate", "find_capacity", "until_stable"),
     "prompts": _RANDOM_PROMPT_OPTIONS,
+    "burst": ("rate", "trace", "duration", "until_stable", "find_capacity", "turns"),
     "lengths": ("input_len", "output_len"),
 }
 _NEEDS = {"trace_unit": "trace", "shuffle": "prompts", "vllm_sharegpt": "prompts"}
@@ -83,6 +85,8 @@ class LoadPlan(NamedTuple):
     duration: float | None
     until_stable: bool
     warmup: int
+    warmup_at_load: int  # the fewest uncounted requests at the start of a window
+    is_burst: bool  # each user sends one request, all at the same time
     seed: int
     slo: list[SloLimit]
     goodput_limits: dict[str, float]  # seconds, by metric
@@ -111,6 +115,8 @@ class LoadPlan(NamedTuple):
 
     def request_count(self, load: LoadLevel, default_per_user: int) -> int | None:
         """Return the number of requests in a window at this load, or None if something else ends the window."""
+        if self.is_burst:
+            return load.concurrency
         if self.requests_per_user:
             return math.ceil(self.requests_per_user * (load.concurrency or load.rate or 1))
         if self.requests and not self.find_capacity:  # A search may reach loads that need more than any fixed number.
@@ -129,6 +135,8 @@ class _SimpleOptions(msgspec.Struct):
     prefix_len: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
     prefixes: Annotated[int, Meta(ge=1, le=10_000)] = 1
     warmup: Annotated[int, Meta(ge=0, le=10**9)] = 2
+    warmup_at_load: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    burst: bool = False
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
     trace_unit: Literal["s", "ms", "us", "ns"] | None = None
     images: Annotated[int, Meta(ge=0, le=1024)] | None = None
@@ -188,6 +196,8 @@ def make_plan(
         duration=read("duration", units.parse_duration),
         until_stable=simple.until_stable,
         warmup=simple.warmup,
+        warmup_at_load=simple.warmup_at_load,
+        is_burst=simple.burst,
         seed=simple.seed,
         slo=slo,
         goodput_limits=goodput_limits,

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -46,11 +47,12 @@ def read_conversations(
         entries = list(entries)
         random.Random(options.shuffle_seed).shuffle(entries)  # vLLM's generator, so that a seed picks the same prompts.
     reader = _RecordReader(path.parent, vocabulary, endpoint, options)
+    has_output_len = bool(options.output_len) or not endpoint.generates
     conversations = []
     for location, record in entries:
         if not (conversation := reader.conversation(record, location)):
             continue
-        if not options.samples_like_vllm or vllm_sharegpt.has_accepted_lengths(conversation, bool(options.output_len)):
+        if not options.samples_like_vllm or vllm_sharegpt.has_accepted_lengths(conversation, has_output_len):
             conversations.append(conversation)
         if len(conversations) >= _MAX_CONVERSATIONS or reader.image_bytes > records.MAX_BYTES:
             logger.info("Using only the first %d conversations of %s.", len(conversations), path)
@@ -143,11 +145,12 @@ class _RecordReader:
         return turns
 
     def _image_url(self, name: str, location: str) -> str:
-        """Return a URL as it is, for the server to fetch. A path is relative to the file of prompts."""
+        """Return a URL as it is, for the server to fetch. A path starts at the file's folder or the current one."""
         if name.startswith("data:") or "://" in name:
             return name
         if name not in self._image_urls:
-            self._image_urls[name] = images.file_url(self._folder / name, location)
+            path = self._folder / name if os.path.exists(self._folder / name) else Path(name)
+            self._image_urls[name] = images.file_url(path, location)
             self.image_bytes += len(self._image_urls[name])
         return self._image_urls[name]
 

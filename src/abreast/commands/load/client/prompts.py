@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from abreast.commands.load.client.vocabulary import Vocabulary
 
-BLOCK_TOKENS = 512
-"""The tokens that one hash of a Mooncake trace stands for."""
 _MAX_CORPUS_TOKENS = 1 << 21  # unless one prompt is longer
 _MAX_DRAWN_LENGTHS = 1 << 16  # After so many prompts, their lengths repeat.
 _STRIDE = 7919  # A prime, which spreads the starts of prompts over the corpus.
@@ -81,9 +79,11 @@ class Trace(NamedTuple):
     input_lens: NDArray[np.int64]
     output_lens: NDArray[np.int64]
     block_hashes: Sequence[Sequence[int]]  # for each request's prompt; empty if the trace has none
+    block_tokens: int  # that one hash stands for
 
     def first(self, count: int) -> Trace:
-        return Trace(self.seconds[:count], self.input_lens[:count], self.output_lens[:count], self.block_hashes[:count])
+        columns = (self.input_lens[:count], self.output_lens[:count], self.block_hashes[:count])
+        return Trace(self.seconds[:count], *columns, self.block_tokens)
 
 
 class TracePrompts:
@@ -92,18 +92,19 @@ class TracePrompts:
     def __init__(self, vocabulary: Vocabulary, trace: Trace) -> None:
         self._trace = trace
         corpus_tokens = max(min(int(trace.input_lens.sum()), _MAX_CORPUS_TOKENS), int(trace.input_lens.max()))
-        self._corpus = vocabulary.corpus(corpus_tokens + BLOCK_TOKENS)
+        self._corpus = vocabulary.corpus(corpus_tokens + trace.block_tokens)
 
     def __call__(self, number: int) -> Prompt:
         trace = self._trace
         tokens = remaining = int(trace.input_lens[number])
         hashes = trace.block_hashes[number] if trace.block_hashes else ()
+        block_tokens = trace.block_tokens
         parts = []
         # Blocks have even numbers and the unshared ends have odd ones, so that they never start alike.
-        for block_hash in hashes[: math.ceil(tokens / BLOCK_TOKENS)]:
-            block = self._corpus.text(2 * block_hash, block_hash * BLOCK_TOKENS, BLOCK_TOKENS)
-            parts.append(block if remaining >= BLOCK_TOKENS else b" ".join(block.split(b" ")[:remaining]))
-            remaining -= BLOCK_TOKENS
+        for block_hash in hashes[: math.ceil(tokens / block_tokens)]:
+            block = self._corpus.text(2 * block_hash, block_hash * block_tokens, block_tokens)
+            parts.append(block if remaining >= block_tokens else b" ".join(block.split(b" ")[:remaining]))
+            remaining -= block_tokens
         if remaining > 0:
             parts.append(self._corpus.text(2 * number + 1, number * _STRIDE, remaining))
         return Prompt(b'"%b"' % b" ".join(parts), tokens, int(trace.output_lens[number]))

@@ -28,7 +28,7 @@ FileRecord = Mapping[str, Any]
 def read_records(path: Path, known_keys: Sequence[str], example: str) -> Iterator[tuple[str, FileRecord]]:
     """Yield each record with its location, such as `a.csv, line 3`.
 
-    A table's header must have one of the `known_keys`. The message for one that does not quotes `example`.
+    A table's header must have one of any `known_keys`. The message for one that does not quotes `example`.
     """
     name = str(path)
     position = "the start"
@@ -54,6 +54,10 @@ def read_records(path: Path, known_keys: Sequence[str], example: str) -> Iterato
         raise UsageError(f"{path} holds no requests.")
 
 
+def count_records(path: Path) -> int:
+    return sum(1 for _ in read_records(path, (), ""))
+
+
 def _numbered_entries(
     path: Path, file: Iterator[str], known_keys: Sequence[str], example: str
 ) -> tuple[str, Iterable[tuple[int, Any]]]:
@@ -73,7 +77,7 @@ def _numbered_entries(
     if delimiter not in first_line:  # There is one column, whose values may hold commas.
         delimiter = "\0"
     table = csv.DictReader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    if table.fieldnames and set(normalize_keys(tuple(table.fieldnames))).isdisjoint(known_keys):
+    if known_keys and table.fieldnames and set(normalize_keys(tuple(table.fieldnames))).isdisjoint(known_keys):
         raise UsageError(
             f"{path} is read as a table, so its first line must name the columns, such as {example}. "
             f"That line is {opening[:80]!r}."

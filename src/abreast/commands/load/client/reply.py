@@ -23,7 +23,7 @@ _MAX_ERROR_BYTES = 1 << 16
 
 # Making an envelope is wasted on a server whose events never fit it, so the number of tries is limited.
 _FIRST_ENVELOPES = 3
-_CHUNKS_PER_ENVELOPE = 8
+_READS_PER_ENVELOPE = 8
 _NO_FAST_PATH = (b"\0", b"\0", 1 << 30, 0)  # No read matches this.
 _QUOTE = ord('"')
 
@@ -40,6 +40,16 @@ class RequestFailed(Exception):
 
 
 class ReplyReader:
+    # Without slots, an object with over 30 attributes gets a slower dictionary, which costs a tenth of the parsing.
+    __slots__ = (
+        *("_answer_parts", "_body_parts", "_endpoint", "_next_envelope_at", "_fast_path"),
+        *("_is_error_event", "_name_line", "_parser", "_partial_event", "_prefix", "_reasoning_tokens"),
+        *("_shows_reasoning", "_states_its_end", "_suffix", "_unparsed", "cached_tokens", "done_at"),
+        *("finish_reason", "first_answer", "first_visible", "has_preamble", "input_tokens"),
+        *("is_complete", "is_done", "is_stream", "keeps_alive", "on_body", "output_tokens"),
+        *("received_bytes", "shared_chunks", "stamps", "status", "text"),
+    )
+
     def __init__(self, endpoint: Endpoint, keeps_text: bool) -> None:
         self.stamps = bytearray()  # one for each read with content
         self.shared_chunks = 0  # chunks of content that came in the same read as an earlier one
@@ -69,7 +79,7 @@ class ReplyReader:
         self._unparsed = bytearray()
         self._partial_event = b""  # the data lines so far of an event that has several
         self._prefix = self._suffix = b""  # the envelope
-        self._envelopes_tried = 0
+        self._next_envelope_at = (1 - _FIRST_ENVELOPES) * _READS_PER_ENVELOPE * STAMP.size  # a length of `stamps`
         self._fast_path = _NO_FAST_PATH
         # httptools calls `on_body` and the three methods below.
         self.on_body = self._body_parts.append
@@ -168,7 +178,7 @@ class ReplyReader:
     def _read_line(self, line: bytes, stamp: bytes, next_bytes: bytes) -> None:
         field, _, value = line.partition(b":")
         value = value.strip()
-        if field == b"data" and value == b"[DONE]":
+        if value == b"[DONE]" and field == b"data":
             self._mark_done(stamp)
         elif field == b"error" or (field == b"data" and self._is_error_event):
             raise RequestFailed("error event", value)
@@ -184,7 +194,7 @@ class ReplyReader:
             text = self._add_chunk(chunk, stamp)
             if self._partial_event:
                 self._partial_event = b""
-            elif text and self.text is None:
+            elif text and self.text is None and len(self.stamps) >= self._next_envelope_at:
                 self._learn_envelope(self._name_line + line, next_bytes, text)
             self._name_line = b""
         elif field == b"event":
@@ -239,9 +249,7 @@ class ReplyReader:
         self._reasoning_tokens = usage.reasoning or self._reasoning_tokens
 
     def _learn_envelope(self, line: bytes, next_bytes: bytes, text: str) -> None:
-        if self._envelopes_tried >= _FIRST_ENVELOPES + self.chunks / _CHUNKS_PER_ENVELOPE:
-            return
-        self._envelopes_tried += 1
+        self._next_envelope_at += _READS_PER_ENVELOPE * STAMP.size
         if next_bytes == b"\r\n":  # The empty line that ends the event belongs to the envelope.
             line += b"\r\n"
         elif next_bytes.startswith(b"\n"):

@@ -1,6 +1,7 @@
 """The fields of a request that a record in a file of prompts can set, such as `temperature` and `tools`."""
 
 import contextlib
+import sys
 from typing import Annotated, Any
 
 import msgspec
@@ -12,11 +13,12 @@ _RESERVED_FIELDS = {"max_tokens", "max_output_tokens", "stream", "messages", "pr
 """The fields that only abreast may set, because its figures depend on them."""
 
 _Object = dict[str, Any]
+_Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _SAMPLING = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("model", "reasoning_effort", "encoding_format", "grammar", "guided_regex", "guided_grammar"), str),
-    **dict.fromkeys(_SAMPLING, int | float),
-    **dict.fromkeys(("top_k", "seed", "top_logprobs", "dimensions", "top_n", "priority"), int),
+    **dict.fromkeys(_SAMPLING, _Finite),
+    **dict.fromkeys(("top_k", "seed", "top_logprobs", "dimensions", "top_n"), int),
     **dict.fromkeys(("response_format", "structured_outputs", "json_schema", "guided_json"), _Object),
     **dict.fromkeys(("logit_bias", "chat_template_kwargs", "extra_body"), _Object),
     **dict.fromkeys(("parallel_tool_calls", "ignore_eos"), bool),
@@ -37,6 +39,8 @@ def read_fields(record: FileRecord, location: str) -> dict[str, Any]:
         for key, value in record.items()
         if key in _NAME_OF_KEY and value not in (None, "")
     }
+    if isinstance(fields.get("seed"), str):  # In a synthetic dataset, this is the text that the prompt was made from.
+        del fields["seed"]
     fields |= fields.pop("extra_body", {})
     if name := reserved_field(fields):
         raise UsageError(f"{location}: `extra_body` cannot set {name}, which abreast's figures depend on.")
@@ -53,10 +57,14 @@ def reserved_field(fields: dict[str, Any]) -> str | None:
 
 
 def _checked(value: Any, name: str, location: str) -> Any:
+    decoded = decode_if_json(value)
+    if isinstance(decoded, str) and name in _SAMPLING:
+        with contextlib.suppress(ValueError):
+            decoded = float(decoded)  # JSON has no `.5`.
     try:
-        return msgspec.convert(decode_if_json(value), _TYPES[name], strict=_TYPES[name] is not bool)
+        return msgspec.convert(decoded, _TYPES[name], strict=_TYPES[name] is not bool)
     except msgspec.ValidationError as error:
-        if isinstance(value, str) and name in ("model", "stop"):  # This text only looks like JSON.
+        if isinstance(value, str) and name in ("model", "stop", "seed"):
             return value
         raise UsageError(f"{location}: `{name}` cannot be {describe(value)}. {error}.") from None
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ _UNIT_OF_TIME_KEY |= {"timestamps": None, "times": None, "arrivaltimes": None}
 _TIME_KEYS = tuple(_UNIT_OF_TIME_KEY)
 _INPUT_KEYS = ("contexttokens", "inputlength", "inputlen", "inputtokens", "prompttokens", "requesttokens")
 _COLUMNS = "timestamp, input_length and output_length"
+_BLOCK_SIZES = (512, 16, 32, 64, 128, 256, 1024)  # Mooncake's, Qwen's, and others that engines use
 
 _UNIX_SECONDS = (1e9, 4e9)  # the years 2001 to 2096
 # As seconds, the lowest of these typical gaps would be three requests a minute, which is no load to test with.
@@ -68,7 +70,16 @@ def read_trace(path: Path, unit: str | None = None) -> Trace:
         input_lens=np.array(input_lens)[order],
         output_lens=np.array(output_lens)[order],
         block_hashes=[block_hashes[index] for index in order] if any(block_hashes) else [],
+        block_tokens=_infer_block_tokens(input_lens, block_hashes),
     )
+
+
+def _infer_block_tokens(input_lens: Sequence[int], block_hashes: Sequence[Sequence[int]]) -> int:
+    """Return the size of block that gives the prompts as many blocks as they have hashes, or else Mooncake's."""
+    counts = np.fromiter(map(len, block_hashes), int)
+    lengths = np.array(input_lens)[counts > 0]
+    fitting = (size for size in _BLOCK_SIZES if np.all(np.abs(lengths / size - counts[counts > 0]) < 1))
+    return next(fitting, _BLOCK_SIZES[0])
 
 
 def _lacks_column(record: FileRecord) -> bool:

@@ -13,7 +13,7 @@ def first_exchange(record: FileRecord) -> FileRecord | None:
     match record.get("conversations"):
         case [{"value": prompt}, {"value": reply}, *_]:
             messages = [{"from": "human", "value": prompt}, {"from": "gpt", "value": reply}]
-            return {"conversations": messages, "image": record.get("image")}
+            return {"conversations": messages, "image": record.get("image"), "video": record.get("video")}
         case _:
             return None
 

@@ -91,12 +91,12 @@ class ChatEndpoint(Endpoint):
 
 
 def _read_delta(delta: _Delta) -> Chunk:
-    chunk = Chunk()
     content = delta.content
     if type(content) is str:
-        chunk.answer = content
-    elif content:
-        _add_parts(chunk, content)
+        chunk = Chunk(content)
+    else:
+        chunk = Chunk()
+        _add_parts(chunk, content or [])
     # Servers that have several of these fields repeat the same reasoning in each.
     if reasoning := delta.reasoning_content or delta.reasoning or delta.reasoning_text or delta.thinking:
         chunk.reasoning = _text_in(reasoning)

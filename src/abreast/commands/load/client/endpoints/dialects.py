@@ -11,7 +11,7 @@ class Dialect(NamedTuple):
 
     forcing_field: str | None = "ignore_eos"  # makes a reply as long as was asked
     asks_for_usage: bool = True
-    limit_field: str | None = "max_tokens"
+    limit_field: str = "max_tokens"
     is_greedy: bool = True  # Reasoning models refuse a temperature.
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ OPENAI_DIALECTS = (
     Dialect(None, asks_for_usage=False),
     Dialect(None, limit_field="max_completion_tokens", is_greedy=False),
 )
-NO_GENERATION = Dialect(None, asks_for_usage=False, limit_field=None, is_greedy=False)
+NO_GENERATION = Dialect(None, asks_for_usage=False, limit_field="", is_greedy=False)
 
 
 def dialects_with_usage(limit_field: str) -> tuple[Dialect, ...]:
