@@ -50,6 +50,9 @@ METRICS: dict[str, MetricSpec] = {
     "value": MetricSpec("value", "unit", rule=Rule.PRIMARY),  # the benchmark states its own unit
     "time": MetricSpec("time", "s", rule=Rule.PRIMARY, words=_SPEED),
     "output_throughput": MetricSpec("output throughput", "tok/s", "higher", Rule.PRIMARY, _SPEED),
+    "request_throughput": MetricSpec(
+        "request throughput", "req/s", "higher", Rule.PRIMARY, _SPEED, stands_in_for="output_throughput"
+    ),
     "peak_memory": MetricSpec(
         "peak memory", "B", rule=Rule.GUARD, words=_MEMORY, floor=MEMORY_FLOOR, short_label="memory"
     ),
@@ -88,7 +91,6 @@ METRICS: dict[str, MetricSpec] = {
     "e2e_from_send": MetricSpec("latency from sending", "s"),
     "read_delay": MetricSpec("read delay", "s"),
     "total_throughput": MetricSpec("total throughput", "tok/s", "higher"),
-    "request_throughput": MetricSpec("request throughput", "req/s", "higher"),
     "goodput": MetricSpec("goodput", "req/s", "higher"),
     "user_throughput": MetricSpec("throughput per user", "tok/s", "higher"),
     "gpu_throughput": MetricSpec("total throughput per GPU", "tok/s", "higher"),
