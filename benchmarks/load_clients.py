@@ -1,8 +1,10 @@
 """abreast's client beside vLLM's two, on one core, against refserver.c on another.
 
-    python benchmarks/load_clients.py --tokenizer FOLDER [--vllm-rs PATH] [--vllm PATH] [--only cost,accuracy,start]
+    python benchmarks/load_clients.py --tokenizer FOLDER [--vllm-rs PATH] [--vllm PATH] [--earlier SRC]
+        [--only cost,accuracy,start,conversation]
 
-vllm-rs is the file vllm/vllm-rs in the vllm wheel. The clients take turns.
+vllm-rs is the file vllm/vllm-rs in the vllm wheel. SRC is the src folder of another version of abreast.
+The clients take turns.
 """
 
 import argparse
@@ -26,6 +28,15 @@ def server(ttft, itl):
     return reference("./refserver", "--ttft-ms", ttft, "--itl-ms", itl, under=["taskset", "-c", SERVER_CORE])
 
 
+def run_client(command):
+    """Run a client on its core, and return its use of resources."""
+    command = ["taskset", "-c", str(CLIENT_CORE), *command]
+    child = subprocess.Popen(command, env=ENVIRONMENT | QUIET, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, command
+    return usage
+
+
 def measure(client, tokenizer, streams, requests, itl=10, ttft=50, input_len=128, output_len=128):
     """Every client takes vLLM's flags and writes its result file."""
     flags = f"""--backend openai-chat --endpoint /v1/chat/completions --model ref --dataset-name random --ignore-eos
@@ -33,10 +44,7 @@ def measure(client, tokenizer, streams, requests, itl=10, ttft=50, input_len=128
         --num-prompts {requests} --disable-tqdm --save-result --result-filename result.json""".split()
     with server(ttft, itl) as url:
         began = time.monotonic()
-        command = ["taskset", "-c", str(CLIENT_CORE), *client, *flags, "--base-url", url, "--tokenizer", tokenizer]
-        child = subprocess.Popen(command, env=ENVIRONMENT | QUIET, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0, command
+        usage = run_client([*client, *flags, "--base-url", url, "--tokenizer", tokenizer])
         with urllib.request.urlopen(f"{url}/truth") as response:
             truth = json.load(response)
     result = json.loads(Path("result.json").read_text())
@@ -46,7 +54,6 @@ def measure(client, tokenizer, streams, requests, itl=10, ttft=50, input_len=128
         "cpu": usage.ru_utime + usage.ru_stime,
         "megabytes": usage.ru_maxrss / 1e3,
         "first": truth["first_arrival_monotonic_s"] - began,
-        "first_timed": truth["last_send_monotonic_s"] - result["duration"] - began,
     }
 
 
@@ -84,12 +91,24 @@ def accuracy(clients, tokenizer, turns):
 
 
 def start(clients, tokenizer, turns):
-    print("| Client | Seconds to the first request | To the first that is timed |")
+    print("| Client | Seconds to the first request |")
     for name, client in clients.items():
         count = 1 if "bench" in name else turns
         runs = [measure(client, tokenizer, 256, 256, 0, 0, input_len=8192, output_len=1) for _ in range(count)]
-        first, timed = (statistics.median(run[key] for run in runs) for key in ("first", "first_timed"))
-        print(f"| {name} | {first:.2f} | {timed:.2f} |", flush=True)
+        print(f"| {name} | {statistics.median(run['first'] for run in runs):.2f} |", flush=True)
+
+
+def conversation(clients, tokenizer, turns):
+    """Each abreast reads a file with one long conversation, and sends its first requests."""
+    print("| Client | Turns | MB |")
+    for count in (1000, 3000, 10_000):
+        messages = [{"from": who, "value": f"Turn {n} of {who}."} for n in range(count) for who in ("human", "gpt")]
+        Path("chat.json").write_text(json.dumps([{"conversations": messages}]))
+        for name, client in clients.items():
+            if "abreast" in name:
+                with server(0, 0) as url:
+                    usage = run_client([*client, url, "--prompts", "chat.json", "--requests", "10"])
+                print(f"| {name} | {count:,} | {usage.ru_maxrss / 1e3:.0f} |", flush=True)
 
 
 def main():
@@ -97,7 +116,8 @@ def main():
     parser.add_argument("--tokenizer", required=True, type=os.path.abspath)
     parser.add_argument("--vllm-rs", type=os.path.abspath)
     parser.add_argument("--vllm", type=os.path.abspath)
-    parser.add_argument("--only", default="cost,accuracy,start")
+    parser.add_argument("--only", default="cost,accuracy,start,conversation")
+    parser.add_argument("--earlier", type=os.path.abspath)
     parser.add_argument("--turns", type=int, default=3)
     given = parser.parse_args()
     clients = {"abreast": [sys.executable, "-m", "abreast", "load"]}
@@ -106,11 +126,14 @@ def main():
         for name, path in {"vllm-rs": given.vllm_rs, "vllm bench serve": given.vllm}.items()
         if path
     }
+    if given.earlier:
+        clients["earlier abreast"] = ["env", f"PYTHONPATH={given.earlier}", *clients["abreast"]]
+    parts = {"cost": cost, "accuracy": accuracy, "start": start, "conversation": conversation}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         build_reference(folder)
         for part in given.only.split(","):
-            {"cost": cost, "accuracy": accuracy, "start": start}[part](clients, given.tokenizer, given.turns)
+            parts[part](clients, given.tokenizer, given.turns)
 
 
 if __name__ == "__main__":

@@ -63,19 +63,20 @@ def values(row, *names):
 @pytest.mark.full
 def test_a_sweep_agrees_with_the_servers_own_counts(reference_program):
     with common.reference(reference_program, "--ttft-ms", 300, "--itl-ms", 80, "--early-role") as url:
-        sweep = ["--lengths", "32:4,64:6", "--concurrency", "2,300", "--requests", "2x", "--gpus", "2"]
+        sweep = ["--lengths", "32:4,64:6", "--concurrency", "2,300", "--requests", "1x", "--gpus", "2"]
         done = cli("load", url, *sweep, *(f"-orun.{ending}" for ending in ("json", "xlsx", "html", "md")))
         counts = servers.reference_counts(url)
     rows = abreast.open_run("run.json").rows
     assert done.returncode == 0
     assert counts["peak_active"] == 300
-    assert counts["completed"] == 2 * (2 + 4 + 600)
+    assert counts["completed"] == counts["requests"]
+    assert [values(row, "completed") for row in rows] == [[2], [300]] * 2
     assert [tuple(row["params"].values()) for row in rows] == [(32, 4, 2), (32, 4, 300), (64, 6, 2), (64, 6, 300)]
     assert values(rows[-1], "ttft", "tpot", "itl", "e2e", "output_tokens") == approx([0.3, 0.08, 0.08, 0.7, 6], rel=0.4)
     output, total, per_gpu, seconds = values(
         rows[-1], "output_throughput", "total_throughput", "gpu_throughput", "duration"
     )
-    assert (output, per_gpu) == approx((3600 / seconds, total / 2))
+    assert (output, per_gpu) == approx((1800 / seconds, total / 2))
     assert [row["metrics"]["ttft"].get("thin") for row in rows[:2]] == [["p90", "p95", "p99", "p999"], ["p999"]]
     assert done.stdout.count("ISL=") == 3
     assert max(map(len, done.stdout.splitlines())) <= 80
@@ -123,8 +124,9 @@ def test_prompts_are_exact_and_never_repeat(serve, style):
     tokenizer, mock = servers.make_tokenizer("tokenizer.json", style), serve()
     for _ in range(2):
         run = load(mock, input_len=[5, 700], concurrency=[1, 2], tokenizer="tokenizer.json", seed=1)
-    assert [len(tokenizer.encode(prompt)) for prompt in mock.prompts] == 2 * ([5] * 10 + [700] * 10)
-    assert len({tuple(prompt.split()[:4]) for prompt in mock.prompts}) == 40
+    lengths = [len(tokenizer.encode(prompt)) for prompt in mock.prompts]
+    assert [length for length, _ in itertools.groupby(lengths)] == [5, 700] * 2
+    assert len({tuple(prompt.split()[:4]) for prompt in mock.prompts}) == len(mock.prompts)
     assert values(run.rows[-1], "asked_input_tokens") == [700]
 
 
@@ -179,7 +181,7 @@ def test_shared_prefixes_a_length_range_and_cached_tokens(serve):
 def test_a_server_that_closes_after_each_reply_and_never_says_done(serve):
     mock = serve(lambda body: full_reply(body)[:-1], closes_connections=True)
     assert values(point(mock, concurrency=4, requests=40), "completed", "failed") == [40, 0]
-    assert len(mock.requests) == 42
+    assert len(set(mock.prompts)) == len(mock.prompts)
 
 
 def test_the_length_is_forced_in_the_way_that_the_server_accepts(serve):
@@ -236,7 +238,9 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_is_a_failed_request_outside_the_latencies(serve, cause):
     run = load(
-        serve(lambda body: FAULTS[cause] if body["number"] in (4, 6) else full_reply(body)), timeout=1, slo="ttft<9s"
+        serve(lambda body: FAULTS[cause] if body["number"] in (4, 6) else full_reply(body)),
+        timeout=1,
+        slo="ttft.mean<9s",
     )
     [row] = run.rows
     assert row["failures"] == {cause: 2}
@@ -308,7 +312,7 @@ def test_several_processes_send_each_request_once(serve):
     mock = serve(lambda body: full_reply(body, 0.3))
     row = point(mock, concurrency=5, requests=11, processes=3, warmup=1)
     assert values(row, "completed") == [11]
-    assert len(set(mock.prompts)) == 12
+    assert len(set(mock.prompts)) == len(mock.prompts)
     assert row["metrics"]["itl"]["calls"] == 33
 
 
@@ -603,7 +607,7 @@ def test_whole_replies_are_compared_by_their_latency(serve):
         return lambda _: time.sleep(pause) or (200, {"choices": [{"text": "a"}], "usage": {"completion_tokens": 4}})
 
     urls = [serve(script(pause)).url for pause in (0.06, 0.005)]
-    run = load(urls, stream=False, rate=10, arrivals="constant", requests=2, threshold="50%", max_pairs=6)
+    run = load(urls, stream=False, rate=100, arrivals="constant", requests=10, threshold="50%", max_pairs=6)
     assert run.rows[1]["verdict"] == "better"
     assert "faster" in repr(run)
     run.save("run.html")
@@ -663,7 +667,7 @@ def test_a_request_that_is_dropped_after_an_idle_time_has_failed(serve):
     mock = serve(lambda body: ["cut"] if body["number"] == 4 else full_reply(body))
     row = point(mock, rate=0.6, arrivals="constant", requests=2)
     assert row["failures"] == {"connection closed": 1}
-    assert len(mock.requests) == 4
+    assert len(set(mock.prompts)) == len(mock.prompts)
 
 
 @pytest.mark.full
@@ -737,9 +741,8 @@ def test_a_point_that_is_cut_short_is_kept(serve, processes):
     mock = serve(lambda body: full_reply(body, 0.05))
     options = {"requests": 1000, "concurrency": 2, "processes": processes}
     late = load(mock, max_time=3, **options)
-    sent = len(mock.requests) - 2
     assert late.ending == "out of time"
-    assert values(late.rows[0], "completed") == [sent]
+    assert 0 < values(late.rows[0], "completed")[0] < len(mock.requests)
     assert "cut short" in repr(late)
 
     def interrupt(step):
@@ -748,7 +751,7 @@ def test_a_point_that_is_cut_short_is_kept(serve, processes):
 
     with pytest.raises(abreast.Interrupted) as stopped:
         load(mock, progress=interrupt, **options)
-    assert values(stopped.value.run.rows[0], "completed") == [len(mock.requests) - sent - 4]
+    assert stopped.value.run.rows[0]["note_codes"] == ["cut-short"]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
@@ -870,3 +873,78 @@ def test_every_option_of_the_command_is_a_keyword():
 def test_a_bad_keyword_is_named_with_what_it_takes(serve, options, message):
     with pytest.raises(abreast.UsageError, match=message):
         load(serve(), **options)
+
+
+def test_an_slo_gets_the_requests_that_its_percentile_needs(serve):
+    assert values(point(serve(), slo="e2e.p95<9s"), "completed") == [20]
+
+
+def test_a_trace_that_is_too_short_for_its_slo_does_not_meet_it(serve):
+    Path("trace.jsonl").write_text(json.dumps({"timestamp": 0, "input_length": 9, "output_length": 2}))
+    [row] = abreast.load(serve().url, trace="trace.jsonl", slo="e2e.p99<9s").rows
+    assert "too few to tell" in row["slo_misses"][0]
+
+
+@pytest.mark.full
+def test_a_growing_queue_misses_every_slo(serve):
+    slot = threading.Lock()
+
+    def script(body):
+        with slot:
+            time.sleep(0.03)
+        return full_reply(body)
+
+    row = point(serve(script), rate=100, requests=20, slo="e2e.mean<60s")
+    assert row["slo_misses"] == ["e2e.mean<60000ms (the queue keeps growing)"]
+    assert "queue-grows" in row["note_codes"]
+    assert values(row, "request_throughput")[0] < 40
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("pauses", "codes"), [(1, []), (99, ["client-paused"])])
+def test_a_point_is_measured_again_if_the_client_was_paused(serve, caplog, pauses, codes):
+    def pause(step):
+        if "concurrency 1" in getattr(step, "case", "") and next(ticks) < pauses:
+            time.sleep(0.4)
+
+    caplog.set_level("INFO", "abreast")
+    ticks = itertools.count()
+    row = point(serve(lambda body: full_reply(body, 0.05)), requests=8, progress=pause)
+    assert "again, because the client was paused" in caplog.text
+    assert row.get("note_codes", []) == codes
+    assert values(row, "completed") == [8]
+
+
+@pytest.mark.full
+def test_a_server_that_ignores_the_limit_on_tokens_is_given_up(serve):
+    row = point(serve(lambda _: itertools.cycle([delta(content="a"), 0.002])), requests=1000, timeout=0.3)
+    assert "ignores the limit of 4 tokens" in row["reason"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("first", "hidden"), [(1, 96), (20, 0)])
+def test_tpot_leaves_out_the_tokens_from_before_its_clock_started(serve, first, hidden):
+    tokens = first + hidden + 3
+    ending = [delta("length"), usage(tokens, completion_tokens_details={"reasoning_tokens": hidden}), DONE]
+    steps = [delta(content="a") * first, *[0.1, delta(content="a")] * 3, *ending]
+    row = point(serve(lambda _: steps), output_len=tokens, requests=1, warmup=1)
+    assert values(row, "tpot")[0] > 0.05
+
+
+def test_conversations_reach_their_last_turn(serve):
+    row = point(serve(), turns=20, concurrency=2, requests=None)
+    assert [(turn["turn"], turn["requests"]) for turn in row["turns"]] == [(turn, 1) for turn in range(1, 21)]
+    assert row["turns"][-1]["input_tokens"] > row["turns"][0]["input_tokens"]
+
+
+def test_a_block_is_named_by_the_lengths_that_were_sent(serve):
+    lines = [{"prompt": "a b c", "output_len": 2}] * 12 + [{"prompt": "long " * 900, "output_len": 90}] * 12
+    Path("p.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = {"prompts": "p.jsonl", "concurrency": [1, 2], "requests": 4, "resume": True}
+    url = serve().url
+    rows = abreast.load(url, **options).rows
+    [asked] = values(rows[0], "asked_input_tokens")
+    assert [row["id"] for row in rows] == [
+        f"load[input_len={asked:.0f},output_len=2,prompts=p.jsonl,concurrency={users}]" for users in (1, 2)
+    ]
+    assert abreast.load(url, **options).rows == rows

@@ -1,41 +1,57 @@
 """Judges servers that took turns at the same load, as `ab` judges pairs of processes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
+from abreast.commands.load.client.statistics import Distribution, Sketch
 from abreast.commands.load.points import LATENCIES, failed_share, length_ratio, sent_requests
+from abreast.commands.load.tails import estimate_tail
 from abreast.results import statistics
-from abreast.results.metrics import judged_metrics
-from abreast.results.row import Row, add_note, metric_value
+from abreast.results.metrics import judged_metrics, spec_of
+from abreast.results.row import Row, add_note, metric_value, new_metric
 from abreast.results.statistics import Estimate, Verdict, VerdictCriteria
 from abreast.results.verdicts import row_verdict
 
 STREAMED_METRICS = judged_metrics(("output_throughput", *LATENCIES))
-"""The metrics that are judged when replies are streamed. Whole replies have fewer."""
+"""The means that are judged when replies are streamed. Whole replies have fewer."""
 
-_LENGTH_INDEPENDENT_METRICS = ("ttft", "tpot")
-_MIN_REQUESTS = 32  # for each server; fewer would seldom include a rare stall
+_TAILS = {"ttft_p99": "ttft", "itl_p99": "itl", "e2e_p99": "e2e"}
+_MIN_TAIL_THRESHOLD = 0.1  # A p99 rests on a hundredth of the requests, so it is known far less closely than a mean.
+_LENGTH_INDEPENDENT_METRICS = ("ttft", "tpot", "ttft_p99", "itl_p99")
+_MIN_REQUESTS = 100  # for each server, so that it has a p99
 _MAX_ROUNDS_FACTOR = 3  # times --max-pairs, which is past any extension that the stopping rule allows
 _MIN_PAIRS_FOR_INTERVAL = 3
 _OPPOSITE: dict[Verdict, Verdict] = {"worse": "better", "better": "worse"}
 
-_WindowPairs = Sequence[tuple[Row, Row]]
+
+class _Judgement(NamedTuple):
+    server: int  # its index
+    metric: str
+    estimate: Estimate
+    pairs: int
+    criteria: VerdictCriteria
 
 
 class ServerComparison:
-    def __init__(self, servers: int, threshold: float, points: int, max_pairs: int) -> None:
+    def __init__(self, servers: int, threshold: float, points: int, max_pairs: int, min_requests: int = 0) -> None:
         """The first server is the baseline. All `points` of the run share its rate of false alarms."""
-        tests = 2 * points * len(STREAMED_METRICS) * (servers - 1)  # `_estimate` makes two tests of each metric.
-        self._question = VerdictCriteria.for_ratios(threshold, statistics.FALSE_ALARM_RATE / tests)
+        tests = points * len(judged_metrics({*STREAMED_METRICS, *_TAILS})) * (servers - 1)
+        risk = statistics.FALSE_ALARM_RATE / tests
+        self._criteria = VerdictCriteria.for_ratios(threshold, risk)
+        self._tail_criteria = VerdictCriteria.for_ratios(max(threshold, _MIN_TAIL_THRESHOLD), risk)
         self._threshold = threshold
         self._max_pairs = max_pairs
-        self._pairs: dict[tuple[int, str], list[tuple[Row, Row]]] = {}  # by the server's index and the metric
+        self._min_requests = max(min_requests, _MIN_REQUESTS)
+        # Both are by the server's index and the metric.
+        self._pairs: dict[tuple[int, str], list[tuple[Row, Row]]] = {}
+        self._tail_pairs: dict[tuple[int, str], list[tuple[Sketch, Sketch]]] = {}
         self._baseline_requests = 0.0
         self.rounds = 0
 
-    def add(self, rows: Sequence[Row]) -> None:
-        """Add one round, as a row for each server's window."""
+    def add(self, rows: Sequence[Row], times: Sequence[Mapping[str, Distribution]] = ()) -> None:
+        """Add one round, as a row for each server's window, and that window's latencies."""
         baseline, *others = rows
         self.rounds += 1
         self._baseline_requests += sent_requests(baseline)
@@ -43,45 +59,46 @@ class ServerComparison:
             for name in judged_metrics(baseline["metrics"].keys() & row["metrics"].keys()):
                 if metric_value(baseline, name) and metric_value(row, name):
                     self._pairs.setdefault((index, name), []).append((baseline, row))
+        sketches = [
+            {tail: window[name].sketch() for tail, name in _TAILS.items() if window.get(name)} for window in times
+        ]
+        for index, tails in enumerate(sketches[1:], 1):
+            for name in judged_metrics(sketches[0].keys() & tails.keys()):
+                self._tail_pairs.setdefault((index, name), []).append((sketches[0][name], tails[name]))
 
-    def _estimate(self, pairs: _WindowPairs, name: str) -> Estimate:
-        """Estimate the logarithm of the ratio of the pooled figures.
-
-        Rare stalls make its interval wide. If the typical window has surely changed in the same direction, that gives
-        the verdict, unless one more stall would undo the pooled change.
-        """
-        baseline_values = _pseudo_values([baseline for baseline, _ in pairs], name)
-        other_values = _pseudo_values([other for _, other in pairs], name)
-        differences = [new - old for old, new in zip(baseline_values, other_values, strict=True)]
-        pooled = statistics.judge(differences, self._question._replace(trim_outliers=False))
-        log_ratios = [math.log(metric_value(other, name) / metric_value(baseline, name)) for baseline, other in pairs]
-        typical = statistics.judge(log_ratios, self._question)
-        # These means repeat the window that speaks most against the change.
-        both_rose = typical.verdict == "worse" and fmean([*differences, min(differences)]) > self._question.high
-        both_fell = typical.verdict == "better" and fmean([*differences, max(differences)]) < self._question.low
-        return pooled._replace(verdict=typical.verdict) if both_rose or both_fell else pooled
+    def _judgements(self) -> Iterator[_Judgement]:
+        for (index, name), pairs in self._pairs.items():
+            yield _Judgement(index, name, _estimate_mean(pairs, name, self._criteria), len(pairs), self._criteria)
+        for (index, name), sketches in self._tail_pairs.items():
+            baseline, other = zip(*sketches, strict=True)
+            estimate = estimate_tail(baseline, other, self._tail_criteria, spec_of(name).floor)
+            if estimate.verdict == "same" and sum(window.total for window in baseline) < _MIN_REQUESTS:
+                estimate = estimate._replace(verdict="inconclusive")
+            yield _Judgement(index, name, estimate, len(sketches), self._tail_criteria)
 
     @property
     def needs_more(self) -> bool:
         if not self._pairs or self.rounds >= _MAX_ROUNDS_FACTOR * self._max_pairs:
             return False
-        return self._baseline_requests < _MIN_REQUESTS or any(
-            statistics.needs_more_pairs(self._estimate(pairs, name), len(pairs), self._question, self._max_pairs)
-            for (_, name), pairs in self._pairs.items()
+        return self._baseline_requests < self._min_requests or any(
+            statistics.needs_more_pairs(each.estimate, each.pairs, each.criteria, self._max_pairs)
+            for each in self._judgements()
         )
 
     def judge(self, rows: Sequence[Row]) -> None:
         """Put the ratios and the verdicts into the rows that pool each server's windows."""
-        for (index, name), pairs in self._pairs.items():
-            estimate = self._estimate(pairs, name)
+        baseline, *others = rows
+        for index, name in self._tail_pairs:
+            for metrics in (baseline["metrics"], rows[index]["metrics"]):
+                metrics[name] = new_metric(name, value=metrics[_TAILS[name]]["p99"])
+        for index, name, estimate, pairs, _ in self._judgements():
             metric = rows[index]["metrics"][name]
             metric["ratio"] = math.exp(estimate.center)
-            if len(pairs) >= _MIN_PAIRS_FOR_INTERVAL:
+            if pairs >= _MIN_PAIRS_FOR_INTERVAL:
                 metric["interval"] = [math.exp(estimate.low), math.exp(estimate.high)]
             metric["verdict"] = estimate.verdict
             if metric["better"] == "higher":  # An estimate calls every rise worse.
                 metric["verdict"] = _OPPOSITE.get(estimate.verdict, estimate.verdict)
-        baseline, *others = rows
         for row in others:
             self._discount_failures(baseline, row)
             self._discount_unequal_lengths(baseline, row)
@@ -110,6 +127,24 @@ class ServerComparison:
         for name, metric in row["metrics"].items():
             if metric["verdict"] and name not in _LENGTH_INDEPENDENT_METRICS:
                 metric["verdict"] = "inconclusive"
+
+
+def _estimate_mean(pairs: Sequence[tuple[Row, Row]], name: str, criteria: VerdictCriteria) -> Estimate:
+    """Estimate the logarithm of the ratio of the pooled figures, in which stalls count in full.
+
+    Rare stalls make the test of the pooled figures weak. So a change is also accepted if the typical window has surely
+    changed, provided that the pooled change is as large as the threshold and its interval excludes zero.
+    """
+    criteria = criteria._replace(risk=criteria.risk / 2)  # There are two tests.
+    baseline_values = _pseudo_values([baseline for baseline, _ in pairs], name)
+    other_values = _pseudo_values([other for _, other in pairs], name)
+    differences = [new - old for old, new in zip(baseline_values, other_values, strict=True)]
+    pooled = statistics.judge(differences, criteria._replace(trim_outliers=False))
+    log_ratios = [math.log(metric_value(other, name) / metric_value(baseline, name)) for baseline, other in pairs]
+    typical = statistics.judge(log_ratios, criteria).verdict
+    both_rose = typical == "worse" and pooled.low > 0 and pooled.center > criteria.high
+    both_fell = typical == "better" and pooled.high < 0 and pooled.center < criteria.low
+    return pooled._replace(verdict=typical) if both_rose or both_fell else pooled
 
 
 def _pseudo_values(windows: Sequence[Row], name: str) -> list[float]:

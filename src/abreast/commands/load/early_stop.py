@@ -32,7 +32,7 @@ class EarlyStop:
         now = time.monotonic()
         self._mean_latency = tick.e2e_sum / (tick.completed or 1)
         if self.cause is None:
-            self.seconds_sent = tick.seconds
+            self.seconds_sent = tick.counting_seconds
             if self._mean_latency and now + self._mean_latency + TICK_SECONDS > self._deadline:
                 self.cause = OutOfTime()
         elif now > self._abandon_at:

@@ -38,17 +38,25 @@ def make_row(plan: LoadPlan, server: Server, workload: Workload, load: LoadLevel
     counts = stats.counts
     figures = {
         "asked_input_tokens": counts["asked_input_tokens"] / counts["completed"],
+        "asked_output_tokens": counts["asked_output_tokens"] / counts["completed"],
         "cached_tokens": counts["cached_tokens"] / counts["completed"],
         "short_replies": counts["short"],
         "shared_reads": counts["shared_reads"] / max(1, counts["chunks"]),
         "client_busy": stats.busy,
     }
     row["metrics"] |= {name: new_metric(name, value=value) for name, value in figures.items()}
-    row["client_bound"] = _is_client_bound(row, load)
+    if not server.target.endpoint.generates:
+        row["metrics"] = {name: metric for name, metric in row["metrics"].items() if "output_" not in name}
+    if stats.turns:
+        row["turns"] = [stats.turns[turn].figures(turn) for turn in sorted(stats.turns)]
+    row["client_bound"] = bool(counts["pauses"]) or _is_client_bound(row, load)
     if plan.slo:
         row["slo_misses"] = slo.misses(stats, plan.slo, plan.find_capacity)
 
-    if row["client_bound"]:
+    if counts["pauses"]:
+        text = "The client was paused in each try at this point, so the server may do better than this."
+        notes.append(Note("client-paused", text))
+    elif row["client_bound"]:
         text = "The client was the bottleneck, so the server may do better than this. Give the client more cores."
         notes.append(Note("client-bound", text))
     notes += _reply_notes(plan, row, stats)
@@ -75,6 +83,9 @@ def _is_client_bound(row: Row, load: LoadLevel) -> bool:
 def _failure_notes(stats: RequestStatistics) -> Iterator[Note]:
     for cause, count in stats.failures.most_common():
         yield Note("failed-requests", f"{count:,} failed: {cause}: {stats.failure_details[cause]}".rstrip(": "))
+    if failures := stats.uncounted_failures:
+        text = f"{failures.total():,} requests before or after the counted ones failed: {', '.join(failures)}."
+        yield Note("uncounted-failures", text)
     if stats.counts["given_up"]:
         yield Note("abandoned", "The remaining requests were not sent.")
 
@@ -95,7 +106,7 @@ def _token_notes(server: Server, workload: Workload, row: Row, stats: RequestSta
         metric_value(row, name) for name in ("asked_input_tokens", "input_tokens", "cached_tokens")
     )
     tolerance = _TEMPLATE_TOKENS + _TOKENIZER_TOLERANCE * asked
-    if abs(counted - asked) > tolerance:
+    if abs(counted - asked) > tolerance and not workload.has_images:  # Only the server can count an image's tokens.
         yield Note("input-length-differs", f"The server counts {counted:,.0f} tokens in a prompt of {asked:,.0f}.")
     prompts_share_text = workload.is_from_file or workload.lengths.prefix
     if cached > (0 if prompts_share_text else tolerance):
@@ -109,10 +120,14 @@ def _sending_notes(row: Row, stats: RequestStatistics) -> Iterator[Note]:
     if points.has_too_few_requests(row):
         text = f"With only {points.sent_requests(row):,.0f} requests, the server never saw this concurrency."
         yield Note("too-few-requests", text)
-    if "concurrency" in row["params"] and (delay := metric_value(row, "send_delay")) > _LATE_SECONDS:
+    if {"concurrency", "rate"} <= row["params"].keys() and (delay := metric_value(row, "send_delay")) > _LATE_SECONDS:
         yield Note(
             "queued", f"Requests waited {delay * 1e3:,.0f} ms on average for a free slot, which counts as latency."
         )
+    if stats.queue_growth:
+        served = metric_value(row, "request_throughput")
+        text = f"The queue kept growing, since the server finished only {served:,.3g} requests a second."
+        yield Note("queue-grows", f"{text} The latencies would rise further in a longer test.")
     if unsent := stats.counts["unsent"]:
         yield Note("unsent", f"{unsent:,} requests were still waiting when the time was up, and were not sent.")
     if resent := stats.counts["resent"]:

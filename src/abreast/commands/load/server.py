@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,11 @@ from abreast.commands.load.client.driver import StopMode, Tick, Watcher, WindowS
 from abreast.commands.load.client.endpoints.dialects import Dialect
 from abreast.commands.load.client.prompts import Prompts
 from abreast.commands.load.client.request_writer import RequestWriter
+from abreast.commands.load.client.schedule import Pacing
 from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.commands.load.client.target import KEY_VARIABLE, ServerTarget
 from abreast.commands.load.client.vocabulary import Vocabulary, load_tokenizer
+from abreast.commands.load.pacing import make_pacing
 from abreast.commands.load.plan import MAX_CONCURRENCY, LoadLevel, LoadPlan
 from abreast.commands.load.workload import Workload
 from abreast.common.errors import AbreastError, UsageError
@@ -34,6 +37,7 @@ SATURATED = 0.9
 _SATURATED_TICKS = 4  # One second of that makes the window start again with more processes.
 _STREAMS_PER_PROCESS = 512  # to begin with
 _MAX_CLUSTER_TRIES = 4
+_MAX_PAUSED_TRIES = 3
 _UNKNOWN_PROMPTS_USED = 10**6  # more than any file's conversations, for a lost window of no fixed length
 
 # The search for a dialect.
@@ -71,6 +75,8 @@ class Server:
         self._stays_open_after_done = False
         self._chunk_gap = 0.0
         self._latency = 0.0
+        self._seconds_per_token = 0.0
+        self._warm_up_tokens = 0.0  # in a reply
 
     @property
     def name(self) -> str:
@@ -141,7 +147,7 @@ class Server:
         self._add_note("no-tokenizer", f"No tokenizer was found, so {consequence}. Name one with --tokenizer.")
         return Vocabulary()
 
-    def _basic_spec(self, dialect: Dialect, prompts: Prompts, concurrency: int | None, count: int | None) -> WindowSpec:
+    def _basic_spec(self, dialect: Dialect, prompts: Prompts, pacing: Pacing) -> WindowSpec:
         fields = {"model": self._model, "stream": self._plan.stream} | self._plan.extra_body
         must_count_tokens = self.vocabulary.tokenizer and not self._reports_usage
         return WindowSpec(
@@ -149,8 +155,7 @@ class Server:
             address=self._address,
             writer=RequestWriter(self.target, dialect, fields),
             prompts=prompts,
-            concurrency=concurrency,
-            requests=count,
+            pacing=pacing,
             timeout=self._timeout,
             goodput_limits=self._plan.goodput_limits,
             count_tokens=self.vocabulary.count if must_count_tokens else None,
@@ -193,7 +198,7 @@ class Server:
         """Send a few requests outside any point, and learn from them. They are repeated while the server is busy."""
         for pause in _RETRY_PAUSES:
             time.sleep(pause)
-            spec = self._basic_spec(dialect, prompts, 1, count)._replace(delays_acks=True)
+            spec = self._basic_spec(dialect, prompts, Pacing(concurrency=1, requests=count))._replace(delays_acks=True)
             stats = processes.run_window(spec, 1, watch)
             self._reuses_connections = stats.reuses_connections
             if stats.counts["completed"]:
@@ -221,6 +226,9 @@ class Server:
         self._stays_open_after_done |= counts["lingered"] >= counts["completed"]
         self._chunk_gap = latencies["itl"]["p25"] if "itl" in latencies else 0.0
         self._latency = latencies["e2e"]["min"]
+        self._warm_up_tokens = counts["output_tokens"] / counts["completed"]
+        whole_reply_pace = self._latency / max(1, self._warm_up_tokens)
+        self._seconds_per_token = latencies["tpot"]["min"] if "tpot" in latencies else whole_reply_pace
         logger.debug(
             "The quickest warm-up request took %.1f ms. Reports usage: %s. Stays open after [DONE]: %s.",
             self._latency * 1e3,
@@ -237,7 +245,9 @@ class Server:
         """
 
         def run_with(dialect: Dialect) -> RequestStatistics:
-            return self._run_with_dialect(dialect, workload, load, workload.request_count(count), window_number, watch)
+            pacing = make_pacing(self._plan, workload, load, count, window_number, self._idle_latency(workload))
+            run = partial(self._run_with_dialect, dialect, workload, load, pacing, window_number)
+            return _run_without_pause(run, watch)
 
         stats = run_with(self._dialect or self._untried_dialects[0])
         while self._dialect and self._untried_dialects and _has_many_early_stops(stats):
@@ -253,28 +263,27 @@ class Server:
                 self._adopt(dialect)
                 stats = second_try
         if stats.counts["given_up"]:
-            logger.info("Abandoned the point, because its requests kept timing out and none completed meanwhile.")
+            logger.info("Abandoned the point, because its requests kept hanging and none completed meanwhile.")
         return stats
 
+    def _idle_latency(self, workload: Workload) -> float:
+        """Estimate how long one of the workload's requests takes alone. The warm-up's replies were shorter."""
+        return self._latency + self._seconds_per_token * max(0.0, workload.mean_output_len - self._warm_up_tokens)
+
     def _run_with_dialect(
-        self,
-        dialect: Dialect,
-        workload: Workload,
-        load: LoadLevel,
-        count: int | None,
-        window_number: int,
-        watch: Watcher,
+        self, dialect: Dialect, workload: Workload, load: LoadLevel, pacing: Pacing, window_number: int, watch: Watcher
     ) -> RequestStatistics:
+        count = pacing.requests
         max_connections = processes.raise_connection_limit()
-        streams_at_rate = math.ceil((load.rate or 0) * self._latency)
+        streams_at_rate = math.ceil((load.rate or 0) * self._idle_latency(workload))
         streams = max(1, min(load.concurrency or streams_at_rate, count or MAX_CONCURRENCY))
 
         def make_spec() -> WindowSpec:
             """Return the window, each time with prompts that the server has not seen."""
-            spec = self._basic_spec(dialect, workload.prompts(count, window_number), load.concurrency, count)
+            spec = self._basic_spec(dialect, workload.prompts(count, window_number), pacing)
             return spec._replace(
-                arrivals=workload.arrivals(load, window_number),
-                duration=self._plan.duration,
+                uncounted_prompts=workload.uncounted_prompts(count),
+                keeps_records=bool(self._plan.save_requests),
                 connections=min(streams, streams_at_rate, max_connections) if load.rate else streams,
                 delays_acks=self._tolerates_delayed_acks and streams >= _MIN_STREAMS_TO_DELAY_ACKS,
                 read_interval=min(
@@ -335,7 +344,7 @@ class Server:
             if stats := remote_clients.run_window(cluster, workers, spec, watch):
                 self._mark_used(workload, stats.prompts_used)
                 return stats
-            self._mark_used(workload, spec.requests or _UNKNOWN_PROMPTS_USED)
+            self._mark_used(workload, spec.pacing.requests or _UNKNOWN_PROMPTS_USED)
             logger.info("Measuring the point again, because a worker of the cluster was lost.")
             self._add_note("worker-lost", "A worker of the cluster was lost, so a point was measured again.")
         raise AbreastError(f"The cluster lost a worker in each of {_MAX_CLUSTER_TRIES} tries at one point.")
@@ -345,6 +354,26 @@ class Server:
         if workload.has_tagged_repeats:
             text = "The file's unused prompts ran out. Each repeat got a few fresh words in front, to defeat caches."
             self._add_note("prompts-repeated", text)
+
+
+def _run_without_pause(run: Callable[[Watcher], RequestStatistics], watch: Watcher) -> RequestStatistics:
+    """Run a window, and run it again if the client was paused, which takes the load off the server."""
+    is_ending = has_paused = False
+
+    def finish_at_pause(tick: Tick) -> StopMode | None:
+        nonlocal is_ending, has_paused
+        stop = watch(tick)
+        is_ending |= stop == "hurry"
+        has_paused |= tick.has_paused
+        return stop or ("finish" if has_paused else None)
+
+    for _ in range(_MAX_PAUSED_TRIES - 1):
+        has_paused = False
+        stats = run(finish_at_pause)
+        if is_ending or not (has_paused or stats.counts["pauses"]):
+            return stats
+        logger.info("Measuring the point again, because the client was paused.")
+    return run(watch)
 
 
 def _stopped_share(stats: RequestStatistics) -> float:

@@ -7,7 +7,7 @@ from abreast.commands.load.client.driver import Tick
 from abreast.commands.load.plan import LoadLevel
 from abreast.results import statistics
 
-_PARTS = 6  # The first is left out as the ramp-up, which leaves five means for an interval.
+_PARTS = 6  # The first lacks its slow requests, which have not ended yet. That leaves five means for an interval.
 _MIN_TICKS = 2 * _PARTS
 _MIN_REQUESTS_PER_PART = 5
 _TTFT_THRESHOLD_FACTOR = 5  # TTFT varies much more than the whole latency.
@@ -16,7 +16,9 @@ _MAX_FAILURES_WITHOUT_SUCCESS = 100
 
 
 class StabilityCheck:
-    def __init__(self, load: LoadLevel, threshold: float, duration: float | None) -> None:
+    def __init__(self, load: LoadLevel, threshold: float, duration: float | None, min_total: int) -> None:
+        """`min_total` is the number of requests that the SLO needs."""
+        self._min_total = min_total
         self._min_requests = max(load.concurrency or 0, _MIN_REQUESTS_PER_PART)
         self._threshold = threshold
         self._max_seconds = duration or _MAX_SECONDS
@@ -27,12 +29,14 @@ class StabilityCheck:
         if self._ticks and tick.seconds < self._ticks[-1].seconds:  # The window has started again.
             self._ticks.clear()
             self.has_been_stable = False
+        if not tick.counting_seconds or tick.completed + tick.failed < self._min_total:
+            return False
         self._ticks.append(tick)
         if is_stable(self._ticks, self._min_requests, self._threshold):
             self.has_been_stable = True
             return True
         is_hopeless = tick.failed > _MAX_FAILURES_WITHOUT_SUCCESS and not tick.completed
-        return is_hopeless or tick.seconds > self._max_seconds
+        return is_hopeless or tick.counting_seconds > self._max_seconds
 
 
 def is_stable(ticks: Sequence[Tick], min_requests: int, threshold: float) -> bool:

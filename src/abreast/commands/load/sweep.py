@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from abreast.commands.load import points
+from abreast.commands.load import pacing, points
 from abreast.commands.load.capacity import ProbeOutcome, search_capacity
-from abreast.commands.load.client import processes
+from abreast.commands.load.client import processes, slo
 from abreast.commands.load.client.discovery import Unreachable
 from abreast.commands.load.client.driver import StopMode, Tick, Watcher
 from abreast.commands.load.client.prompts import Lengths
@@ -31,10 +31,6 @@ from abreast.common.progress import Progress
 from abreast.results.row import Row, add_note, new_row
 
 logger = logging.getLogger(__name__)
-
-_REQUESTS_PER_USER = 10
-_REQUESTS_PER_USER_IN_TURNS = 3  # Short windows let the machine's noise hit the servers alike.
-_CONFIRMATION_FACTOR = 2  # A capacity is confirmed with this many times the requests.
 
 
 class Sweep:
@@ -138,11 +134,11 @@ class Sweep:
             self._measure_one_server(server, workload, load)
 
     def _measure_one_server(self, server: Server, workload: Workload, load: LoadLevel) -> None:
-        count = self._plan.request_count(load, _REQUESTS_PER_USER)
+        count = pacing.point_requests(self._plan, load)
         early_stop = EarlyStop(self._deadline, self._settings.max_time)
         with early_stop.handling_signals():
             row = self._measure_row(server, workload, load, count, early_stop)
-            has_sent_all = points.sent_requests(row) == workload.request_count(count)
+            has_sent_all = points.sent_requests(row) >= (workload.request_count(count) or math.inf)
             has_lasted = early_stop.seconds_sent >= (self._plan.duration or math.inf)
             is_cut_short = early_stop.cause is not None and not (has_sent_all or has_lasted)
             if is_cut_short:
@@ -166,7 +162,8 @@ class Sweep:
 
         def watch(tick: Tick) -> None:
             self._check_time()
-            parts = [activity, f"{tick.completed:,} of {count:,} done" if count else f"{tick.completed:,} done"]
+            done = f"{tick.completed:,} of {count:,} done" if count else f"{tick.completed:,} done"
+            parts = [activity, done if tick.counting_seconds else "ramping up"]
             if tick.ttft_sum:
                 parts.append(f"TTFT {tick.ttft_sum / tick.completed * 1e3:,.0f} ms")
             if tick.failed:
@@ -185,12 +182,14 @@ class Sweep:
     ) -> Row:
         plan = self._plan
         show_progress = self._progress_watcher(_activity(workload, load), count)
-        stability = StabilityCheck(load, self._settings.threshold, plan.duration) if plan.until_stable else None
+        stability = None
+        if plan.until_stable:
+            stability = StabilityCheck(load, self._settings.threshold, plan.duration, slo.min_requests(plan.slo))
 
         def watch(tick: Tick) -> StopMode | None:
             if early_stop and early_stop.should_stop(tick):
                 self._show_progress("finishing the open requests; Ctrl-C drops this point")
-                return "finish"
+                return "hurry"
             show_progress(tick)
             return "finish" if stability and stability.should_stop(tick) else None
 
@@ -202,7 +201,9 @@ class Sweep:
     def _compare_servers(self, workloads: dict[Server, Workload], load: LoadLevel) -> None:
         """Give the servers windows in turn until they can be judged. The finished rounds are kept in any case."""
         settings = self._settings
-        comparison = ServerComparison(len(workloads), settings.threshold, self._total_points, settings.max_pairs)
+        comparison = ServerComparison(
+            len(workloads), settings.threshold, self._total_points, settings.max_pairs, slo.min_requests(self._plan.slo)
+        )
         pooled = {server: RequestStatistics() for server in workloads}
 
         def rows_from(stats: dict[Server, RequestStatistics]) -> list[Row]:
@@ -212,7 +213,7 @@ class Sweep:
             while not comparison.rounds or comparison.needs_more:
                 self._check_time()
                 windows = self._run_round(workloads, load, comparison.rounds)
-                comparison.add(rows_from(windows))
+                comparison.add(rows_from(windows), [windows[server].times for server in workloads])
                 for server, stats in windows.items():
                     pooled[server].merge(stats, is_simultaneous=False)
         finally:
@@ -222,7 +223,7 @@ class Sweep:
     def _run_round(
         self, workloads: dict[Server, Workload], load: LoadLevel, round_number: int
     ) -> dict[Server, RequestStatistics]:
-        count = self._plan.request_count(load, _REQUESTS_PER_USER_IN_TURNS)
+        count = pacing.turn_requests(self._plan, load)
         turns = list(workloads.items())
         if round_number % 2:  # The order A B B A cancels a steady drift.
             turns.reverse()
@@ -267,10 +268,8 @@ class Sweep:
         """Return whether a load meets the SLO. Only a confirmation measures a load that already has a row."""
         row = self._results.row(server, workload.point_name(load))
         if is_confirmation or not row:
-            count = self._plan.request_count(load, _REQUESTS_PER_USER)
-            if count and is_confirmation:
-                count *= _CONFIRMATION_FACTOR
-            row = self._measure_row(server, workload, load, count)
+            requests = pacing.confirmation_requests if is_confirmation else pacing.point_requests
+            row = self._measure_row(server, workload, load, requests(self._plan, load))
             row["is_probe"] = True
             self._record([row])
         if row["status"] == "ok" and not row["slo_misses"]:

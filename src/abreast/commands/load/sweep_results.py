@@ -10,6 +10,7 @@ import msgspec
 from abreast.commands.load.details import Capacity
 from abreast.commands.load.points import is_in_block
 from abreast.commands.load.result import LoadRun
+from abreast.commands.load.sent_lengths import with_sent_lengths
 from abreast.commands.load.server import Server
 from abreast.commands.shared.recorder import Recorder
 from abreast.commands.shared.resume import ResumeLog
@@ -95,9 +96,8 @@ class SweepResults:
             sides[server.name] = sides.get(server.name, {}) | server.facts
             for note in server.notes:
                 self._recorder.run.add_note(*note)
-        run = self._recorder.save(
-            ending, rows=list(self._rows.values()), capacities=list(self._capacities), sides=list(sides.values())
-        )
+        rows, capacities = with_sent_lengths(list(self._rows.values()), self._capacities)
+        run = self._recorder.save(ending, rows=rows, capacities=capacities, sides=list(sides.values()))
         try:
             self._write_checkpoint(run)
         except OSError as error:  # The result is still worth showing.
@@ -118,7 +118,7 @@ class SweepResults:
             self._log_file.unlink(missing_ok=True)
             self._log = self._open_log()
         self._log.add(
-            _Checkpoint(self._recorder.file.name, run.started, run.sides, run.capacities, self._unlogged_rows)
+            _Checkpoint(self._recorder.file.name, run.started, run.sides, self._capacities, self._unlogged_rows)
         )
         self._unlogged_rows = []
 

@@ -9,6 +9,7 @@ conversations.py   makes prompts from a file that `datasets.py` has read
 request_writer.py  turns a prompt into the bytes of a request
 processes.py       runs a window in one process or in several
 driver.py          the loop of one process, over the sockets of `connection.py`
+schedule.py        decides when each request is sent, and whether it is counted
 reply.py           parses a response
 accounting.py      adds each finished request to the window's `statistics.py`
 slo.py             checks those statistics against `--slo`

@@ -11,6 +11,7 @@ import numpy as np
 from abreast.commands.load.client.connection import STAMP, nanoseconds
 from abreast.commands.load.client.prompts import Prompt
 from abreast.commands.load.client.reply import ReplyReader, RequestFailed
+from abreast.commands.load.client.request_record import RequestRecord
 from abreast.commands.load.client.statistics import RequestStatistics
 
 _BATCH_BYTES = 8192 * STAMP.size  # The gaps between stamps are worked out in batches, which is faster.
@@ -24,6 +25,9 @@ class RequestAccounting:
         goodput_limits: Mapping[str, float],
         count_tokens: Callable[[str], int] | None,
         scrub: Callable[[str], str],
+        is_counted: bool,
+        keeps_records: bool,
+        has_client_queue: bool,
     ) -> None:
         """`count_tokens` is for a server that does not report its usage."""
         self.stats = RequestStatistics()
@@ -32,6 +36,9 @@ class RequestAccounting:
         self._goodput_limits = goodput_limits
         self._count_tokens = count_tokens
         self._scrub = scrub
+        self._is_counted = is_counted
+        self._keeps_records = keeps_records
+        self._has_client_queue = has_client_queue
         self._start_batch()
 
     def _start_batch(self) -> None:
@@ -39,13 +46,27 @@ class RequestAccounting:
         self._request_ends = [0]  # positions among the stamps
         self._zero_gaps = 0
 
-    def add_success(self, prompt: Prompt, reply: ReplyReader, start: int, sent: int, end: int) -> None:
-        """Add a whole reply. Times are nanoseconds on the wall clock. A request may be sent after its `start`."""
+    def add_success(
+        self, prompt: Prompt, reply: ReplyReader, first_chunks: int, start: int, sent: int, end: int
+    ) -> None:
+        """Add a whole reply, of whose chunks `first_chunks` came in the first read.
+
+        Times are nanoseconds on the wall clock. A request may be sent after its `start`.
+        """
         stats, counts = self.stats, self.stats.counts
         tokens = self._add_tokens(prompt, reply)
-        times = _latencies(reply, tokens, start, end)
+        streamed_tokens = tokens - reply.hidden_tokens
+        times = _latencies(reply, streamed_tokens, first_chunks, start, end)
+        input_tokens = reply.input_tokens or prompt.input_len
+        if self._keeps_records:
+            stats.records.append(RequestRecord(start, end, self._is_counted, times, input_tokens, tokens))
+        if prompt.turns > 1:
+            stats.turns[prompt.turn].add(input_tokens, reply.cached_tokens, times)
         for name, seconds in times.items():
             stats.times[name].add(max(0.0, seconds))
+        if self._has_client_queue:
+            for name in times.keys() & {"ttft", "e2e"}:
+                stats.times[f"{name}_from_send"].add(max(0.0, times[name] - (sent - start) / 1e9))
         self.e2e_sum += times["e2e"]
         self.ttft_sum += times.get("ttft", 0.0)
         if reply.stamps:
@@ -53,7 +74,7 @@ class RequestAccounting:
 
         # A reply that reached its limit without any text consists of special tokens.
         is_empty = prompt.output_len > 0 and not reply.chunks and not (tokens and reply.finish_reason == "length")
-        is_buffered = tokens > _MAX_TOKENS_PER_STEP and reply.chunks > 0 and "tpot" not in times
+        is_buffered = streamed_tokens > _MAX_TOKENS_PER_STEP and reply.chunks > 0 and "tpot" not in times
         counts["completed"] += 1
         counts["empty"] += is_empty
         counts["buffered"] += is_buffered
@@ -75,6 +96,7 @@ class RequestAccounting:
         counts["without_usage"] += not is_reported
         counts["output_tokens"] += tokens
         counts["asked_input_tokens"] += prompt.input_len
+        counts["asked_output_tokens"] += prompt.output_len
         counts["input_tokens"] += reply.input_tokens or prompt.input_len
         counts["cached_tokens"] += reply.cached_tokens
         expected = 0 if prompt.may_end_early else prompt.output_len
@@ -94,8 +116,10 @@ class RequestAccounting:
         if len(self._stamps) > _BATCH_BYTES:
             self.flush()
 
-    def add_failure(self, failure: RequestFailed, end: int) -> None:
+    def add_failure(self, failure: RequestFailed, start: int, end: int) -> None:
         stats = self.stats
+        if self._keeps_records:
+            stats.records.append(RequestRecord(start, end, self._is_counted, error=failure.cause))
         stats.failures[failure.cause] += 1
         stats.ended = max(stats.ended, end / 1e9)
         if failure.cause not in stats.failure_details:
@@ -111,16 +135,17 @@ class RequestAccounting:
         self._start_batch()
 
 
-def _latencies(reply: ReplyReader, tokens: int, start: int, end: int) -> dict[str, float]:
+def _latencies(reply: ReplyReader, streamed_tokens: int, first_chunks: int, start: int, end: int) -> dict[str, float]:
     """Return those of a request's latencies that could be measured, in seconds."""
     stamps = reply.stamps
     if not stamps:
         return {"e2e": (end - start) / 1e9}
     first, last = nanoseconds(stamps), nanoseconds(stamps, -STAMP.size)
     times = {"e2e": (last - start) / 1e9, "ttft": (first - start) / 1e9}
-    timed_tokens = tokens - reply.hidden_tokens
-    if timed_tokens > 1 and reply.first_visible and reply.first_visible != stamps[-STAMP.size :]:
-        times["tpot"] = (last - nanoseconds(reply.first_visible)) / 1e9 / (timed_tokens - 1)
+    # TPOT's clock starts at the first visible token, and whatever came in the same read was made before that.
+    timed_tokens = streamed_tokens - (first_chunks if reply.first_visible == bytes(stamps[: STAMP.size]) else 1)
+    if timed_tokens > 0 and reply.first_visible and reply.first_visible != stamps[-STAMP.size :]:
+        times["tpot"] = (last - nanoseconds(reply.first_visible)) / 1e9 / timed_tokens
     if reply.has_preamble and reply.first_answer:
         times["first_answer"] = (nanoseconds(reply.first_answer) - start) / 1e9
     return times

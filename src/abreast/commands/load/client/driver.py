@@ -2,19 +2,18 @@
 
 import contextlib
 import errno
-import itertools
 import math
 import ssl
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from abreast.commands.load.client.accounting import RequestAccounting
 from abreast.commands.load.client.connection import READ, STAMP, ServerConnection, SocketAddress, nanoseconds, stamp_now
-from abreast.commands.load.client.prompts import Prompt, Prompts
+from abreast.commands.load.client.prompts import Prompts
 from abreast.commands.load.client.reply import CONNECTION_CLOSED, TIMEOUT, ReplyReader, RequestFailed
 from abreast.commands.load.client.request_writer import RequestWriter
+from abreast.commands.load.client.schedule import Pacing, Ticket, make_schedule
 from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.commands.load.client.target import ServerTarget
 from abreast.worker.system.channels import HAS_TIMESTAMPS, make_poller, set_quick_ack
@@ -24,7 +23,6 @@ TICK_SECONDS = 0.25
 
 # Sending.
 _SENDS_PER_POLL = 16  # More would make reads late during a burst of requests.
-_QUEUED_SECONDS = 0.01  # A request that is later than this has waited for a free slot, not for the client.
 
 # Connections.
 _MAX_CONNECTING = 64  # at once, so that the server's backlog does not overflow
@@ -34,15 +32,26 @@ _LINGER_NS = 1e8  # A delayed acknowledgement cannot explain a longer wait after
 
 # Waiting. A poll's timeout is rounded up to a millisecond, so the last part of a wait for an arrival is slept.
 _SHORTEST_POLL_SECONDS = 0.002
+_LONGEST_POLL_SECONDS = 0.05  # so that a pause of the client cannot hide in a wait
 _POLL_MARGIN_SECONDS = 0.0015
 _SHORT_SLEEP_SECONDS = 2e-4
 _MIN_REQUESTS_TO_BATCH_READS = 16
 
 # Faults.
 _MAX_CLOCK_DRIFT_SECONDS = 0.005  # If the wall clock moves further than this from the monotonic one, it was set.
-_MAX_TIMEOUTS_IN_A_ROW = 16
-_ENDLESS_FACTOR = 4  # A reply is endless past this many times the length asked for, plus the margin.
-_ENDLESS_MARGIN = 10_000
+_MAX_HANGS_IN_A_ROW = 16
+
+# A reply is endless if it passes this many times the length asked for, plus the margin, and then goes on for so many
+# more seconds or chunks. Some servers do not hold reasoning to the limit, so their replies need room to end.
+_OVERRUN_FACTOR = 4
+_OVERRUN_MARGIN = 64
+_MAX_OVERRUN_SECONDS = 10.0
+_MAX_OVERRUN_CHUNKS = 10_000
+
+# The client has been paused if the stalls of its loop add up to this many seconds, and to this share of the time.
+_MIN_STALL_SECONDS = 2 * _LONGEST_POLL_SECONDS
+_MIN_PAUSE_SECONDS = 0.25
+_MIN_PAUSE_SHARE = 0.01
 
 
 class WindowSpec(NamedTuple):
@@ -52,12 +61,11 @@ class WindowSpec(NamedTuple):
     address: SocketAddress
     writer: RequestWriter
     prompts: Prompts
-    concurrency: int | None
-    requests: int | None
+    pacing: Pacing
     timeout: float  # the longest wait for a token
     goodput_limits: Mapping[str, float]
-    arrivals: Callable[[], Iterator[float]] | None = None  # gives seconds from the start
-    duration: float | None = None
+    uncounted_prompts: Prompts | None = None  # if they are not to come from `prompts`
+    keeps_records: bool = False
     count_tokens: Callable[[str], int] | None = None  # for a server that does not report its usage
     connections: int = 1  # to open before the clock starts
     reuses_connections: bool | None = None  # whether the server does; None if that is not known
@@ -67,82 +75,95 @@ class WindowSpec(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """A window's progress so far."""
+    """A window's progress so far. Only the counted requests are in it."""
 
     completed: int = 0
     failed: int = 0
     ttft_sum: float = 0.0
     e2e_sum: float = 0.0
     busy: float = 0.0  # the share of the time since the last tick that the client worked
-    seconds: float = 0.0  # since the start
+    seconds: float = 0.0  # since the first request
+    counting_seconds: float = 0.0  # since the first counted request
+    has_paused: bool = False
+    has_finished_counting: bool = False
 
 
-StopMode = Literal["finish", "abandon"]
-"""Both stop the sending. The open requests are then finished, or abandoned."""
+StopMode = Literal["finish", "hurry", "abandon", "release"]
+"""How to end a window.
+
+finish   Count no further request. Keep the load on until the counted ones have ended, and then let the others end.
+hurry    The same, but hang up on the others.
+abandon  Hang up on every request at once.
+release  Every process has finished counting, so the load need not stay on.
+"""
 
 Watcher = Callable[[Tick], StopMode | None]
 """A function that is called at each tick, and returns None to go on."""
 
 
 class _OpenRequest:
-    __slots__ = ("chunks", "connection", "delays_acks", "may_retry", "prompt", "quiet_since", "reply", "sent", "start")
+    __slots__ = (
+        "chunks",
+        "connection",
+        "delays_acks",
+        "first_chunks",
+        "may_retry",
+        "overrun_since",
+        "quiet_since",
+        "reply",
+        "sent",
+        "start",
+        "ticket",
+    )
 
-    def __init__(self, prompt: Prompt, connection: ServerConnection, reply: ReplyReader, may_retry: bool) -> None:
-        self.prompt = prompt
+    def __init__(self, ticket: Ticket, connection: ServerConnection, reply: ReplyReader, may_retry: bool) -> None:
+        self.ticket = ticket
         self.connection = connection
         self.reply = reply
         self.may_retry = may_retry
         self.chunks = 0  # at the last tick
+        self.first_chunks = 0  # in the first read that had any
         self.quiet_since = time.monotonic()
+        self.overrun_since = math.inf
         self.start = 0  # when it was due, in nanoseconds on the wall clock
         self.sent = 0
         self.delays_acks = False
 
 
-class _LastSuccess(NamedTuple):
-    """The counts at the last tick by which a new request had completed."""
-
-    completed: int
-    timeouts: int
-    time: float
-
-
 class LoadDriver:
     def __init__(self, spec: WindowSpec, rank: int = 0, processes: int = 1) -> None:
         """Prepare the share of the window that belongs to one of several processes."""
-
-        def share_of(total: int | None) -> float:
-            return math.inf if total is None else len(range(rank, total, processes))
-
         self._spec = spec
-        self._accounting = RequestAccounting(spec.goodput_limits, spec.count_tokens, spec.target.scrub)
-        self._stats = self._accounting.stats
-        self._concurrency = share_of(spec.concurrency)
-        self._first_connections = share_of(spec.connections)
-
-        # Requests go to the users in turn, so a process with more users has more requests.
-        users = spec.concurrency or processes
-        self._remaining = math.inf
-        if spec.requests is not None:
-            full_rounds, extra = divmod(spec.requests, users)
-            self._remaining = full_rounds * share_of(users) + share_of(extra)
-        is_own_user = [user % processes == rank for user in range(users)]
-        self._prompt_numbers = itertools.compress(itertools.count(), itertools.cycle(is_own_user))
-        self._arrivals = itertools.compress(spec.arrivals(), itertools.cycle(is_own_user)) if spec.arrivals else None
-
+        self._schedule = make_schedule(spec.pacing, spec.prompts, spec.uncounted_prompts, rank, processes)
+        has_client_queue = bool(spec.pacing.concurrency and spec.pacing.arrivals)
+        self._counted, self._uncounted = (
+            RequestAccounting(
+                spec.goodput_limits,
+                spec.count_tokens,
+                spec.target.scrub,
+                is_counted,
+                spec.keeps_records,
+                has_client_queue,
+            )
+            for is_counted in (True, False)
+        )
+        self._stats = self._counted.stats
+        self._first_connections = len(range(rank, spec.connections, processes))
         self._poller, self._poll = make_poller()
         self._open_requests: dict[int, _OpenRequest] = {}  # by file descriptor, as is `_idle`
         self._idle: dict[int, ServerConnection] = {}
-        self._next_turns: deque[Prompt] = deque()
         self._reuses_connections = spec.reuses_connections
+        self._began = 0.0  # on the monotonic clock
         self._start_time = 0.0  # on the wall clock
-        self._next_due = 0.0  # seconds from the start
         self._seconds_waited = 0.0
-        self._last_success = _LastSuccess(0, 0, -math.inf)
+        self._seconds_stalled = 0.0
+        self._is_in_a_hurry = False
+        self._last_success = -math.inf
+        self._hangs = 0  # requests that timed out or never ended, since the last success
 
     def connect(self) -> None:
         """Open connections before the clock starts. Errors are ignored, since a request will meet and count them."""
-        remaining = int(min(self._first_connections, self._remaining))
+        remaining = self._first_connections
         deadline = time.monotonic() + min(self._spec.timeout, _MAX_CONNECT_SECONDS)
         pending: set[ServerConnection] = set()
         with contextlib.suppress(OSError):
@@ -159,14 +180,13 @@ class LoadDriver:
     def run(self, watch: Watcher, start: float | None = None) -> RequestStatistics:
         """Send the requests and return their statistics. `start` is a wall-clock time that several processes share."""
         # The loop runs for every token, and local names are the fastest to look up.
-        open_requests, monotonic = self._open_requests, time.monotonic
+        open_requests, schedule, monotonic = self._open_requests, self._schedule, time.monotonic
         time.sleep(max(0.0, (start or 0) - time.time()))
-        self._start_time = self._stats.began = start or time.time()
-        began = last_tick = monotonic()
-        clock_offset = time.time() - began
+        self._start_time = time.time()
+        self._began = last_tick = now = monotonic()
         waited_at_last_tick = 0.0
-        self._schedule_next()
-        while self._remaining or open_requests:
+        cpu_at_last_tick = time.thread_time()
+        while schedule.is_sending or (open_requests and not (self._is_in_a_hurry and schedule.has_finished_counting)):
             for fd, events in self._wait(self._send_due_requests()):
                 request = open_requests.get(fd)
                 if events != READ or request is None:
@@ -178,69 +198,75 @@ class LoadDriver:
                         self._after_read(request, data, stamp)
                 except (RequestFailed, OSError) as error:
                     self._fail(request, error)
-            if (now := monotonic()) > last_tick + TICK_SECONDS:
+            earlier, now = now, monotonic()
+            if now - earlier > _MIN_STALL_SECONDS and (schedule.is_sending or not schedule.has_finished_counting):
+                # The time in which the client worked is saturation, which more processes cure, and no pause.
+                self._seconds_stalled += max(0.0, now - earlier - (time.thread_time() - cpu_at_last_tick))
+            if now > last_tick + TICK_SECONDS:
                 busy = 1 - (self._seconds_waited - waited_at_last_tick) / (now - last_tick)
                 last_tick = now
                 waited_at_last_tick = self._seconds_waited
+                cpu_at_last_tick = time.thread_time()
                 self._check_open_requests(now)
                 self._renew_stale_connections(now)
-                if stop := watch(self._tick(busy, now - began)):
-                    self._remaining = 0
-                    if stop == "abandon":
-                        break
-        self._accounting.flush()
-        self._stats.counts["clock_steps"] += abs(time.time() - monotonic() - clock_offset) > _MAX_CLOCK_DRIFT_SECONDS
-        self._stats.busy = 1 - self._seconds_waited / (monotonic() - began)
-        self._stats.reuses_connections = self._reuses_connections
-        return self._stats
+                stop = watch(self._tick(busy, now - self._began))
+                if stop == "abandon":
+                    break
+                if stop == "release":
+                    schedule.waits_for_others = False
+                elif stop:
+                    schedule.stop_counting()
+                    self._is_in_a_hurry |= stop == "hurry"
+        return self._final_statistics()
+
+    def _final_statistics(self) -> RequestStatistics:
+        stats, schedule, seconds = self._stats, self._schedule, self._elapsed()
+        self._counted.flush()
+        stats.add_uncounted(self._uncounted.stats)
+        stats.first_sent = self._start_time
+        stats.began = self._start_time + schedule.counting_began
+        stats.duration = schedule.duration
+        stats.weight = schedule.weight
+        stats.queue_growth = schedule.queue_growth
+        stats.prompts_used = schedule.prompts_used
+        stats.counts["unsent"] = schedule.unsent
+        stats.counts["pauses"] = int(self._has_paused(seconds))
+        stats.counts["clock_steps"] = int(abs(time.time() - self._start_time - seconds) > _MAX_CLOCK_DRIFT_SECONDS)
+        stats.busy = 1 - self._seconds_waited / seconds
+        stats.reuses_connections = self._reuses_connections
+        return stats
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def _has_paused(self, seconds: float) -> bool:
+        return self._seconds_stalled > max(_MIN_PAUSE_SECONDS, _MIN_PAUSE_SHARE * seconds)
 
     def close(self) -> None:
         for connection in [*self._idle.values(), *(request.connection for request in self._open_requests.values())]:
             connection.socket.close()
 
     def _tick(self, busy: float, seconds: float) -> Tick:
-        completed, failed = self._stats.counts["completed"], self._stats.failures.total()
-        return Tick(completed, failed, self._accounting.ttft_sum, self._accounting.e2e_sum, busy, seconds)
-
-    def _schedule_next(self) -> None:
-        if self._arrivals:
-            self._next_due = next(self._arrivals, math.inf)
-            if self._next_due >= (self._spec.duration or math.inf):
-                self._remaining = 0
+        return Tick(
+            completed=self._stats.counts["completed"],
+            failed=self._stats.failures.total(),
+            ttft_sum=self._counted.ttft_sum,
+            e2e_sum=self._counted.e2e_sum,
+            busy=busy,
+            seconds=seconds,
+            counting_seconds=max(0.0, seconds - self._schedule.counting_began),
+            has_paused=self._has_paused(seconds),
+            has_finished_counting=self._schedule.has_finished_counting,
+        )
 
     def _send_due_requests(self) -> float:
-        """Send some of the requests that are due, and return the seconds until the next one is."""
+        """Send some of the requests that are due, and return the seconds until the next one may be."""
         for _ in range(_SENDS_PER_POLL):
-            if not self._remaining or len(self._open_requests) >= self._concurrency:
-                return TICK_SECONDS if self._open_requests else 0.0
-            elapsed = time.time() - self._start_time
-            if self._arrivals and elapsed < self._next_due:
-                return self._next_due - elapsed
-            if elapsed >= (self._spec.duration or math.inf) and not self._is_late_through_client(elapsed):
-                self._discard_queue()
-                continue
-            self._remaining -= 1
-            prompt = self._next_turns.popleft() if self._next_turns else self._next_prompt()
-            self._send(prompt, int((self._start_time + self._next_due) * 1e9) if self._arrivals else None)
-            self._schedule_next()
+            ticket = self._schedule.take(self._elapsed())
+            if not isinstance(ticket, Ticket):
+                return ticket if self._open_requests or self._schedule.is_sending else 0.0
+            self._send(ticket)
         return 0.0
-
-    def _is_late_through_client(self, elapsed: float) -> bool:
-        """Return whether only the client has delayed the next arrival, which is then sent even after the duration."""
-        has_queued = self._spec.concurrency and elapsed > self._next_due + _QUEUED_SECONDS
-        return self._arrivals is not None and not has_queued
-
-    def _discard_queue(self) -> None:
-        while self._arrivals and self._remaining:
-            self._stats.counts["unsent"] += 1
-            self._remaining -= 1
-            self._schedule_next()
-        self._remaining = 0
-
-    def _next_prompt(self) -> Prompt:
-        number = next(self._prompt_numbers)
-        self._stats.prompts_used = number + 1
-        return self._spec.prompts(number)
 
     def _wait(self, seconds: float) -> list[tuple[int, int]]:
         """Wait for at most this long, and return the sockets that are ready, each with its events."""
@@ -254,7 +280,7 @@ class LoadDriver:
                 time.sleep(min(seconds, read_interval or _SHORT_SLEEP_SECONDS))
                 events = self._poll(0)
         else:
-            events = self._poll(min(seconds - _POLL_MARGIN_SECONDS, TICK_SECONDS))
+            events = self._poll(min(seconds - _POLL_MARGIN_SECONDS, _LONGEST_POLL_SECONDS))
         if seconds:
             self._seconds_waited += time.monotonic() - began
         return events
@@ -264,16 +290,17 @@ class LoadDriver:
         self._poller.register(connection.fd, connection.polled_events)
         return connection
 
-    def _send(self, prompt: Prompt, due: int | None, on_new_connection: bool = False) -> None:
-        data = self._spec.writer.request(prompt)
+    def _send(self, ticket: Ticket, on_new_connection: bool = False) -> None:
+        data = self._spec.writer.request(ticket.prompt)
+        due = None if ticket.due is None else int((self._start_time + ticket.due) * 1e9)
         try:
             connection = self._idle.popitem()[1] if self._idle and not on_new_connection else self._open_connection()
         except OSError as error:
-            self._accounting.add_failure(_as_failure(error), time.time_ns())
+            self._add_failure(ticket, _as_failure(error), due or time.time_ns())
             return
         may_retry = connection.requests_served > 0 and not self._reuses_connections
-        reply = ReplyReader(self._spec.target.endpoint, bool(self._spec.count_tokens) or prompt.needs_answer)
-        request = _OpenRequest(prompt, connection, reply, may_retry)
+        reply = ReplyReader(self._spec.target.endpoint, bool(self._spec.count_tokens) or ticket.prompt.needs_answer)
+        request = _OpenRequest(ticket, connection, reply, may_retry)
         self._open_requests[connection.fd] = request
         request.sent = time.time_ns()
         request.start = due or request.sent
@@ -283,7 +310,7 @@ class LoadDriver:
             self._update_poller(connection)
         except OSError as error:
             self._fail(request, error)
-        if due:
+        if due and ticket.is_counted:
             self._stats.times["send_delay"].add(max(0, request.sent - due) / 1e9)
 
     def _update_poller(self, connection: ServerConnection) -> None:
@@ -317,6 +344,7 @@ class LoadDriver:
 
     def _after_read(self, request: _OpenRequest, data: bytes | None, stamp: bytes) -> None:
         reply = request.reply
+        request.first_chunks = request.first_chunks or reply.chunks
         if data == b"" or reply.is_complete or (reply.is_done and self._spec.hangs_up_at_done):
             self._finish(request, stamp)
             return
@@ -326,15 +354,23 @@ class LoadDriver:
         self._update_poller(request.connection)
 
     def _finish(self, request: _OpenRequest, stamp: bytes) -> None:
-        reply = request.reply
+        reply, ticket = request.reply, request.ticket
         reply.finish(stamp)
         end = nanoseconds(stamp)
-        self._accounting.add_success(request.prompt, reply, request.start, request.sent, end)
-        self._stats.times["read_delay"].add(max(0, time.time_ns() - end) / 1e9)
-        self._stats.counts["lingered"] += reply.is_done and end - nanoseconds(reply.done_at) > _LINGER_NS
-        if request.prompt.next_turn:
-            self._next_turns.append(request.prompt.next_turn(reply.answer))
+        accounting = self._counted if ticket.is_counted else self._uncounted
+        accounting.add_success(ticket.prompt, reply, request.first_chunks, request.start, request.sent, end)
+        accounting.stats.times["read_delay"].add(max(0, time.time_ns() - end) / 1e9)
+        accounting.stats.counts["lingered"] += reply.is_done and end - nanoseconds(reply.done_at) > _LINGER_NS
         self._release_connection(request)
+        self._last_success = time.monotonic()
+        self._hangs = 0
+        next_turn = ticket.prompt.next_turn(reply.answer) if ticket.prompt.next_turn else None
+        self._schedule.end(ticket, self._last_success - self._began, next_turn, has_succeeded=True)
+
+    def _add_failure(self, ticket: Ticket, failure: RequestFailed, start: int) -> None:
+        accounting = self._counted if ticket.is_counted else self._uncounted
+        accounting.add_failure(failure, start, time.time_ns())
+        self._schedule.end(ticket, self._elapsed(), None, has_succeeded=False)
 
     def _release_connection(self, request: _OpenRequest) -> None:
         connection, reply = request.connection, request.reply
@@ -377,43 +413,50 @@ class LoadDriver:
         self._release_connection(request)
         if was_already_closed:
             self._stats.counts["resent"] += 1
-            self._send(request.prompt, request.start if self._arrivals else None, on_new_connection=True)
+            self._send(request.ticket, on_new_connection=True)
         else:
-            self._accounting.add_failure(failure, time.time_ns())
+            self._add_failure(request.ticket, failure, request.start)
 
     def _check_open_requests(self, now: float) -> None:
-        """End the requests that have stalled or never stop, and give up if the server no longer answers."""
-        stats = self._stats
-        if stats.counts["completed"] > self._last_success.completed:
-            self._last_success = _LastSuccess(stats.counts["completed"], stats.failures[TIMEOUT], now)
+        """End the requests that have stalled or never stop."""
+        timeout = self._spec.timeout
         for request in list(self._open_requests.values()):
             reply = request.reply
             if reply.chunks > request.chunks:
                 request.chunks = reply.chunks
                 request.quiet_since = now
-                if reply.chunks > _ENDLESS_FACTOR * request.prompt.output_len + _ENDLESS_MARGIN:
-                    self._fail(request, RequestFailed("endless reply", f"{reply.chunks:,} chunks"))
+                self._check_overrun(request, now)
             elif reply.is_done and now - request.quiet_since > TICK_SECONDS:  # The response stays open after [DONE].
-                stats.counts["lingered"] += 1
+                self._stats.counts["lingered"] += request.ticket.is_counted
                 self._finish(request, bytes(reply.stamps[-STAMP.size :]) or stamp_now())
-            elif now - request.quiet_since > self._spec.timeout:
-                self._fail(request, RequestFailed(TIMEOUT, f"no token for {self._spec.timeout:g} s"))
-        if self._remaining and self._has_server_stalled(now):
-            stats.counts["given_up"] = 1
-            self._remaining = 0
+            elif now - request.quiet_since > timeout:
+                self._hang_up(request, RequestFailed(TIMEOUT, f"no token for {timeout:g} s"), now - timeout)
 
-    def _has_server_stalled(self, now: float) -> bool:
-        """Return whether every user has timed out since the last request completed."""
-        last = self._last_success
-        enough = min(self._concurrency, _MAX_TIMEOUTS_IN_A_ROW)
-        if last.completed:  # One timeout after a success may be chance.
+    def _check_overrun(self, request: _OpenRequest, now: float) -> None:
+        asked = request.ticket.prompt.output_len
+        overrun = request.chunks - (_OVERRUN_FACTOR * asked + _OVERRUN_MARGIN)
+        if overrun <= 0:
+            return
+        request.overrun_since = min(request.overrun_since, now)
+        patience = min(self._spec.timeout, _MAX_OVERRUN_SECONDS)
+        if overrun > _MAX_OVERRUN_CHUNKS or now - request.overrun_since > patience:
+            detail = f"the server ignores the limit of {asked:,} tokens, and had sent {request.chunks:,} chunks"
+            self._hang_up(request, RequestFailed("endless reply", detail), now - patience)
+
+    def _hang_up(self, request: _OpenRequest, failure: RequestFailed, hung_since: float) -> None:
+        """Fail a request that hangs, and give up if one of every user's has hung since the last success."""
+        self._fail(request, failure)
+        self._hangs += 1
+        enough = min(self._schedule.concurrency, _MAX_HANGS_IN_A_ROW)
+        if self._last_success > -math.inf:  # One hang after a success may be chance.
             enough = max(enough, 2)
-        timeouts = self._stats.failures[TIMEOUT] - last.timeouts
-        return now - last.time > self._spec.timeout and timeouts >= max(enough, 1)
+        if self._hangs >= enough and self._last_success < hung_since and self._schedule.has_more_to_count:
+            self._stats.counts["given_up"] = 1
+            self._schedule.give_up()
 
     def _renew_stale_connections(self, now: float) -> None:
         """Replace the idle connections that the server may be about to close, before a request needs them."""
-        if not self._remaining:
+        if not self._schedule.is_sending:
             return
         stale = [
             idle for idle in self._idle.values() if idle.requests_served and now - idle.idle_since > _STALE_SECONDS

@@ -148,22 +148,24 @@ def coordinate(
     merged = RequestStatistics()
     ticks = [Tick()] * processes
     running = set(range(processes))
-    is_stopping = False
+    sent: set[StopMode] = set()
     while running:
         rank, message = receive()
         if isinstance(message, RequestStatistics):
             if not share_clock:
-                message.ended = began + message.duration
-                message.began = began
+                message.shift_clock(began)
             merged.merge(message, is_simultaneous=True)
             running.remove(rank)
             continue
         ticks[rank] = message
         if rank == min(running):  # The watcher is called once for each round of ticks.
             stop = watch(_combine(ticks))
-            if stop and not is_stopping:
-                is_stopping = True
-                broadcast(stop)
+            has_counted_all = all(ticks[each].has_finished_counting for each in running)
+            orders: list[StopMode | None] = [stop, "release" if has_counted_all else None]
+            for order in orders:
+                if order and order not in sent:
+                    sent.add(order)
+                    broadcast(order)
     return merged
 
 
@@ -175,4 +177,7 @@ def _combine(ticks: Sequence[Tick]) -> Tick:
         e2e_sum=sum(tick.e2e_sum for tick in ticks),
         busy=max(tick.busy for tick in ticks),
         seconds=max(tick.seconds for tick in ticks),
+        counting_seconds=max(tick.counting_seconds for tick in ticks),
+        has_paused=any(tick.has_paused for tick in ticks),
+        has_finished_counting=all(tick.has_finished_counting for tick in ticks),
     )

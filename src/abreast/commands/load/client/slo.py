@@ -12,7 +12,6 @@ _TAILS = {"mean": 0.0, "max": 0.0, "median": 0.5, "p90": 0.1, "p95": 0.05, "p99"
 """For each statistic, the share of the requests that may be slower than the limit by any amount."""
 _ALIASES = {"p50": "median", "p99.9": "p999"}
 _DEFAULT_STATISTIC = "p99"
-_REQUESTS_WITHOUT_TAIL = 10  # enough for a mean or a maximum
 _MAX_UNSERVED_SHARE = 0.01  # at a capacity
 _SYNTAX = re.compile(r"(?P<metric>ttft|tpot|itl|e2e)l?(?:\.(?P<statistic>[\w.]+))?\s*<=?\s*(?P<time>.*[a-zµμ])")
 
@@ -29,7 +28,7 @@ class SloLimit(NamedTuple):
     def min_requests(self) -> int:
         """The fewest requests that can show whether the limit is met."""
         tail = _TAILS[self.statistic]
-        return round(1 / tail) if tail else _REQUESTS_WITHOUT_TAIL
+        return round(1 / tail) if tail else 1
 
 
 def parse_limits(texts: Sequence[str]) -> list[SloLimit]:
@@ -47,6 +46,10 @@ def _parse_limit(text: str) -> SloLimit:
         f"--slo cannot be {text!r}. Write it as ttft.p99<500ms, with a unit. The metrics are ttft, tpot, itl and e2e, "
         "and the statistics are mean, median, p90, p95, p99, p99.9 and max."
     )
+
+
+def min_requests(limits: Sequence[SloLimit]) -> int:
+    return max((limit.min_requests for limit in limits), default=0)
 
 
 def misses(stats: RequestStatistics, limits: Sequence[SloLimit], is_capacity: bool) -> list[str]:
@@ -82,4 +85,12 @@ def _why_missed(stats: RequestStatistics, limit: SloLimit) -> str | None:
     else:
         figures: Any = times.metric(limit.metric)
         seconds = figures[limit.statistic]
-    return ", ".join([f"{seconds * 1e3:,.1f} ms", *causes]) if seconds > limit.seconds else None
+    if seconds > limit.seconds:
+        return ", ".join([f"{seconds * 1e3:,.1f} ms", *causes])
+    if stats.queue_growth:  # The latencies depend on how long the load lasted, and would pass any limit in time.
+        return "the queue keeps growing"
+    if stats.counts["pauses"]:
+        return "the client was paused, so the server did not have the whole load"
+    if total < limit.min_requests:
+        return f"{total:,} requests are too few to tell; it takes {limit.min_requests:,}"
+    return None
