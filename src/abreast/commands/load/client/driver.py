@@ -221,6 +221,7 @@ class LoadDriver:
 
     def _final_statistics(self) -> RequestStatistics:
         stats, schedule, seconds = self._stats, self._schedule, self._elapsed()
+        clock_drift = abs(time.time() - self._start_time - seconds)
         self._counted.flush()
         stats.add_uncounted(self._uncounted.stats)
         stats.first_sent = self._start_time
@@ -231,7 +232,7 @@ class LoadDriver:
         stats.prompts_used = schedule.prompts_used
         stats.counts["unsent"] = schedule.unsent
         stats.counts["pauses"] = int(self._has_paused(seconds))
-        stats.counts["clock_steps"] = int(abs(time.time() - self._start_time - seconds) > _MAX_CLOCK_DRIFT_SECONDS)
+        stats.counts["clock_steps"] = int(clock_drift > _MAX_CLOCK_DRIFT_SECONDS)
         stats.busy = 1 - self._seconds_waited / seconds
         stats.reuses_connections = self._reuses_connections
         return stats
