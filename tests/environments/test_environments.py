@@ -276,4 +276,4 @@ def test_the_interpreter_and_the_added_packages_are_logged(wheels, tmp_path, cap
     assert any(line.startswith("Using Python") and "the project's .venv" in line for line in caplog.messages)
     assert "Adding nothing for --env: the environment has lib==1." in caplog.messages
     assert "Adding app for --env, by installing." in caplog.messages
-    assert "Adding lib==3, which the added packages require." in caplog.messages
+    assert "Installed app==1, lib==3." in caplog.messages

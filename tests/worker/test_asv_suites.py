@@ -140,3 +140,52 @@ def test_a_slow_setup_is_repeated_only_where_calls_depend_on_it():
     times = [row["metrics"]["time"] for row in abreast.run().rows]
     assert [time["min"] for time in times] == [0.01] * 3
     assert [time["calls"] > 200 for time in times] == [True, False, False]
+
+
+def test_variables_inherited_caches_broken_classes_and_nan(repo):
+    suite = """
+        import os, pathlib
+        from lib import SCORE, Route
+
+        class _Table:
+            def setup_cache(self):
+                return self.size
+
+            def track_size(self, size):
+                return size
+
+        class Small(_Table):
+            size = 10
+
+        class Large(_Table):
+            size = 5000
+
+        class Broken:
+            def __init__(self, needed):
+                pass
+
+            def track_it(self):
+                return 1
+
+        def track_data():
+            assert (os.environ["ASV"], os.environ["ASV_PROJECT"], len(os.environ["ASV_COMMIT"])) == ("true", "p", 40)
+            return int(pathlib.Path(os.environ["ASV_CONF_DIR"], "data.txt").read_text())
+
+        def track_score():
+            return SCORE
+    """
+    library = "SCORE = float('{}')\nclass Route:\n def __init__(self, km): pass\n def time_to_arrive(self): pass"
+    files = {"asv.conf.json": '{"project": "p"}', "benchmarks/suite.py": suite}
+    repo.commit({**files, "lib.py": library.format(1), "data.txt": "3"})
+    repo.write({"lib.py": library.format("nan"), "data.txt": "4"})
+    run = abreast.ab(max_pairs=5)
+
+    def outcomes(variant):
+        return {
+            name: row["metrics"]["value"]["value"] if row["status"] == "ok" else row["status"]
+            for name, row in rows(run, variant).items()
+        }
+
+    same = {"Small.track_size": 10, "Large.track_size": 5000, "Broken.track_it": "failed"}
+    assert outcomes("base") == same | {"track_data": 3, "track_score": 1}
+    assert outcomes("head") == same | {"track_data": 4, "track_score": "failed"}

@@ -14,7 +14,7 @@ from abreast.worker.import_failures import printed_import_failure_code
 @pytest.fixture
 def side_without_lib(tmp_path, monkeypatch):
     """Makes this process a side that lacks the project's module `newer_lib`."""
-    rules = {name: [] for name in ("paths", "checkouts", "exempt", "benchmarks")}
+    rules = {name: [] for name in ("paths", "checkouts", "exempt", "benchmarks", "sources")}
     rules |= {"pins": {"newer_lib": [str(tmp_path)]}, "installed": {}, "tree": str(tmp_path)}
     monkeypatch.setattr(sys, "meta_path", [SideFinder(rules), *sys.meta_path])
 

@@ -140,3 +140,122 @@ def test_wrapped_fixtures_other_file_names_and_deselected_tests():
     write(".", files)
     rows_by_name = rows(abreast.run(smoke=True), "default")
     assert {name: row["status"] for name, row in rows_by_name.items()} == {"test_wrapped": "ok", "test_slow": "skipped"}
+
+
+CODSPEED_TESTS = """
+    import os, pytest, unittest
+
+    def log(name):
+        with open(os.environ["LOG"], "a") as file:
+            print(name, file=file)
+
+    @pytest.mark.benchmark(group="g", max_rounds=50, max_time=1)
+    def test_marked(tmp_path):
+        log("marked")
+
+    @pytest.mark.codspeed_benchmark(max_rounds=1)
+    def test_once():
+        log("once")
+
+    @pytest.mark.benchmark
+    class TestUnit(unittest.TestCase):
+        def test_fails(self):
+            self.assertEqual(1, 2)
+
+    def test_own_fixture(codspeed_benchmark, request):
+        assert request.config.getoption("--codspeed")
+        assert codspeed_benchmark.pedantic(abs, args=(-1,), setup=lambda number: None, rounds=2) == 1
+"""
+
+
+@pytest.mark.full
+def test_a_codspeed_suite_runs_unchanged(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOG", str(tmp_path / "log"))
+    options = """
+        [pytest]
+        addopts = --codspeed --codspeed-mode=walltime --strict-markers
+        required_plugins = pytest-codspeed
+        faulthandler_timeout = 0.001
+        faulthandler_exit_on_timeout = true
+        filterwarnings = error
+    """
+    write(".", {"pytest.ini": options, "tests/test_it.py": CODSPEED_TESTS})
+    run = abreast.run(max_pairs=5)
+    assert {name: row["status"] for name, row in rows(run, "default").items()} == {
+        "test_marked": "ok",
+        "test_once": "ok",
+        "TestUnit::test_fails": "failed",
+        "test_own_fixture": "ok",
+    }
+    calls = (tmp_path / "log").read_text().split()
+    assert calls.count("marked") > 5 * calls.count("once")
+
+
+@pytest.mark.full
+def test_async_tests_are_measured_on_their_own_loop():
+    tests = """
+        import asyncio, pytest
+
+        pytestmark = pytest.mark.anyio
+
+        @pytest.fixture
+        def anyio_backend():
+            return "asyncio"
+
+        @pytest.fixture
+        async def loop():
+            return asyncio.get_running_loop()
+
+        async def fetch(is_on_loop):
+            assert is_on_loop()
+            await asyncio.sleep(0.005)
+            return 1
+
+        async def test_awaited(benchmark, loop):
+            assert await benchmark(fetch, lambda: asyncio.get_running_loop() is loop) == 1
+
+        async def test_lambda(benchmark, loop):
+            assert await benchmark(lambda: fetch(lambda: asyncio.get_running_loop() is loop)) == 1
+
+        async def test_not_awaited(benchmark):
+            benchmark(fetch, lambda: True)
+
+        @pytest.mark.benchmark
+        async def test_marked(loop):
+            await fetch(lambda: asyncio.get_running_loop() is loop)
+    """
+    write(".", {"tests/test_it.py": tests})
+    run = abreast.run(max_pairs=5)
+    assert [row["reason"] for row in run.rows] == [None] * 4
+    assert min(row["metrics"]["time"]["min"] for row in run.rows) > 0.004
+
+
+@pytest.mark.full
+def test_fixtures_patch_the_work_and_not_the_worker():
+    tests = """
+        import pytest, time
+
+        @pytest.fixture(autouse=True)
+        def patched(monkeypatch):
+            for name in ("time.perf_counter", "time.thread_time", "time.monotonic", "os.getpid"):
+                monkeypatch.setattr(name, lambda: 7)
+            for name in ("pickle.dump", "os.open", "builtins.open"):
+                monkeypatch.setattr(name, None)
+
+        def test_it(benchmark):
+            assert benchmark(lambda: time.sleep(0.005) or time.perf_counter()) == 7
+    """
+    write(".", {"tests/test_it.py": tests})
+    row = only(abreast.run(max_pairs=5, timeout=20), "default")
+    assert row["reason"] is None
+    assert row["metrics"]["time"]["min"] > 0.004
+
+
+@pytest.mark.full
+def test_a_conftest_inside_the_package_is_the_heads(repo):
+    conftest = "import pytest\n@pytest.fixture\ndef size(): return {}"
+    test = "def test_size(benchmark, size): assert benchmark(abs, size) == 5"
+    tests = {"lib/tests/__init__.py": "", "lib/tests/test_it.py": test, "pytest.ini": ""}
+    repo.commit({"lib/__init__.py": "", "lib/conftest.py": conftest.format(1), **tests})
+    repo.write({"lib/conftest.py": conftest.format(5)})
+    assert [row["status"] for row in abreast.ab(smoke=True).rows] == ["ok", "ok"]

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from abreast.common.digests import digest
 from abreast.environments.checkout import check_out
 from abreast.environments.source import Source
 
@@ -39,7 +40,7 @@ def checkout_for_build(build_dir: Path, source: Source, command: str | None) -> 
     try:
         check_out(source, tree, clean=not is_incremental)
         yield tree
-        record.write_text(json.dumps({"command": command, "files": source.files}))
+        record.write_text(json.dumps({"command": digest(command), "files": source.files}))
     finally:
         # What was built may have this path compiled in, and must fail rather than load the next build's files.
         if tree.exists():
@@ -57,7 +58,7 @@ def _prepare_incremental_build(tree: Path, record: Path, source: Source, command
     if not command:
         return False
     last_build = json.loads(record.read_text() or "{}") if record.exists() else {}
-    if last_build.get("command") != command:
+    if last_build.get("command") != digest(command):
         logger.info("Building from a clean checkout, because no finished build with this command is left.")
         return False
     products = _build_products(tree, last_build["files"])

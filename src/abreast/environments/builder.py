@@ -13,8 +13,9 @@ from abreast.environments.builds import BuildRequest, ProjectBuilder
 from abreast.environments.dependencies import PackageLayers, distributions, top_level_modules
 from abreast.environments.git import Git
 from abreast.environments.interpreters import Interpreter, editable_source, find_distribution
+from abreast.environments.locks import LockFile
 from abreast.environments.main_project import choose_main_project
-from abreast.environments.project import Project, find_subprojects, module_names
+from abreast.environments.project import Project, benchmark_groups, find_subprojects, module_names
 from abreast.environments.requirements import applicable, listed_requirements, parse_env, parse_requirements
 from abreast.environments.source import Source, is_within, working_tree
 
@@ -52,6 +53,7 @@ class BuildOptions(NamedTuple):
     pinning: Mapping[str, str | None]  # environment variables; None removes one
     benchmarks: Sequence[Path] = ()
     changed_files: Sequence[str] = ()  # between the sides
+    uncommon_files: Sequence[str] | None = None  # between any two of the checkout and the sides, if those are revisions
 
 
 class EnvironmentBuilder:
@@ -69,13 +71,18 @@ class EnvironmentBuilder:
         self.origin: ProjectOrigin = "source"
         self.import_roots: list[Path] = []  # the folders that hold the project's modules
         self.extra_paths: list[Path] = []  # the folders that hold modules outside the package
+        self.source_roots: list[Path] = []  # the folders that hold their source, whether or not it is built
         self.library_folders: list[Path] = []
         self.project_modules: set[str] = set()
         self.installed_modules: dict[str, list[Path]] = {}  # the folders of modules that outrank the source
         self.declared_requirements: list[Requirement] = []  # in the project's metadata
         self.listed_requirements: list[Requirement] = []  # in requirements.txt
+        self.group_requirements: list[Requirement] = []  # in dependency groups
+        self.lock: LockFile | None = None
+        self.extras = options.extras
+        self.shared_folders: list[Path] = []  # the editable packages in the user's checkout that are used as they are
         self.private_packages: set[str] = set()  # never to be fetched from an index
-        self._project_packages: set[str] = set()  # the names of the packages that come from the repository
+        self.project_packages: set[str] = set()  # the names of the packages that come from the repository
         self._installed_version = ""
 
     def prepare(self) -> None:
@@ -89,7 +96,7 @@ class EnvironmentBuilder:
         named = self.tree / options.project if options.project else None
         project = choose_main_project(self.tree / options.home, named, subprojects, options.benchmarks, options.build)
         self.private_packages = project.private_packages | Project.read(self.tree).private_packages
-        self._project_packages = {project.name or ""}
+        self.project_packages = {project.name or ""}
         if distribution := self._installed_copy_to_measure(project):
             self._use_installed(project, distribution)
         else:
@@ -101,7 +108,7 @@ class EnvironmentBuilder:
 
     def version_of(self, name: str) -> str | None:
         """Return the version of a package that this side runs, or "source" for its own code that has no build."""
-        if canonicalize_name(name) in self._project_packages and self.origin != "installed":
+        if canonicalize_name(name) in self.project_packages and self.origin != "installed":
             built = find_distribution(name, self.import_roots) if self.origin == "built" else None
             return built.version if built else "source"
         distribution = self.layers.find(name)
@@ -169,6 +176,16 @@ class EnvironmentBuilder:
 
         if any(path.endswith((".txt", ".in")) for path in options.changed_files):
             self._read_requirements_files(dict.fromkeys([project.folder, home.folder]))
+        self.lock = LockFile.nearest(project.folder, self.request.code.tree)
+        for folder in dict.fromkeys([project.folder, home.folder, self.lock.path.parent if self.lock else home.folder]):
+            grouped = parse_requirements(benchmark_groups(folder), "A dependency group")
+            self.group_requirements += applicable(grouped, self.request.interpreter)
+        in_repository = {other.name for other in subprojects}
+        self.group_requirements = [
+            item
+            for item in self._third_party(self.group_requirements)
+            if canonicalize_name(item.name) not in in_repository
+        ]
 
     def _read_requirements_files(self, folders: Iterable[Path]) -> None:
         for folder in folders:
@@ -177,13 +194,15 @@ class EnvironmentBuilder:
                 self.listed_requirements += self._third_party(listed)
 
     def _third_party(self, requirements: list[Requirement]) -> list[Requirement]:
-        return [item for item in requirements if canonicalize_name(item.name) not in self._project_packages]
+        return [item for item in requirements if canonicalize_name(item.name) not in self.project_packages]
 
     def _add_siblings(self, siblings: list[Project]) -> None:
         """Add those of the repository's other packages that the side needs. They must never come from an index."""
         # Each one that is added may require another, so the search starts again every time.
         while sibling := next(filter(self._needs_sibling, siblings), None):
             siblings.remove(sibling)
+            if self._use_installed_sibling(sibling):
+                continue
             logger.info("%s gets its own copy of %s, which is in the repository.", self.request.label, sibling.name)
             extras = [
                 extra
@@ -191,11 +210,30 @@ class EnvironmentBuilder:
                 if canonicalize_name(requirement.name) == sibling.name
                 for extra in requirement.extras
             ]
-            self._project_packages.add(sibling.name or "")
+            self.project_packages.add(sibling.name or "")
             self._add_project(sibling, bool(self._options.build), extras)
 
+    def _use_installed_sibling(self, sibling: Project) -> bool:
+        """Use the environment's copy of a sibling if it has the very code of every side. Return whether it does."""
+        options = self._options
+        distribution = self.layers.find(sibling.name or "")
+        folder = self._relative(sibling.folder)
+        if not distribution or options.uncommon_files is None:
+            return False
+        if any(is_within(path, [folder.as_posix()]) for path in options.uncommon_files):
+            return False
+        if source := editable_source(distribution):
+            if not source.is_relative_to(options.root / folder):
+                return False
+            self.shared_folders.append(options.root / folder)
+        elif not sibling.is_installed_as(distribution):
+            return False
+        logger.info("%s uses the installed %s, which has the same code.", self.request.label, sibling.name)
+        self.project_packages.add(sibling.name or "")
+        return True
+
     def _needs_sibling(self, sibling: Project) -> bool:
-        if not sibling.name or sibling.name in self._project_packages or sibling.name in self.layers.named_packages:
+        if not sibling.name or sibling.name in self.project_packages or sibling.name in self.layers.named_packages:
             return False
         distribution = self.layers.find(sibling.name)
         if distribution and self.request.as_installed:
@@ -216,6 +254,7 @@ class EnvironmentBuilder:
         """Make one of the repository's packages importable, and collect its requirements."""
         command = build if isinstance(build, str) else None
         site_packages = None
+        self.source_roots += project.import_roots
         if command is None and self._is_importable_in_place(project):
             logger.info("%s uses %s as it is installed, without a build.", self.request.label, project.name)
         elif command is not None or (build and project.is_packaged):
@@ -278,7 +317,7 @@ class EnvironmentBuilder:
         names: set[str] = {canonicalize_name(distribution.name) for distribution in built}
         if project.name:
             names.add(project.name)
-        self._project_packages |= names
+        self.project_packages |= names
 
         # An extra may include others by requiring the project itself, as in `all = ["lib[gpu]"]`.
         all_extras = list(extras)

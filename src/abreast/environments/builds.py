@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from abreast.common.digests import digest
 from abreast.common.errors import BuildError
-from abreast.common.redaction import redact
 from abreast.environments.build_dir import checkout_for_build, library_folders
 from abreast.environments.cache import Cache
 from abreast.environments.dependencies import PackageLayers, distributions
@@ -168,7 +167,7 @@ class ProjectBuilder(NamedTuple):
         python, variables = self._make_build_environment(layers, build_dir, tools)
         values = {"commit": request.commit, "out": str(build_dir / "out"), "python": str(python)}
         command = re.sub(r"\{(commit|out|python)\}", lambda match: shlex.quote(values[match[1]]), request.command)
-        step = f"Building {request.label} with `{redact(request.command)}`"
+        step = f"Building {request.label} with `{request.command}`"
         try:
             self.supervisor.run_step(step, ["sh", "-c", command], build_dir / "tree" / request.home, variables)
         except BuildError as error:

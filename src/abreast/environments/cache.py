@@ -13,6 +13,7 @@ from pathlib import Path
 import platformdirs
 
 from abreast.common.errors import UsageError
+from abreast.common.files import ignore_in_git
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +35,11 @@ class Cache:
         try:
             for name in ("entries", "locks"):
                 (self.folder / name).mkdir(parents=True, exist_ok=True)
-            (self.folder / ".gitignore").write_text("*\n")
+            ignore_in_git(self.folder)
         except OSError as error:
             raise UsageError(f"Cannot write to the cache {folder}: {error.strerror}. Give --cache-dir.") from None
         self._has_grown = False
+        self._growing: list[Path] = []
         self._used: set[str] = set()
         exit_stack.callback(self._prune)
 
@@ -45,8 +47,8 @@ class Cache:
         """Return whether `entry` would find this folder filled already."""
         return (self.folder / "entries" / name / _SIZE_FILE).exists()
 
-    def entry(self, name: str, fill: Callable[[Path], None]) -> Path:
-        """Return a folder that `fill` fills once, and that is then only read."""
+    def entry(self, name: str, fill: Callable[[Path], None], *, is_small: bool = False) -> Path:
+        """Return a folder that `fill` fills once, and that is then only read. A small one causes no pruning."""
         folder = self._use(name)
         with self._lock(f"{name}.fill", fcntl.LOCK_EX):
             if not (folder / _SIZE_FILE).exists():
@@ -57,7 +59,8 @@ class Cache:
                 except BaseException:
                     shutil.rmtree(folder, ignore_errors=True)
                     raise
-                self._mark_complete(folder)
+                (folder / _SIZE_FILE).write_text(str(_size(folder)))
+                self._has_grown |= not is_small
         return folder
 
     def shared_folder(self, name: str) -> Path:
@@ -68,8 +71,9 @@ class Cache:
 
     def growing_folder(self, name: str) -> Path:
         """Return a shared folder that may grow a lot, and check the cache's size when the run ends."""
-        self._has_grown = True
-        return self.shared_folder(name)
+        folder = self.shared_folder(name)
+        self._growing.append(folder)
+        return folder
 
     def workspace(self, name: str) -> Path:
         """Return a folder for this run alone. It is the same one as last time, unless another run holds that."""
@@ -98,14 +102,11 @@ class Cache:
             fcntl.flock(file, mode)
             yield
 
-    def _mark_complete(self, folder: Path) -> None:
-        (folder / _SIZE_FILE).write_text(str(_size(folder)))
-        self._has_grown = True
-
     def _prune(self) -> None:
         """Remove the entries that were used longest ago, until the rest fits the limit."""
         stamp = self.folder / "pruned"
-        if not self._has_grown and stamp.exists() and time.time() - stamp.stat().st_mtime < _PRUNE_EVERY_SECONDS:
+        has_grown = self._has_grown or any(any(folder.glob("*")) for folder in self._growing)
+        if not has_grown and stamp.exists() and time.time() - stamp.stat().st_mtime < _PRUNE_EVERY_SECONDS:
             return
         with contextlib.suppress(OSError):
             stamp.touch()

@@ -7,7 +7,7 @@ import copy
 import logging
 import secrets
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -15,20 +15,19 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from abreast.common.digests import digest
-from abreast.common.errors import BuildError
 from abreast.common.redaction import redact
 from abreast.environments.cache import Cache
 from abreast.environments.checkout import check_out
 from abreast.environments.git import Git
-from abreast.environments.installer import install
 from abreast.environments.interpreters import Interpreter, find_distribution
-from abreast.environments.requirements import PackageRequest, applicable, parse_requirements
+from abreast.environments.requirements import PackageRequest, applicable
+from abreast.environments.resolver import ResolverLimits, resolve_and_install, write_placeholders
 from abreast.environments.source import working_tree
 from abreast.environments.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
-_MAX_DEPTH = 25  # Real dependency trees are shallower, so reaching this means that versions keep replacing each other.
+_UPGRADE_FLAGS = ("--upgrade", "-U")
 _MAX_ANNOUNCED_CHARACTERS = 200
 
 
@@ -87,67 +86,65 @@ class PackageLayers:
         packages = filter(None, map(self.find, self.named_packages))
         return {module for package in packages for module in top_level_modules(package)}
 
-    def add(self, request: PackageRequest, needed_by: str) -> None:
-        """Add a layer with the requested packages that are missing, if any are. `needed_by` is for the log."""
-        requirements = self._with_extras(applicable(request.requirements, self.interpreter))
+    def add(
+        self,
+        request: PackageRequest,
+        needed_by: str,
+        pins: Sequence[Requirement] = (),
+        excluded: Collection[str] = (),
+        cwd: Path | None = None,
+    ) -> None:
+        """Add a layer with the requested packages and their dependencies, as far as they are missing.
+
+        `needed_by` is for the log. A dependency gets the version in `pins`, and is left out if it is `excluded`.
+        """
+        requirements = applicable(request.requirements, self.interpreter)
         # With an index or constraints of its own, a name means the package from there.
-        missing = sorted({str(item) for item in requirements if item.url or request.options or not self.is_met(item)})
+        fetched_anew = {canonicalize_name(item.name) for item in requirements if item.url or request.options}
+        missing = [
+            item
+            for item in requirements
+            if item.extras or canonicalize_name(item.name) in fetched_anew or not self.is_met(item)
+        ]
         if not missing and not request.locations:
             if requirements:
                 logger.info("Adding nothing for %s: the environment has %s.", needed_by, _listed(requirements))
             return
 
+        named = filter(None, map(self.find, sorted(self.named_packages)))
+        limits = ResolverLimits(
+            constraints=sorted(map(str, pins)),
+            overrides=[f"{package.name}=={package.version}" for package in named],
+            excludes=sorted({"abreast", *excluded} - {""}),
+        )
+        wanted = sorted(set(map(str, requirements)))
+        # These flags would make uv replace the dependencies too.
+        options = [option for option in request.options if option not in _UPGRADE_FLAGS]
+        shown = _listed(sorted({item.name if item in pins else str(item) for item in missing} | {*request.locations}))
+
         def fill(entry: Path) -> None:
-            self.folders.insert(0, entry / "site-packages")
-            try:
-                locations = map(self._copy_if_folder, request.locations)
-                self._install([*missing, *locations], requirements, request.options)
-            finally:
-                del self.folders[0]
+            step = f"Installing {shown[:_MAX_ANNOUNCED_CHARACTERS]}"
+            self._announce(step)
+            target = entry / "site-packages"
+            write_placeholders(target, Distribution.discover(path=list(map(str, self.search_path))), fetched_anew)
+            arguments = [*options, *wanted, *map(self._copy_if_folder, request.locations)]
+            python = self.interpreter.path
+            resolve_and_install(self._supervisor, step, python, target, arguments, limits, cwd or self._cwd)
+            installed = sorted(f"{package.name}=={package.version}" for package in distributions(target))
+            logger.info("Installed %s.", _listed(installed) or "nothing")
 
         urls = [item.url.removeprefix("file://") for item in requirements if item.url]
         stamps = [_change_stamp(Path(text)) for text in [*request.locations, *request.options, *urls]]
         key = digest(
             [self.interpreter.path, self.interpreter.abi, self.interpreter.packages, self.folders],
-            [missing, request.options, stamps],
+            [wanted, request.options, stamps, limits],
         )
         name = f"packages-{key}"
         how = "from the cache" if self._cache.has(name) else "by installing"
-        logger.info("Adding %s for %s, %s.", _listed([*missing, *request.locations]), needed_by, how)
-        self.folders.insert(0, self._cache.entry(name, fill) / "site-packages")
-
-    def _install(self, batch: list[str], requirements: list[Requirement], options: Sequence[str]) -> None:
-        """Install the batch into the topmost layer, then its missing dependencies, and so on.
-
-        This goes level by level, because a resolver would not count what the environment has as installed.
-        """
-        target = self.folders[0]
-        fixed = self.named_packages | {canonicalize_name(requirement.name) for requirement in requirements}
-        for depth in range(_MAX_DEPTH):
-            step = f"Installing {redact(' '.join(batch))[:_MAX_ANNOUNCED_CHARACTERS]}"
-            self._announce(step)
-            install(self._supervisor, step, self.interpreter.path, target, [*options, *batch], self._cwd)
-            installed = distributions(target)
-            if depth == 0:
-                fixed |= {canonicalize_name(distribution.name) for distribution in installed}
-            batch = self._next_batch(requirements, installed, fixed)
-            if not batch:
-                return
-            logger.info("Adding %s, which the added packages require.", _listed(batch))
-        raise BuildError(f"The requirements {', '.join(batch)} conflict. Install them into an environment yourself.")
-
-    def _next_batch(self, direct: list[Requirement], installed: list[Distribution], fixed: set[str]) -> list[str]:
-        """Return every requirement on the packages that are still unmet. A `fixed` package is never replaced."""
-        indirect = [
-            requirement
-            for distribution in installed
-            for requirement in self._requirements_of(distribution)
-            if canonicalize_name(requirement.name) not in self.named_packages
-        ]
-        requirements = self._with_extras(direct + indirect)
-        unmet: set[str] = {canonicalize_name(item.name) for item in requirements if not self.is_met(item)}
-        unmet -= {name for name in fixed if self.find(name)}
-        return sorted({str(item) for item in requirements if canonicalize_name(item.name) in unmet})
+        logger.info("Adding %s for %s, %s.", shown, needed_by, how)
+        folder = self._cache.entry(name, fill) / "site-packages"
+        if distributions(folder):
+            self.folders.insert(0, folder)
 
     def _copy_if_folder(self, location: str) -> str:
         """Return a copy of a folder, because an installer would write build files into the original."""
@@ -161,18 +158,6 @@ class PackageLayers:
         target = Path(tempfile.mkdtemp(dir=self._supervisor.scratch)) / root.name
         check_out(working_tree(root, git), target, clean=True)
         return str(target / folder.relative_to(root))
-
-    def _requirements_of(self, distribution: Distribution, extras: Iterable[str] = ()) -> list[Requirement]:
-        return applicable(parse_requirements(distribution.requires or [], distribution.name), self.interpreter, extras)
-
-    def _with_extras(self, requirements: list[Requirement]) -> list[Requirement]:
-        """Return the requirements, followed by those that their extras bring in."""
-        expanded = list(requirements)
-        for requirement in expanded:  # The list grows, since an extra may require another package's extra.
-            if requirement.extras and (distribution := self.find(requirement.name)):
-                known = self._requirements_of(distribution) + expanded
-                expanded += [new for new in self._requirements_of(distribution, requirement.extras) if new not in known]
-        return expanded
 
 
 def _listed(packages: Iterable[Requirement | str]) -> str:

@@ -8,6 +8,7 @@ from abreast.worker.protocol import SuiteFormat
 _FUNCTION = re.compile(rb"def (\w+)\(((?:[^()]|\([^()]*\))*)\)")  # Its groups are the name and the parameters.
 _ABREAST_DECORATOR = re.compile(rb"abreast\.benchmark\b|from abreast import [^#]*?\bbenchmark\b")
 _ABREAST_HINT = re.compile(rb"@[\w.]*benchmark\b|import abreast")
+_BENCHMARK_MARKER = re.compile(rb"\bmark\.(codspeed_)?benchmark\b")
 _TEST_FILE = re.compile(r"test_|benchmark_|.*_(test|bench\w*)\.py")
 
 
@@ -19,6 +20,8 @@ def detect_form(
     is_conftest = file.name == "conftest.py"
     if is_benchmark_file and _ABREAST_DECORATOR.search(text):
         return "abreast"
+    if not is_conftest and _BENCHMARK_MARKER.search(text) and re.search(rb"def test", text):
+        return "pytest"
     if not is_conftest and any(fixture in text for fixture in fixtures):
         is_test_file = is_benchmark_file or _TEST_FILE.match(file.name)
         if any(is_test_file or name.startswith(b"test") for name in _functions_using(fixtures, text)):
@@ -34,7 +37,7 @@ def detect_form(
 
 def benchmark_fixtures(folder: Path, root: Path) -> frozenset[bytes]:
     """Return the names of pytest-benchmark's fixtures, and of those in the folder's conftests that wrap them."""
-    fixtures = frozenset([b"benchmark", b"benchmark_weave"])
+    fixtures = frozenset([b"benchmark", b"benchmark_weave", b"codspeed_benchmark"])
     parents = [parent for parent in reversed(folder.parents) if parent.is_relative_to(root)]
     for conftest in [parent / "conftest.py" for parent in [*parents, folder]]:
         if conftest.is_file() and b"benchmark" in (text := conftest.read_bytes()):

@@ -19,10 +19,13 @@ logger = logging.getLogger(__name__)
 _OLDEST = (3, 10)
 _PROBE_TIMEOUT_SECONDS = 60  # The first start from a network file system can be slow.
 _PROBE = """
-import json, os, sys, sysconfig
+import json, os, site, sys, sysconfig
+site_folders = [*site.getsitepackages(), site.getusersitepackages()]
 print("\\n" + json.dumps([
     sys.executable, sys.version_info[:3], sys.implementation.name, sysconfig.get_config_var("EXT_SUFFIX"),
     [sys.prefix, sys.base_prefix], [entry for entry in sys.path if entry],
+    [entry for entry in sys.path if entry in site_folders],
+    sysconfig.get_path("purelib", "posix_prefix", {"base": "."}),
 ]))
 """
 
@@ -35,6 +38,9 @@ class Interpreter(NamedTuple):
     abi: str
     prefixes: list[Path]  # its sys.prefix and sys.base_prefix
     search_path: list[Path]  # its sys.path
+    prefix: str  # its sys.prefix, with any links in it
+    site_folders: list[str]  # those whose `.pth` files it reads
+    venv_site_packages: str  # where a venv of it has its packages, such as "lib/python3.14/site-packages"
 
     @property
     def markers(self) -> dict[str, str]:
@@ -103,7 +109,8 @@ def _probe(python: Path, chosen_as: str) -> Interpreter:
             cwd="/",
             timeout=_PROBE_TIMEOUT_SECONDS,
         )
-        path, version_info, implementation, abi, prefixes, search_path = json.loads(result.stdout.splitlines()[-1])
+        facts = json.loads(result.stdout.splitlines()[-1])
+        path, version_info, implementation, abi, prefixes, search_path, site_folders, venv_site_packages = facts
     except OSError, ValueError, IndexError, subprocess.TimeoutExpired:
         raise UsageError(f"{python} ({chosen_as}) does not run as Python 3.10 or later. {remedy}") from None
     version = ".".join(map(str, version_info))
@@ -118,4 +125,7 @@ def _probe(python: Path, chosen_as: str) -> Interpreter:
         abi=abi,
         prefixes=[Path(prefix).resolve() for prefix in prefixes],
         search_path=[Path(entry) for entry in search_path],
+        prefix=prefixes[0],
+        site_folders=site_folders,
+        venv_site_packages=venv_site_packages,
     )

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -12,20 +13,23 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from abreast.common.digests import digest
-from abreast.common.errors import UsageError
-from abreast.common.redaction import redact
 from abreast.environments.builder import BuildOptions, EnvironmentBuilder, SideRequest, SourceTree
 from abreast.environments.builds import ProjectBuilder
 from abreast.environments.cache import Cache
 from abreast.environments.checkout import check_out
+from abreast.environments.compiler_caches import cache_variables, code_digests
 from abreast.environments.dependencies import PackageLayers
 from abreast.environments.installer import list_versions
 from abreast.environments.interpreters import Interpreter
+from abreast.environments.launcher import Launcher
+from abreast.environments.needs import SideNeeds
 from abreast.environments.requirements import PackageRequest, parse_requirements
-from abreast.environments.side import ImportRules, Side, worker_variables
+from abreast.environments.side import ImportRules, Side, side_launcher, worker_variables
 from abreast.environments.source import Source, changed_files, working_tree
 from abreast.environments.suite import Suite, is_environment
 from abreast.environments.supervisor import Supervisor
+from abreast.environments.untracked import UntrackedFiles
+from abreast.environments.working_folder import SharedFiles, working_folder
 from abreast.results.sides import SideFacts
 
 logger = logging.getLogger(__name__)
@@ -62,12 +66,8 @@ class SidePreparer:
         builders = self._build_projects(requests, suite, suite_tree)
         suite_requirements = parse_requirements(sorted(suite.requirements), "The suite")
         for builder in builders:
-            requirements = _requirements_to_meet(builder, builders, suite_requirements)
-            requirements += _logged(builder, parse_requirements(with_packages, "--with"), "--with names it")
-            unnamed = [
-                item for item in requirements if canonicalize_name(item.name) not in builder.layers.named_packages
-            ]
-            builder.layers.add(PackageRequest(unnamed), builder.request.label)
+            needs = SideNeeds(builder, builders, self._options.root, self._supervisor)
+            needs.install(suite_requirements, parse_requirements(with_packages, "--with"))
 
         modules = {name for builder in builders for name in builder.project_modules} - sys.stdlib_module_names
         packages = _compared_packages(builders)
@@ -78,15 +78,25 @@ class SidePreparer:
         cwd = Path.cwd().resolve()
         layers = self._layers(interpreter, cwd)
         layers.add(PackageRequest(parse_requirements(with_packages, "--with")), "--with")
-        rules = ImportRules(tree=cwd, paths=layers.folders, pins={}, checkouts=[], installed={}, libraries=[])
+        rules = ImportRules(cwd, layers.folders, pins={}, checkouts=[], installed={}, libraries=[], suite_cwd=cwd)
+        launcher = side_launcher(interpreter, rules, suite, self.cache, self._bytecode)
+        variables = self._variables(interpreter, rules, launcher, suite.variables)
         facts: SideFacts = {"label": "this machine", **_environment_facts(layers)}
-        return Side(interpreter.path, cwd, cwd, self._variables(interpreter, rules, suite), facts)
+        return Side(interpreter.path, cwd, cwd, variables, facts, launcher.folder.name)
 
     def published_versions(self, interpreter: Interpreter, name: str, options: Sequence[str]) -> list[Version]:
         """Return the versions of a package that the index has for an interpreter, oldest first."""
         layers = self._layers(interpreter, self._options.root)
         layers.add(PackageRequest([Requirement(_PIP)]), "listing versions")
         return sorted(map(Version, list_versions(self._supervisor, interpreter.path, layers.folders, name, options)))
+
+    @cached_property
+    def _working_tree(self) -> Source:
+        return working_tree(self._options.root, self._options.git)
+
+    @cached_property
+    def _untracked(self) -> UntrackedFiles:
+        return UntrackedFiles(self._working_tree)
 
     def _layers(self, interpreter: Interpreter, cwd: Path) -> PackageLayers:
         return PackageLayers(interpreter, self.cache, self._supervisor, cwd, self._announce)
@@ -98,7 +108,9 @@ class SidePreparer:
         if suite.project and not options.project:
             options = options._replace(project=suite.project.relative_to(suite_tree))
         if (first := requests[0].code.source) and (last := requests[-1].code.source):
-            options = options._replace(changed_files=changed_files(first, last))
+            sources = [source for request in requests if (source := request.code.source)]
+            uncommon = {path for source in sources for path in changed_files(source, self._working_tree)}
+            options = options._replace(changed_files=changed_files(first, last), uncommon_files=sorted(uncommon))
         project_builder = ProjectBuilder(self.cache, self._supervisor, self._announce)
         builders = []
         for request in requests:
@@ -115,7 +127,7 @@ class SidePreparer:
         request, options = builder.request, self._options
         source = request.code.source
         if not source and options.git:
-            source = working_tree(options.root, options.git)
+            source = self._working_tree
         facts: SideFacts = {
             "label": request.label,
             "commit": source.commit if source else None,
@@ -125,8 +137,50 @@ class SidePreparer:
             **_environment_facts(builder.layers),
             "packages": {name: version for name in packages if (version := builder.version_of(name))},
         }
-        variables = self._variables(request.interpreter, self._import_rules(builder, modules, suite_tree), suite)
-        return Side(request.interpreter.path, self._cwd_in(suite_tree), builder.tree / options.home, variables, facts)
+        rules = self._import_rules(builder, modules, suite_tree)
+        launcher = side_launcher(request.interpreter, rules, suite, self.cache, self._bytecode)
+        workspace = suite_tree
+        if request.code.source:
+            if builder.origin == "source":
+                self._untracked.lend_libraries(request.code.source, builder.tree, request.label)
+            workspace = self._working_folder(builder, launcher, suite, suite_tree)
+        own_variables = suite.variables | self._compiler_caches(builder, source, suite)
+        if suite.asv_folder:
+            own_variables |= _asv_variables(
+                suite.asv_folder, suite_tree, workspace, builder.tree, facts, request.interpreter
+            )
+        variables = self._variables(request.interpreter, rules, launcher, own_variables)
+        cwd, folder = self._cwd_in(workspace), builder.tree / options.home
+        lock_file = builder.lock.path.relative_to(builder.lock.tree).as_posix() if builder.lock else None
+        return Side(request.interpreter.path, cwd, folder, variables, facts, launcher.folder.name, lock_file)
+
+    def _working_folder(self, builder: EnvironmentBuilder, launcher: Launcher, suite: Suite, suite_tree: Path) -> Path:
+        """Return the root of a folder in which relative paths lead to the files of this side."""
+        root = self._options.root
+        folder = self.cache.workspace(f"cwd-{digest(root)}") / root.name
+        prefix = builder.request.interpreter.prefixes[0]
+        untracked = {
+            name: launcher.folder if target == prefix else target  # This serves `.venv/bin/python -I`.
+            for name, target in self._untracked.data().items()
+        }
+        shared = SharedFiles(suite_tree, suite.code_in(suite_tree), untracked)
+        assert builder.request.code.source
+        # The working tree's snapshot has copies of untracked files. The originals serve it as they do the other sides.
+        copies = untracked.keys() & builder.request.code.source.changed
+        self._supervisor.cleanup.enter_context(working_folder(folder, builder.tree, shared, copies))
+        return folder
+
+    def _compiler_caches(self, builder: EnvironmentBuilder, source: Source | None, suite: Suite) -> dict[str, str]:
+        interpreter = builder.request.interpreter
+        code: object
+        if source:
+            code = source.files_without_results
+        else:  # A folder outside git may hold anything, so only the project's modules are read.
+            names = [name + suffix for name in sorted(builder.project_modules) for suffix in ("", ".py")]
+            code = code_digests(folder / name for folder in builder.import_roots for name in names)
+        builds = [folder for folder in builder.import_roots if not folder.is_relative_to(builder.request.code.tree)]
+        packages = [interpreter.path, interpreter.packages, builder.layers.folders]
+        return cache_variables(self.cache, code, code_digests(suite.code), builds, packages)
 
     def _import_rules(self, builder: EnvironmentBuilder, modules: set[str], suite_tree: Path) -> ImportRules:
         pins: dict[str, list[Path]] = {}
@@ -141,6 +195,9 @@ class SidePreparer:
             checkouts=[tree for tree in dict.fromkeys([suite_tree, self._options.root]) if tree != builder.tree],
             installed=builder.installed_modules,
             libraries=builder.library_folders,
+            suite_cwd=self._cwd_in(suite_tree),
+            sources=builder.source_roots,
+            exempt=builder.shared_folders,
         )
 
     def _cwd_in(self, tree: Path) -> Path:
@@ -149,8 +206,10 @@ class SidePreparer:
         folder = tree / (cwd.relative_to(root) if cwd.is_relative_to(root) else self._options.home)
         return folder if folder.is_dir() else tree
 
-    def _variables(self, interpreter: Interpreter, rules: ImportRules, suite: Suite) -> dict[str, str]:
-        unpinned = worker_variables(interpreter, rules, suite, self.cache.folder, self._bytecode)
+    def _variables(
+        self, interpreter: Interpreter, rules: ImportRules, launcher: Launcher, own_variables: dict[str, str]
+    ) -> dict[str, str]:
+        unpinned = worker_variables(interpreter, rules, launcher, self._bytecode, own_variables)
         return {name: value for name, value in {**unpinned, **self._options.pinning}.items() if value is not None}
 
     def _remove_stale_bytecode(self, tree: Path) -> None:
@@ -168,6 +227,23 @@ class SidePreparer:
                 with contextlib.suppress(OSError):
                     if source.stat().st_mtime_ns >= compiled.stat().st_mtime_ns:
                         compiled.unlink()
+
+
+def _asv_variables(
+    conf_folder: Path, suite_tree: Path, workspace: Path, tree: Path, facts: SideFacts, interpreter: Interpreter
+) -> dict[str, str]:
+    """Return those of asv's variables that depend on the side."""
+    if conf_folder.is_relative_to(suite_tree):
+        conf_folder = workspace / conf_folder.relative_to(suite_tree)
+    variables = {
+        "ASV_CONF_DIR": str(conf_folder),
+        "ASV_BUILD_DIR": str(tree),
+        "ASV_ENV_DIR": interpreter.prefix,
+        "ASV_ENV_NAME": f"existing-py{interpreter.markers['python_version']}",
+    }
+    if commit := facts["commit"]:
+        variables["ASV_COMMIT"] = commit
+    return variables
 
 
 def _environment_facts(layers: PackageLayers) -> SideFacts:
@@ -191,43 +267,3 @@ def _compared_packages(builders: Sequence[EnvironmentBuilder]) -> list[str]:
         for package in [*named, *builder.layers.added_distributions()]:
             spellings.setdefault(canonicalize_name(package.name), package.name)
     return list(spellings.values())
-
-
-def _requirements_to_meet(
-    builder: EnvironmentBuilder, builders: Sequence[EnvironmentBuilder], suite_requirements: list[Requirement]
-) -> list[Requirement]:
-    """Return the side's requirements that differ between the sides, or whose package is absent.
-
-    Where the sides ask for the same, whichever version the environment has is the user's choice.
-    """
-    layers = builder.layers
-    by_side = [side.declared_requirements + side.listed_requirements for side in builders if side.origin != "installed"]
-    differing = [
-        requirement
-        for requirement in builder.declared_requirements + builder.listed_requirements
-        if not all(requirement in requirements for requirements in by_side)
-    ]
-
-    def absent(requirements: list[Requirement]) -> list[Requirement]:
-        # A package may be installed without the extra that is asked for.
-        return [requirement for requirement in requirements if requirement.extras or not layers.find(requirement.name)]
-
-    requirements = [
-        *_logged(builder, differing, "the sides' requirements differ"),
-        *_logged(builder, absent(builder.declared_requirements), "the project requires it"),
-        *_logged(builder, absent(suite_requirements), "the suite requires it"),
-    ]
-    private = builder.private_packages - layers.named_packages
-    for requirement in requirements:
-        if canonicalize_name(requirement.name) in private and not layers.is_met(requirement):
-            raise UsageError(
-                f"{builder.request.label} needs {requirement} from [tool.uv.sources], and the index may hold a "
-                "stranger's package of that name. Install it into the environment first."
-            )
-    return requirements
-
-
-def _logged(builder: EnvironmentBuilder, requirements: list[Requirement], reason: str) -> list[Requirement]:
-    for requirement in requirements:
-        logger.info("%s needs %s, because %s.", builder.request.label, redact(str(requirement)), reason)
-    return requirements

@@ -7,10 +7,12 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable
 from importlib.machinery import all_suffixes
+from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from packaging.dependency_groups import resolve_dependency_groups
 from packaging.utils import canonicalize_name
 
 from abreast.common.errors import UsageError
@@ -20,11 +22,22 @@ PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _NOT_SEARCHED = re.compile(
     r"\..*|docs?|examples?|samples?|third.?party|vendor(ed)?|extern(al)?|scripts|build|node_modules"
 )
+_BENCHMARK_GROUP = re.compile(r"(.*[_-])?(bench\w*|perf|performance|codspeed|asv|tests?|testing)")
+# The keys under which build tools are told the folder of the Python source.
+_SOURCE_FOLDER_KEYS = [
+    ("maturin", "python-source"),
+    ("setuptools", "package-dir", ""),
+    ("setuptools", "packages", "find", "where"),
+    ("hatch", "build", "targets", "wheel", "sources"),
+    ("pdm", "build", "package-dir"),
+    ("uv", "build-backend", "module-root"),
+]
 _SEARCH_DEPTH = 3  # It reaches a layout such as `libs/partners/openai/`.
 
 
 class _Metadata(msgspec.Struct, rename="kebab"):
     name: str | None = None
+    version: str | None = None
     dependencies: list[str] = []
     optional_dependencies: dict[str, list[str]] = {}
 
@@ -36,6 +49,7 @@ class _BuildSystem(msgspec.Struct):
 class Pyproject(msgspec.Struct, rename="kebab"):
     project: _Metadata | None = None
     build_system: _BuildSystem | None = None
+    dependency_groups: dict[str, list[Any]] = {}
     tool: dict[str, dict[str, Any]] = {}
 
 
@@ -58,6 +72,8 @@ class Project(NamedTuple):
     extras: dict[str, list[str]]
     setup_text: str  # of setup.py and setup.cfg
     private_packages: set[str]  # the dependencies that it takes from somewhere other than the index
+    version: str | None  # None if only a build could tell
+    source_folders: list[str]  # as its build tool is told them
 
     @classmethod
     def read(cls, folder: Path) -> Project:
@@ -80,18 +96,64 @@ class Project(NamedTuple):
             extras=metadata.optional_dependencies,
             setup_text=setup_py + setup_cfg,
             private_packages=set(map(canonicalize_name, uv.get("sources", {}))),
+            version=metadata.version,
+            source_folders=_declared_source_folders(pyproject.tool),
         )
 
     @property
     def import_roots(self) -> list[Path]:
         """The folders that its modules are imported from when it is not built."""
-        src = self.folder / "src"
-        return [src, self.folder] if src.is_dir() else [self.folder]
+        folders = [self.folder / name for name in [*self.source_folders, "src"]]
+        # Any other build tool is covered if the package has the project's name, as in `python/lib/`.
+        module = (self.name or "").replace("-", "_")
+        if module and self.folder.is_dir() and not any(self.folder.glob(module)):
+            holders = [folder for folder in _subfolders(self.folder) if (folder / module / "__init__.py").exists()]
+            folders += filter(_may_hold_project, holders)
+        inside = [folder for folder in folders if folder.is_dir() and ".." not in folder.parts]
+        return list(dict.fromkeys([*(folder for folder in inside if folder.is_relative_to(self.folder)), self.folder]))
+
+    def is_installed_as(self, distribution: Distribution) -> bool:
+        """Return whether the distribution has this version and these Python files. Versions are often not raised."""
+        if self.version not in (None, distribution.version):
+            return False
+        roots = self.import_roots
+        pairs = [
+            (Path(file.locate()), root / file)
+            for file in distribution.files or []
+            for root in roots
+            if file.suffix == ".py" and (root / file).is_file()
+        ]
+        if not pairs:
+            return self.version is not None
+        return all(installed.read_bytes() == source.read_bytes() for installed, source in pairs)
 
     def modules_except(self, benchmarks: Iterable[Path]) -> set[str]:
         """Return the top-level modules of its source, without setup.py and the benchmark code."""
         names = {name for folder in self.import_roots for name in module_names(folder, is_built=False)}
         return names - {"setup", *(path.stem for path in benchmarks)}
+
+
+def benchmark_groups(folder: Path) -> list[str]:
+    """Return the requirements of the dependency groups that uv installs by default, or that benchmarks may need."""
+    pyproject = read_pyproject(folder)
+    groups = pyproject.dependency_groups
+    defaults = pyproject.tool.get("uv", {}).get("default-groups", ["dev"])
+    names = [name for name in groups if defaults == "all" or name in defaults or _BENCHMARK_GROUP.fullmatch(name)]
+    try:
+        return list(resolve_dependency_groups(groups, *names))
+    except ExceptionGroup as errors:
+        message = errors.exceptions[0]
+        raise UsageError(f"{folder / 'pyproject.toml'} has a dependency group that is not valid: {message}") from None
+
+
+def _declared_source_folders(tools: dict[str, dict[str, Any]]) -> list[str]:
+    folders = []
+    for keys in _SOURCE_FOLDER_KEYS:
+        value: object = tools
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        folders += [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+    return folders
 
 
 def _read_if_present(file: Path) -> str:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 
 from abreast.common.errors import UsageError
-from abreast.common.redaction import redact
 from abreast.environments.interpreters import Interpreter
 
-_FLAGS = {"--pre", "--no-index", "--upgrade", "-U"}  # options of `--env` that take no value
+_FLAGS = {"--pre", "--no-index", "--no-deps", "--upgrade", "-U"}  # options of `--env` that take no value
 _INCLUDES = ("-r", "--requirement")
 _CONSTRAINTS = ("-c", "--constraint")
 _SPACED_OPERATOR = re.compile(r"\s*(,|[<>=!~]=|[<>]|\s@\s)\s*")
@@ -32,7 +31,7 @@ class PackageRequest(NamedTuple):
 
 def parse_env(text: str) -> PackageRequest:
     """Parse the text of `--env`, such as `torch==2.12 'numpy<2'`, as it would follow `pip install`."""
-    where = f"--env {redact(text)!r}"
+    where = f"--env {text!r}"
     try:
         words = shlex.split(_SPACED_OPERATOR.sub(lambda match: match[1].strip(), text))  # `a >= 1` is one word.
     except ValueError as error:
@@ -103,7 +102,7 @@ def parse_requirements(texts: Iterable[str], where: str) -> list[Requirement]:
     try:
         return [Requirement(text) for text in texts]
     except InvalidRequirement as error:
-        raise UsageError(f"{where} holds a requirement that is not valid: {redact(str(error))}") from None
+        raise UsageError(f"{where} holds a requirement that is not valid: {error}") from None
 
 
 def applicable(

@@ -4,9 +4,11 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from abreast.environments.cache import Cache
 from abreast.environments.interpreters import Interpreter
+from abreast.environments.launcher import Launcher, make_launcher
 from abreast.environments.suite import Suite
 from abreast.results.sides import SideFacts
 from abreast.worker.importing import module_name
@@ -20,6 +22,8 @@ class Side(NamedTuple):
     folder: Path  # the project's folder in this side's source
     variables: dict[str, str]
     facts: SideFacts
+    identity: str = ""  # equal for sides with the same interpreter, packages and code
+    lock_file: str | None = None  # the one that was applied, within the source
 
 
 class ImportRules(NamedTuple):
@@ -31,28 +35,51 @@ class ImportRules(NamedTuple):
     checkouts: list[Path]
     installed: dict[str, list[Path]]
     libraries: list[Path]  # for the dynamic loader
+    suite_cwd: Path
+    sources: Sequence[Path] = ()
+    exempt: Sequence[Path] = ()  # besides the benchmarks and the environment
+
+
+def side_launcher(interpreter: Interpreter, rules: ImportRules, suite: Suite, cache: Cache, bytecode: Path) -> Launcher:
+    return make_launcher(cache, interpreter, _complete_rules(interpreter, rules, suite, cache.folder), bytecode)
 
 
 def worker_variables(
-    interpreter: Interpreter, rules: ImportRules, suite: Suite, cache: Path, bytecode: Path
+    interpreter: Interpreter, rules: ImportRules, launcher: Launcher, bytecode: Path, added: dict[str, str]
 ) -> dict[str, str]:
-    """Return the environment variables of a side's workers."""
-    variables = activated_variables(interpreter, rules.paths, os.environ) | suite.variables
-    variables["ABREAST_IMPORTS"] = _encode_rules(interpreter, rules, suite, cache)
-    variables["PYTHONPATH"] = _prepend([_ABREAST_FOLDER / "worker" / "boot"], variables.get("PYTHONPATH"))
+    """Return the environment variables of a side's workers, with the `added` ones."""
+    variables = activated_variables(interpreter, rules.paths, os.environ) | added
+    variables["PATH"] = _prepend([*_command_folders(rules.paths), launcher.bin], variables["PATH"])
+    # `python -S` loads no rules, and follows only PYTHONPATH.
+    entries = [_on_side(entry, rules, interpreter) for entry in variables.get("PYTHONPATH", "").split(os.pathsep)]
+    variables["PYTHONPATH"] = _prepend([launcher.boot], os.pathsep.join(entries))
     if rules.libraries:
         variables["LD_LIBRARY_PATH"] = _prepend(rules.libraries, variables.get("LD_LIBRARY_PATH"))
     # Workers start dozens of times, so bytecode matters, and it must not land in the checkout or the environment.
     variables["PYTHONPYCACHEPREFIX"] = str(bytecode)
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    variables.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take 75% of the GPU for one side.
     return variables
+
+
+def _on_side(folder: str, rules: ImportRules, interpreter: Interpreter) -> str:
+    """Return the side's own copy of a folder in another checkout, if it has one."""
+    path = Path(folder).resolve()
+    if os.path.isabs(folder) and not path.is_relative_to(interpreter.prefixes[0]):
+        for checkout in filter(path.is_relative_to, rules.checkouts):
+            if (copy := rules.tree / path.relative_to(checkout)).exists():
+                return str(copy)
+    return folder
+
+
+def _command_folders(paths: Sequence[Path]) -> list[Path]:
+    return [path / "bin" for path in paths if path.name == "site-packages"]
 
 
 def activated_variables(interpreter: Interpreter, paths: Sequence[Path], current: Mapping[str, str]) -> dict[str, str]:
     """Return `current`, changed so that commands come from `paths` and from the interpreter's environment."""
     variables = {name: value for name, value in current.items() if name != "VIRTUAL_ENV"}
-    command_folders = [path / "bin" for path in paths if path.name == "site-packages"]
-    variables["PATH"] = _prepend([*command_folders, interpreter.path.parent], variables.get("PATH"))
+    variables["PATH"] = _prepend([*_command_folders(paths), interpreter.path.parent], variables.get("PATH"))
     prefix = interpreter.prefixes[0]
     if (prefix / "pyvenv.cfg").exists():
         variables["VIRTUAL_ENV"] = str(prefix)
@@ -61,9 +88,9 @@ def activated_variables(interpreter: Interpreter, paths: Sequence[Path], current
     return variables
 
 
-def _encode_rules(interpreter: Interpreter, rules: ImportRules, suite: Suite, cache: Path) -> str:
-    """Return the rules as JSON, with what every side shares added: the benchmarks, abreast and the environment."""
-    benchmarks = suite.code
+def _complete_rules(interpreter: Interpreter, rules: ImportRules, suite: Suite, cache: Path) -> dict[str, Any]:
+    """Return the rules with plain strings, and with what every side shares: benchmarks, abreast and environment."""
+    benchmarks = [*suite.code, *_conftests_in_packages(suite)]
     pins = dict(rules.pins)
     for path in benchmarks:
         name, _ = module_name(str(path))
@@ -77,8 +104,16 @@ def _encode_rules(interpreter: Interpreter, rules: ImportRules, suite: Suite, ca
         return any(checkout in folder.parents for checkout in rules.checkouts)
 
     shared = [*interpreter.prefixes, cache, _ABREAST_FOLDER, rules.tree]
-    exempt = [*benchmarks, *filter(is_inside_checkout, shared)]
-    return json.dumps(rules._asdict() | {"pins": pins, "exempt": exempt, "benchmarks": benchmarks}, default=str)
+    exempt = [*benchmarks, *rules.exempt, *filter(is_inside_checkout, shared)]
+    complete = rules._asdict() | {"pins": pins, "exempt": exempt, "benchmarks": benchmarks}
+    return dict(json.loads(json.dumps(complete, default=str)))
+
+
+def _conftests_in_packages(suite: Suite) -> list[Path]:
+    """Return the conftests that pytest imports by a dotted name, which would otherwise lead to the side's own."""
+    folders = {folder for file in suite.files if file.suite_format == "pytest" for folder in Path(file.path).parents}
+    packages = sorted(folder for folder in folders if (folder / "__init__.py").exists())
+    return [file for package in packages if (file := package / "conftest.py").exists()]
 
 
 def _prepend(folders: Iterable[Path], search_path: str | None) -> str:

@@ -19,7 +19,7 @@ LARGE_FILE_BYTES = 32 << 20
 
 # Earlier builds leave these behind, and setuptools would put an old `build/lib` into a new wheel.
 _LEFTOVER = re.compile(r"(^|/)(__pycache__|\.abreast|[^/]*\.egg-info|build/(lib|temp|bdist)([.-][^/]*)?)/")
-_CODE = re.compile(r"\.(py|pyx|so|c|cc|cpp|cu|h|hpp|rs)$")
+_CODE = re.compile(r"\.(py|pyx|so|c|cc|cpp|cu|cuh|h|hpp|rs)$")
 _ENVIRONMENT_MARKERS = ("/pyvenv.cfg", "/conda-meta/history")
 
 # The modes that git gives to the entries of a tree.
@@ -40,11 +40,25 @@ class Source:
     submodules: dict[str, Source] = field(default_factory=dict)
 
     @property
+    def edits(self) -> dict[str, str | None]:
+        """The entry of each file that differs from the commit, by path. A deleted file has None.
+
+        Untracked files that are not code are left out, since they are probably results.
+        """
+        edits = {path: self.files.get(path) for path in [*self.edited, *filter(is_code, self.changed)]}
+        for folder, submodule in self.submodules.items():
+            edits |= {f"{folder}/{path}": entry for path, entry in submodule.edits.items()}
+        return edits
+
+    @property
     def has_edits(self) -> bool:
-        """Whether the code differs from the commit. Untracked files that are not code are probably results."""
-        if self.edited or any(map(_CODE.search, self.changed)):
-            return True
-        return any(submodule.has_edits for submodule in self.submodules.values())
+        return bool(self.edits)
+
+    @property
+    def files_without_results(self) -> dict[str, str]:
+        """The entries of `files`, without the untracked files that are not code."""
+        results = {path for path in self.changed if not is_code(path)}.difference(self.edited)
+        return {path: entry for path, entry in self.files.items() if path not in results}
 
     @property
     def submodule_paths(self) -> list[str]:
@@ -59,6 +73,10 @@ class _IndexEntry(NamedTuple):
     path: str
     is_submodule: bool
     is_watched: bool  # git does not look at files that are marked assume-unchanged or skip-worktree
+
+
+def is_code(path: str) -> bool:
+    return bool(_CODE.search(path))
 
 
 def is_within(path: str, parents: Iterable[str]) -> bool:
@@ -92,7 +110,7 @@ def working_tree(folder: Path, git: Git | None) -> Source:
         untracked = _read_status(source, git)
     else:
         source = Source(folder, None, None)
-        untracked = _list_files(folder)
+        untracked = list_files(folder)
     source.changed = sorted({*source.edited, *_source_files_among(untracked)} - source.submodules.keys())
     for path in source.changed:
         source.files.pop(path, None)
@@ -180,7 +198,8 @@ def _submodule_repository(source: Source, path: str) -> Git | None:
     return None
 
 
-def _list_files(folder: Path) -> list[str]:
+def list_files(folder: Path) -> list[str]:
+    """Return the files below a folder, without those in hidden folders and in environments."""
     paths = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".") and not is_environment(Path(parent, name))]

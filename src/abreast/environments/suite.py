@@ -31,6 +31,7 @@ class Suite:
     requirements: set[str] = field(default_factory=set)
     variables: dict[str, str] = field(default_factory=dict)
     project: Path | None = None  # the package's folder, where an asv configuration names it
+    asv_folder: Path | None = None  # the folder of that configuration
 
     @property
     def code(self) -> list[Path]:
@@ -118,6 +119,8 @@ def _add_path(suite: Suite, root: Path, home: Path, path: Path) -> None:
         package = ""
         if form == "pytest":
             suite.requirements |= {"pytest", "pytest-benchmark"}
+            if b"pytest_codspeed" in text:  # Tests import its fixture's type.
+                suite.requirements.add("pytest-codspeed")
         elif form == "asv" and asv:
             package = str(asv.benchmark_folder)
             _apply_asv_config(suite, asv, root, text)
@@ -137,6 +140,7 @@ def _nearest_asv_config(path: Path, root: Path) -> AsvConfig | None:
 
 def _apply_asv_config(suite: Suite, asv: AsvConfig, root: Path, benchmark_text: bytes) -> None:
     suite.folders.add(asv.benchmark_folder)
+    suite.asv_folder = asv.folder
     suite.variables |= asv.variables
     suite.requirements |= asv.requirements
     if b"asv_runner" in benchmark_text:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from abreast.common.errors import BuildError, OutOfTime
-from abreast.common.redaction import redact
 
 # An error quotes only the end of a failed command's output, where the cause usually is.
 _QUOTED_LINES = 20
@@ -72,7 +71,7 @@ class Supervisor:
         if status:
             lines = [line for line in output.splitlines() if line.strip()]
             quoted = "".join(f"\n  {line}" for line in lines[-_QUOTED_LINES:])
-            raise BuildError(f"{step} failed with status {status}{':' if lines else '.'}{redact(quoted)}")
+            raise BuildError(f"{step} failed with status {status}{':' if lines else '.'}{quoted}")
         return output
 
     def _tell_reaper(self, line: str) -> None:

@@ -1,7 +1,8 @@
 """Waits for work that returns before it has finished: coroutines, futures, JAX and GPU kernels."""
 
+import contextlib
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ from abreast.worker import gpu, inputs, tensors
 
 Wait = Callable[[Any], object]
 """A function that takes the result of a call, and returns once that call's work has finished."""
+_lent_loops: list[Any] = []
 
 
 @cache
@@ -18,11 +20,26 @@ def _event_loop() -> Any:
     return asyncio.new_event_loop()
 
 
+@contextlib.contextmanager
+def using_loop(loop: Any) -> Iterator[None]:
+    """Within this context, await on a loop that is running in another thread, such as an async test's."""
+    _lent_loops.append(loop)
+    try:
+        yield
+    finally:
+        _lent_loops.pop()
+
+
 def run_awaitable(awaitable: Awaitable[Any]) -> Any:
     """Await on the one event loop that the set-up and the work share, and return the result."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
+    async def finish() -> Any:
+        return await awaitable
+
+    if _lent_loops:
+        return asyncio.run_coroutine_threadsafe(finish(), _lent_loops[-1]).result()
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -134,7 +134,7 @@ def _pair_revisions(
     pool = session.pool(sides, suite)
     listings = session.discover(pool, sides, older=[0])
     comparisons = pair_cases(session, listings, ["base", "head"], compares_revisions=True)
-    changes.record(*listings)
+    changes.record(listings[0], listings[1], [side.lock_file for side in sides])
     if changes.is_suite_unchanged:  # The base has these very benchmarks, so a missing package there is a failure.
         for comparison in comparisons:
             comparison.variants[0].has_same_benchmark = True
@@ -147,7 +147,7 @@ def _pair_environments(
     """Prepare a side for each environment, and return their pool and comparisons."""
     suite = session.suite_in(suite_tree)
     sides = session.sides(preparer, requests, suite, suite_tree)
-    if len({(side.python, side.variables["ABREAST_IMPORTS"]) for side in sides}) < len(sides):
+    if len({side.identity for side in sides}) < len(sides):
         session.recorder.run.add_note("same-environment", "Two of the sides have the same interpreter and packages.")
     pool = session.pool(sides, suite)
     listings = session.discover(pool, sides)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,11 +66,12 @@ class SuiteChanges:
         self._original_cases = [case for case in pool.discover()[0].cases if session.is_selected(case.id)]
         pool.stop()
 
-    def record(self, base: CaseListing, head: CaseListing) -> None:
+    def record(self, base: CaseListing, head: CaseListing, applied_locks: Collection[str | None]) -> None:
         """Add the changes to the run. Both listings come from the head's benchmark code."""
         run = self._session.recorder.run
-        if lock_file := next(filter(_LOCK_FILE.fullmatch, self._changed_files), None):
-            text = f"{lock_file} differs, but lock files are not applied. To compare them, use --python."
+        changed_locks = filter(_LOCK_FILE.fullmatch, self._changed_files)
+        if lock_file := next((path for path in changed_locks if path not in applied_locks), None):
+            text = f"{lock_file} differs, but it is not applied. To compare its versions, use --python."
             run.add_note("lock-file", text)
         defaults = self._record_settings()
 

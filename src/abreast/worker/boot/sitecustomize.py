@@ -1,7 +1,10 @@
 """Directs the imports of a worker, and of any Python that it starts, to its own side's code.
 
-This folder is all that abreast puts on PYTHONPATH. Python runs this file after the environment's `.pth` files,
-so the finder below comes before those that editable installs add. ABREAST_IMPORTS holds its rules:
+`environments/launcher.py` writes a `sitecustomize` for each side, which runs this file and calls `install`. That
+follows the environment's `.pth` files, so the finder below comes before those that editable installs add.
+
+This file imports only what Python has loaded anyway. Any other module would be free for the measured code to import,
+and would hide that cost. The rules are:
 
     paths      folders to search ahead of site-packages: the side's build, its dependencies, its source
     pins       module name -> the only folders that it may come from
@@ -10,23 +13,28 @@ so the finder below comes before those that editable installs add. ABREAST_IMPOR
     exempt     folders and files inside those that every side shares: the benchmarks and the environment
     installed  module name -> folders of the environment that it comes from, whatever the checkouts hold
     benchmarks the part of `exempt` that is benchmark code
+    sources    the folders of `tree` from which the project's modules were built
+    suite_cwd  the user's current folder, in the tree that the benchmarks come from
 """
 
-from __future__ import annotations
-
-import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import module_from_spec, spec_from_file_location
-from types import ModuleType
-from typing import Any
+from _frozen_importlib import ModuleSpec, module_from_spec
+from _frozen_importlib_external import PathFinder, SourceFileLoader, spec_from_file_location
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import Any
 
 
-def _enclosing_folder(path: str, folders: Iterable[str]) -> str | None:
+def _enclosing_folder(path: str, folders: "Iterable[str]") -> str | None:
     """Return the first of the folders that is the path or contains it."""
     return next((folder for folder in folders if (path + os.sep).startswith(folder + os.sep)), None)
+
+
+def _is_test_module(name: str) -> bool:
+    return name in ("tests", "test", "conftest") or name.startswith("test_") or name.endswith("_test")
 
 
 def _missing_from_side(name: str, advice: str = "") -> ModuleNotFoundError:
@@ -40,17 +48,19 @@ def _missing_from_side(name: str, advice: str = "") -> ModuleNotFoundError:
 class SideFinder:
     """An import hook that finds the project's modules in this side's code, and never in another checkout."""
 
-    def __init__(self, rules: dict[str, Any]) -> None:
+    def __init__(self, rules: "dict[str, Any]") -> None:
         self.rules = rules
         self._pins: dict[str, list[str]] = rules["pins"]
         self._paths_on_side: dict[str, str] = {}
+        self._benchmark_prefixes = tuple(folder + os.sep for folder in rules["benchmarks"])
 
     def path_on_side(self, path: str) -> str:
         """Return this side's counterpart of a path in another checkout. Any other path is returned as it is."""
-        # A relative path is looked up every time, because the current folder can change.
-        if path not in self._paths_on_side or not os.path.isabs(path):
-            self._paths_on_side[path] = self._translate(path)
-        return self._paths_on_side[path]
+        # The current folder can change, so it is part of a relative path's key.
+        key = path if path.startswith(os.sep) else f"{os.getcwd()}\0{path}"
+        if key not in self._paths_on_side:
+            self._paths_on_side[key] = self._translate(path)
+        return self._paths_on_side[key]
 
     def _translate(self, path: str) -> str:
         real_path = os.path.realpath(path)
@@ -61,7 +71,7 @@ class SideFinder:
             return tree + real_path[len(checkout) :]
         return path
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: "Sequence[str] | None", target: object = None) -> ModuleSpec | None:
         """Return where this side has the module, or None to leave the search to Python's usual finders."""
         if name in sys.builtin_module_names or name == "conftest":
             return None
@@ -73,6 +83,8 @@ class SideFinder:
                 raise _missing_from_side(name)
             if spec.loader is not None:  # Otherwise it is a namespace package, which has parts elsewhere too.
                 return self._spec_on_side(spec)
+        if path and "pytest" in sys.modules and (spec := self._find_test_in_source(name, path)):
+            return spec
 
         usual_folders = [os.fspath(entry) for entry in (sys.path if path is None else path)]
         side_folders = self._pins.get(name, []) + [self.path_on_side(folder) for folder in usual_folders]
@@ -95,10 +107,21 @@ class SideFinder:
         spec = PathFinder.find_spec(name, folders)
         return spec if spec and spec.loader else None
 
+    def _find_test_in_source(self, name: str, path: "Sequence[str]") -> ModuleSpec | None:
+        """Find a package's tests beside its source, where pytest collects them, even if the package is built."""
+        *packages, module = name.split(".")
+        is_in_project = packages and packages[0] in self._pins and not self._benchmark_folders(path)
+        if not (is_in_project and _is_test_module(module)):
+            return None
+        return PathFinder.find_spec(name, [os.path.join(folder, *packages) for folder in self.rules["sources"]])
+
+    def _benchmark_folders(self, folders: "Iterable[str]") -> list[str]:
+        return [folder for folder in folders if f"{folder}/".startswith(self._benchmark_prefixes)]
+
     def _find_linked_from_benchmarks(self, name: str, folders: list[str]) -> ModuleSpec | None:
         """Find a module among the benchmarks that is a symbolic link into another checkout."""
-        benchmark_folders = [folder for folder in folders if _enclosing_folder(folder, self.rules["benchmarks"])]
-        spec = PathFinder.find_spec(name, benchmark_folders)
+        benchmark_folders = self._benchmark_folders(folders)
+        spec = PathFinder.find_spec(name, benchmark_folders) if benchmark_folders else None
         if spec is None:
             return None
         spec_on_side = self._spec_on_side(spec)
@@ -135,24 +158,36 @@ def _also_read_installed_bytecode() -> None:
     SourceFileLoader.get_data = get_data  # type: ignore[assignment, method-assign]
 
 
+def _become_users_environment(environment: "dict[str, Any]") -> None:
+    """Replace the launcher's empty venv with the environment that it stands for."""
+    import site
+
+    sys.path[:] = [entry for entry in sys.path if not _enclosing_folder(entry, [environment["launcher"]])]
+    sys.prefix = sys.exec_prefix = environment["prefix"]
+    site.PREFIXES[:] = [sys.prefix]
+    for folder in environment["site_folders"]:
+        if not (sys.flags.no_user_site and folder == site.getusersitepackages()):
+            site.addsitedir(folder)
+
+
 def _run_hidden_sitecustomize() -> None:
-    """Take this folder off `sys.path`, and run the environment's own `sitecustomize`, which this file hides."""
-    this_folder = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != this_folder]
+    """Run the environment's own `sitecustomize`, which ours hides."""
     spec = PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
         spec.loader.exec_module(module_from_spec(spec))
 
 
-def _install() -> None:
+def install(rules: "dict[str, Any]", environment: "dict[str, Any]") -> None:
+    """Apply a side's rules to this process. `environment` describes the launcher and the user's environment."""
     _also_read_installed_bytecode()
+    this_folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != this_folder]
+    if sys.prefix == environment["launcher"]:
+        _become_users_environment(environment)
+    elif sys.prefix == environment["prefix"]:
+        sys.executable = environment["launcher_python"]
     _run_hidden_sitecustomize()
-    rules = json.loads(os.environ["ABREAST_IMPORTS"])
     # The side's folders go after the standard library, and before site-packages.
     position = next((index for index, entry in enumerate(sys.path) if entry.endswith("-packages")), len(sys.path))
     sys.path[position:position] = rules["paths"]
     sys.meta_path.insert(0, SideFinder(rules))
-
-
-if __name__ == "sitecustomize" and "ABREAST_IMPORTS" in os.environ:
-    _install()

@@ -12,12 +12,12 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from abreast.common import units
+from abreast.common.digests import digest
 from abreast.common.errors import Skip, Unsupported
 from abreast.common.names import CaseId
 from abreast.worker import seeds
@@ -25,8 +25,7 @@ from abreast.worker.api import Timed, Work, bounded_list
 from abreast.worker.case_runner import Job
 from abreast.worker.failures import CaseEnded
 from abreast.worker.protocol import CaseInfo, CaseMetric, Failure, LoadSuite, SuiteFile, TrackedValue
-from abreast.worker.signatures import signature_of
-from abreast.worker.suites.case import Case, MeasureJob, case_name, combinations
+from abreast.worker.suites.case import Case, MeasureJob, case_name, combinations, needs_no_arguments
 
 METRICS: dict[str, CaseMetric] = {
     "time": "time",
@@ -68,6 +67,8 @@ def cases(file: SuiteFile, request: LoadSuite) -> Iterator[Case]:
         if inspect.isfunction(member):
             yield from _cases_of(file, request, name, member, _Definition(module, None, name))
         elif inspect.isclass(member) and not inspect.isabstract(member):
+            if _is_unusable_import(member, module):
+                continue
             for attribute, method in inspect.getmembers(member, _is_function_or_method):
                 definition = _Definition(module, member, attribute)
                 yield from _cases_of(file, request, f"{name}.{attribute}", method, definition)
@@ -77,6 +78,19 @@ def kind_of(name: str) -> str | None:
     """Return `time`, `timeraw`, `peakmem`, `mem` or `track` for a benchmark's dotted name, and None for any other."""
     match = _BENCHMARK_NAME.match(name.rpartition(".")[2])
     return (match[1] or match[2]).lower() if match else None
+
+
+def _is_unusable_import(suite_class: type, module: Any) -> bool:
+    """Return whether the class comes from outside the suite, and has no benchmarks or cannot be built."""
+    if str(suite_class.__module__).partition(".")[0] == module.__name__.partition(".")[0]:
+        return False
+    if not any(map(kind_of, dir(suite_class))):  # There is no reason to run its constructor.
+        return True
+    try:
+        suite_class()
+    except Exception:
+        return True
+    return False
 
 
 def _is_function_or_method(member: object) -> bool:
@@ -103,7 +117,10 @@ def _cases_of(file: SuiteFile, request: LoadSuite, name: str, function: Any, def
     kind = kind_of(name)
     if not kind or getattr(function, "skip_benchmark", False):
         return
-    scopes = definition.new_scopes()
+    try:
+        scopes = definition.new_scopes()
+    except Exception:  # The class's own cases will fail with this error, and the file's other cases still run.
+        scopes = [function, definition.suite_class, definition.module]
     timeout = _timeout(scopes)
     for combination in combinations(name, _axes(name, scopes)):
         full_name = case_name(name, combination)
@@ -191,13 +208,17 @@ def _enter_working_folder(scopes: list[Any], setups: list[_Hook], scratch: str) 
     """Change to the benchmark's working folder, and return what its `setup_cache` gave, if it has one.
 
     `setup_cache` runs once for each side. The benchmarks that share it also share the folder that it ran in.
+    Classes that inherit it do not share it, because its result may depend on their attributes.
     """
     setup_cache = _attribute(scopes, "setup_cache")
     if setup_cache is None:
         os.chdir(tempfile.mkdtemp(dir=scratch))
         return None
     code = inspect.unwrap(setup_cache).__code__
-    folder = os.path.join(scratch, f"cache-{zlib.crc32(code.co_filename.encode())}-{code.co_firstlineno}")
+    owner = getattr(setup_cache, "__self__", None)
+    owner_class = owner if inspect.isclass(owner) else type(owner)
+    key = digest(code.co_filename, code.co_firstlineno, owner_class.__module__, owner_class.__qualname__)
+    folder = os.path.join(scratch, f"cache-{key}")
     os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
     if not os.path.exists(_CACHE_FILE):
@@ -209,7 +230,7 @@ def _enter_working_folder(scopes: list[Any], setups: list[_Hook], scratch: str) 
 
 def _write_cache(setup_cache: _Hook, setups: list[_Hook]) -> None:
     for setup in setups:
-        if not inspect.ismethod(setup) and _needs_no_arguments(setup):
+        if not inspect.ismethod(setup) and needs_no_arguments(setup):
             setup()
     try:
         data = pickle.dumps(setup_cache())
@@ -219,20 +240,12 @@ def _write_cache(setup_cache: _Hook, setups: list[_Hook]) -> None:
         file.write(data)
 
 
-def _needs_no_arguments(function: _Hook) -> bool:
-    try:
-        signature_of(function).bind()
-    except TypeError:
-        return False
-    return True
-
-
 def _tracked_value(scopes: list[Any], result: Any) -> TrackedValue:
     if isinstance(result, dict) and "samples" in result:
         result = sum(result["samples"]) / len(result["samples"])
-    if result is None or math.isnan(result):
-        raise Skip(f"The benchmark returned {result}.")
-    if math.isinf(result):
+    if result is None:
+        raise Skip("The benchmark returned None.")
+    if not math.isfinite(result):
         raise CaseEnded(Failure("failed", f"The benchmark returned {result}."))
     return TrackedValue(*units.normalise(float(result), str(_attribute(scopes, "unit", "unit"))))
 

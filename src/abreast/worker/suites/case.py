@@ -10,6 +10,7 @@ from abreast.worker.api import MAX_CASES, Timed
 from abreast.worker.case_runner import Job
 from abreast.worker.labels import ParameterValue, labelled_values
 from abreast.worker.protocol import CaseInfo, Failure
+from abreast.worker.signatures import signature_of
 from abreast.worker.space import Config, Space
 
 MeasureJob = Callable[[Job], Timed]
@@ -34,6 +35,16 @@ def combinations(name: str, axes: Mapping[str, Sequence[Any]]) -> Iterator[dict[
         raise UsageError(f"{name} has {count:,} cases, and the limit is {MAX_CASES:,}. Give it fewer values.")
     for combination in itertools.product(*map(labelled_values, axes.values())):
         yield dict(zip(axes, combination, strict=True))
+
+
+def needs_no_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        signature_of(function).bind()
+    except TypeError:
+        return False
+    except ValueError:  # A builtin may have no signature.
+        pass
+    return True
 
 
 def case_name(name: str, combination: Mapping[str, ParameterValue]) -> str:

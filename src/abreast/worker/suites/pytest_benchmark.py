@@ -1,21 +1,24 @@
-"""Tests written for pytest-benchmark. pytest collects and runs them; abreast takes over the fixture's timing."""
+"""Tests written for pytest-benchmark or pytest-codspeed. pytest collects and runs them, and abreast times them."""
 
 import contextlib
 import dataclasses
 import importlib.util
+import inspect
 import io
 import os
+import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import redirect_stderr
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import pytest
 from _pytest.runner import runtestprotocol
 
+from abreast.common.libraries import side_finder
 from abreast.common.names import CaseId
 from abreast.worker import seeds
-from abreast.worker.api import Work
+from abreast.worker.api import Timed, Work
 from abreast.worker.case_runner import Job
 from abreast.worker.failures import CaseEnded, failure_of
 from abreast.worker.import_failures import import_failure_code, printed_import_failure_code
@@ -23,13 +26,16 @@ from abreast.worker.importing import module_name
 from abreast.worker.labels import json_value, label
 from abreast.worker.origins import without_side_folders
 from abreast.worker.protocol import CaseInfo, Failure, FailureCode, LoadSuite
-from abreast.worker.suites.case import Case, MeasureJob, ServeCases
+from abreast.worker.suites import codspeed
+from abreast.worker.suites.async_tests import DeferredMeasurement, is_async_work_in_async_test
+from abreast.worker.suites.case import Case, MeasureJob, ServeCases, needs_no_arguments
 
 # These plugins would move, trace or cut short the measured code.
 _ARGUMENT_THAT_DISABLES = {"xdist": "-n0", "pytest_cov": "--no-cov", "pytest_timeout": "--timeout=0"}
 # The project's own options must neither skip the benchmarks nor make pytest write files.
 _OPTION_OVERRIDES: dict[str, object] = {
     "benchmark_skip": False,
+    "benchmark_only": False,
     "benchmark_enable": True,
     "benchmark_autosave": None,
     "benchmark_save": None,
@@ -40,6 +46,7 @@ _OPTION_OVERRIDES: dict[str, object] = {
     "xmlpath": None,
 }
 _STDERR_DESCRIPTOR = 2
+_FRAMES_TO_TEST = 3  # from `_measure_for_fixture`, past our method and that of the fixture
 
 
 def collect_and_serve(request: LoadSuite, serve: ServeCases) -> None:
@@ -54,7 +61,13 @@ def collect_and_serve(request: LoadSuite, serve: ServeCases) -> None:
 
 
 def _base_arguments(scratch: str) -> list[str]:
-    arguments = ["--capture=no", "--assert=plain", "--maxfail=0", "-p", "no:faulthandler", "-p", "benchmark"]
+    arguments = ["--capture=no", "--assert=plain", "--maxfail=0", "-p", "benchmark"]
+    arguments += [
+        "-p",
+        "no:codspeed",
+        "-o",
+        "required_plugins=",
+    ]  # The project may require the plugin that is replaced.
     arguments += ["-o", f"cache_dir={scratch}/pytest", f"--benchmark-storage={scratch}/benchmarks"]
     arguments += ["-W", "ignore::pytest.PytestUnknownMarkWarning"]  # Marks may be of plugins that other tests need.
     arguments += [argument for plugin, argument in _ARGUMENT_THAT_DISABLES.items() if importlib.util.find_spec(plugin)]
@@ -78,17 +91,23 @@ class _Plugin:
         """`labels` has the label of each test file, by its path."""
         self._labels = labels
         self._serve = serve
+        self._side_cwd = os.getcwd()
         self._has_served = False
         self._startup_error: BaseException | None = None
         self._file_failures: dict[str, Failure] = {}
         self._deselected: list[pytest.Item] = []
-        # These two belong to the test that is running.
+        # These belong to the test that is running.
+        self._deferred: DeferredMeasurement | None = None
+        self._max_rounds: int | None = None
         self._measure: MeasureJob | None = None
         self._test_failure: Failure | None = None
 
     def run_pytest(self, arguments: list[str]) -> None:
+        if finder := side_finder():  # pytest finds its root folder from the current one.
+            os.chdir(finder.rules["suite_cwd"])
         with redirect_stderr(io.StringIO()) as stderr:
-            status = pytest.main(arguments, plugins=[self])
+            status = pytest.main(arguments, plugins=[self, codspeed])
+        os.chdir(self._side_cwd)
         if not self._has_served:
             startup_failure = _startup_failure(self._startup_error, stderr.getvalue(), status)
             self._serve([], dict.fromkeys(self._labels.values(), startup_failure) | self._file_failures)
@@ -99,6 +118,11 @@ class _Plugin:
         outcome = yield
         if outcome.excinfo:
             self._startup_error = outcome.excinfo[1]
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_load_initial_conftests(self) -> Generator[None, Any, None]:
+        os.chdir(self._side_cwd)
+        yield
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -128,7 +152,7 @@ class _Plugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        tests = [item for item in session.items + self._deselected if "benchmark" in getattr(item, "fixturenames", ())]
+        tests = [item for item in session.items + self._deselected if _uses_fixture(item) or _has_marker(item)]
         self._has_served = True
         # pytest has started, so the tests get the real standard error back.
         with open(_STDERR_DESCRIPTOR, "w", closefd=False, errors="backslashreplace") as stderr, redirect_stderr(stderr):
@@ -142,7 +166,7 @@ class _Plugin:
         name = without_side_folders(test.nodeid.partition("::")[2])
         arguments = getattr(getattr(test, "callspec", None), "params", {})
         params = {key: json_value(value, label(value)) for key, value in arguments.items()}
-        group = getattr(test.get_closest_marker("benchmark"), "kwargs", {}).get("group")
+        group = codspeed.marker_options(test).get("group")
         return CaseInfo(str(CaseId(file, name)), name, file, params, name, group=str(group) if group else None)
 
     def _run_test(self, test: Any, measure: MeasureJob) -> None:
@@ -151,6 +175,7 @@ class _Plugin:
             raise CaseEnded(Failure("skipped", reason, "skipped"))
         self._measure = measure
         self._test_failure = None
+        self._max_rounds = codspeed.max_rounds(test)
         # Fixtures of the test's class, module and session stay up for as long as the next test can use them.
         test.session._setupstate.teardown_exact(test)
         seeds.seed(0)
@@ -161,6 +186,34 @@ class _Plugin:
                 raise CaseEnded(_skip_failure(report))
             if report.failed:
                 raise CaseEnded(self._test_failure or Failure("failed", str(report.longrepr)))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: Any) -> Generator[None, Any, None]:
+        """Time the whole body of a test that has only the marker."""
+        body = item.obj
+        if not _uses_fixture(item):
+            item.obj = self._timed(body)
+        self._deferred = None
+        outcome = yield
+        item.obj = body
+        if self._deferred and not outcome.excinfo:
+            try:
+                self._deferred.finish()
+            except BaseException as error:
+                outcome.force_exception(error)
+
+    def _timed(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a test function that measures `body`, and that is async if `body` is."""
+
+        @wraps(body)
+        def timed_test(*args: Any, **fixtures: Any) -> None:
+            self._measure_job(Job(Work(partial(body, *args, **fixtures))))
+
+        @wraps(body)
+        async def timed_async_test(*args: Any, **fixtures: Any) -> None:
+            await DeferredMeasurement(partial(timed_test, *args, **fixtures))
+
+        return timed_async_test if inspect.iscoroutinefunction(body) else timed_test
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
@@ -191,10 +244,12 @@ class _Plugin:
         setup = options["setup"]
         teardown: Any = options.get("teardown")
         work = Work(target, tuple(options["args"]), options["kwargs"] or {})
+        passes_arguments = setup is not None and not needs_no_arguments(setup)
 
         def run_setup() -> Work:
             nonlocal work
-            if arguments := setup():
+            # pytest-codspeed gives the arguments to the set-up, and pytest-benchmark does not.
+            if arguments := setup(*work.args, **work.kwargs) if passes_arguments else setup():
                 work = dataclasses.replace(work, args=tuple(arguments[0]), kwargs=arguments[1])
             return work
 
@@ -211,11 +266,29 @@ class _Plugin:
         return self._measure_for_fixture(fixture, job)
 
     def _measure_for_fixture(self, fixture: Any, job: Job) -> Any:
-        """Measure the job, and return its output, as the fixture would."""
+        """Measure the job and return its output, as the fixture would, or return an awaitable that does."""
+
+        def measure() -> Any:
+            timed = self._measure_job(job._replace(keeps_output=True))
+            fixture._make_stats(1).update(timed.seconds)  # Some tests go on to read `benchmark.stats`.
+            return timed.output
+
+        if is_async_work_in_async_test(job.work.fn, sys._getframe(_FRAMES_TO_TEST)):
+            self._deferred = DeferredMeasurement(measure)
+            return self._deferred
+        return measure()
+
+    def _measure_job(self, job: Job) -> Timed:
         assert self._measure
-        timed = self._measure(job._replace(keeps_output=True))
-        fixture._make_stats(1).update(timed.seconds)  # Some tests go on to read `benchmark.stats`.
-        return timed.output
+        return self._measure(job._replace(repeatable=False) if self._max_rounds == 1 else job)
+
+
+def _uses_fixture(test: pytest.Item) -> bool:
+    return "benchmark" in getattr(test, "fixturenames", ())
+
+
+def _has_marker(test: pytest.Item) -> bool:
+    return isinstance(test, pytest.Function) and any(map(test.get_closest_marker, codspeed.MARKERS))
 
 
 def _startup_failure(error: BaseException | None, stderr: str, exit_status: int) -> Failure:
