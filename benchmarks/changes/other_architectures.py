@@ -239,7 +239,7 @@ def graph_convolution(change, _):
 
 @cases("ok_deque bad_third_order_weights bad_history_reversed")
 def sampler(change, _):
-    """A multistep diffusion sampler, whose history is in a closure. Its third-order formula starts at the third call."""
+    """A diffusion sampler, whose history is in a closure. Its third-order formula starts at the third call."""
     history = deque() if change == "ok_deque" else []
     third_order = (23, -16, 4) if change == "bad_third_order_weights" else (23, -16, 5)
 

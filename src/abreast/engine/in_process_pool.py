@@ -9,7 +9,7 @@ from abreast.worker import gradients, seeds
 from abreast.worker.api import Work
 from abreast.worker.case_runner import CaseRunner, Job
 from abreast.worker.failures import failure_of
-from abreast.worker.protocol import CloseCase, ClosedCase, OpenCase, OpenedCase, TimeCalls
+from abreast.worker.protocol import CaptureOutput, CloseCase, ClosedCase, OpenCase, OpenedCase, TimeCalls
 from abreast.worker.system import memory
 
 
@@ -43,12 +43,14 @@ class InProcessPool(WorkerPool):
     def _exchange(self, slot: int, request: WorkerRequest, timeout: float) -> object:
         if isinstance(request, CloseCase):
             return ClosedCase()
-        assert isinstance(request, OpenCase | TimeCalls), "The engine sends no other requests."
+        assert isinstance(request, OpenCase | TimeCalls | CaptureOutput), "The engine sends no other requests."
         if self.now() > self._deadline:
             raise OutOfTime
         try:
             if isinstance(request, TimeCalls):
                 return self._runners[slot].time(request._replace(cpu=None))
+            if isinstance(request, CaptureOutput):
+                return self._runners[slot].capture_output(request)
             return self._open(slot, request)
         except Exception as error:
             raise WorkerFailed(slot, failure_of(error)._replace(code="error")) from error

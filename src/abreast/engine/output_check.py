@@ -7,6 +7,7 @@ Large tensors stay in their workers for as long as their checksums agree.
 
 import logging
 import pickle
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from abreast.engine import constants
 from abreast.engine.comparison import Comparison, Variant
-from abreast.engine.output_diff import Differences, RandomOutputs, diff_outputs, random_inputs
+from abreast.engine.output_diff import Differences, RandomOutputs, compare_outputs, diff_outputs, random_inputs
 from abreast.engine.pool import WorkerFailed
 from abreast.engine.visit import Visit
 from abreast.results.row import Agreement
@@ -30,6 +31,7 @@ class _Coverage(NamedTuple):
 
     has_values: bool
     opaque_types: tuple[str, ...]
+    gaps: tuple[str, ...] = ()  # a sentence for each other thing that could not be compared
 
 
 @dataclass
@@ -40,6 +42,7 @@ class _VariantRecord:
     against_reference: Differences = field(default_factory=dict)
     random_outputs: RandomOutputs = field(default_factory=RandomOutputs)
     has_reference: bool = False
+    first_submodule: str | None = None  # the first whose output differs, or "" if none does
     coverage: _Coverage | None = None  # None if there is nothing to compare it with
 
 
@@ -88,6 +91,8 @@ class OutputCheck:
         for variant in captures:
             variant.outputs, variant.outputs_reason = self._agreement(variant)
             variant.may_be_random = self._baseline_results < 2
+        if baseline and captures[baseline].has_modules:
+            self._name_first_submodules(visit, baseline, list(captures))
         if baseline and baseline.outputs == "unchecked":
             _judge_baseline_by_others(baseline, list(captures))
         if not self.is_needed:
@@ -205,22 +210,23 @@ class OutputCheck:
         """Compare a variant's output with its reference and with the baseline's. A path keeps its first difference."""
         comparison = self._comparison
         record = self._records[variant]
-        expected_results = []
+        results = [capture.result]
+        compared = []
         if capture.reference:
-            expected_results.append(capture.reference)
+            results.append(capture.reference)
             record.has_reference = True
-            differences = diff_outputs(variant.case, capture.reference, capture.result)
-            record.against_reference = differences | record.against_reference
+            compared.append(compare_outputs(variant.case, capture.reference, capture.result, same_dtype=False))
+            record.against_reference = compared[-1].differences | record.against_reference
         if baseline and variant is not comparison.baseline:
-            expected_results.append(baseline.result)
-            record.against_baseline = self._diff_with_baseline(variant, baseline, capture) | record.against_baseline
-            if comparison.compares_revisions:
-                _note_changed_writes(variant, baseline, capture)
+            results.append(baseline.result)
+            same_dtype = comparison.compares_revisions
+            compared.append(compare_outputs(variant.case, baseline.result, capture.result, same_dtype=same_dtype))
+            record.against_baseline = compared[-1].differences | record.against_baseline
 
-        if expected_results:
-            has_values = capture.result.has_values and any(result.has_values for result in expected_results)
-            opaque_types = {name for result in (capture.result, *expected_results) for name in result.opaque}
-            record.coverage = _Coverage(has_values, tuple(sorted(opaque_types)))
+        if compared:
+            opaque_types = {name for result in results for name in result.opaque}
+            gaps = tuple(gap for item in compared for gap in item.gaps)
+            record.coverage = _Coverage(any(item.has_values for item in compared), tuple(sorted(opaque_types)), gaps)
         elif baseline and len(comparison.running) > 1:  # This is the baseline, which the others are compared with.
             record.coverage = _Coverage(capture.result.has_values, capture.result.opaque)
 
@@ -266,24 +272,37 @@ class OutputCheck:
             return "unchecked", "There is no other side and no reference to compare with."
         if paths := random_outputs.paths:
             return "unchecked", f"The baseline disagrees with itself from run to run, so {paths[0]} is random."
-        agreement: Agreement = "match" if record.coverage.has_values else "unchecked"
         if record.coverage.opaque_types:
-            return agreement, f"Objects of type {', '.join(record.coverage.opaque_types)} cannot be compared."
+            return "unchecked", f"Objects of type {', '.join(record.coverage.opaque_types)} cannot be compared."
+        if record.coverage.gaps:
+            return "unchecked", record.coverage.gaps[0]
         if not record.coverage.has_values:
-            return agreement, "The work returns nothing."
-        return agreement, None
+            return "unchecked", "The work returns nothing, and changes no state that abreast can see."
+        return "match", None
+
+    def _name_first_submodules(self, visit: Visit, baseline: Variant, variants: list[Variant]) -> None:
+        """Add to the reason of each variant that differs the first torch submodule whose output does."""
+        differing = [variant for variant in variants if variant.outputs == "differ" and variant is not baseline]
+        expected = None
+        for variant in differing:
+            record = self._records[variant]
+            if record.first_submodule is None and visit.is_open(baseline) and self._may_trace(record):
+                expected = expected or visit.submodule_outputs(baseline)
+                differences = diff_outputs(variant.case, expected, visit.submodule_outputs(variant))
+                record.first_submodule = next(iter(differences), "")
+            if record.first_submodule:
+                sentence = f"The first submodule whose output differs is {record.first_submodule}."
+                variant.outputs_reason = f"{variant.outputs_reason}. {sentence}"
+
+    def _may_trace(self, record: _VariantRecord) -> bool:
+        """Return whether the first output itself differs, and is known not to be random."""
+        is_output = any(re.match(r"output(\[|\.|$)", path) for path in record.against_baseline)
+        return is_output and self._baseline_results >= 2
 
 
 def _inputs_differ(baseline: CapturedOutputs, capture: CapturedOutputs) -> bool:
     """Return whether an argument that both have differs."""
     return any(capture.inputs.get(name, checksum) != checksum for name, checksum in baseline.inputs.items())
-
-
-def _note_changed_writes(variant: Variant, baseline: CapturedOutputs, capture: CapturedOutputs) -> None:
-    if names := set(baseline.overwritten) - set(capture.overwritten):
-        variant.add_note("stopped-writing", f"The work no longer writes to {min(names)}, as the baseline does.")
-    if names := set(capture.overwritten) - set(baseline.overwritten):
-        variant.add_note("started-writing", f"The work now writes to {min(names)}, which the baseline leaves alone.")
 
 
 def _judge_baseline_by_others(baseline: Variant, variants: list[Variant]) -> None:

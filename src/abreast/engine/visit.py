@@ -13,9 +13,22 @@ from abreast.engine.pool import WorkerFailed, WorkerPool
 from abreast.engine.schedule import Round, Schedule, StopReason, VisitLengths
 from abreast.results.row import Use
 from abreast.results.sides import SideFacts
-from abreast.worker.protocol import Block, CloseCase, OpenCase, OpenedCase, Runtime, SharedInputs, TimeCalls
+from abreast.worker.protocol import (
+    Block,
+    CaptureOutput,
+    CloseCase,
+    OpenCase,
+    OpenedCase,
+    Runtime,
+    SharedInputs,
+    Snapshot,
+    TimeCalls,
+)
 
 logger = logging.getLogger(__name__)
+
+_LATER_CALLS_TIMEOUT_SHARE = 0.25
+"""The calls that follow a case's state may take this share of its timeout, which also covers its set-up."""
 
 
 class NotEnoughMemory(Exception):
@@ -59,6 +72,7 @@ class Visit:
             measure_memory=measure_memory,
             check=check,
             check_second_call=recheck,
+            check_seconds=_LATER_CALLS_TIMEOUT_SHARE * comparison.timeout,
             checksums_only=abridge,
             probe_setup=probe,
             overwritten=variant.overwritten,
@@ -75,6 +89,10 @@ class Visit:
 
     def is_open(self, variant: Variant) -> bool:
         return variant in self._opened
+
+    def submodule_outputs(self, variant: Variant) -> Snapshot:
+        """Call an open variant once more, and return the outputs of its torch submodules."""
+        return self._pool.ask(variant.slot, CaptureOutput(submodules=True), self.comparison.timeout)
 
     def close(self) -> None:
         """Clean up after the open variants, the last one first."""

@@ -1,18 +1,33 @@
 """Runs a case that has been set up: first one call whose memory and outputs are recorded, and then the timed calls."""
 
+import contextlib
 import inspect
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from abreast.common.errors import UsageError
 from abreast.common.notes import Note
-from abreast.worker import capture, gpu, gradients, inputs, origins, restoring, tensors, timer, trees, waiting
+from abreast.worker import (
+    capture,
+    gpu,
+    gradients,
+    inputs,
+    origins,
+    restoring,
+    submodules,
+    tensors,
+    timer,
+    trees,
+    waiting,
+)
 from abreast.worker.api import COUNT_FIELDS, Timed, Work
 from abreast.worker.capture import OutputCapture
+from abreast.worker.later_calls import LaterCalls, Plan
 from abreast.worker.protocol import (
     Block,
     CapturedOutputs,
+    CaptureOutput,
     GpuTiming,
     OpenCase,
     OpenedCase,
@@ -24,10 +39,6 @@ from abreast.worker.protocol import (
 from abreast.worker.system import processor
 from abreast.worker.system.memory import PeakMemoryMeter
 
-SECOND_OUTPUT = "second call's output"
-"""The name of that part of a `Snapshot`."""
-
-_SLOW_CALL_SECONDS = 1.0  # A slower call is not repeated just to check its second output.
 _SLOW_SETUP_SECONDS = 0.01  # A quicker set-up costs too little to be worth leaving out.
 _SETUP_PROBES = 2  # The quicker of two calls is compared, so that one slow call does not decide.
 _SIMILAR_TIME_RATIO = 1.25  # Single calls are noisy, so times within this ratio count as equal.
@@ -98,7 +109,7 @@ class CaseRunner:
             captured=captured,
             notes=tuple(self._notes),
             device_memory=memory_meter.device.peak if memory_meter else None,
-            runtime=gpu.runtime(gpu_timing) if is_on_gpu else None,
+            runtime=gpu.runtime(gpu_timing) if is_on_gpu else gpu.other_runtime(self._call_style.is_self_timed),
             dtype=_first_float_dtype(work),
         )
 
@@ -115,13 +126,15 @@ class CaseRunner:
         self._timer.compile_loop(1)
         return profiles.profile(lambda: self._timer.run(calls, 1))
 
-    def capture_output(self, abridge: bool = False) -> Snapshot:
-        """Make one more call, and return its output."""
-        work = self._before_call()
-        output = capture.output_and_overwritten(work, self._call(work.fn)[0], self._overwritten)["output"]
-        snapshot = trees.snapshot({"output": output}, abridge)
-        self._after_call()
-        return snapshot
+    def capture_output(self, request: CaptureOutput) -> Snapshot:
+        """Make one more call, and return its output or those of its submodules."""
+        if not request.submodules:
+            with self._next_call(restores=True) as output:
+                return trees.snapshot({"output": output}, consume=["output"])
+        recorder = submodules.SubmoduleRecorder()
+        with contextlib.suppress(Exception), self._next_call(restores=True, around=recorder.recording(self._work)):
+            pass  # This call only adds detail to a difference, so it must not fail the case.
+        return Snapshot(dict(recorder.outputs), True, ())
 
     def restore(self) -> None:
         """Put the arguments back as they were given."""
@@ -131,13 +144,13 @@ class CaseRunner:
         """Copy the arguments that may have to be restored."""
         names: Iterable[str]
         if request.check:
-            names = inputs.named_arguments(work)  # Only the first call will show which ones it overwrites.
+            names = restoring.named_inputs(work)  # Only the first call will show which ones it overwrites.
         elif self._job.repeat_setup:
             names = ()
         else:
             names = request.overwritten
         self._saved_arguments = restoring.SavedArguments(
-            work, names, modules=request.check and work.reference is not None
+            work, names, all_state=request.check and work.reference is not None
         )
         self._work = self._saved_arguments.work()
 
@@ -221,62 +234,78 @@ class CaseRunner:
         """Make the first call, and return its time, its peak memory and all that it produced."""
         job = self._job
         work = self._work
-        input_checksums = capture.checksums(work, modules=True)
+        input_checksums = capture.input_checksums(work)
         restore_gradients = gradients.save_gradients(work)
+        used_inputs = restoring.UsedInputs(work)
         output_capture = OutputCapture(work, work.fn)
-        try:
+        with contextlib.closing(output_capture):
             first, peak_memory = self._first_call(request, memory_meter)
-        except BaseException:
-            output_capture.tap.close()  # In `abreast.measure`, the hooks are on the caller's own tensors.
-            raise
-        if output_capture.tap.gradients:
-            peak_memory = None  # It would include our copies of the gradients.
-        self._overwritten = output_capture.overwritten()
+        if output_capture.training.has_run_backward or output_capture.tap.gradients:
+            peak_memory = None  # It would include our copies of the gradients and the weights.
+        output_capture.look()
+        self._overwritten = output_capture.overwritten
+        restored = list(dict.fromkeys(self._overwritten + used_inputs.names()))
         abridge = request.checksums_only and not work.reference
         output = None if job.read_value else self.output
-        result = output_capture.snapshot(output, self._overwritten, self._saved_arguments.work, abridge)
-        self._notes += output_capture.notes
         self._check_for_lazy_work()
+        result = output_capture.snapshot(output, self._saved_arguments.work, abridge, not job.keeps_output)
+        self._notes += output_capture.notes
 
         reference = None
         if work.reference:
+            changes_objects = any(fact.scope != "data" for fact in output_capture.changes.values())
+            back_to_first_call = restoring.save_all(restoring.reachable(work) if changes_objects else [])
             reference = self._capture_reference(work.reference, request.seed, restore_gradients)
+            back_to_first_call()
         self._after_call()
-        self._saved_arguments.keep_only(() if job.repeat_setup else self._overwritten)
+        self._saved_arguments.keep_only(() if job.repeat_setup else restored)
         self._check_restoring(output_capture)
 
-        is_repeated = False
-        if request.check_second_call and job.repeatable and result.has_values and first.wall < _SLOW_CALL_SECONDS:
-            is_repeated = self._add_second_output(result)
+        facts = origins.import_facts()
+        plan = Plan(
+            copy=lambda parts: trees.snapshot(parts, abridge, consume=["output"]),
+            first_seconds=first.wall,
+            max_seconds=request.check_seconds,
+            needs_second_call=request.check_second_call,
+            has_own_setup=job.repeat_setup is not None,
+            project_packages=facts["modules"] if output is None and not job.read_peak_memory else (),
+        )
+        later_calls = LaterCalls(output_capture, result, self._next_call, plan)
+        if job.repeatable:
+            result = later_calls.run()
+        has_modules = bool(submodules.models(work))
         captured = CapturedOutputs(
-            input_checksums, tuple(self._overwritten), result, reference, origins.import_facts(), is_repeated
+            input_checksums, tuple(restored), result, reference, facts, later_calls.repeats, has_modules
         )
         return first, peak_memory, captured
+
+    @contextlib.contextmanager
+    def _next_call(
+        self, *, restores: bool, around: contextlib.AbstractContextManager[Any] | None = None
+    ) -> Iterator[Any]:
+        """Make one more call, and yield its output. See `later_calls.Caller`."""
+        work = self._before_call() if restores else self._work
+        with around or contextlib.nullcontext():
+            output, _ = self._call(work.fn)
+        yield capture.output_and_overwritten(work, output, self._overwritten)["output"]
+        if restores:
+            self._after_call()
 
     def _capture_reference(
         self, reference: Callable[..., Any], seed: int, restore_gradients: Callable[[], object]
     ) -> Snapshot:
-        """Return what the reference produces from the arguments and the seed that the first call had."""
+        """Return what the reference produces from the state and the seed that the first call had."""
         self.restore()
         restore_gradients()
         self._seed(seed)
         output_capture = OutputCapture(self._work, reference)
-        output, _ = self._call(reference)
-        snapshot = output_capture.snapshot(output, output_capture.overwritten(), self._saved_arguments.work)
+        with contextlib.closing(output_capture):
+            output, _ = self._call(reference)
+        output_capture.look()
+        snapshot = output_capture.snapshot(output, self._saved_arguments.work, abridge=False, may_consume=True)
         self.restore()
         restore_gradients()
         return snapshot
-
-    def _add_second_output(self, result: Snapshot) -> bool:
-        """Add the output of a second call to the result, and return whether it equals that of the first.
-
-        A cache that is filled wrongly, or a wrong update of state, shows only from the second call on.
-        """
-        first = result.parts["output"]
-        second = self.capture_output(result.has_checksums_only).parts["output"]
-        is_equal = bool(second == first)
-        result.parts[SECOND_OUTPUT] = first if is_equal else second  # pickle sends a repeated object only once.
-        return is_equal
 
     def _check_restoring(self, output_capture: OutputCapture) -> None:
         if self._saved_arguments.is_empty or not self._job.repeatable:

@@ -135,7 +135,11 @@ def compute_gradients(
 
 def save_gradients(work: Work) -> Callable[[], None]:
     """Return a function that restores each `.grad`, which work with its own backward pass adds to."""
-    saved = [(tensor, _clone(tensor.grad)) for tensor in torch_leaves(work).values() if tensor.is_leaf]
+    return save_gradients_of(torch_leaves(work).values())
+
+
+def save_gradients_of(weights: Iterable[Any]) -> Callable[[], None]:
+    saved = [(tensor, _clone(tensor.grad)) for tensor in weights if tensor.is_leaf]
 
     def restore() -> None:
         for tensor, gradient in saved:

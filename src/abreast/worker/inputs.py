@@ -1,9 +1,10 @@
 """Names a work's explicit arguments, looks inside them, and replaces their data with the baseline's."""
 
+import contextlib
 import dataclasses
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from abreast.worker import tensors, trees
@@ -14,6 +15,7 @@ from abreast.worker.protocol import Opaque, SharedInputs, Tensor, Tree, receive,
 _MIN_DATA_ITEMS = 16
 _MIN_DATA_CHARACTERS = 256
 _MAX_PATH_LENGTH = 4096  # PATH_MAX
+_MIN_MASK_SIDE = 4
 
 
 def named_arguments(work: Work) -> dict[str, Any]:
@@ -79,18 +81,39 @@ def share(work: Work, sharing: SharedInputs) -> Work:
         baseline = receive(file)
 
     deterministic = [value for name, value in arguments.items() if name not in sharing.random]
-    modules = [part for _, part in walk(deterministic) if tensors.is_module(part)]
-    checksums = [_parameter_checksum(module) for module in modules]
-    buffer_restorers = [list(filter(None, map(tensors.save_contents, module.buffers()))) for module in modules]
-    shared = {
-        name: adopt(arguments[name], baseline[name], name in sharing.random) for name in arguments.keys() & baseline
-    }
-    for module, checksum, restorers in zip(modules, checksums, buffer_restorers, strict=True):
-        # If the parameters were equal already, a buffer that differs, such as a mask, comes from the code under test.
-        if checksum == _parameter_checksum(module):
-            for restore in restorers:
-                restore()
+    seeded_ids = {id(part) for _, part in walk(deterministic)}
+    modules = [part for _, part in argument_parts(work) if tensors.is_module(part)]
+    with keeping_computed_buffers(modules, is_seeded=lambda module: id(module) in seeded_ids):
+        names = arguments.keys() & baseline
+        shared = {name: adopt(arguments[name], baseline[name], name in sharing.random) for name in names}
     return replace_arguments(work, shared)
+
+
+@contextlib.contextmanager
+def keeping_computed_buffers(modules: list[Any], is_seeded: Callable[[Any], bool]) -> Iterator[None]:
+    """Let the block give the modules other weights, but not replace the buffers that the code under test computes.
+
+    Those are the attention masks, and all the buffers of a seeded module whose parameters were equal already.
+    """
+    checksums = [_parameter_checksum(module) for module in modules]
+    saved = [
+        [(buffer, _is_attention_mask(buffer), tensors.save_contents(buffer)) for buffer in module.buffers()]
+        for module in modules
+    ]
+    yield
+    for module, checksum, buffers in zip(modules, checksums, saved, strict=True):
+        keeps_all = bool(buffers) and is_seeded(module) and checksum == _parameter_checksum(module)
+        for buffer, was_mask, restore in buffers:
+            if restore and (keeps_all or was_mask or _is_attention_mask(buffer)):
+                restore()
+
+
+def _is_attention_mask(buffer: Any) -> bool:
+    """Return whether each diagonal holds one value, as in a causal mask, a window or ALiBi, and never by chance."""
+    with contextlib.suppress(RuntimeError, ValueError):  # The buffer is sparse, or has no data.
+        if buffer.ndim >= 2 and min(buffer.shape[-2:]) >= _MIN_MASK_SIDE:
+            return bool(buffer[..., 1:, 1:].equal(buffer[..., :-1, :-1]) and (buffer != buffer[..., :1, :1]).any())
+    return False
 
 
 def _parameter_checksum(module: Any) -> int:

@@ -94,13 +94,50 @@ Leaves = dict[str, Tensor | str]
 """A flattened `Tree`, by path. Each leaf that is not a tensor is written as text."""
 
 
-class Snapshot(NamedTuple):
-    """Everything that one call produced."""
+StateChange = Literal["none", "changed", "created", "returned"]
+"""What calls did to a variable. "created" includes replacing None. "returned" marks a result that abreast collected."""
 
-    parts: dict[str, Tree]  # "output", and by name any overwritten arguments and gradients
-    has_values: bool  # whether there is anything to compare
+StateScope = Literal["data", "public", "private", "memo"]
+"""Whose business a variable is.
+
+    data      an argument's own data: tensors, containers and the public fields of records
+    public    a public attribute of an object
+    private   a private attribute, a closure's variable or an optimizer's state, which a refactoring may change
+    memo      a private dict or set that is named as a cache, which an optimisation may fill in any way
+"""
+
+
+class StateFact(NamedTuple):
+    """Describes one variable of a work's state. See state.py."""
+
+    change: StateChange
+    scope: StateScope
+    kind: str  # how it is represented, such as `list of float` or `tensor [2, 3]`
+
+
+StateFacts = dict[int, dict[str, StateFact]]
+"""Facts by the number of the call that they follow, and by path. Later calls leave out what has never changed."""
+
+
+def state_part(path: str, call: int) -> str:
+    """Return the name of the part that holds a changed variable after this call."""
+    return path if call == 1 else f"{path} after call {call}"
+
+
+def later_output(call: int) -> str:
+    """Return the name of the part that holds the output of a call after the first."""
+    return f"output of call {call}"
+
+
+class Snapshot(NamedTuple):
+    """Everything that a call produced, and what the calls after it did."""
+
+    parts: dict[str, Tree]  # "output", and by name any gradients, changed state and later outputs
+    has_values: bool  # whether there is anything to compare, apart from the state
     opaque: tuple[str, ...]  # the classes of the objects that were left out
     has_checksums_only: bool = False  # large tensors hold only a checksum, so they can be equal but not close
+    state: StateFacts = {}  # noqa: RUF012  (It is never changed in place.)
+    gaps: tuple[str, ...] = ()  # a sentence for each thing that could not be observed
 
 
 # LoadSuite -> CaseListing
@@ -203,7 +240,8 @@ class OpenCase(NamedTuple):
     seed: int = 0  # the seed of the global random generators, for the first call
     measure_memory: bool = False  # read the peak memory of the first call
     check: bool = False  # return `CapturedOutputs`
-    check_second_call: bool = False  # also capture the output of a second call
+    check_second_call: bool = False  # make a second call even if the work has no state, and the call is not quick
+    check_seconds: float = 60.0  # the most time for the calls after the first
     checksums_only: bool = False  # send checksums for large tensors, unless the work has a reference
     probe_setup: bool = False  # find out whether repeating the set-up changes the time of a call
     overwritten: tuple[str, ...] = ()  # the arguments to restore before each call, as an earlier check found
@@ -224,11 +262,12 @@ class CapturedOutputs(NamedTuple):
     """What the engine needs to decide whether a case's outputs are right."""
 
     inputs: dict[str, int]  # a checksum for each argument, taken before the call
-    overwritten: tuple[str, ...]  # the arguments that the call changed
+    overwritten: tuple[str, ...]  # the arguments that the call changed, and the inputs in its closure that it used up
     result: Snapshot
     reference: Snapshot | None  # what the work's `reference` produced
     facts: ImportFacts
-    repeats: bool = False  # a second call gave exactly the same output
+    repeats: bool = False  # the later calls gave exactly the same output
+    has_modules: bool = False  # the work has torch modules, whose submodules can be asked for their outputs
 
 
 class TrackedValue(NamedTuple):
@@ -252,7 +291,14 @@ class Runtime(TypedDict, total=False):
     autocast: str
     threads: int
     cached: bool  # a model's build came from the cache
-    inputs: Literal["real", "random"]
+    inputs: Literal["real", "random", "example"]
+    input_shapes: str  # of a model's timed batch
+    samples: int  # on which a model's outputs were judged
+    available_samples: int
+    task: str  # what a model's outputs were judged as
+    limits: list[str]
+    quantiser: str
+    self_timed: bool  # the work returns `Timed`
     processes: int  # of a load test's client
     burstiness: float | str
 
@@ -280,6 +326,8 @@ class OpenedCase(NamedTuple):
 
 class CaptureOutput(NamedTuple):
     """Asks for a `Snapshot` of one more call."""
+
+    submodules: bool = False  # its parts are the outputs of the torch submodules, in the order in which they finish
 
 
 class Profile(NamedTuple):
@@ -313,6 +361,7 @@ class Replay(NamedTuple):
     trace_operators: bool = False  # list the torch operators that it runs
     is_recording: bool = False  # make the extra calls that recording a golden needs
     check_gradients: bool = True  # compare its gradients with finite differences
+    version: int = 2  # of the golden's format; version 1 holds no state and no later calls
 
 
 class ReplayResult(NamedTuple):
@@ -322,6 +371,9 @@ class ReplayResult(NamedTuple):
     upstream: dict[str, Tensor]
     gradient_error: str | None  # why its gradients could not be computed
     operators: dict[str, list[str]] | None = None
+    state: StateFacts = {}  # noqa: RUF012  (It is never changed in place.)
+    gaps: tuple[str, ...] = ()  # a sentence for each thing that could not be observed
+    omits_state: bool = False  # the work changes state that the request's format version cannot hold
     # The rest come from the extra calls for recording.
     repeats: Sequence[Leaves] = ()  # the results under other seeds
     float64_results: Leaves | None = None  # the results in float64

@@ -126,7 +126,7 @@ class Worker:
                 block = runner.time(request)
                 self._reply(block)
             elif isinstance(request, CaptureOutput):
-                self._reply(runner.capture_output())
+                self._reply(runner.capture_output(request))
             elif isinstance(request, Profile):
                 self._reply(runner.profile(request.calls))
             else:

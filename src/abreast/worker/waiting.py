@@ -109,7 +109,7 @@ def _device_waits() -> list[Wait]:
     for name in ("cuda", "xpu"):
         backend: Any = getattr(torch, name, None)
         waits += [_as_wait(backend.synchronize, index) for index in gpu.devices_in_use(backend)]
-    if torch and sys.platform == "darwin" and torch.backends.mps.is_available():
+    if torch and gpu.uses_mps():
         waits.append(_as_wait(torch.mps.synchronize))
     cupy = sys.modules.get("cupy")
     if cupy and cupy.get_default_memory_pool().total_bytes():

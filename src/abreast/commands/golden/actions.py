@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from abreast.commands.golden import comparison
 from abreast.commands.golden.calibration import GOLDEN_RTOL, calibrate
 from abreast.commands.golden.outcome import GoldenOutcome
 from abreast.commands.golden.storage import entries
 from abreast.commands.golden.storage.folder import GoldenFolder, RecordingRefused
-from abreast.commands.golden.storage.manifest import Manifest, Owner, Replacement, StoredTensor
+from abreast.commands.golden.storage.manifest import VERSION, Manifest, Owner, Replacement, StoredTensor
 from abreast.common.errors import Skip, UsageError
 from abreast.common.redaction import sanitize
 from abreast.results.outputs import Tolerance
@@ -20,6 +21,11 @@ logger = logging.getLogger(__name__)
 
 ReplayFunction = Callable[[Replay], ReplayResult]
 _MAX_LISTED = 3
+_LACKS_STATE = (
+    "The golden has format version 1, which lacks the state that this call changes. Record again to add it, which "
+    "needs no reason."
+)
+_UPDATE = Replacement("Brought up to date, with results that still matched", "The state that the call changes is new.")
 
 
 class GoldenCall(NamedTuple):
@@ -49,11 +55,14 @@ def check(folder: GoldenFolder, subject: GoldenCall, lists_operators: bool = Fal
     if tolerance != stored.user_tolerance:
         text = f"The tolerance is {_describe(tolerance)}, and the golden's is {_describe(stored.user_tolerance)}."
         return GoldenOutcome("differs", text)
-    if faults := entries.compare_results(stored.results, folder.read_tensor, replayed.results):
+    faults, gaps = comparison.compare(stored, folder.read_tensor, replayed)
+    if faults:
         return GoldenOutcome(
             "differs", f"{_list_first(faults)}. {replayed.gradient_error or ''}".strip(), replayed.operators
         )
-    return GoldenOutcome("matches", "", replayed.operators)
+    if replayed.omits_state:
+        return GoldenOutcome("matches", _LACKS_STATE, replayed.operators, is_partial=True)
+    return GoldenOutcome("matches", " ".join(gaps[:1]), replayed.operators, is_partial=bool(gaps))
 
 
 def record(
@@ -66,7 +75,7 @@ def record(
     stored = folder.read(subject.id)
     if stored is None:
         logger.info("Recording %s, because it has no golden.", subject.id)
-        return _write(folder, subject, _own_inputs(subject), []) or GoldenOutcome("recorded")
+        return _write(folder, subject, _own_inputs(subject), [])
 
     request = _own_inputs(subject)
     if new_inputs and entries.to_entries(subject.replay(request).inputs, {}, {}) != stored.inputs:
@@ -74,17 +83,24 @@ def record(
     else:
         try:
             outcome = check(folder, subject)
-            if outcome.state == "matches":
-                return GoldenOutcome("unchanged")
-            change = outcome.text
-            request = _stored_inputs(folder, stored, subject)
+            request = _stored_inputs(folder, stored, subject)._replace(version=VERSION)
         except UsageError as damage:
             change = str(damage)
+        else:
+            change = outcome.text
+            if outcome.text == _LACKS_STATE:
+                logger.info("Bringing the golden of %s up to date, because it matches and lacks state.", subject.id)
+                updated = _write(folder, subject, request, [*stored.history, _UPDATE])
+                return updated if updated.is_fault else GoldenOutcome("replaced", _UPDATE.change)
+            has_other_layout = outcome.is_partial and comparison.NOT_RECORDED not in outcome.text
+            if outcome.state == "matches" and not (has_other_layout and reason):
+                return outcome._replace(state="unchanged", operators=None)
     if not reason or not reason.strip():
         return GoldenOutcome("differs", f"{change} To replace the golden, say why with {reason_option}.")
     logger.info("Replacing the golden of %s, because it differs and a reason was given.", subject.id)
     history = [*stored.history, Replacement(sanitize(reason), sanitize(change))]
-    return _write(folder, subject, request, history) or GoldenOutcome("replaced", change)
+    written = _write(folder, subject, request, history)
+    return written if written.is_fault else GoldenOutcome("replaced", f"{change} {written.text}".strip())
 
 
 def _own_inputs(subject: GoldenCall) -> Replay:
@@ -96,13 +112,12 @@ def _stored_inputs(folder: GoldenFolder, stored: Manifest, subject: GoldenCall) 
     """Return a request to run the work on the golden's inputs and upstream gradients."""
     upstream = entries.to_leaves(stored.upstream, folder.read_tensor)
     inputs = entries.to_leaves(stored.inputs, folder.read_tensor)
-    return Replay(subject.id, inputs, {index: leaf for index, leaf in upstream.items() if isinstance(leaf, Tensor)})
+    tensors = {index: leaf for index, leaf in upstream.items() if isinstance(leaf, Tensor)}
+    return Replay(subject.id, inputs, tensors, version=stored.version)
 
 
-def _write(
-    folder: GoldenFolder, subject: GoldenCall, request: Replay, history: list[Replacement]
-) -> GoldenOutcome | None:
-    """Run the work and store its golden. Return the refusal if its results cannot be trusted or are too large."""
+def _write(folder: GoldenFolder, subject: GoldenCall, request: Replay, history: list[Replacement]) -> GoldenOutcome:
+    """Run the work and store its golden. It is refused if its results cannot be trusted or are too large."""
     replayed = subject.replay(request._replace(is_recording=True, check_gradients=subject.checks_gradients))
     _skip_if_nothing_to_compare(replayed)
     if replayed.float64_results is None:
@@ -115,7 +130,8 @@ def _write(
         folder.write(*_build_golden(subject, replayed, results, tolerances, history))
     except RecordingRefused as refusal:
         return GoldenOutcome("refused", str(refusal))
-    return None
+    left_out = [f"{name} is {leaf}." for name, leaf in results.items() if leaf == comparison.NOT_RECORDED]
+    return GoldenOutcome("recorded", " ".join([*replayed.gaps, *left_out][:_MAX_LISTED]))
 
 
 def _skip_if_nothing_to_compare(replayed: ReplayResult) -> None:
@@ -127,7 +143,7 @@ def _skip_if_nothing_to_compare(replayed: ReplayResult) -> None:
 def _require_comparable(replayed: ReplayResult) -> None:
     if replayed.gradient_error:
         raise RecordingRefused(f"{replayed.gradient_error.rstrip('.')}. To leave gradients out, give Work grad=False.")
-    for path, leaf in replayed.results.items():
+    for path, leaf in comparison.first_call_results(replayed).items():
         if leaves.is_opaque(leaf):
             raise RecordingRefused(f"{path} is {leaf}, which cannot be compared. Return its values instead.")
 
@@ -140,6 +156,7 @@ def _repeatable_results(subject: GoldenCall, replayed: ReplayResult, tolerances:
         if other.mismatches:
             raise RecordingRefused(f"The arguments differ from process to process: {_list_first(other.mismatches)}.")
         calls.append(other.results)
+    calls = comparison.steady_results(calls, replayed.state, tolerances)
     results, *repeats = entries.without_varying_step(calls, tolerances)
     for repeat in repeats:
         if faults := leaves.mismatches(results, repeat) or entries.value_differences(results, repeat, tolerances):
@@ -183,12 +200,12 @@ def _reference_faults(replayed: ReplayResult, tolerances: dict[str, Tolerance], 
             rtol *= factor
             atol *= factor
         reference_atol = reference_tolerances.get(path, Tolerance()).atol or 0.0
-        combined[path] = Tolerance(rtol, max(atol, reference_atol), same_dtype=False)
+        combined[path] = tolerance._replace(rtol=rtol, atol=max(atol, reference_atol), same_dtype=False)
     return entries.value_differences(reference, replayed.results, combined)
 
 
 def _output_paths(results: Leaves) -> set[str]:
-    return {path for path in results if re.match(r"output\b", path)}
+    return {path for path in results if re.match(r"output(\[|\.|$)", path)}
 
 
 def _build_golden(
@@ -211,6 +228,7 @@ def _build_golden(
         inputs=entries.to_entries(replayed.inputs, {}, files),
         upstream={index: entry for index, entry in upstream.items() if isinstance(entry, StoredTensor)},
         results=entries.to_entries(results, tolerances, files),
+        state=comparison.encode_state(replayed.state),
         user_tolerance=_as_dict(subject.tolerance),
         operators=replayed.operators or {},
         history=history,

@@ -9,6 +9,7 @@ class GoldenOutcome(NamedTuple):
     state: GoldenState
     text: str = ""
     operators: dict[str, list[str]] | None = None  # torch's, if they were asked for
+    is_partial: bool = False  # nothing differs, but the text names something that could not be compared
 
     @property
     def is_fault(self) -> bool:
@@ -17,7 +18,9 @@ class GoldenOutcome(NamedTuple):
 
 def golden_row(name: str, outcome: GoldenOutcome, **fields: Any) -> Row:
     """Return the row of one golden. The outcome's text is the reason for a fault, and otherwise a note."""
-    if outcome.state in ("matches", "unchanged"):
+    if outcome.is_partial:
+        fields["outputs_reason"] = outcome.text
+    elif outcome.state in ("matches", "unchanged"):
         fields["outputs"] = "match"
     elif outcome.state == "differs":
         fields["outputs"] = "differ"

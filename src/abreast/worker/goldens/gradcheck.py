@@ -54,7 +54,7 @@ def find_contradiction(work: Work, results: Leaves, upstream: dict[str, Tensor],
     has_fill_values = not mask.all()
     if has_fill_values:  # The gradients must leave out the same outputs as the differences do.
         masked_upstream = {str(index): _pack_like(weights[index], output) for index, output in enumerate(outputs)}
-        results = call(work, work.fn, masked_upstream).results
+        results = call(work, work.fn, masked_upstream, follows_state=False).results
 
     # torch's complex gradients are the conjugates of JAX's.
     conjugate = np.asarray if any(map(tensors.is_jax, arguments.values())) else np.conj

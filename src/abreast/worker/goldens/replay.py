@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 from abreast.common.errors import Skip
-from abreast.worker import gradients, inputs, tensors
+from abreast.worker import gradients, inputs, state, tensors
 from abreast.worker.api import Work
 from abreast.worker.goldens import leaves
 from abreast.worker.goldens.calls import call, preserving_inputs, replace_tensors
@@ -26,8 +27,7 @@ def replay(work: Work, request: Replay) -> ReplayResult:
             from abreast.worker.goldens.study import study  # It imports numpy, which a plain check does not need.
 
             return study(work, request, result)
-        results, gradient_error = call(work, work.fn, upstream)
-        return result._replace(results=results, gradient_error=gradient_error)
+        return call(work, work.fn, upstream, version=request.version).added_to(result)
 
 
 def _prepare(work: Work, request: Replay) -> Work:
@@ -72,18 +72,28 @@ def _load_inputs(work: Work, stored: Leaves) -> tuple[Work, Leaves, list[str]]:
     if mismatches := leaves.mismatches(stored, arguments):
         return work, arguments, mismatches
 
-    refilled = {
-        name: inputs.adopt(value, leaves.with_stored_tensors(argument_trees[name], name, stored), False)
-        for name, value in inputs.named_arguments(work).items()
-    }
-    work = inputs.replace_arguments(work, refilled)
-    arguments = leaves.flatten(_argument_trees(work), are_results=False)
+    # Weights that are equal although they were drawn at random show that the set-up is seeded.
+    modules = [part for _, part in inputs.argument_parts(work) if tensors.is_module(part)]
+    with inputs.keeping_computed_buffers(modules, is_seeded=_has_random_weights):
+        refilled = {
+            name: inputs.adopt(value, leaves.with_stored_tensors(argument_trees[name], name, stored), False)
+            for name, value in inputs.named_arguments(work).items()
+        }
+        work = inputs.replace_arguments(work, refilled)
+        arguments = leaves.flatten(_argument_trees(work), are_results=False)
     mismatches = [
         f"the stored values of {path} cannot be put into it, so it must be the same in every run"
         for path, leaf in arguments.items()
         if isinstance(leaf, Tensor) and leaf != stored[path]
     ]
+    if modules:
+        arguments = leaves.flatten(_argument_trees(work), are_results=False)
     return work, arguments, mismatches
+
+
+def _has_random_weights(module: Any) -> bool:
+    weights = [weight.detach().flatten() for weight in module.parameters() if not state.is_uninitialised(weight)]
+    return any(bool((weight != weight[:1]).any()) for weight in weights)
 
 
 def _argument_trees(work: Work) -> dict[str, Tree]:

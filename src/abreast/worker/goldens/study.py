@@ -25,8 +25,8 @@ def study(work: Work, request: Replay, result: ReplayResult) -> ReplayResult:
     with seeds.RandomState(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # These calls are abreast's experiments, so their warnings would confuse.
         seeds.seed(0)
-        first, operators = _call_with_profiler(work, upstream)
-        result = result._replace(results=first.results, gradient_error=first.gradient_error, operators=operators)
+        first, operators = _call_with_profiler(work, upstream, request.version)
+        result = first.added_to(result)._replace(operators=operators)
         if not request.is_recording or first.gradient_error:
             return result
 
@@ -42,7 +42,7 @@ def study(work: Work, request: Replay, result: ReplayResult) -> ReplayResult:
 
 
 def _call_reference(work: Work, upstream: dict[str, Tensor]) -> Leaves | None:
-    return call(work, work.reference, dict(upstream)).results if work.reference else None
+    return call(work, work.reference, dict(upstream), follows_state=False).results if work.reference else None
 
 
 def _repeat(work: Work, seed: int, upstream: dict[str, Tensor]) -> Leaves:
@@ -65,7 +65,7 @@ def _add_float64_results(work: Work, result: ReplayResult, checks_gradients: boo
     """Run the work, its gradient check and its reference in float64. Not all work can, so keep what succeeds."""
     upstream = result.upstream
     with contextlib.suppress(Exception), _in_float64(work) as float64_work:
-        results, gradient_error = call(float64_work, work.fn, dict(upstream))
+        results, gradient_error, *_ = call(float64_work, work.fn, dict(upstream))
         if gradient_error:
             return result
         result = result._replace(float64_results=results)
@@ -113,17 +113,19 @@ def _set_data(weight: Any, data: Any) -> None:
     weight.data = data
 
 
-def _call_with_profiler(work: Work, upstream: dict[str, Tensor]) -> tuple[CallResult, dict[str, list[str]]]:
+def _call_with_profiler(
+    work: Work, upstream: dict[str, Tensor], version: int
+) -> tuple[CallResult, dict[str, list[str]]]:
     """Return a call's result, and the torch operators that it ran under the keys `forward` and `backward`.
 
     The profiler sees operators at every level and in any namespace. A dispatch mode would miss composite ones.
     """
     torch = sys.modules.get("torch")
     if not torch or torch.autograd._profiler_enabled():
-        return call(work, work.fn, upstream), {}
+        return call(work, work.fn, upstream, version=version), {}
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise the profiler prints each start and stop.
     with _custom_operators_visible(), torch.autograd.profiler.profile() as profile:
-        result = call(work, work.fn, upstream, torch.autograd.profiler.record_function(_FORWARD_EVENT))
+        result = call(work, work.fn, upstream, torch.autograd.profiler.record_function(_FORWARD_EVENT), version=version)
     operators: dict[str, set[str]] = {"forward": set(), "backward": set()}
     for event in profile.function_events:
         parent = event.cpu_parent
