@@ -61,11 +61,12 @@ class LaterCalls:
         self._last_seconds = plan.first_seconds
         self._deadline = time.perf_counter() + plan.max_seconds
         self._repeats: list[bool] = []
+        self._restart_repeats = False
 
     @property
     def repeats(self) -> bool:
-        """Whether there were later calls, and all of them gave exactly the first one's output."""
-        return bool(self._repeats) and all(self._repeats)
+        """Whether the first call's output came again exactly: from all later calls, or from a new start of training."""
+        return self._restart_repeats or (bool(self._repeats) and all(self._repeats))
 
     def run(self) -> Snapshot:
         """Make the calls, and return the first call's result with theirs added."""
@@ -121,7 +122,10 @@ class LaterCalls:
                     self._keep_output(number, f"raised {type(error).__name__}")
                 return False
             self._last_seconds = time.perf_counter() - start
-            if number > 1 and (number <= FEW_CALLS or number == CALLS or not self._plan.is_for_golden):
+            if number == 1:  # This is the first step of training again, from the same start.
+                again = self._plan.copy({"output": output})
+                self._restart_repeats = bool(again.parts["output"] == self.result.parts["output"])
+            elif number <= FEW_CALLS or number == CALLS or not self._plan.is_for_golden:
                 self._keep_output(number, output)
             if self._is_checkpoint(number, made_up):
                 self._add_state(number, made_up)
