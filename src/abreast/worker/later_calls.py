@@ -24,6 +24,9 @@ CALLS = 10
 FEW_CALLS = 3
 """Slow work with state gets only this many."""
 
+SAME_OUTPUT = "the same as the first output"
+"""This stands for such a later output among the results for a golden."""
+
 _SLOW_CALL_SECONDS = 1.0
 _SPARE_SECONDS = 0.01  # This is far less than it takes to start a process.
 _PROFILER_SLOWDOWN = 5  # Code that makes many small calls is about this much slower under `sys.setprofile`.
@@ -141,7 +144,8 @@ class LaterCalls:
         snapshot = self._plan.copy({"output": output})
         first, later = self.result.parts["output"], snapshot.parts["output"]
         self._repeats.append(bool(later == first))
-        part = first if self._repeats[-1] else later  # pickle sends a repeated object only once.
+        repeated = SAME_OUTPUT if self._plan.is_for_golden else first  # pickle sends a repeated object only once.
+        part = repeated if self._repeats[-1] else later
         self.result = merged(self.result, snapshot._replace(parts={later_output(number): part}))
 
     def _add_state(self, number: int, made_up: MadeUpGradients | None) -> None:
@@ -183,7 +187,7 @@ class LaterCalls:
 
 def _training_results(made_up: MadeUpGradients, result: Snapshot) -> dict[str, Any]:
     """Return what the steps did to the weights, and what the made-up gradients have hidden of the real ones."""
-    results = {f"movement of {path}": movement for path, movement in made_up.movements().items()}
+    results = made_up.weight_results()
     for path, gradient in made_up.first_gradients.items():
         if gradients.GRADIENT_PREFIX + path not in result.parts:  # The model is in a closure.
             results[gradients.GRADIENT_PREFIX + path] = gradient

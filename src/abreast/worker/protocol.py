@@ -186,6 +186,7 @@ class CaseInfo(NamedTuple):
     has_golden: bool = True
     has_knobs: bool = False
     knobs: dict[str, Any] | None = None  # values to use in place of the defaults
+    unmasked_id: str = ""  # the id with any credentials, which identifies its golden and is never saved
 
 
 class CaseListing(NamedTuple):

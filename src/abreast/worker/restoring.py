@@ -156,6 +156,8 @@ def _contents(value: Any) -> Iterable[Any]:
 
 def save_all(parts: list[Any]) -> Restore:
     """Return a function that puts back the present contents of all these values."""
+    if any(map(tensors.is_uninitialised, parts)):  # A lazy module's first call cannot be undone.
+        return lambda: None
     restorers = list(filter(None, map(_save_state, parts)))
     jax_arrays = list(filter(tensors.is_jax, parts))
 
@@ -172,7 +174,7 @@ def _save_state(value: Any) -> Restore | None:
         return next((partial(setattr, value, "cell_contents", item) for item in state.cell_contents(value)), None)
     if state.has_attributes(value):
         return partial(_set_attributes, value, objects.attributes(value))
-    return None if state.is_uninitialised(value) else _save(value)
+    return _save(value)
 
 
 def _set_attributes(value: Any, saved: dict[str, Any]) -> None:

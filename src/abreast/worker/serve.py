@@ -16,6 +16,7 @@ from abreast.worker.api import Timed
 from abreast.worker.case_runner import CaseRunner, Job
 from abreast.worker.failures import failure_of
 from abreast.worker.goldens.replay import replay
+from abreast.worker.labels import without_credentials
 from abreast.worker.protocol import (
     Block,
     CallFunction,
@@ -64,6 +65,11 @@ class Worker:
 
     def _serve_suite(self, cases: list[Case], failures: dict[str, Failure]) -> None:
         """Reply to `LoadSuite`, and then answer the requests that come while no case is open."""
+        masked = without_credentials([case.info for case in cases])
+        cases = [
+            case._replace(info=info._replace(unmasked_id=case.info.id))
+            for case, info in zip(cases, masked, strict=True)
+        ]
         cases_by_id = {case.info.id: case for case in cases}
         self._reply(CaseListing([case.info for case in cases], failures))
         for request in self._incoming():

@@ -344,12 +344,7 @@ def _kind(value: Any, depth: int = 0) -> str:
 
 
 def _shape(tensor: Any) -> list[int]:
-    return [] if is_uninitialised(tensor) else list(tensor.shape)
-
-
-def is_uninitialised(tensor: object) -> bool:
-    """Return whether this is a weight of a lazy module that has not run yet."""
-    return tensors.is_instance(tensor, "torch.nn.parameter", "UninitializedTensorMixin")
+    return [] if tensors.is_uninitialised(tensor) else list(tensor.shape)
 
 
 def _plain_variable(value: Any, scope: StateScope) -> Variable | None:
@@ -414,7 +409,7 @@ def _starts_with_zeros(tensor: Any) -> bool:
 
 
 def _data_checksum(value: Any) -> int:
-    if not tensors.is_instance(value, "torch.nn", "Parameter") or is_uninitialised(value):
+    if not tensors.is_instance(value, "torch.nn", "Parameter") or tensors.is_uninitialised(value):
         return trees.checksum(_comparable(value))
     if value.numel() <= _SAMPLED_WEIGHTS or value.is_sparse or value.is_inference():
         return trees.checksum(value)

@@ -72,7 +72,7 @@ def _trainable(variables: dict[str, state.Variable]) -> tuple[dict[str, Any], se
     # A model's name for a weight is preferred to an optimizer's.
     for path, variable in sorted(variables.items(), key=lambda item: ".weights[" in item[0]):
         for inner_path, part in inputs.walk(variable.value, path) if variable.tensor_checksums else ():
-            if tensors.is_torch(part) and not state.is_uninitialised(part) and part.requires_grad and part.is_leaf:
+            if tensors.is_torch(part) and not tensors.is_uninitialised(part) and part.requires_grad and part.is_leaf:
                 by_id.setdefault(id(part), (inner_path, part))
                 holders.add(path)
     return dict(by_id.values()), holders
@@ -84,7 +84,7 @@ class MadeUpGradients:
     def __init__(self, weights: dict[str, Any]) -> None:
         self.step = 0
         self.first_gradients: dict[str, Any] = {}  # by the weight's path
-        self.norms: list[Any] = []  # of all the gradients that a torch optimizer was given, for each of its steps
+        self.norms: list[Any] = []  # two figures about the real gradients, for each step of a torch optimizer
         self._weights = weights
         self._paths = {id(weight): path for path, weight in weights.items()}
         self._start = {path: weight.detach().to("cpu", copy=True) for path, weight in weights.items()}
@@ -100,9 +100,16 @@ class MadeUpGradients:
         others = [weight for weight in self._weights.values() if id(weight) not in hooked_ids]
         return hooks + [weight.register_post_accumulate_grad_hook(self._replace) for weight in others]
 
-    def movements(self) -> dict[str, Any]:
-        """Return how far each weight has moved, plus a share of where it started. See `_WEIGHT_SHARE`."""
-        return {path: _movement(self._start[path], weight.detach().cpu()) for path, weight in self._weights.items()}
+    def weight_results(self) -> dict[str, Any]:
+        """Return where each weight has gone, by name. See `_WEIGHT_SHARE`."""
+        results = {}
+        for path, start in self._start.items():
+            weight = self._weights[path].detach().to("cpu", copy=True)
+            if _has_few_bits(weight):  # The whole weight's tolerance is then only a few rounding steps.
+                results[f"value of {path}"] = weight
+            else:
+                results[f"movement of {path}"] = weight - start + _WEIGHT_SHARE * start
+        return results
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
@@ -118,16 +125,16 @@ class MadeUpGradients:
         return loss
 
     def _replace_all(self, optimizer: Any) -> None:
-        torch = sys.modules["torch"]
         weights = [weight for weight in _weights_of(optimizer) if weight.grad is not None]
         if weights:
-            norms = [_stored_values(weight.grad).abs().float().norm().cpu() for weight in weights]
-            self.norms.append(torch.stack(norms).norm().to(weights[0].dtype.to_real()))
+            real = [_stored_values(weight.grad) for weight in weights]
+            # Clipping would hide from the first figure that the last step's gradients were never cleared.
+            changes = [values - _made_up(values, self.step - 1) for values in real]
+            self.norms += [_norm(real), _norm(changes)]
         for weight in weights:
             self._replace(weight)
 
     def _replace(self, weight: Any) -> None:
-        torch = sys.modules["torch"]
         if weight.grad is None:
             return
         if self.step == 1 and id(weight) in self._paths:
@@ -135,8 +142,25 @@ class MadeUpGradients:
         if weight.grad.is_sparse:
             weight.grad = weight.grad.coalesce()
         values = _stored_values(weight.grad)
-        made_up = gradients.upstream_values(values, self.step, torch.arange) * _GRADIENT_SIZE
-        values.copy_(made_up.reshape(values.shape))
+        values.copy_(_made_up(values, self.step))
+
+
+def _made_up(gradient: Any, step: int) -> Any:
+    """Return the values that replace a gradient in this step."""
+    arange = partial(sys.modules["torch"].arange, device=gradient.device)
+    values = gradients.upstream_values(gradient, step, arange).reshape(gradient.shape)
+    if _has_few_bits(gradient):  # Rounding would decide the sign of a small gradient plus the weight decay.
+        values += values.sgn()
+    return (values * _GRADIENT_SIZE).to(gradient.dtype)
+
+
+def _norm(parts: list[Any]) -> Any:
+    norms = [part.abs().float().norm().cpu() for part in parts]
+    return sys.modules["torch"].stack(norms).norm().to(parts[0].dtype.to_real())
+
+
+def _has_few_bits(tensor: Any) -> bool:
+    return bool(tensor.dtype.to_real().itemsize < 4)
 
 
 def _weights_of(optimizer: Any) -> list[Any]:
@@ -145,8 +169,3 @@ def _weights_of(optimizer: Any) -> list[Any]:
 
 def _stored_values(gradient: Any) -> Any:
     return gradient.coalesce()._values() if gradient.is_sparse else gradient.detach()
-
-
-def _movement(start: Any, weight: Any) -> Any:
-    has_few_bits = weight.real.element_size() < 4  # The whole weight's tolerance is then only a few rounding steps.
-    return weight.clone() if has_few_bits else weight - start + _WEIGHT_SHARE * start

@@ -262,7 +262,7 @@ def test_a_large_output_is_a_small_fingerprint():
 @pytest.mark.parametrize(
     ("pattern", "damage", "message"),
     [
-        ("*/*.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "Upgrade abreast"),
+        ("*/*.json", lambda data: data.replace(b'"version": 2', b'"version": 99'), "Upgrade abreast"),
         ("*/*.json", lambda data: data[:99] + b"\n=======\n", "merge conflict"),
         ("*/*.safetensors", lambda data: data[:-1] + b"\1", "is damaged"),
         ("*/*.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
@@ -329,7 +329,7 @@ def test_a_changed_tolerance_is_never_ignored():
 
 
 def test_an_output_that_cannot_be_compared_is_refused():
-    assert record(lambda x: (iter(x), 2), random(3)).state == "refused"
+    assert record(lambda x: (object(), 2), random(3)).state == "refused"
 
 
 def test_a_gradient_without_storage():
@@ -396,7 +396,7 @@ def test_a_training_step_must_update_the_weights(momentum):
 
     assert record(work(0.1)).state == "recorded"
     states = [check(work(rate)).state for rate in (0.1, 0, 0.12)]
-    assert states == ["matches", "differs", "matches" if momentum else "differs"]
+    assert states == ["matches", "differs", "differs"]
 
 
 def test_an_inaccurate_result_does_not_set_its_own_tolerance():

@@ -12,7 +12,7 @@ from abreast.common.errors import UsageError
 from abreast.results import state
 from abreast.results.outputs import Tolerance
 from abreast.worker.goldens import leaves
-from abreast.worker.later_calls import CALLS
+from abreast.worker.later_calls import CALLS, SAME_OUTPUT
 from abreast.worker.protocol import (
     Leaves,
     ReplayResult,
@@ -59,8 +59,10 @@ def compare(stored: Manifest, read_tensor: TensorReader, replayed: ReplayResult)
             gaps.append(f"{name} is {NOT_RECORDED}.")
         elif name not in actual:
             gaps.append(f"The work has no state now, so {name} was not compared.")
-        else:  # A later output that equals the first is not stored.
-            faults += faults_of(name if name in expected else "output", name)
+        elif name in expected:
+            faults += faults_of(name, "output" if _is_repeat(name, actual[name]) else name)
+        elif not faults and not _is_repeat(name, actual[name]):  # A later output that equals the first is not stored.
+            faults += faults_of("output", name)
     return Findings(faults, gaps)
 
 
@@ -73,10 +75,18 @@ def steady_results(calls: Sequence[Leaves], facts: StateFacts, tolerances: Mappi
     names = _optional_parts(_stored_facts(facts))
     first, *repeats = [_by_part(results, names) for results in calls]
     kept: Leaves = {}
-    for name, part in first.items():
+
+    def part_tolerances(name: str) -> Mapping[str, Tolerance]:
+        return {**_renamed(tolerances, "output", name), **tolerances} if _is_repeat(name, first[name]) else tolerances
+
+    for name in first:
         if name in ("", "output"):
             continue
-        varies = any(_differ(part, repeat[name], tolerances) for repeat in repeats if name in repeat)
+        versions = [_spelled_out(name, parts) for parts in (first, *repeats) if name in parts]
+        part = versions[0]
+        if all(_is_repeat(name, parts[name]) for parts in (first, *repeats) if name in parts):
+            continue
+        varies = any(_differ(part, version, part_tolerances(name)) for version in versions[1:])
         if varies or any(map(leaves.is_opaque, part.values())):
             kept[name] = NOT_RECORDED
         elif name not in _LATER_OUTPUTS or _differ(first["output"], _renamed(part, name, "output"), tolerances):
@@ -88,6 +98,15 @@ def first_call_results(replayed: ReplayResult) -> Leaves:
     """Return the results without the state and the later outputs."""
     parts = _by_part(replayed.results, _optional_parts(_stored_facts(replayed.state)))
     return parts.get("output", {}) | parts.get("", {})
+
+
+def _is_repeat(name: str, part: Leaves) -> bool:
+    return part == {name: repr(SAME_OUTPUT)}
+
+
+def _spelled_out(name: str, parts: Mapping[str, Leaves]) -> Leaves:
+    """Return a part, with the first output in place of a mere mention of it."""
+    return _renamed(parts["output"], "output", name) if _is_repeat(name, parts[name]) else parts[name]
 
 
 def _differ(first: Leaves, second: Leaves, tolerances: Mapping[str, Tolerance]) -> bool:

@@ -17,7 +17,6 @@ from abreast.commands.shared.recorder import Recorder
 from abreast.commands.shared.settings import resolve, texts
 from abreast.common.errors import UsageError
 from abreast.common.progress import ProgressCallback
-from abreast.common.redaction import sanitize
 from abreast.engine.pool import WorkerFailed
 from abreast.results.row import Row, new_row
 
@@ -80,7 +79,7 @@ def _operators_of_torch(python: Path) -> list[str]:
 
 
 def _cannot_list_operators(cause: str) -> UsageError:
-    return UsageError(f"Coverage counts torch's operators, and they could not be listed. {sanitize(cause)}")
+    return UsageError(f"Coverage counts torch's operators, and they could not be listed. {cause}")
 
 
 def _rows(registered: Iterable[str], used: Iterable[Operators]) -> list[Row]:

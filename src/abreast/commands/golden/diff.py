@@ -16,7 +16,6 @@ from abreast.commands.shared.recorder import Recorder
 from abreast.commands.shared.settings import Paths, resolve, texts
 from abreast.common.errors import UsageError
 from abreast.environments.git import Git
-from abreast.results.outputs import Tolerance
 from abreast.results.sides import SideFacts
 from abreast.worker.goldens import constants, leaves
 from abreast.worker.protocol import Leaves
@@ -41,19 +40,19 @@ def diff(path: Paths, base: str | None) -> GoldenDiffRun:
     logger.info("Comparing the working tree's goldens with those of %s.", label)
 
     committed = _CommittedGoldens(git, revision.commit, folder.path.relative_to(root).as_posix())
-    old = {golden.id: golden for golden in committed.manifests()}
-    new = {golden.id: golden for golden in folder.manifests().values()}
+    old = {golden.key: golden for golden in committed.manifests()}
+    new = {golden.key: golden for golden in folder.manifests().values()}
     rows = []
-    for golden_id in sorted(old.keys() | new.keys()):
-        if golden_id not in new:
+    for key, golden in sorted((old | new).items(), key=lambda item: item[1].id):
+        if key not in new:
             outcome = GoldenOutcome("removed")
-        elif golden_id not in old:
-            outcome = GoldenOutcome("added", _list_tensors(new[golden_id]))
-        elif old[golden_id] != new[golden_id]:
-            outcome = _describe_replacement(old[golden_id], new[golden_id], committed.values, folder.read_tensor)
+        elif key not in old:
+            outcome = GoldenOutcome("added", _list_tensors(golden))
+        elif old[key] != golden:
+            outcome = _describe_replacement(old[key], golden, committed.values, folder.read_tensor)
         else:
             continue
-        rows.append(golden_row(golden_id, outcome))
+        rows.append(golden_row(golden.id, outcome))
     sides = [SideFacts(label=label, commit=revision.commit), SideFacts(label="working tree")]
     return Recorder(GoldenDiffRun, settings, None, None).save("complete", rows=rows, sides=sides)
 
@@ -143,7 +142,8 @@ def _describe_new_inputs(old: Manifest, new: Manifest) -> str:
 
 
 def _result_changes(old: Manifest, new: Manifest, old_results: Leaves, new_results: Leaves) -> list[str]:
-    changes = leaves.mismatches(old_results, new_results)
+    # Two format versions hold different things about the same results.
+    changes = leaves.mismatches(old_results, new_results) if old.version == new.version else []
     has_same_inputs = old.inputs == new.inputs  # Otherwise the values are expected to differ.
     for path, after in new.results.items():
         before = old.results.get(path)
@@ -152,7 +152,7 @@ def _result_changes(old: Manifest, new: Manifest, old_results: Leaves, new_resul
         if has_same_inputs and _has_new_fingerprint(before, after):
             changes.append(f"{path}: its fingerprint changed, and its mean from {before.mean} to {after.mean}")
         elif has_same_inputs and (before.dtype, before.shape) == (after.dtype, after.shape):
-            tolerance = Tolerance(before.rtol, before.atol)
+            tolerance = before.tolerance
             changes += entries.value_differences({path: old_results[path]}, new_results, {path: tolerance})
         if _has_wider_tolerance(before, after):
             changes.append(

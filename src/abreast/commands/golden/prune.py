@@ -13,7 +13,7 @@ from typing import Any
 from abreast.commands.golden.outcome import GoldenOutcome, golden_row
 from abreast.commands.golden.result import GoldenPruneRun
 from abreast.commands.golden.storage.folder import open_folder
-from abreast.commands.golden.storage.manifest import Owner
+from abreast.commands.golden.storage.manifest import Owner, masked_owner
 from abreast.commands.golden.suite import open_suite
 from abreast.commands.shared.location import Location, locate
 from abreast.commands.shared.recorder import Recorder
@@ -21,7 +21,6 @@ from abreast.commands.shared.settings import resolve, texts
 from abreast.common.errors import AbreastError
 from abreast.common.names import without_params
 from abreast.common.progress import ProgressCallback
-from abreast.common.redaction import sanitize
 from abreast.environments.suite import BUILTIN_PREFIX
 
 logger = logging.getLogger(__name__)
@@ -47,7 +46,8 @@ def prune(
     benchmarks = {owner for owner in owners if owner.kind == "benchmark"}
     existing = _existing_benchmarks(benchmarks, home, settings, python, progress)
     existing |= _existing_tests(owners - benchmarks, location, python)
-    orphans = {file: golden for file, golden in goldens.items() if golden.owner not in existing}
+    existing = set(map(masked_owner, existing))
+    orphans = {file: golden for file, golden in goldens.items() if masked_owner(golden.owner) not in existing}
     for golden in orphans.values():
         logger.info("%s is an orphan, because %s no longer has its benchmark or test.", golden.id, golden.owner.file)
 
@@ -98,8 +98,7 @@ def _existing_benchmarks(
         skipped_files = set()
         for label, failure in suite.import_failures.items():
             if failure.status not in ("skipped", "unsupported"):
-                reason = sanitize(failure.reason)
-                raise AbreastError(f"Nothing was pruned, because {label} cannot be imported: {reason}")
+                raise AbreastError(f"Nothing was pruned, because {label} cannot be imported: {failure.reason}")
             skipped_files.add(suite.files[label])
         cases = {suite.owner(case) for case in suite.cases}
     benchmarks = {Owner(case.kind, case.file, without_params(case.name)) for case in cases}
@@ -118,7 +117,7 @@ def _existing_tests(owners: set[Owner], location: Location, python: str | Path |
         command = [*pytest, "--collect-only", "-q", f"--golden-list={listing_file}", *map(str, files)]
         process = subprocess.run(command, cwd=home, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if process.returncode not in (0, _PYTEST_FOUND_NO_TESTS) or not listing_file.exists():
-            lines = sanitize(process.stdout + process.stderr).strip().splitlines()
+            lines = (process.stdout + process.stderr).strip().splitlines()
             quoted = "\n  ".join(lines[-_QUOTED_LINES:])
             raise AbreastError(f"Nothing was pruned, because pytest could not collect the tests:\n  {quoted}")
         listing = json.loads(listing_file.read_text())

@@ -34,9 +34,10 @@ GoldenAction = Callable[[GoldenCall], GoldenOutcome]
 
 def golden_id(case: CaseInfo) -> str:
     """Return the case's id without its `device` parameter, so that one golden serves every device."""
+    case_id = case.unmasked_id or case.id
     if "device" not in case.params:
-        return case.id
-    without_device = re.sub(r"(?<=[\[,])device=[^,\]]*,?", "", case.id)
+        return case_id
+    without_device = re.sub(r"(?<=[\[,])device=[^,\]]*,?", "", case_id)
     return without_device.replace(",]", "]").removesuffix("[]")
 
 

@@ -64,7 +64,7 @@ def call(
         used_inputs = restoring.UsedInputs(current)
         start = time.perf_counter()
         with contextlib.closing(first), context or contextlib.nullcontext():
-            output = _output_of(function, current)
+            output = output_of(function, current)
         seconds = time.perf_counter() - start
         first.look()
         parts = first.results(output, keeper.work)
@@ -82,7 +82,7 @@ def call(
         return CallResult(results, gradient_error, snapshot.state, snapshot.gaps, omits_state)
 
 
-def _output_of(function: Callable[..., Any], work: Work) -> Any:
+def output_of(function: Callable[..., Any], work: Work) -> Any:
     output = function(*work.args, **work.kwargs)
     if inspect.isawaitable(output):
         output = waiting.run_awaitable(output)
@@ -103,7 +103,7 @@ def _next_call(
     if restores:
         work = keeper.restore(only=overwritten + used_up)
     with around or contextlib.nullcontext():
-        output = _output_of(work.fn, work)
+        output = output_of(work.fn, work)
     yield capture.output_and_overwritten(work, output, overwritten)["output"]
 
 

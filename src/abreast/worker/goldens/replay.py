@@ -5,10 +5,10 @@ import functools
 from typing import Any
 
 from abreast.common.errors import Skip
-from abreast.worker import gradients, inputs, state, tensors
+from abreast.worker import gradients, inputs, tensors
 from abreast.worker.api import Work
 from abreast.worker.goldens import leaves
-from abreast.worker.goldens.calls import call, preserving_inputs, replace_tensors
+from abreast.worker.goldens.calls import call, output_of, preserving_inputs, replace_tensors
 from abreast.worker.protocol import Leaves, Replay, ReplayResult, Tensor, Tree
 
 _PLACEHOLDER = getattr(functools, "Placeholder", object())  # Python 3.14 and later have it.
@@ -34,6 +34,10 @@ def _prepare(work: Work, request: Replay) -> Work:
     work = _unwrap_partials(work)
     if not inputs.named_arguments(work) and not request.inputs:
         raise Skip("The call has no arguments for a golden to hold. Return abreast.Work(fn, args=...).")
+    modules = [part for _, part in inputs.argument_parts(work) if tensors.is_module(part)]
+    if any(tensors.is_uninitialised(weight) for module in modules for weight in tensors.weights(module).values()):
+        with preserving_inputs(work) as keeper:  # A lazy module gets its weights in its first call.
+            output_of(work.fn, keeper.work())
     if request.device:
         work = _move_to_device(work, request.device)
     if work.grad is None and gradients.torch_leaves(work):
@@ -92,7 +96,7 @@ def _load_inputs(work: Work, stored: Leaves) -> tuple[Work, Leaves, list[str]]:
 
 
 def _has_random_weights(module: Any) -> bool:
-    weights = [weight.detach().flatten() for weight in module.parameters() if not state.is_uninitialised(weight)]
+    weights = [weight.detach().flatten() for weight in module.parameters() if not tensors.is_uninitialised(weight)]
     return any(bool((weight != weight[:1]).any()) for weight in weights)
 
 
