@@ -12,9 +12,11 @@ from pytest import approx
 
 from abreast.commands.load.client.prompts import Prompt
 from abreast.commands.load.client.schedule import Pacing, Ticket, make_schedule, repeating
-from abreast.commands.load.client.statistics import Distribution
+from abreast.commands.load.client.statistics import Distribution, Sketch
 from abreast.commands.load.comparison import STREAMED_METRICS, ServerComparison
+from abreast.commands.load.tails import estimate_tail
 from abreast.results.row import new_metric, new_row
+from abreast.results.statistics import VerdictCriteria
 
 
 def conversations(turns):
@@ -196,3 +198,12 @@ def test_no_verdict_stands_beside_an_interval_that_holds_one(factor):
             if metric["verdict"] in ("worse", "better"):
                 assert factor > 1
                 assert metric["interval"][0] > 1
+
+
+def test_one_stalled_window_widens_a_tails_interval_down_to_no_change():
+    even = [Sketch(np.linspace(0.1, 0.2, 100), 100)] * 6
+    stalled = [Sketch(np.linspace(5, 6, 100), 100), *even[1:]]
+    estimate = estimate_tail(even, stalled, VerdictCriteria.for_ratios(0.1, 0.002), 0.005)
+    assert math.exp(estimate.center) == approx(5.94 / 0.199, rel=0.01)
+    assert estimate.low == approx(0)
+    assert estimate.verdict == "inconclusive"

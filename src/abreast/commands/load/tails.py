@@ -16,7 +16,7 @@ from abreast.results.statistics import Estimate, Verdict, VerdictCriteria
 
 _TAIL_SHARE = 0.01
 _RESAMPLES = 500
-_KEPT_SHARE = 0.2  # Only the slowest values can be a resample's p99.
+_MAX_CANDIDATES = 4000
 _SMALLEST_SECONDS = 1e-6  # Chunks that came in one read have a gap of zero, which has no logarithm.
 
 
@@ -52,14 +52,14 @@ def estimate_tail(
 
 def _pooled_tails(windows: Sequence[Sketch], repeats: NDArray[np.int64]) -> NDArray[np.float64]:
     """Return the pooled p99 for each row of `repeats`, which says how often each window is taken."""
-    values = np.concatenate([window.values for window in windows])
-    owners = np.repeat(np.arange(len(windows)), [len(window.values) for window in windows])
-    slowest = np.argsort(-values)[: math.ceil(_KEPT_SHARE * len(values))]
-    weights = repeats * np.array([window.total / len(window.values) for window in windows])
-    at_or_above = np.cumsum(weights[:, owners[slowest]], axis=1)
-    allowed = _TAIL_SHARE * (repeats @ np.array([window.total for window in windows]))
-    positions = (at_or_above <= allowed[:, None]).sum(axis=1).clip(max=len(slowest) - 1)
-    tails: NDArray[np.float64] = values[slowest][positions]
+    # A pooled p99 is never below that of the quickest window.
+    lowest = min(np.quantile(window.values, 1 - _TAIL_SHARE, method="lower") for window in windows)
+    candidates = np.unique(np.concatenate([window.values[window.values >= lowest] for window in windows]))
+    candidates = candidates[:: -math.ceil(len(candidates) / _MAX_CANDIDATES)]  # The slowest come first.
+    totals = np.array([window.total for window in windows], float)
+    shares_above = [1 - np.searchsorted(each.values, candidates, "right") / len(each.values) for each in windows]
+    pooled_shares = (repeats * totals) @ np.array(shares_above) / (repeats @ totals)[:, None]
+    tails: NDArray[np.float64] = candidates[(pooled_shares.round(12) <= _TAIL_SHARE).sum(axis=1) - 1]
     return tails.clip(_SMALLEST_SECONDS)
 
 

@@ -52,7 +52,7 @@ CountName = Literal[
 
 
 class Sketch(NamedTuple):
-    """Evenly spaced percentiles, which stand for a distribution of `total` values."""
+    """Evenly spaced percentiles in rising order, which stand for a distribution of `total` values."""
 
     values: NDArray[np.float64]
     total: int
