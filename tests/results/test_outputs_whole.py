@@ -277,7 +277,7 @@ def test_what_cannot_be_read_is_named():
 
 
 def test_a_graph_with_very_many_paths_is_cut_short(monkeypatch):
-    monkeypatch.setattr(trees, "_MAX_REVISITS", 100)
+    monkeypatch.setattr(trees, "_MAX_REPEATED_ITEMS", 1000)
     value = []
     for _ in range(60):
         value = [value, value]

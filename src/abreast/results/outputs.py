@@ -202,7 +202,7 @@ class _TreeComparer(NamedTuple):
         for group in _split_by_layout(column):
             expected, actual = group.expected[0], group.actual[0]
             if len(group.positions) >= _MIN_TENSOR_LIST_LENGTH:
-                if self._are_rows(expected, actual) and len(expected) <= len(group.positions):
+                if self._are_rows(expected, actual):
                     yield from self._compare_rows(group)
                     continue
                 if type(expected) is type(actual) and not isinstance(expected, (list, dict)):
@@ -219,9 +219,9 @@ class _TreeComparer(NamedTuple):
                     yield from comparer.compare(expected, actual, group.path(position))
 
     def _are_rows(self, expected: Tree, actual: Tree) -> bool:
-        """Return whether these are containers that can differ only in their items."""
+        """Return whether these are containers that can differ only in their items. A long list is no row."""
         if isinstance(expected, list) and isinstance(actual, list):
-            return len(expected) == len(actual) and self._classes_agree(expected, actual)
+            return len(expected) == len(actual) < _MIN_TENSOR_LIST_LENGTH and self._classes_agree(expected, actual)
         if isinstance(expected, dict) and isinstance(actual, dict) and role_of(expected) != "function":
             return list(expected) == list(actual) and self._classes_agree(expected, actual)
         return False

@@ -69,6 +69,8 @@ def take_apart(value: Any) -> Items | Fields:
         state = _without_derived(cls, attributes(value))
         if isinstance(contents, Items) and not state:
             return contents
+        if isinstance(value, Set):
+            contents = frozenset(value)  # It is put in order when it is copied.
         return Fields(kind, {VALUES: contents, **{Attribute(name): part for name, part in state.items()}})
     if cls.__module__ == "_thread" and kind in _LOCKS:  # A lock holds no data.
         return Fields(kind, {}, "object")

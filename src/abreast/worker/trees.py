@@ -28,8 +28,11 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 MAX_DEPTH = 100
 """Deeper containers are not copied, so that Python's recursion limit is never reached."""
 
-_MAX_REVISITS = 50_000
+_MAX_REPEATED_ITEMS = 2_000_000
 """A container that several paths reach is copied once for each. Without a limit, that can grow exponentially."""
+
+_ITEMS_PER_CONTAINER = 20
+"""Copying a container takes about as long as copying this many numbers."""
 
 _ABRIDGE_BYTES = 32 << 20
 """An abridged snapshot holds only a checksum of a tensor this large, because sending it would be slow."""
@@ -100,7 +103,7 @@ class TreeCopier:
         self._object_depth = 0  # how many of those are objects
         self._visited: dict[int, Any] = {}  # The values are kept alive so that no id is reused.
         self._tensors: dict[int, Tensor] = {}
-        self._revisits = 0
+        self._repeated_items = 0
         self._bytes_read = 0
         self._possible_ids: list[tuple[dict[Any, Tree], Any]] = []  # where large integers are, as values
 
@@ -113,8 +116,11 @@ class TreeCopier:
             return self._tensors[identity]
         if identity in self._depths:
             return self._copy_cycle(value)
-        self._revisits += identity in self._visited and not _is_flat(value)
-        if len(self._depths) > MAX_DEPTH or (self._revisits > _MAX_REVISITS and identity in self._visited):
+        if identity in self._visited and (cost := _cost_of_repeating(value)):
+            self._repeated_items += cost
+            if self._repeated_items > _MAX_REPEATED_ITEMS:
+                return self._as_opaque(value)
+        if len(self._depths) > MAX_DEPTH:
             return self._as_opaque(value)
         self._visited[identity] = value
         self._depths[identity] = len(self._depths)
@@ -268,11 +274,15 @@ class TreeCopier:
         return Opaque(type(value).__name__)
 
 
-def _is_flat(value: object) -> bool:
-    """Return whether the value is known to hold no container."""
-    if isinstance(value, (list, tuple, dict)):
-        return set(map(type, value.values() if isinstance(value, dict) else value)) <= SCALARS
-    return isinstance(value, enum.Enum)
+def _cost_of_repeating(value: object) -> int:
+    """Return what one more copy of a shared value counts for. A small one without containers counts for nothing."""
+    if not isinstance(value, (list, tuple, dict, set, frozenset)):
+        is_constant = isinstance(value, (enum.Enum, type)) or objects.as_text(value) is not None
+        return 0 if is_constant else _ITEMS_PER_CONTAINER
+    items = value.values() if isinstance(value, dict) else value
+    if len(items) < _ITEMS_PER_CONTAINER and set(map(type, items)) <= SCALARS:
+        return 0
+    return _ITEMS_PER_CONTAINER + len(items)
 
 
 def _is_lazy(value: object) -> bool:

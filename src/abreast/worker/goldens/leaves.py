@@ -95,9 +95,10 @@ class _Walker(NamedTuple):
 def _as_columns(rows: list[Tree]) -> dict[Any, list[Tree]] | None:
     """Return many rows of one layout as a list for each field, so that a manifest does not need a line for each."""
     first = rows[0]
-    if len(rows) < constants.MIN_TENSOR_LIST_LENGTH or not isinstance(first, (list, dict)) or len(first) > len(rows):
+    if len(rows) < constants.MIN_TENSOR_LIST_LENGTH or not isinstance(first, (list, dict)):
         return None
-    if len(set(map(layout_of, rows))) > 1:
+    is_long_list = isinstance(first, list) and len(first) >= constants.MIN_TENSOR_LIST_LENGTH
+    if is_long_list or not first or len(set(map(layout_of, rows))) > 1:
         return None
     keys = list(first) if isinstance(first, dict) else range(len(first))
     columns = {key: [row[key] for row in rows] for key in keys}
