@@ -167,3 +167,12 @@ def test_the_rounding_errors_beside_a_peak_keep_its_tolerance():
 def test_a_timestamp_is_not_judged_by_its_size(layout):
     assert compare(layout(1.8e9), layout(1.8e9 + 1e-6)) == []
     assert compare(layout(1.8e9), layout(1.8e9 + 120))
+
+
+def test_a_gradient_that_is_only_rounding_error_matches_another_but_not_a_real_one():
+    def compare_biases(expected, actual):
+        sides = [{"gradient of weight": X, "gradient of bias": bias} for bias in (expected, actual)]
+        return list(differences(*map(trees.snapshot, sides), Tolerance()))
+
+    assert compare_biases(X[0] * 2e-6, X[1] * 2e-6) == []
+    assert compare_biases(X[0] * 1e-4, X[1] * 2e-6)

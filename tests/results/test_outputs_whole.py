@@ -23,6 +23,7 @@ import pydantic
 import pytest
 import scipy.sparse
 
+from abreast.commands.golden.storage import entries
 from abreast.engine.output_diff import uncompared
 from abreast.results import floats
 from abreast.results.outputs import Tolerance, differences
@@ -173,11 +174,13 @@ def build(seed, change):
 
 def test_a_change_to_any_part_of_a_nested_value_shows():
     for seed in range(10 * len(LEAVES)):
-        assert snapshot(build(seed, 0)).opaque == (), seed
-        assert compare(build(seed, 0), build(seed, 0)) == [], seed
-        assert compare(build(seed, 0), build(seed, 1)), seed
-        assert golden_leaves(build(seed, 0)) == golden_leaves(build(seed, 0)), seed
-        assert golden_leaves(build(seed, 0)) != golden_leaves(build(seed, 1)), seed
+        first, again, changed = (snapshot(build(seed, change)) for change in (0, 0, 1))
+        assert first.opaque == (), seed
+        assert not any(differences(first, again, Tolerance())), seed
+        assert any(differences(first, changed, Tolerance())), seed
+        stored, again, changed = (leaves.flatten(it.parts, True, version=2) for it in (first, again, changed))
+        assert stored == again, seed
+        assert leaves.mismatches(stored, changed) or entries.value_differences(stored, changed, {}), seed
 
 
 @pytest.mark.parametrize(

@@ -78,16 +78,17 @@ class Difference(NamedTuple):
 
 def differences(expected: Snapshot, actual: Snapshot, tolerance: Tolerance) -> Iterator[Difference]:
     """Yield every way in which two snapshots disagree, over the parts that both have."""
-    gradient_floor = None  # It is slow to compute, and most gradients are identical.
+    largest_gradient = None  # It is slow to compute, and most gradients are identical.
     for name, part in expected.parts.items():
         if name not in actual.parts or _are_identical_leaves(part, actual.parts[name]):
             continue
         if name == gradients.WEIGHT_STEP:
             comparer = _TreeComparer(STEP_TOLERANCE)
         elif name.startswith(gradients.GRADIENT_PREFIX):
-            if gradient_floor is None:
-                gradient_floor = _GRADIENT_SCALE_SHARE * _largest_gradient_scale(expected)
-            comparer = _TreeComparer(tolerance, gradient_floor)
+            if largest_gradient is None:
+                largest_gradient = _largest_gradient_scale(expected)
+            is_noise = all(_is_rounding_error(side, largest_gradient) for side in (part, actual.parts[name]))
+            comparer = _TreeComparer(tolerance, (1.0 if is_noise else _GRADIENT_SCALE_SHARE) * largest_gradient)
         else:
             comparer = _TreeComparer(tolerance)
         findings = comparer.compare(part, actual.parts[name], name)
@@ -109,6 +110,14 @@ def _largest_gradient_scale(snapshot: Snapshot) -> float:
         if name.startswith(gradients.GRADIENT_PREFIX) and isinstance(part, Tensor)
     ]
     return max(scales, default=0.0)
+
+
+def _is_rounding_error(gradient: Tree, largest_scale: float) -> bool:
+    """Return whether all of a gradient is below what the sums that made the largest one can resolve."""
+    if not isinstance(gradient, Tensor) or gradient.dtype not in RTOL:
+        return False
+    limit = min(RTOL[gradient.dtype], RTOL["float32"]) * largest_scale / 2  # Two such values are within `rtol`.
+    return bool(np.abs(decode(gradient)).max(initial=0) < limit)
 
 
 def _are_identical_leaves(expected: Tree, actual: Tree) -> bool:

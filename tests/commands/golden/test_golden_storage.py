@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from formats import golden_calls
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,6 +25,56 @@ from abreast.worker.protocol import Tensor
 FORMAT_1 = Path(__file__).parents[2] / "formats" / "goldens-1"
 
 
+def subject(work, name="it"):
+    return actions.GoldenCall(f"test_it.py::{name}", Owner("pytest", "test_it.py", name), partial(replay, work))
+
+
+def recorded(work):
+    """Record a golden, and return a function that gives the state of its check against another work."""
+    folder = GoldenFolder(Path("goldens"), 10**6, 10**6)
+    outcome = actions.record(folder, subject(work), None, False, "--reason")
+    assert outcome.state == "recorded", outcome.text
+    return lambda other: actions.check(folder, subject(other)).state
+
+
+@pytest.mark.parametrize("function", golden_calls.CALLS)
+def test_a_golden_of_format_1_is_checked_in_what_it_holds(function):
+    folder = GoldenFolder(FORMAT_1.with_name("goldens-1-values"), 0, 0)
+    for factor, state in ((1, "matches"), (2, "differs")):
+        work = Work(lambda x, factor=factor: function(x * factor), (golden_calls.INPUT.copy(),))
+        assert actions.check(folder, subject(work, f"test_{function.__name__}")).state == state
+
+
+@pytest.mark.parametrize("function", golden_calls.CALLS)
+def test_a_new_golden_holds_the_same_values(function):
+    check = recorded(Work(function, (golden_calls.INPUT.copy(),)))
+    assert check(Work(function, (np.zeros(3, "float32"),))) == "matches"
+    assert check(Work(lambda x: function(x * 2), (golden_calls.INPUT.copy(),))) == "differs"
+
+
+def test_a_new_golden_holds_classes_and_private_fields():
+    check = recorded(Work(lambda x: (golden_calls.Record(x, 1),), (np.ones(3),)))
+    assert check(Work(lambda x: (golden_calls.Record(x, 2),), (np.ones(3),))) == "differs"
+    assert check(Work(lambda x: [golden_calls.Record(x, 1)], (np.ones(3),))) == "differs"
+
+
+@pytest.mark.full
+def test_a_jax_key_is_stored():
+    import jax
+
+    check = recorded(Work(jax.random.normal, (jax.random.key(0),)))
+    assert check(Work(jax.random.normal, (jax.random.key(1),))) == "matches"
+    assert check(Work(jax.random.uniform, (jax.random.key(0),))) == "differs"
+
+
+@pytest.mark.full
+def test_a_lazy_module_is_stored_with_its_weights():
+    import torch
+
+    check = recorded(Work(torch.nn.LazyLinear(2), (torch.randn(4, 3),)))
+    assert check(Work(torch.nn.LazyLinear(2), (torch.randn(4, 3),))) == "matches"
+
+
 def test_a_manifest_of_format_1_is_read_whole():
     [(file, golden)] = GoldenFolder(FORMAT_1, 0, 0).manifests().items()
     assert manifest.encode(golden).replace(b'  "given": {},\n', b"") == file.read_bytes()
@@ -39,9 +90,6 @@ def test_each_name_has_a_safe_file_of_its_own(first_name, second_name):
 
 
 def test_a_partial_with_a_placeholder_stores_its_arguments_in_order():
-    def subject(work):
-        return actions.GoldenCall("test_it.py::it", Owner("pytest", "test_it.py", "it"), partial(replay, work))
-
     folder = GoldenFolder(Path("goldens"), 10**6, 10**6)
     work = Work(partial(np.subtract, Placeholder, 2), (np.arange(3.0),))
     assert actions.record(folder, subject(work), None, False, "--reason").state == "recorded"

@@ -19,9 +19,10 @@ from abreast.worker.labels import label
 from abreast.worker.nodes import ORDER_PREFIX, Fields, Items, child_path, kind_of, layout_of, role_of
 from abreast.worker.protocol import Leaves, Opaque, Tensor, Tree
 
-_CLASS_PREFIX = "class of "
+CLASS_PREFIX = "class of "
 _OPAQUE_PREFIX = "an object of type "
 _COMPUTED_FLOAT = re.compile(r"-?\d+\.\d{8,}(e[-+]\d+)?")  # Nobody types this many digits.
+_OBJECT_LABEL = re.compile(r"[A-Z]\w* ?\(")
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _CHECKSUM = re.compile(r" \(\d+ characters, [0-9a-f]{8}\)$")
 _MAY_HOLD_CREDENTIALS = re.compile("['\":=]")  # This quick test rules out most paths and all numbers.
@@ -64,7 +65,7 @@ class _Walker(NamedTuple):
 
     def walk(self, tree: Tree, path: str) -> Iterator[tuple[str, Tensor | str]]:
         if self.is_whole and isinstance(tree, (Items, Fields)):
-            yield _CLASS_PREFIX + path, _shorten(tree.kind)
+            yield CLASS_PREFIX + path, _as_text(tree.kind)
             # A plain dict's order is left out. It may follow the hash seed, which a golden does not share.
             if role_of(tree) == "ordered":
                 yield ORDER_PREFIX + path, _as_text(list(tree))
@@ -128,10 +129,7 @@ def _is_stored_as_text(items: list[Tree], is_result: bool) -> bool:
 
 
 def _as_text(value: Tree) -> str:
-    return _shorten(ascii(value))
-
-
-def _shorten(text: str) -> str:
+    text = ascii(value)
     if len(text) <= constants.MAX_TEXT_LENGTH:
         return mask_credentials(text)
     # Masking comes first, because a credential that was cut short can no longer be recognised.
@@ -203,6 +201,9 @@ def _describe(leaf: Tensor | str) -> str:
 
 def _texts_match(first: str, second: str) -> bool:
     if first == second:
+        return True
+    # An object among the arguments counts by its class. Its `repr` may list settings, such as an optimizer's `fused`.
+    if (class_name := _OBJECT_LABEL.match(first)) and second.startswith(class_name[0]):
         return True
     if _COMPUTED_FLOAT.fullmatch(first) and _COMPUTED_FLOAT.fullmatch(second):
         return math.isclose(float(first), float(second), rel_tol=constants.FLOAT_ARGUMENT_RTOL)

@@ -107,10 +107,13 @@ def compare_results(stored: Entries, read_tensor: TensorReader, actual: Leaves) 
 
 
 def value_differences(expected: Leaves, actual: Leaves, tolerances: Mapping[str, Tolerance]) -> list[str]:
-    """Return the differences beyond the tolerances, over the paths that both sides have."""
+    """Return the differences beyond the tolerances, over the paths that both sides have.
+
+    Classes are left out, because a reference may use other containers. `leaves.mismatches` compares them.
+    """
     messages = []
     for path, leaf in expected.items():
-        if path in actual and actual[path] != leaf:
+        if path in actual and actual[path] != leaf and not path.startswith(leaves.CLASS_PREFIX):
             tolerance = tolerances.get(path, Tolerance())
             differences = outputs.differences(_as_snapshot(leaf), _as_snapshot(actual[path]), tolerance)
             messages += [f"{path}: {difference.text}" for difference in differences]
