@@ -53,7 +53,7 @@ def _is_path(value: object) -> bool:
     return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value) and "\n" not in value)
 
 
-def flatten(parts: Mapping[str, Tree], are_results: bool, version: int = 1) -> Leaves:
+def flatten(parts: Mapping[str, Tree], are_results: bool, version: int = 2) -> Leaves:
     """Return the leaves of named trees. The floats in results become tensors, so that they get a tolerance."""
     walker = _Walker(are_results, is_whole=are_results and version > 1)
     return {mask_credentials(path): leaf for name, part in parts.items() for path, leaf in walker.walk(part, name)}
