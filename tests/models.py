@@ -5,6 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 from helpers import pythonpath
 
 NETS = """
@@ -98,18 +99,27 @@ def install_backends(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", pythonpath(Path("site").resolve()))
 
 
-def doubler(path="double.onnx", batch="batch", width=1000):
-    """Save an ONNX model that doubles its input, with its weight in a separate file, and return its path."""
-    import numpy as np
+def _save_one_node(path, operator, weight, batch):
+    """Save an ONNX model that applies an operator to its input and a weight, which is in a separate file."""
     import onnx
     from onnx import helper
 
-    input_and_output = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, width])] for name in "xy"]
-    two = onnx.numpy_helper.from_array(np.full(width, 2, "float32"), "two")
-    graph = helper.make_graph([helper.make_node("Mul", ["x", "two"], ["y"])], "double", *input_and_output, [two])
+    ports = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, len(weight)])] for name in "xy"]
+    weights = [onnx.numpy_helper.from_array(weight.astype("float32"), "weight")]
+    graph = helper.make_graph([helper.make_node(operator, ["x", "weight"], ["y"])], "net", *ports, weights)
     proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
     onnx.save(proto, path, save_as_external_data=True, location=f"{Path(path).name}.data", size_threshold=0)
     return path
+
+
+def doubler(path="double.onnx", batch="batch", width=1000):
+    """Save an ONNX model that doubles its input, and return its path."""
+    return _save_one_node(path, "Mul", np.full(width, 2), batch)
+
+
+def projection():
+    """Save an ONNX model that multiplies its input by a matrix, and return its path."""
+    return _save_one_node("projection.onnx", "MatMul", np.random.default_rng(0).normal(size=(128, 128)) / 10, "batch")
 
 
 def by_variant(run):

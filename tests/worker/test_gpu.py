@@ -1,10 +1,12 @@
 """GPU timing. Its logic is tested on a simulated card, and its figures on a real one if there is one."""
 
 import contextlib
+import gc
 import shutil
 import subprocess
 import sys
 import time
+from collections import namedtuple
 from types import SimpleNamespace
 
 import pynvml
@@ -99,6 +101,24 @@ def test_work_that_events_would_miss_is_refused(card):
     card.other_stream_seconds = 0.002
     with pytest.raises(abreast.Unsupported, match="other streams"):
         gpu.timed_by_events(card.kernel, GpuTiming("events"), may_repeat=True)
+
+
+def test_no_garbage_is_collected_during_a_capture(card):
+    is_collecting = []
+    gpu.capture_graph(lambda: is_collecting.append(gc.isenabled()))
+    assert is_collecting == [True, True, True, False]
+    assert gc.isenabled()
+
+
+def test_work_on_a_gpu_through_jax_or_timed_names_its_device(monkeypatch):
+    for library in ("torch", "jax"):
+        monkeypatch.delitem(sys.modules, library, raising=False)
+    assert gpu.other_runtime(is_self_timed=False) is None
+    assert gpu.other_runtime(is_self_timed=True) == {"self_timed": True}
+    device = namedtuple("Device", "platform id")("gpu", 1)
+    jax = SimpleNamespace(live_arrays=lambda: [SimpleNamespace(devices=lambda: {device})])
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    assert gpu.other_runtime(is_self_timed=False) == {"device": "cuda:1"}
 
 
 def test_nvml_gives_the_memory_of_one_process_and_the_throttling_of_one_card(monkeypatch):

@@ -11,6 +11,7 @@ from abreast.common.errors import Unsupported
 from abreast.worker.api import Timed
 from abreast.worker.protocol import GpuTiming, Runtime
 
+DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's; looking for them saves importing a runtime
 _L2_FLUSH_BYTES = 256 << 20  # This is what `triton.testing.do_bench` writes.
 _LEAD_IN_CYCLES = 200_000  # About 0.1 ms, during which the host queues the work, so that its launch is not timed.
 _GRAPH_WARMUP_CALLS = 3  # torch asks for a few calls on a side stream before a capture.

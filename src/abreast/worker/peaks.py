@@ -1,16 +1,18 @@
-"""Measures a device's peak rates: the best that a matrix product, a copy and a read reach on it."""
+"""Measures a device's peak rates of arithmetic and of memory traffic."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
-from typing import Any, TypedDict
+from typing import TypedDict
 
-from abreast.worker import gpu
+from abreast.common.errors import Unsupported, require
+from abreast.worker import gpu, peak_loops
 from abreast.worker.system import processor
 
-_DATA_SIZES = (1 << 20, 1 << 22, 1 << 24, 1 << 26, 1 << 29)  # in bytes, from a core's cache to main memory
+_DATA_SIZES = tuple(1 << bits for bits in (15, 18, 20, 22, 24, 26, 29))  # in bytes, from the first cache to main memory
 _FLOAT32_BYTES = 4
 _MIN_CALLS = 3  # The first call pays for warming up, and one more may be disturbed.
 
@@ -18,7 +20,9 @@ _MIN_CALLS = 3  # The first call pays for warming up, and one more may be distur
 _MIN_MATRIX_SIDE = 512
 _MAX_MATRIX_SIDE = 8192
 _MAX_PRODUCT_SECONDS = 0.15
-_CPU_BYTES_PER_CALL = 1 << 26  # Small data is passed over many times, to hide the cost of waking the threads.
+# Each core gets this much to do in a call, to hide the cost of waking the threads. Small data is passed over again.
+_CPU_BYTES_PER_CALL = 1 << 29
+_CPU_STEPS_PER_CALL = 2_000_000
 
 # On a GPU, a call launches several kernels, to hide the cost of waiting for the device.
 _GPU_PRODUCTS_PER_CALL = 3
@@ -39,12 +43,12 @@ class Peaks(TypedDict):
 def measure(device_and_dtype: tuple[str, str]) -> Peaks:
     device, dtype = device_and_dtype
     if device == "cpu":
-        flops, bandwidths = _cpu_flops(dtype), _cpu_bandwidths()
+        flops, bandwidths = _cpu_rates(dtype)
     else:
         flops, bandwidths = _gpu_rates(device, dtype)
     # Small data can always be moved at least as fast as larger data.
     by_size = [(size, max(bandwidths[index:])) for index, size in enumerate(_DATA_SIZES)]
-    return Peaks(flops=flops, bandwidths=by_size, cpu_seconds=time.process_time())
+    return Peaks(flops=flops, bandwidths=by_size, cpu_seconds=sum(os.times()[:4]))
 
 
 def _best_time(call: Callable[[], object], total_seconds: float) -> float:
@@ -61,7 +65,7 @@ def _product_flops(side: int) -> int:
     return 2 * side**3
 
 
-def _cpu_flops(dtype: str) -> float:
+def _matrix_product_flops(dtype: str) -> float:
     library = import_module("numpy" if dtype in ("float32", "float64") else "torch")
 
     def rate(side: int) -> float:
@@ -76,34 +80,42 @@ def _cpu_flops(dtype: str) -> float:
     return best_rate
 
 
-def _cpu_bandwidths() -> list[float]:
-    """Return, for each size of data, the better rate of copying it and of reading it on all cores at once."""
+def _cpu_rates(dtype: str) -> tuple[float, list[float]]:
+    """Return the FLOP/s, and the bandwidth for each size of data, on all cores at once."""
     import numpy as np
 
+    loops = peak_loops.compile_loops()
+    if loops is None:  # A library's best is no bound: a tuned kernel can beat it by half.
+        raise Unsupported("Measuring the peaks needs a C compiler. Install one, or name it in CC.")
     cores = processor.cores()
 
-    def copy_half(buffer: Any) -> None:
-        np.copyto(buffer[0], buffer[1])
+    def rate(loop: Callable[..., float], arguments: Sequence[tuple[int, ...]], seconds: float) -> float:
+        def call() -> float:
+            return sum(threads.map(lambda one_core: loop(*one_core), arguments))
 
-    def bandwidth(threads: ThreadPoolExecutor, size: int) -> float:
-        passes = max(1, _CPU_BYTES_PER_CALL // size)
-        buffers = [np.ones((2, size // cores // (2 * _FLOAT32_BYTES)), "float32") for _ in range(cores)]
+        return call() / _best_time(call, seconds)
 
-        def repeat(operation: Callable[[Any], object], buffer: Any) -> None:
-            for _ in range(passes):
-                operation(buffer)
-
-        def best_time(operation: Callable[[Any], object]) -> float:
-            return _best_time(lambda: list(threads.map(partial(repeat, operation), buffers)), _CPU_BANDWIDTH_SECONDS)
-
-        return size * passes / min(best_time(copy_half), best_time(np.ndarray.max))
+    def bandwidth(size: int) -> float:
+        size_per_core = max(size // cores, _DATA_SIZES[0] // 2)
+        buffers = [np.ones(size_per_core + peak_loops.ALIGNMENT, "uint8") for _ in range(cores)]
+        starts = [buffer.ctypes.data + -buffer.ctypes.data % peak_loops.ALIGNMENT for buffer in buffers]
+        arguments = [(start, size_per_core, max(1, _CPU_BYTES_PER_CALL // size_per_core)) for start in starts]
+        return max(rate(loop, arguments, _CPU_BANDWIDTH_SECONDS) for loop in (loops.read_all, loops.update_half))
 
     with ThreadPoolExecutor(cores) as threads:
-        return [bandwidth(threads, size) for size in _DATA_SIZES]
+        flops = rate(loops.multiply_and_add, [(_CPU_STEPS_PER_CALL,)] * cores, _CPU_PRODUCT_SECONDS)
+        bandwidths = list(map(bandwidth, _DATA_SIZES))
+    if dtype == "float64":  # A vector holds half as many.
+        flops /= 2
+    # A library may use a matrix unit, such as AMX or Apple's, or instructions for 16 bits.
+    return max(flops, _matrix_product_flops(dtype)), bandwidths
 
 
 def _gpu_rates(device: str, dtype: str) -> tuple[float, list[float]]:
     """Return the FLOP/s, and the bandwidth for each size of data."""
+    if not device.startswith("cuda"):
+        raise Unsupported("abreast measures the peaks of CPUs, and of NVIDIA's and AMD's GPUs.")
+    require("torch")
     import torch
 
     def rate(work: float, launch: Callable[[], object], launches: int) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import cli, make_venv, pythonpath, write
-from models import NETS, by_variant, doubler, outcomes, python
+from models import NETS, by_variant, doubler, outcomes, projection, python
 
 import abreast
 from abreast.worker.models import onnx_files
@@ -60,7 +60,8 @@ def torchscript_files(old_torch, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def nets(isolated):
+def nets(isolated, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Otherwise each new cache compiles probes of the CPU.
     write(".", {"nets.py": NETS})
 
 
@@ -174,6 +175,16 @@ def test_precisions_that_come_from_the_onnx_file():
     assert rows["iree/int8"]["status"] == "unsupported"
     run = smoke(doubler("model.onnx"), backend="iree", precision="fp16,bf16", batch_size=3, device="cpu")
     assert outcomes(run) == {"iree/fp16": "match", "iree/bf16": "unsupported"}
+
+
+def test_recipes_and_options_are_rows():
+    backends = "onnxruntime,onnxruntime:intra_op_num_threads=3,onnxruntime:nothing=1"
+    run = smoke(projection(), backend=backends, precision="int8:weights,int8:static", device="cpu")
+    assert list(outcomes(run).values()) == ["match"] * 4 + ["failed"] * 2, run
+    rows = by_variant(run)
+    assert rows["onnxruntime:intra_op_num_threads=3/int8:weights"]["runtime"]["threads"] == 3
+    assert rows["onnxruntime/int8:weights"]["runtime"]["quantiser"] == "ONNX Runtime, weights"
+    assert rows["onnxruntime/int8:static"]["runtime"]["quantiser"].startswith("ONNX Runtime, static")
 
 
 def test_a_changed_model_is_built_again(old_torch):
@@ -401,7 +412,7 @@ def test_a_tensor_inside_an_object_is_an_output(odd, old_torch):
 
 
 def test_an_overwritten_input_is_put_back_before_each_call(odd):
-    [row] = abreast.model("odd.py:Scaling", inputs="x.npz", backend="eager").rows
+    [row] = abreast.model("odd.py:Scaling", inputs="x.npz", backend="eager", max_pairs=5).rows
     assert row["status"] == "ok", row["reason"]
     assert row["outputs"] == "match", row["reason"]
     assert "time" in row["metrics"], row["reason"]

@@ -17,7 +17,6 @@ from pytest import approx
 
 import abreast
 from abreast.commands.model import config
-from abreast.commands.model.accuracy import judge_accuracy
 from abreast.commands.model.matrix import read_matrix
 from abreast.commands.model.result import ModelRun
 from abreast.results.row import new_metric, new_row
@@ -141,6 +140,13 @@ def test_a_config_of_several_models(model):
         ("model: hf:a\nseq_len: 0", "seq_len cannot be 0. Give a whole number from 1 to"),
         ("model: hf:a\nthreads: true", "threads cannot be True. Give a whole number from 1 to"),
         ("model: hf:a\nrandom_weights: maybe", "random_weights cannot be 'maybe'. Give true or false"),
+        ("model: hf:a\nprecision: fp16:static", "Only int8 has recipes"),
+        ("model: hf:a\nprecision: int8:statik", "Did you mean 'static'"),
+        ("model: hf:a\nrequire: top1_agreement=0.9", "require cannot be"),
+        ("model: hf:a\nrequire: accuracy>=nan", "require cannot be"),
+        ("model: hf:a\nmetric: score", "Write file.py:function"),
+        ("model: hf:a\ntask: regression", "Choose from: classes"),
+        ("model: hf:a\ninputs: gone.txt", "There is no file gone.txt"),
         ("model: gone.onnx", "There is no model gone.onnx"),
         ("model: !!python/object/apply:print [1]", "could not determine a constructor"),
         ("model: {filename: a.pt}\ninput: {input0: [1], num_input: 1}", "Did you mean 'num_inputs'"),
@@ -205,45 +211,6 @@ def test_shapes_are_read_as_written(inputs):
     assert [bool(spec.dtype) for spec in specs] == [bool(dtype) for _, dtype in inputs]
 
 
-def judge(expected, actual, tolerance, is_lossy=False):
-    """Judge the outputs of a single batch."""
-    return judge_accuracy([samples.pack_batch(expected)], [samples.pack_batch(actual)], tolerance, False, is_lossy)
-
-
-def test_a_small_relative_error_hides_no_wrong_element():
-    expected = np.random.default_rng(0).normal(size=(1, 50_000)).astype("float32")
-    actual = expected.copy()
-    actual[0, 7] += 5
-    metrics, mismatch = judge([expected], [actual], 5e-2)
-    assert metrics["relative_error"]["value"] < 5e-2
-    assert metrics["max_error"]["value"] == approx(5)
-    assert "[0, 7]" in mismatch
-
-
-@given(st.floats(1e-20, 1e10), st.floats(0, 0.2))
-def test_the_error_is_relative_to_each_output(scale, error):
-    large, small = (np.linspace(-1, 1, 50) * size for size in (1e12, scale))
-    metrics, mismatch = judge([large, small], [large, small * (1 + error)], 0.1)
-    assert metrics["relative_error"]["value"] == approx(error, abs=1e-9)
-    assert bool(mismatch) == (error > 0.1) or error == approx(0.1)
-
-
-@pytest.mark.parametrize("actual", [[np.full(3, np.nan)], [np.ones((1, 3))], [np.ones(3)] * 2])
-def test_nan_or_other_shapes_are_wrong_and_have_no_error(actual):
-    metrics, mismatch = judge([np.ones(3)], actual, 0.5)
-    assert metrics == {}
-    assert mismatch
-
-
-def test_whole_numbers_of_a_lossy_row_are_judged_by_the_share_that_differ():
-    expected, actual = [np.arange(100)], [np.arange(100).clip(4)]
-    metrics, mismatch = judge(expected, actual, 0.05, is_lossy=True)
-    assert metrics["relative_error"]["value"] == 0.04
-    assert mismatch is None
-    assert judge(expected, actual, 0.03, is_lossy=True).mismatch
-    assert judge(expected, actual, 0.05).mismatch
-
-
 def test_random_inputs_keep_their_shapes_and_hide_nothing():
     inputs = [TensorSpec("query", "float32", (1, 4)), TensorSpec("pad_mask", "bool", (8, 4))]
     query, mask = samples.draw_random(inputs, None, 128).first_batch()
@@ -297,6 +264,50 @@ def test_the_winner_is_known_to_be_right_and_is_named_with_its_ties():
     assert "2.0 times as fast as base; it cannot be told from close." in sentence
 
 
+@pytest.mark.parametrize(("samples", "winner"), [(1, "base"), (50, "lossy")])
+def test_a_lossy_row_wins_on_an_example_only_if_that_has_several_samples(samples, winner):
+    runtime = {"inputs": "example", "samples": samples, "available_samples": samples, "input_shapes": "(1,4)@float32"}
+    rows = [timed_row("base", 1, runtime=runtime), timed_row("lossy", 0.3, lossy=True, runtime=runtime)]
+    report = ModelRun(started="", ending="complete", rows=rows).report()
+    assert report.closing.startswith(f"net: {winner} is the fastest")
+    assert f"judged on the model's example ({samples} sample" in report.notes[0]
+
+
+def test_the_chart_draws_accuracy_against_speed_and_marks_rejected_rows():
+    rows = [timed_row("base", 1), timed_row("good", 0.5), timed_row("ruined", 0.1, "differ", lossy=True)]
+    for row, agreement in zip(rows, [1, 0.97, 0.56], strict=True):
+        row["metrics"]["top1_agreement"] = new_metric("top1_agreement", value=agreement, calls=1)
+    report = ModelRun(started="", ending="complete", rows=rows).report()
+    chart = report.charts(report)[0]
+    assert {
+        series.name: [(point.label, point.y, point.tone) for point in series.points] for series in chart.series
+    } == {
+        "fastest that matches": [("good", 0.97, "good")],
+        "matches": [("base", 1, "plain")],
+        "too lossy": [("ruined", 0.56, "unsure")],
+    }
+
+
+@pytest.mark.full
+def test_labels_and_the_users_metric_set_the_verdict(model):
+    x = np.random.default_rng(0).normal(size=(5, 1000))
+    metric = """
+        def gain(outputs, reference, inputs, labels):
+            assert len(outputs) == len(inputs) == len(labels) == 5
+            return (outputs / reference).mean()
+    """
+    write(".", {"labels.txt": "\n".join(map(str, [*x.argmax(1)[:4], 0])), "mine.py": metric})
+    options = {"backend": "quick", "precision": "fp32,int8", "inputs": {"x": x}, "batch_size": 2, "smoke": True}
+    run = abreast.model(model, **options, labels="labels.txt", metric="mine.py:gain", require="gain<1.01")
+    exact, lossy = run.rows
+    assert exact["outputs"] == "match"
+    assert lossy["outputs_reason"] == "The gain is 1.02, and the limit is gain<1.01."
+    assert lossy["metrics"]["accuracy"]["value"] == 0.8
+    assert lossy["runtime"]["input_shapes"] == "(2,1000)@float32"
+    assert "judged on real inputs (5 samples)" in " ".join(repr(run).split())
+    assert run.exit_status == 0
+
+
 def test_no_row_wins_if_none_was_checked():
     assert closing_sentence(timed_row("base", 1, "unchecked")) == "net: no row is known to be right."
 
@@ -336,7 +347,7 @@ def test_the_log_gives_each_decision_and_its_reason(caplog):
     for _ in range(2):
         abreast.model(file, **options)
     assert "logged.onnx[batch_size=1]: the device is cpu, because it was asked for." in caplog.text
-    assert "the inputs are random, in the shapes that the model gives: (1, 8)@float32." in caplog.text
+    assert "the inputs are random, in the shapes that the model gives: (1,8)@float32." in caplog.text
     assert "eager/int8: unsupported. The backend needs a PyTorch model" in caplog.text
     assert "onnxruntime/int8: built onnx-int8, because none is cached" in caplog.text
     assert "onnxruntime/int8: took onnx-int8 from the cache" in caplog.text

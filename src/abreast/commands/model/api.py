@@ -20,6 +20,7 @@ from abreast.common.progress import ProgressCallback
 from abreast.environments.suite import Suite
 from abreast.worker.models.spec import NO_TELEMETRY
 from abreast.worker.protocol import SuiteFile, send
+from abreast.worker.system import kernel
 
 MAX_PAIRS = 8
 """This is fewer than elsewhere, because each pair loads every model again, and runtimes seldom differ by little."""
@@ -37,9 +38,14 @@ def model(
     backend: _Texts | None = None,
     precision: _Texts | None = None,
     batch_size: int | str | Sequence[int | str] | None = None,
-    inputs: _Path | None = None,
+    inputs: _Path | Mapping[str, Any] | None = None,
     seq_len: int | None = None,
-    calibration: _Path | None = None,
+    calibration: _Path | Mapping[str, Any] | None = None,
+    max_samples: int | None = None,
+    labels: _Path | None = None,
+    metric: str | None = None,
+    task: Literal["classes", "tokens", "embeddings", "values"] | None = None,
+    require: _Texts | None = None,
     reference: _Path | None = None,
     onnx: _Path | None = None,
     tolerance: float | _Texts | Mapping[str, float | str] | None = None,
@@ -81,6 +87,7 @@ def model(
 
     `model` is `hf:ID`, `timm:NAME`, `torchvision:NAME`, `file.py:factory`, a model file, or a YAML or TOML config.
     The keywords are the options of `abreast model`, and they outrank what a config says.
+    `inputs` and `calibration` may also be tensors by name, such as what a tokenizer returns.
 
     >>> run = abreast.model("hf:microsoft/resnet-50", backend=["eager", "openvino"], batch_size=[1, 8])
     >>> print(run)
@@ -118,6 +125,7 @@ def _measure(
         session.recorder.run.sides.append(side.facts)
         variables = {name: value for name, value in os.environ.items() if name.startswith(_BUILD_VARIABLE_PREFIXES)}
         hardware = [session.recorder.run.machine.get(fact) for fact in ("cpu", "gpu", "driver")]
+        hardware.append(kernel.hardware_facts()["gpus"])  # NVML knows only NVIDIA's cards.
         environment = [interpreter.path, interpreter.packages, side.facts["added_packages"], variables, hardware]
 
         row_preparer = RowPreparer(session, session.pool([side], suite))

@@ -40,23 +40,45 @@ def command(
             "--backends",
             metavar="LIST",
             help="eager, torchscript, compile[:MODE], aoti, cudagraph, onnxruntime[:PROVIDER], openvino, iree, "
-            "tensorrt, torch-tensorrt, or all (the default). The first is the baseline.",
+            "tensorrt, torch-tensorrt, or all (the default). Add :KEY=VALUE for an option. The first is the baseline.",
         ),
     ] = None,
     precision: Annotated[
-        Texts, option("--precision", metavar="LIST", help="fp32 (the default), tf32, fp16, bf16, autocast, int8.")
+        Texts,
+        option(
+            "--precision",
+            metavar="LIST",
+            help="fp32 (the default), tf32, fp16, bf16, autocast, int8[:dynamic|static|weights].",
+        ),
     ] = None,
     batch_size: Annotated[
         Texts, option("--batch-size", "--batch_size", metavar="LIST", help="Default: that of the inputs, or 1.")
     ] = None,
     inputs: Annotated[
         Text,
-        option("--inputs", metavar="SHAPES|FILE", help="'(1,3,224,224)@fp32;(1,128)@int64', .npz or .safetensors."),
+        option(
+            "--inputs",
+            metavar="SHAPES|FILE",
+            help="'(1,3,224,224)@fp32;(1,128)@int64', .npz, .safetensors, "
+            "a .txt file with one text on each line, or a folder of images or audio.",
+        ),
     ] = None,
     seq_len: Annotated[
-        int | None, option("--seq-len", metavar="N", help="Tokens in a text input. Default: 128.")
+        int | None, option("--seq-len", metavar="N", help="Tokens in a text input. Default: 128, or the longest text.")
     ] = None,
     calibration: Annotated[Text, option("--calibration", metavar="FILE", help="Real inputs for int8.")] = None,
+    max_samples: Annotated[
+        int | None,
+        option("--max-samples", metavar="N", help="Samples to judge. Default: 256, or fewer if they are slow."),
+    ] = None,
+    labels: Annotated[Text, option("--labels", metavar="FILE", help="The right class of each input.")] = None,
+    metric: Annotated[Text, option("--metric", metavar="FILE.py:NAME", help="Your own measure of the outputs.")] = None,
+    task: Annotated[
+        Text, option("--task", metavar="NAME", help="What the output is: classes, tokens, embeddings or values.")
+    ] = None,
+    require: Annotated[
+        Texts, option("--require", metavar="LIMIT", help="Such as 'top1_agreement>=0.99', in place of the defaults.")
+    ] = None,
     reference: Annotated[Text, option("--reference", metavar="MODEL", help="Gives the right answers.")] = None,
     onnx: Annotated[Text, option("--onnx", metavar="FILE", help="Use this file in place of an export.")] = None,
     tolerance: Annotated[

@@ -6,16 +6,26 @@ import reprlib
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
-from abreast.commands.model.accuracy import TOLERANCES
+from abreast.commands.model import decisions
+from abreast.commands.model.limits import Limit, read_limit
+from abreast.commands.model.tensor_files import SAMPLE_ENDINGS
 from abreast.commands.shared.values import count, single_value, words
 from abreast.common.errors import UsageError, suggest
 from abreast.worker.api import non_negative
-from abreast.worker.models.spec import LOSSY_PRECISIONS, PRECISIONS, ModelKind, ModelSource, TensorSpec
+from abreast.worker.models.spec import (
+    INT8_RECIPES,
+    LOSSY_PRECISIONS,
+    PRECISIONS,
+    ModelKind,
+    ModelSource,
+    Task,
+    TensorSpec,
+)
 
 MAX_ROWS = 10_000
 ENGINE_ENDINGS = (".plan", ".engine", ".trt")
@@ -60,6 +70,11 @@ _SHAPE_AND_DTYPE = re.compile(  # such as (1,3,224,224)@fp32
 # Each description is the advice that follows a value which msgspec refuses.
 _Text = Annotated[str | None, Meta(description="Give one value, as text.")]
 _TextOrNumber = Annotated[str | int | float | None, Meta(description="Give one value.")]
+_Tensors = Annotated[str | dict[str, Any] | None, Meta(description="Give one value, as text.")]
+_Task = Annotated[
+    Literal["classes", "tokens", "embeddings", "values"] | None,
+    Meta(description="Choose from: classes, tokens, embeddings, values."),
+]
 _Flag = Annotated[bool, Meta(description="Give true or false.")]
 _Count = Annotated[
     Annotated[int, Meta(ge=1, le=_MAX_COUNT)] | None, Meta(description=f"Give a whole number from 1 to {_MAX_COUNT:,}.")
@@ -77,8 +92,13 @@ class _Options(msgspec.Struct, kw_only=True):
     backend: Any = "all"
     precision: Any = "fp32"
     batch_size: Any = None
-    inputs: _Text = None
-    calibration: _Text = None
+    inputs: _Tensors = None
+    calibration: _Tensors = None
+    max_samples: _Count = None
+    labels: _Text = None
+    metric: _Text = None
+    task: _Task = None
+    require: Any = None
     reference: _Text = None
     onnx: _Text = None
     seq_len: _Count = None
@@ -92,6 +112,9 @@ class _Options(msgspec.Struct, kw_only=True):
 
 OPTION_NAMES = _Options.__struct_fields__
 
+type Samples = Path | dict[str, Any]
+"""A file or a folder of inputs, or tensors by name."""
+
 
 class Matrix(NamedTuple):
     """One model, with a row to measure for each combination of backend, precision and batch size."""
@@ -99,16 +122,21 @@ class Matrix(NamedTuple):
     source: ModelSource
     name: str
     backends: list[str]  # each with its mode; "all" is resolved in the measured environment
-    precisions: list[str]
+    precisions: list[str]  # each with its recipe
     batch_sizes: list[int]
-    inputs: tuple[TensorSpec, ...] | Path
-    calibration: Path | None
+    inputs: tuple[TensorSpec, ...] | Samples
+    calibration: Samples | None
+    max_samples: int | None
+    labels: Path | None
+    metric: str | None  # `path:function`
+    task: Task | None
+    required: list[Limit]
     reference: ModelSource | None
     onnx: Path | None
     seq_len: int | None
     device: str | None
     threads: int | None
-    tolerances: dict[str, float]  # by precision
+    tolerances: dict[str, float]  # those that the user gave, by precision
     min_block_size: int | None
     optimization_level: int | None
 
@@ -119,8 +147,9 @@ def read_matrix(values: Mapping[str, Any], folder: Path) -> Matrix:
     if options.model is None:
         raise UsageError(f"Name the model: {_MODEL_FORMS}.")
     backends = _read_list(options.backend, "backend", lambda word: _BACKEND_ALIASES.get(word.lower(), word))
-    precisions = _read_list(options.precision, "precision", _precision)
+    precisions = _read_list(options.precision, "precision", _precision_and_recipe)
     batch_sizes = _read_list(options.batch_size, "batch size", lambda word: count(word, "batch size"))
+    required = _read_list(options.require, "requirement", read_limit)
     if len(backends) * len(precisions) * len(batch_sizes) > MAX_ROWS:
         raise UsageError(f"These backends, precisions and batch sizes make more rows than the limit, {MAX_ROWS:,}.")
     return Matrix(
@@ -130,13 +159,18 @@ def read_matrix(values: Mapping[str, Any], folder: Path) -> Matrix:
         precisions=precisions,
         batch_sizes=batch_sizes,
         inputs=() if options.inputs is None else _inputs(options.inputs, folder),
-        calibration=None if options.calibration is None else _existing_file(options.calibration, folder),
+        calibration=None if options.calibration is None else _samples(options.calibration, folder),
+        max_samples=options.max_samples,
+        labels=None if options.labels is None else _existing_file(options.labels, folder),
+        metric=None if options.metric is None else _metric(options.metric, folder),
+        task=options.task or _implied_task(required),
+        required=required,
         reference=None if options.reference is None else _source(options.reference, folder, options.random_weights),
         onnx=None if options.onnx is None else _existing_file(options.onnx, folder),
         seq_len=options.seq_len,
         device=None if options.device is None else _device(str(options.device)),
         threads=options.threads,
-        tolerances=TOLERANCES if options.tolerance is None else TOLERANCES | _tolerances(options.tolerance),
+        tolerances={} if options.tolerance is None else _tolerances(options.tolerance),
         min_block_size=options.min_block_size,
         optimization_level=options.optimization_level,
     )
@@ -151,6 +185,8 @@ def _validate(values: Mapping[str, Any]) -> _Options:
             continue
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        elif isinstance(value, Mapping):  # such as what a tokenizer returns
+            value = dict(value)
         try:
             converted[field.name] = msgspec.convert(value, field.type, strict=False)
         except msgspec.ValidationError:
@@ -171,6 +207,35 @@ def _precision(word: str) -> str:
     if precision not in PRECISIONS:
         raise UsageError(f"There is no precision {word!r}. {suggest(word, PRECISIONS)}")
     return precision
+
+
+def _precision_and_recipe(word: str) -> str:
+    name, _, recipe = word.lower().partition(":")
+    precision = _precision(name)
+    if not recipe:
+        return precision
+    if precision != "int8":
+        raise UsageError(f"Only int8 has recipes. Write {name!r} in place of {word!r}.")
+    if recipe not in INT8_RECIPES:
+        raise UsageError(f"There is no int8 recipe {recipe!r}. {suggest(recipe, INT8_RECIPES)}")
+    return f"{precision}:{recipe}"
+
+
+def _implied_task(required: list[Limit]) -> Task | None:
+    """Return what the first output must be, for the metric that is required first."""
+    for limit in required:
+        if limit.metric in decisions.SCORE_METRICS:
+            return "classes"
+        if limit.metric in decisions.EMBEDDING_METRICS:
+            return "embeddings"
+    return None
+
+
+def _metric(text: str, folder: Path) -> str:
+    file, _, function = text.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise UsageError(f"metric cannot be {text!r}. Write file.py:function.")
+    return f"{_existing_file(file, folder)}:{function}"
 
 
 def _device(text: str) -> str | None:
@@ -252,16 +317,29 @@ def _kind_of_file(path: Path) -> ModelKind:
     )
 
 
-def _inputs(text: str, folder: Path) -> tuple[TensorSpec, ...] | Path:
-    if text.lower().endswith((".npz", ".safetensors", ".npy")):
-        return _existing_file(text, folder)
-    return tuple(_input_spec(part) for part in text.split(";") if part.strip())
+def _inputs(value: str | dict[str, Any], folder: Path) -> tuple[TensorSpec, ...] | Samples:
+    if isinstance(value, str) and not _is_file_or_folder_name(value, folder):
+        return tuple(_input_spec(part) for part in value.split(";") if part.strip())
+    return _samples(value, folder)
+
+
+def _is_file_or_folder_name(text: str, folder: Path) -> bool:
+    return text.lower().endswith(SAMPLE_ENDINGS) or (bool(text) and os.path.exists(folder / Path(text).expanduser()))
+
+
+def _samples(value: str | dict[str, Any], folder: Path) -> Samples:
+    if isinstance(value, dict):
+        return value
+    path = (folder / Path(value).expanduser()).absolute()
+    return path if path.is_dir() else _existing_file(value, folder)
 
 
 def _input_spec(text: str) -> TensorSpec:
     match = _SHAPE_AND_DTYPE.fullmatch(text)
     if not match:
-        raise UsageError(f"inputs cannot be {text!r}. Write '(1,3,224,224)@fp32;(1,128)@int64', or name a file.")
+        raise UsageError(
+            f"inputs cannot be {text!r}. Write '(1,3,224,224)@fp32;(1,128)@int64', or name a file or a folder."
+        )
     dtype = match["dtype"]
     if dtype and dtype.lower() not in _DTYPES:
         raise UsageError(f"There is no dtype {dtype!r}. {suggest(dtype, _DTYPES)}")

@@ -1,6 +1,9 @@
 """Makes a matrix's rows ready for timing: each is built, run in a fresh process, and checked against the reference."""
 
+import contextlib
+import json
 import logging
+import math
 import os
 import re
 import shutil
@@ -9,8 +12,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from abreast.commands.model.accuracy import ERROR_METRICS, judge_accuracy
-from abreast.commands.model.matrix import Matrix
+from abreast.commands.model.accuracy import Criteria, check_names, judge_accuracy
+from abreast.commands.model.limits import TOLERANCES
+from abreast.commands.model.matrix import Matrix, Samples
 from abreast.commands.model.tensor_files import copy_for_workers
 from abreast.commands.shared.session import SuiteSession
 from abreast.common.errors import UsageError, suggest
@@ -20,13 +24,15 @@ from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.pool import WorkerFailed
 from abreast.engine.process_pool import ProcessPool
 from abreast.results.row import new_metric
-from abreast.worker.backends import BUILT_IN, ON_TORCH_STREAMS, WITHOUT_MODES
+from abreast.worker.backends import BUILT_IN, ON_TORCH_STREAMS, WITHOUT_MODES, WITHOUT_OPTIONS
+from abreast.worker.models.samples import DEFAULT_BUDGET
 from abreast.worker.models.spec import (
     InspectedCase,
     ModelCase,
     ModelInfo,
     ModelRequest,
     PreparedRow,
+    Reference,
     RowBuild,
     RowCheck,
     RowSpec,
@@ -48,7 +54,7 @@ class _PendingRow(NamedTuple):
     spec: RowSpec
     inspected: InspectedCase
     model_info: ModelInfo
-    tolerance: float
+    criteria: Criteria
 
 
 class RowPreparer:
@@ -71,7 +77,7 @@ class RowPreparer:
         except WorkerFailed as error:
             _raise_if_usage_error(error.failure)
             for batch_size in matrix.batch_sizes or [1]:
-                self._add_comparison(name, batch_size, _row_specs(matrix, [], check_names=False), error.failure)
+                self._add_comparison(name, batch_size, _row_specs(matrix, [], must_be_known=False), error.failure)
             return
         for inspected in model_info.cases:
             case = inspected.case
@@ -79,28 +85,34 @@ class RowPreparer:
             if failure:
                 _raise_if_usage_error(failure)
             _log_case(name, inspected, model_info)
-            specs = _row_specs(matrix, model_info.plugin_backends, check_names=not failure)
+            if isinstance(inspected.expected, Reference):
+                check_names(inspected.expected, matrix.required)
+            specs = _row_specs(matrix, model_info.plugin_backends, must_be_known=not failure)
             for spec, variant in self._add_comparison(name, case.batch_size, specs, failure, case).items():
                 if not failure:
-                    tolerance = matrix.tolerances[spec.precision]
-                    self._pending_rows.append(_PendingRow(variant, spec, inspected, model_info, tolerance))
+                    self._pending_rows.append(
+                        _PendingRow(variant, spec, inspected, model_info, _criteria(matrix, spec))
+                    )
 
     def _request(self, matrix: Matrix, cache: Path) -> ModelRequest:
         settings = self._session.settings
         scratch = self._session.supervisor.scratch / f"model-{len(self.comparisons)}"
         scratch.mkdir(exist_ok=True)
-        inputs_file = calibration_file = None
-        if isinstance(matrix.inputs, Path):
-            inputs_file = copy_for_workers(matrix.inputs, scratch / "inputs.npz")
-        if matrix.calibration:
-            calibration_file = copy_for_workers(matrix.calibration, scratch / "calibration.npz")
+
+        def for_workers(source: Samples | None, name: str) -> str | None:
+            return None if source is None else copy_for_workers(source, scratch / f"{name}.npz")
+
         return ModelRequest(
             source=matrix.source,
             reference=matrix.reference,
             onnx=str(matrix.onnx) if matrix.onnx else None,
-            shapes=() if isinstance(matrix.inputs, Path) else matrix.inputs,
-            inputs_file=inputs_file,
-            calibration_file=calibration_file,
+            shapes=matrix.inputs if isinstance(matrix.inputs, tuple) else (),
+            inputs_file=None if isinstance(matrix.inputs, tuple) else for_workers(matrix.inputs, "inputs"),
+            calibration_file=for_workers(matrix.calibration, "calibration"),
+            labels_file=for_workers(matrix.labels, "labels"),
+            metric=matrix.metric,
+            task=matrix.task,
+            max_samples=matrix.max_samples,
             batch_sizes=tuple(matrix.batch_sizes),
             seq_len=matrix.seq_len,
             device=matrix.device,
@@ -116,7 +128,7 @@ class RowPreparer:
         comparison_id = _comparison_id(name, batch_size)
         variants = {}
         for spec in specs:
-            params = {"batch_size": batch_size, "backend": spec.backend_and_mode, "precision": spec.precision}
+            params = {"batch_size": batch_size, "backend": spec.backend_label, "precision": spec.precision_label}
             row_id = f"{name}[{','.join(f'{key}={value}' for key, value in params.items())}]"
             if not self._session.is_selected(row_id):
                 continue
@@ -157,6 +169,7 @@ class RowPreparer:
         pid = self._run_task("begin_check", self.built_rows[variant])
         gpu_memory = gpus.memory_of(pid)
         timeout = max(self.comparisons[0].timeout, _MIN_CHECK_SECONDS)
+        timeout *= math.ceil(row.inspected.case.samples / DEFAULT_BUDGET.samples)
         check: RowCheck = self._pool.ask(0, CallFunction(f"{_TASKS_MODULE}:finish_check", None), timeout)
         _record_check(row, build, check._replace(device_memory=gpu_memory or check.device_memory))
         _judge_outputs(row, check)
@@ -183,6 +196,15 @@ class RowPreparer:
 
 def _comparison_id(name: str, batch_size: int) -> str:
     return f"{name}[batch_size={batch_size}]"
+
+
+def _criteria(matrix: Matrix, spec: RowSpec) -> Criteria:
+    return Criteria(
+        tolerance=(TOLERANCES | matrix.tolerances)[spec.precision],
+        is_lossy=spec.precision != "fp32",
+        is_tolerance_given=spec.precision in matrix.tolerances,
+        required=matrix.required,
+    )
 
 
 def _raise_if_usage_error(failure: Failure) -> None:
@@ -218,26 +240,30 @@ def _record_check(row: _PendingRow, build: RowBuild, check: RowCheck) -> None:
     }
     variant.runtime.update(check.runtime)
     variant.runtime["cached"] = build.is_cached
-    variant.runtime["inputs"] = "real" if row.model_info.has_real_inputs else "random"
+    variant.runtime["inputs"] = row.inspected.inputs
+    variant.runtime["input_shapes"] = row.inspected.input_shapes
+    if build.quantiser:
+        variant.runtime["quantiser"] = build.quantiser
     variant.facts = {"versions": check.versions}
     variant.notes |= dict.fromkeys([*row.model_info.notes, *build.notes, *check.notes])
 
 
 def _judge_outputs(row: _PendingRow, check: RowCheck) -> None:
     variant, expected = row.variant, row.inspected.expected
-    variant.is_lossy = row.spec.precision != "fp32"
-    if isinstance(expected, list):
-        accuracy = judge_accuracy(
-            expected, check.outputs, row.tolerance, row.model_info.is_classifier, variant.is_lossy
-        )
+    variant.is_lossy = row.criteria.is_lossy
+    if isinstance(expected, Reference):
+        accuracy = judge_accuracy(expected, check.outputs, row.criteria, check.user_metrics)
         variant.extra_metrics |= accuracy.metrics
         variant.outputs = "differ" if accuracy.mismatch else "match"
         variant.outputs_reason = accuracy.mismatch
-        if accuracy.mismatch and accuracy.metrics.keys().isdisjoint(ERROR_METRICS):
-            variant.is_lossy = False  # A lower precision does not explain a wrong shape or a NaN.
+        variant.is_lossy &= not accuracy.is_broken
+        variant.runtime["samples"] = expected.samples
+        variant.runtime["available_samples"] = row.inspected.available_samples
+        variant.runtime["task"] = expected.tasks[0].task
+        variant.runtime["limits"] = list(accuracy.limits)
+        reason = accuracy.mismatch or f"They keep to {', '.join(accuracy.limits)}."
     else:
-        variant.outputs_reason = str(expected)
-    reason = variant.outputs_reason or f"They are within the tolerance, {row.tolerance:g}."
+        reason = variant.outputs_reason = str(expected)
     logger.info("%s %s: outputs %s. %s", variant.name, variant.label, variant.outputs, reason)
 
 
@@ -245,7 +271,10 @@ def _log_case(name: str, inspected: InspectedCase, model_info: ModelInfo) -> Non
     case = inspected.case
     subject = _comparison_id(name, case.batch_size)
     logger.info("%s: the device is %s, because %s.", subject, case.device, model_info.device_reason)
-    logger.info("%s: the inputs are %s.", subject, inspected.inputs_description)
+    logger.info("%s: the inputs are %s: %s.", subject, inspected.inputs_origin, inspected.input_shapes)
+    if isinstance(inspected.expected, Reference):
+        tasks = [f"{task}{' (a guess)' if is_guess else ''}" for task, is_guess in inspected.expected.tasks]
+        logger.info("%s: the outputs are judged as %s, on %d samples.", subject, ", ".join(tasks), case.samples)
     logger.debug("%s: threads: %d, batches to check: %d, cache: %s", subject, case.threads, case.batches, case.cache)
 
 
@@ -278,7 +307,16 @@ def _default_threads() -> int:
     return min(usable_cores, psutil.cpu_count(logical=False) or usable_cores)
 
 
-def _row_specs(matrix: Matrix, plugin_backends: list[str], check_names: bool) -> list[RowSpec]:
+def _backend_option(text: str) -> tuple[str, object]:
+    """Return the name and the value of KEY=VALUE. A value is text unless it is a number, true or false."""
+    name, _, value = text.partition("=")
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := json.loads(value.lower()), (int, float)):
+            return name, parsed
+    return name, value
+
+
+def _row_specs(matrix: Matrix, plugin_backends: list[str], must_be_known: bool) -> list[RowSpec]:
     """Return each backend of the matrix at each of its precisions."""
     known = [*BUILT_IN, *plugin_backends]
     requested: list[str] = []
@@ -291,11 +329,17 @@ def _row_specs(matrix: Matrix, plugin_backends: list[str], check_names: bool) ->
 
     specs = []
     for text in dict.fromkeys(requested):
-        backend, _, mode = text.partition(":")
-        if check_names and backend not in known:
+        backend, *parts = text.split(":")
+        mode = ":".join(part for part in parts if "=" not in part)
+        written = tuple(part for part in parts if "=" in part)
+        if must_be_known and backend not in known:
             raise UsageError(f"There is no backend {backend!r}. {suggest(backend, known)}")
         if mode and backend in WITHOUT_MODES:
             raise UsageError(f"The backend {backend} has no modes. Write {backend!r} in place of {text!r}.")
-        backend_options = tensorrt_options if "tensorrt" in backend else ()
-        specs += [RowSpec(backend, mode, precision, backend_options) for precision in precisions]
+        if written and backend in WITHOUT_OPTIONS:
+            raise UsageError(f"The backend {backend} has no options. Write {backend!r} in place of {text!r}.")
+        backend_options = (*(tensorrt_options if "tensorrt" in backend else ()), *map(_backend_option, written))
+        for precision_and_recipe in precisions:
+            precision, _, recipe = precision_and_recipe.partition(":")
+            specs.append(RowSpec(backend, mode, precision, backend_options, recipe, written))
     return list(dict.fromkeys(specs))

@@ -10,14 +10,22 @@ from abreast.common.errors import UsageError
 from abreast.results.outputs import decode
 from abreast.results.tensor_store import read_tensors
 
+_TENSOR_ENDINGS = (".npz", ".safetensors", ".npy")
+SAMPLE_ENDINGS = (*_TENSOR_ENDINGS, ".txt")
 _NUMERIC_KINDS = "biufc"  # numpy's codes for bool, int, unsigned, float and complex
 
 
-def copy_for_workers(path: Path, target: Path) -> str:
-    """Write the file's tensors to `target`, with floats in fp32, and return that path. Nothing is unpickled."""
-    arrays = _read_arrays(path)
+def copy_for_workers(source: Path | dict[str, Any], target: Path) -> str:
+    """Write the tensors to `target`, with floats in fp32, and return that path. Nothing is unpickled.
+
+    A text file or a folder is left for the worker to read, and its own path is returned.
+    """
+    if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() == ".txt"):
+        return str(source)
+    arrays = _read_arrays(source) if isinstance(source, Path) else _as_arrays(source)
     if not arrays or any(array.dtype.kind not in _NUMERIC_KINDS or not array.size for array in arrays.values()):
-        raise UsageError(f"{path} must hold tensors of numbers, none of them empty.")
+        subject = source if isinstance(source, Path) else "The inputs"
+        raise UsageError(f"{subject} must hold tensors of numbers, none of them empty.")
     with zipfile.ZipFile(target, "w") as archive:  # np.savez would mistake some names for its own options.
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
@@ -25,11 +33,18 @@ def copy_for_workers(path: Path, target: Path) -> str:
     return str(target)
 
 
+def _as_arrays(tensors: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"The inputs must be tensors on the CPU, padded to one length. {error}") from None
+
+
 def _read_arrays(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".safetensors":
         return {name: decode(tensor).reshape(tensor.shape) for name, tensor in read_tensors(path).items()}
-    if path.suffix.lower() not in (".npz", ".npy"):
-        raise UsageError(f"{path} is not an .npz or .safetensors file of inputs.")
+    if path.suffix.lower() not in _TENSOR_ENDINGS:
+        raise UsageError(f"{path} is not an .npz, .npy, .safetensors or .txt file, or a folder.")
     try:
         loaded = np.load(path)
         return {"input": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
@@ -18,14 +19,15 @@ from abreast.engine import machine
 from abreast.engine.comparison import Comparison, Variant
 from abreast.engine.pool import WorkerFailed
 from abreast.engine.process_pool import ProcessPool
-from abreast.results.row import Bound, Row, new_metric
-from abreast.worker import winners
+from abreast.results.row import Bound, Row, add_note, new_metric
+from abreast.worker import gpu, winners
 from abreast.worker.peaks import Peaks
 
 logger = logging.getLogger(__name__)
 
 # The peaks are discarded if other processes took more than this share of the cores' time while they were measured.
 _MAX_BUSY_SHARE = 0.05
+_METHOD_VERSION = 2  # It is part of the cache key, so that peaks from an older method are measured again.
 
 
 def add_bounds[R: Run](session: SuiteSession[R], run: Run, comparisons: Sequence[Comparison], pool: ProcessPool) -> R:
@@ -36,7 +38,9 @@ def add_bounds[R: Run](session: SuiteSession[R], run: Run, comparisons: Sequence
         has_counts = variant.counts.get("flops") is not None and variant.counts.get("bytes")
         if not has_counts or "time" not in row["metrics"] or row["outputs"] == "differ":
             continue
-        if peaks := peaks_of(_first_device(variant), variant.dtype):
+        if _is_device_unknown(variant):
+            add_note(row, "no-roofline", "There is no roofline, because the work times itself and may run on the GPU.")
+        elif peaks := peaks_of(_first_device(variant), variant.dtype):
             _add_bound(row, variant, peaks)
     return session.recorder.save_again(run)
 
@@ -68,6 +72,13 @@ def _bandwidth_for(data_bytes: float, peaks: Peaks) -> float:
     return bandwidth
 
 
+def _is_device_unknown(variant: Variant) -> bool:
+    """Return whether the work times itself, on no device that abreast can see, while the machine has a GPU."""
+    if not variant.runtime.get("self_timed") or "device" in variant.runtime:
+        return False
+    return sys.platform == "darwin" or any(map(os.path.exists, gpu.DEVICE_FILES))
+
+
 def _first_device(variant: Variant) -> str:
     return str(variant.runtime.get("device", "cpu")).partition(",")[0]
 
@@ -76,7 +87,7 @@ def _peaks(session: SuiteSession, pool: ProcessPool, device: str, dtype: str) ->
     """Return the device's peaks from the cache, or else measure them. Return None if they cannot be measured."""
     settings = session.settings
     variables = {name: text for name, text in os.environ.items() if name.endswith(("_NUM_THREADS", "VISIBLE_DEVICES"))}
-    key = digest([winners.device(), variables, [settings.cpus, settings.threads], device, dtype])
+    key = digest([_METHOD_VERSION, winners.device(), variables, [settings.cpus, settings.threads], device, dtype])
     file = Path(settings.cache_dir, "peaks", f"{key}.json")
     with contextlib.suppress(OSError, ValueError):
         cached_peaks = cast(Peaks, json.loads(file.read_bytes()))

@@ -29,6 +29,7 @@ BUILT_IN = (
 )
 ON_TORCH_STREAMS = ("eager", "torchscript", "compile", "aoti", "cudagraph", "tensorrt", "torch-tensorrt")
 WITHOUT_MODES = ("eager", "torchscript", "aoti", "cudagraph", "iree", "tensorrt")
+WITHOUT_OPTIONS = ("eager", "torchscript", "cudagraph", "iree", "tensorrt")
 
 
 class Backend(Protocol):
@@ -36,6 +37,7 @@ class Backend(Protocol):
 
     PACKAGES: Sequence[str]  # that must be installed
     PRECISIONS: Sequence[str]  # by default, fp32 alone
+    RECIPES: Sequence[str]  # of int8, which it reads from `model.recipe`; by default, none
     DEVICES: Sequence[str]  # by default, any
 
     def build(self, model: "Model") -> Sequence[Path]:

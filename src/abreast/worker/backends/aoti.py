@@ -20,7 +20,9 @@ def build(model: Model) -> list[Path]:
 
             network = model.network()
             program = torch.export.export(network.flat_module(), network.tensors(model.inputs))
-            torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
+            torch._inductor.aoti_compile_and_package(
+                program, package_path=str(folder / "model.pt2"), inductor_configs=model.options or None
+            )
 
     if model.kind == "torchscript":
         raise Unsupported("torch.export cannot look into TorchScript.")
@@ -40,5 +42,10 @@ def load(model: Model) -> Session:
     # A package that the user built may be for other shapes than these inputs have.
     os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1" if model.kind == "aoti" else "0"
     index = torch.device(model.device).index
-    runner = torch._inductor.aoti_load_package(str(model.files[0]), device_index=-1 if index is None else index)
+    runner = torch._inductor.aoti_load_package(
+        str(model.files[0]),
+        run_single_threaded=model.device
+        != "cpu",  # The other runner queries events, which a CUDA graph cannot capture.
+        device_index=-1 if index is None else index,
+    )
     return torch_models.flat_session(runner, "AOTInductor", model.device, model.precision)

@@ -37,6 +37,9 @@ def load(model: Model) -> Session:
 
     if model.mode and model.mode not in (modes := torch._inductor.list_mode_options()):
         raise UsageError(f"torch.compile has no mode {model.mode!r}. {suggest(model.mode, modes)}")
+    if model.options:  # torch.compile takes either a mode or options.
+        options = torch._inductor.list_mode_options(model.mode or "default") | model.options
+        return compiled_session(model, "inductor", backend="inductor", options=options)
     return compiled_session(model, "inductor", backend="inductor", mode=model.mode or None)
 
 
@@ -51,7 +54,7 @@ def compiled_session(model: Model, provider: str, **options: Any) -> Session:
     torch._dynamo.config.suppress_errors = False
     watcher = _RecompileLimitWatcher()
     logging.getLogger("torch._dynamo").addHandler(watcher)
-    session = network.session(torch.compile(network.module, dynamic=False, **options), provider)
+    session = model.checked_session(network, torch.compile(network.module, dynamic=False, **options), provider)
 
     def read_back(result: Any) -> dict[str, Any]:
         graphs = counters["stats"]["unique_graphs"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from abreast.common.errors import Unsupported
 from abreast.worker import gpu
 from abreast.worker.models.model import Model
 from abreast.worker.models.session import Session
@@ -14,7 +15,9 @@ DEVICES = ("cuda",)
 
 def load(model: Model) -> Session:
     network = model.network()
-    eager = network.session(network.module, "CUDA graph")
+    if network.takes_objects:
+        raise Unsupported("A CUDA graph cannot put back an object, such as a KV cache, that the model may change.")
+    eager = model.checked_session(network, network.module, "CUDA graph")
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
         replay = gpu.capture_graph(eager.bind(arrays))

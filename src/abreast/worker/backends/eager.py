@@ -5,8 +5,9 @@ from abreast.worker.models.session import Session
 from abreast.worker.models.spec import PRECISIONS as PRECISIONS
 
 PACKAGES = ("torch",)
+RECIPES = ("dynamic", "weights")
 
 
 def load(model: Model) -> Session:
     network = model.network()
-    return network.session(network.module, "torch")
+    return model.checked_session(network, network.module, "torch")

@@ -1,26 +1,33 @@
 """ONNX Runtime, on the execution provider that follows the colon, or else on the device's own."""
 
+import contextlib
+import ctypes
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from abreast.common.errors import AbreastError, Unsupported
+from abreast.common.digests import digest
+from abreast.common.errors import AbreastError, Unsupported, UsageError
 from abreast.worker.models import onnx_files
 from abreast.worker.models.model import Model
+from abreast.worker.models.onnx_builder import Quantiser
 from abreast.worker.models.session import Session
-from abreast.worker.models.spec import TensorSpec
+from abreast.worker.models.spec import INT8_RECIPES, TensorSpec
 
 PACKAGES = ("onnxruntime",)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+RECIPES = INT8_RECIPES
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 _TENSORRT = "TensorrtExecutionProvider"
 _PRECISION_OF_TYPE = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8", "uint8": "int8"}
 _DTYPE_OF_TYPE = {"float": "float32", "double": "float64"}
-_INTEGER_OPERATOR_WORDS = ("Integer", "Quantize", "QLinear", "QGemm")
+_INTEGER_OPERATOR_WORDS = ("Integer", "Quantize", "QLinear", "QGemm", "NBits")
 _MIN_SHARE_AT_PRECISION = 0.25  # of the heavy nodes; a converted model keeps some of them in fp32
 
 
@@ -28,7 +35,32 @@ def build(model: Model) -> list[Path]:
     provider = _provider(model)
     if (provider, model.precision) in ((_CPU, "tf32"), (_CPU, "bf16"), (_TENSORRT, "fp32")):
         raise Unsupported(f"{provider} lacks that precision.")
-    return model.onnx(quantiser="symmetric" if provider == _TENSORRT else "auto")
+    if provider != _TENSORRT:
+        return model.onnx(quantiser=cast(Quantiser, model.recipe or "auto"))
+    _load_tensorrt_libraries()
+    if model.recipe not in ("", "static"):
+        raise Unsupported(f"{provider} lacks that int8 recipe.")
+    return model.onnx(quantiser="symmetric")
+
+
+def _load_tensorrt_libraries() -> None:
+    """Load the major version of TensorRT that the provider was linked with. pip puts it outside the search path."""
+    import onnxruntime
+
+    provider_library = Path(onnxruntime.__file__).with_name("capi") / "libonnxruntime_providers_tensorrt.so"
+    needed = provider_library.exists() and re.search(rb"libnvinfer\.so\.(\d+)", provider_library.read_bytes())
+    if not needed:
+        return
+    major = needed[1].decode()
+    with contextlib.suppress(ImportError):
+        import_module("tensorrt_libs")  # It loads the libraries of its wheel.
+    try:
+        ctypes.CDLL(f"libnvinfer.so.{major}")
+    except OSError:
+        raise Unsupported(
+            f"{_TENSORRT} of ONNX Runtime {onnxruntime.__version__} needs TensorRT {major}. "
+            f"Install 'tensorrt=={major}.*' in another environment, and give that with --python."
+        ) from None
 
 
 def _short_name(provider: str) -> str:
@@ -42,7 +74,7 @@ def _provider(model: Model) -> str:
     wanted = _short_name(model.mode or model.device.partition(":")[0])
     available: dict[str, str] = {_short_name(name): name for name in onnxruntime.get_available_providers()}
     if wanted not in available or wanted == "azure":  # Azure's provider only calls remote endpoints.
-        hint = " Install onnxruntime-gpu in its place." if wanted in ("cuda", "tensorrt") else ""
+        hint = " Install 'onnxruntime-gpu[cuda,cudnn]' in its place." if wanted in ("cuda", "tensorrt") else ""
         raise Unsupported(f"This onnxruntime has no provider {wanted!r}.{hint}")
     provider = available[wanted]
     if provider in (_CUDA, _TENSORRT) and not model.device.startswith("cuda"):
@@ -56,18 +88,36 @@ def _device_index(model: Model) -> int:
 
 def _providers_with_options(model: Model, provider: str) -> list[Any]:
     if provider not in (_CUDA, _TENSORRT):
-        return [provider]
+        return [(provider, {})]
     cuda = (_CUDA, {"device_id": _device_index(model), "use_tf32": int(model.precision == "tf32")})
     if provider == _CUDA:
         return [cuda]
+    build_key = digest(str(model.files[0]), model.options)
     tensorrt_options = {
         "device_id": _device_index(model),
         "trt_engine_cache_enable": True,
-        "trt_engine_cache_path": f"{model.case.cache}/ort-{model.precision}",
+        "trt_engine_cache_path": f"{model.case.cache}/ort-{model.precision}-{build_key}",
     }
     if model.precision != "tf32":
         tensorrt_options[f"trt_{model.precision}_enable"] = True
     return [(_TENSORRT, tensorrt_options), cuda]
+
+
+def _apply_options(model: Model, options: Any, providers: list[Any]) -> None:
+    """Hand each of the row's options to the session's attributes, to its config entries or to the provider."""
+    for name, value in model.options.items():
+        text = str(int(value) if isinstance(value, bool) else value)
+        if "." in name:
+            options.add_session_config_entry(name, text)
+        elif hasattr(options, name):
+            choices = getattr(type(getattr(options, name)), "__members__", {})  # of an enum
+            if choices and value not in choices:
+                raise UsageError(f"{name} cannot be {value!r}. Choose from: {', '.join(choices)}.")
+            setattr(options, name, choices.get(value, value))
+        elif providers[0][0] == _CPU:  # It would ignore the option.
+            raise UsageError(f"ONNX Runtime's sessions have no option {name!r}.")
+        else:
+            providers[0][1][name] = text
 
 
 def _open_session(model: Model, provider: str, profile_prefix: str | None = None) -> Any:
@@ -80,11 +130,15 @@ def _open_session(model: Model, provider: str, profile_prefix: str | None = None
         options.profile_file_prefix = profile_prefix
     if provider in (_CUDA, _TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
+    if provider == _TENSORRT:
+        _load_tensorrt_libraries()
     providers = _providers_with_options(model, provider)
+    _apply_options(model, options, providers)
     session = onnxruntime.InferenceSession(str(model.files[0]), options, providers, enable_fallback=False)
     actual_provider = session.get_providers()[0]
     if actual_provider != provider:
-        raise AbreastError(f"ONNX Runtime could not load {provider}, and would have run on {actual_provider}.")
+        hint = " Its libraries come with 'onnxruntime-gpu[cuda,cudnn]'." if provider == _CUDA else ""
+        raise AbreastError(f"ONNX Runtime could not load {provider}, and would have run on {actual_provider}.{hint}")
     return session
 
 

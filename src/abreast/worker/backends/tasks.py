@@ -1,7 +1,7 @@
 """The steps that workers carry out before timing: inspect a model, build a row, and check it in a fresh process."""
 
-import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from abreast.common.errors import AbreastError, Unsupported, require
 from abreast.worker import backends, gpu, waiting
-from abreast.worker.models import inspection, samples
+from abreast.worker.models import inspection, samples, user_metric
 from abreast.worker.models.model import Model
 from abreast.worker.models.session import Session
 from abreast.worker.models.spec import ModelInfo, ModelRequest, PreparedRow, RowBuild, RowCheck
@@ -44,9 +44,11 @@ def build(row: PreparedRow) -> RowBuild:
         raise Unsupported(f"The backend runs on {' or '.join(devices)}, and the device is {model.device}.")
     if model.precision not in getattr(backend, "PRECISIONS", ("fp32",)):
         raise Unsupported("The backend lacks that precision.")
+    if model.recipe and model.recipe not in getattr(backend, "RECIPES", ()):
+        raise Unsupported("The backend lacks that int8 recipe.")
     require(*getattr(backend, "PACKAGES", ()))
     files = backend.build(model) if hasattr(backend, "build") else []
-    return RowBuild([str(file) for file in files], list(model.cache.used.values()), model.notes)
+    return RowBuild([str(file) for file in files], list(model.cache.used.values()), model.notes, model.quantiser)
 
 
 def load(row: PreparedRow) -> tuple[Model, Session]:
@@ -75,6 +77,7 @@ def begin_check(row: PreparedRow) -> int:
     waiting.wait_for_setup(())
     check = RowCheck(
         outputs=[],
+        user_metrics={},
         runtime={},
         versions={},
         notes=model.notes,
@@ -90,13 +93,15 @@ def begin_check(row: PreparedRow) -> int:
 def finish_check(_: None) -> RowCheck:
     """Read back what the row ran on, and collect its outputs for every batch."""
     row, model, session, _call, first_result, check = _unfinished_checks.pop()
+    outputs = [samples.pack_batch(session.fetch(first_result))]
     runtime = cast(Runtime, session.read_back(first_result))
     _verify_runtime(model, runtime)
-    outputs = [samples.pack_batch(session.fetch(first_result))]
     for number in range(1, model.case.batches):
         batch = samples.read_batch(model.case.inputs_prefix, number)
         outputs.append(samples.pack_batch(session.fetch(session.bind(batch)())))
-    return check._replace(outputs=outputs, runtime=runtime, versions=_package_versions(row.spec.backend))
+    versions = _package_versions(row.spec.backend)
+    user_metrics = user_metric.evaluate(model.case, (list(map(samples.unpack, batch)) for batch in outputs))
+    return check._replace(outputs=outputs, user_metrics=user_metrics, runtime=runtime, versions=versions)
 
 
 def _verify_runtime(model: Model, runtime: Runtime) -> None:
@@ -111,8 +116,12 @@ def _verify_runtime(model: Model, runtime: Runtime) -> None:
 
 
 def _package_versions(backend_name: str) -> dict[str, str]:
-    versions = {}
-    for package in getattr(backends.find(backend_name), "PACKAGES", ()):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
+    packages = getattr(backends.find(backend_name), "PACKAGES", ())
+    return {package: version for package in packages if (version := _version_of(package))}
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # It is installed under another name, such as onnxruntime-gpu.
+        return getattr(sys.modules.get(package.replace("-", "_")), "__version__", None)

@@ -11,6 +11,7 @@ from abreast.worker.models.session import Session
 
 PACKAGES = ("tensorrt", "torch")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+RECIPES = ("static",)
 DEVICES = ("cuda",)
 _DEFAULT_OPTIMIZATION_LEVEL = 3  # TensorRT's own default
 
@@ -54,6 +55,8 @@ def load(model: Model) -> Session:
     torch.cuda.set_stream(torch.cuda.Stream())  # On the default stream, TensorRT adds waits of its own.
     engine, input_specs, output_specs = tensorrt_files.open_engine(model.files[0])
     context = engine.create_execution_context()
+    if context is None:
+        raise AbreastError("TensorRT could not create an execution context. The GPU may be out of memory.")
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
         buffers = []

@@ -8,6 +8,7 @@ from abreast.worker.models.session import Session
 
 PACKAGES = ("torch",)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+RECIPES = ("dynamic",)
 
 
 def build(model: Model) -> list[Path]:

@@ -7,13 +7,14 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from abreast.common.digests import digest_blocks
-from abreast.common.errors import Unsupported, UsageError
+from abreast.common.errors import Unsupported, UsageError, describe_error
 from abreast.common.notes import Note
+from abreast.worker import gpu
 from abreast.worker.failures import failure_of
-from abreast.worker.models import onnx_files, reference, samples, sources
+from abreast.worker.models import onnx_files, output_tasks, reference, samples, sources, user_metric
 from abreast.worker.models.reference import ReferenceCall
 from abreast.worker.models.samples import Batch, InputMapping, InputSamples
 from abreast.worker.models.sources import LoadedModel
@@ -24,13 +25,14 @@ from abreast.worker.models.spec import (
     ModelRequest,
     ModelSource,
     OutputBatches,
+    Reference,
     TensorNames,
     reorder_by_name,
 )
-from abreast.worker.protocol import Failure
+from abreast.worker.protocol import Failure, Tensor
 
-_GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's; looking for them saves importing a runtime
 _READ_BLOCK_BYTES = 1 << 20
+_PADDING_MASKS = ("decoder_attention_mask", "attention_mask")
 
 
 class _Models(NamedTuple):
@@ -46,6 +48,12 @@ class _Models(NamedTuple):
         describes_inputs = self.measured.inputs or self.measured.example or self.measured.module is not None
         return self.measured if describes_inputs else self.reference
 
+    @property
+    def described(self) -> LoadedModel:
+        """The model that comes with a processor and the names of its classes. An exported file has neither."""
+        has_description = self.measured.config or self.measured.make_image_transform
+        return self.measured if has_description else self.reference
+
 
 def inspect_model(request: ModelRequest, plugin_backends: list[str]) -> ModelInfo:
     """Load the model, and return its case for each batch size."""
@@ -53,13 +61,28 @@ def inspect_model(request: ModelRequest, plugin_backends: list[str]) -> ModelInf
     batch_sizes = request.batch_sizes or (None,)
     models = _load_models(request, batch_sizes[0])
     cases = []
+    notes = list(models.notes)
+    inputs = None
     for index, batch_size in enumerate(batch_sizes):
         if index and (models.measured.takes_batch_size or models.reference.takes_batch_size):
             models = _load_models(request, batch_size)
+        if inputs and batch_size and inputs.kind == "real":  # Preparing raw inputs again would be slow.
+            inputs = inputs._replace(batch_size=batch_size)
+        else:
+            inputs = _choose_inputs(request, models, batch_size)
+            notes += inputs.notes
         inputs_prefix = os.path.join(request.scratch, f"samples-{index}")
-        cases.append(_inspect_case(request, models, device, batch_size, inputs_prefix))
-    is_classifier = _returns_scores(cases) and models.reference.is_classifier is not False
-    return ModelInfo(cases, bool(request.inputs_file), is_classifier, plugin_backends, device_reason, models.notes)
+        cases.append(_inspect_case(request, models, device, inputs, batch_size, inputs_prefix))
+    # The metric's file is imported last, so that it is no part of any cache key.
+    return ModelInfo(list(map(_with_user_metrics, cases)), plugin_backends, device_reason, notes)
+
+
+def _choose_inputs(request: ModelRequest, models: _Models, batch_size: int | None) -> InputSamples:
+    inputs = samples.choose(request, models.input_source, models.described, batch_size)
+    source = request.source if models.input_source is models.measured else request.reference or request.source
+    if inputs.kind == "example" and sources.has_random_example(source, models.input_source, batch_size):
+        return inputs._replace(origin="the model's example, which is drawn at random", kind="random")
+    return inputs
 
 
 def _choose_device(request: ModelRequest) -> tuple[str, str]:
@@ -68,7 +91,7 @@ def _choose_device(request: ModelRequest) -> tuple[str, str]:
         return request.device, "it was asked for"
     if request.source.kind == "engine":
         return "cuda", "a TensorRT engine needs a GPU"
-    if not any(map(os.path.exists, _GPU_DEVICE_FILES)):
+    if not any(map(os.path.exists, gpu.DEVICE_FILES)):
         return "cpu", "the machine has no NVIDIA or AMD GPU"
     if request.source.kind == "onnx" and importlib.util.find_spec("onnxruntime"):
         import onnxruntime
@@ -95,9 +118,19 @@ def _load_models(request: ModelRequest, batch_size: int | None) -> _Models:
 
 
 def _inspect_case(
-    request: ModelRequest, models: _Models, device: str, batch_size: int | None, inputs_prefix: str
+    request: ModelRequest,
+    models: _Models,
+    device: str,
+    inputs: InputSamples,
+    batch_size: int | None,
+    inputs_prefix: str,
 ) -> InspectedCase:
-    inputs = samples.choose(request, models.input_source, batch_size)
+    available_samples = inputs.sample_count + inputs.unprepared
+    labels = None
+    if request.labels_file:
+        if inputs.kind == "random":
+            raise UsageError("--labels needs the inputs that they belong to. Give --inputs FILE.")
+        labels = user_metric.read_labels(request.labels_file, models.described, available_samples)
     names = TensorNames(inputs.names(models.input_source), models.measured.output_names)
     first_call = ReferenceCall((), [])
     expected: OutputBatches | str | Failure
@@ -111,6 +144,7 @@ def _inspect_case(
         expected = _expected_outputs(request, models, device, inputs, names, inputs_prefix)
     except Exception as error:  # The model may still work at the other batch sizes.
         expected = failure_of(error)
+    batches = len(expected) if isinstance(expected, list) else 1
     case = ModelCase(
         source=request.source,
         onnx=request.onnx,
@@ -120,15 +154,53 @@ def _inspect_case(
         device=device,
         threads=request.threads,
         inputs_prefix=inputs_prefix,
-        batches=len(expected) if isinstance(expected, list) else 1,
-        calibration_prefix=_save_calibration(request, models.input_source, inputs, f"{inputs_prefix}-calibration"),
+        batches=batches,
+        samples=min(inputs.sample_count, batches * inputs.batch_size),
+        metric=request.metric if isinstance(expected, list) else None,
+        has_labels=labels is not None,
+        calibration_prefix=_save_calibration(request, models, inputs, f"{inputs_prefix}-calibration"),
         weights_checksum=models.weights_checksum,
-        cache=os.path.join(request.cache, _cache_key(request, models, inputs, names, first_call.outputs)),
+        cache=os.path.join(request.cache, _cache_key(request, models, device, inputs, names, first_call.outputs)),
         tensor_names=names,
         # An AOTInductor package has not been run yet, so it may overwrite its inputs.
         overwrites_inputs=first_call.overwrote_inputs or request.source.kind == "aoti",
     )
-    return InspectedCase(case, expected, _describe_inputs(inputs))
+    right = _reference(request, models, case, inputs, expected, labels) if isinstance(expected, list) else expected
+    return InspectedCase(case, right, inputs.kind, _describe_shapes(inputs), inputs.origin, available_samples)
+
+
+def _reference(
+    request: ModelRequest, models: _Models, case: ModelCase, inputs: InputSamples, outputs: OutputBatches, labels: Any
+) -> Reference:
+    names = case.tensor_names
+    tasks = output_tasks.find_tasks(models.described, names.outputs, outputs, request.task)
+    masks: list[Tensor] = []
+    if mask_name := next((name for name in _PADDING_MASKS if name in names.inputs), None):
+        index = names.inputs.index(mask_name)
+        masks = samples.pack_batch([batch[index] for batch in samples.read_batches(case.inputs_prefix)])
+    class_labels = None
+    if labels is not None:
+        user_metric.save_labels(case.inputs_prefix, labels[: case.samples])
+        if user_metric.are_classes(labels, tasks[0].task, outputs[0][0].shape, is_required=not request.metric):
+            [class_labels] = samples.pack_batch([labels[: case.samples]])
+    return Reference(outputs, tasks, case.batch_size, case.samples, inputs.kind, masks, class_labels)
+
+
+def _with_user_metrics(inspected: InspectedCase) -> InspectedCase:
+    """Try `--metric` on the reference outputs, so that a mistake in it shows before anything is built."""
+    case, expected = inspected.case, inspected.expected
+    if not case.metric or not isinstance(expected, Reference):
+        return inspected
+    outputs = [list(map(samples.unpack, batch)) for batch in expected.outputs]
+    for number, batch in enumerate(outputs):
+        samples.save_batch(user_metric.reference_prefix(case), number, batch)
+    try:
+        names = list(user_metric.evaluate(case, outputs))
+    except (UsageError, Unsupported):
+        raise
+    except Exception as error:
+        raise UsageError(f"--metric fails on the reference outputs. {describe_error(error)}") from None
+    return inspected._replace(expected=expected._replace(user_metrics=names))
 
 
 def _expected_outputs(
@@ -148,21 +220,11 @@ def _expected_outputs(
         call = runner([batch[index] for index in mapping.order])
         return reorder_by_name(call.outputs, call.output_names, names.outputs)
 
-    return reference.compute_outputs(run, inputs, inputs_prefix)
+    return reference.compute_outputs(run, inputs, inputs_prefix, request.max_samples)
 
 
-def _describe_inputs(inputs: InputSamples) -> str:
-    shapes = ";".join(f"{array.shape}@{array.dtype.name}" for array in inputs.first_batch())
-    return f"{inputs.origin}: {shapes}"
-
-
-def _returns_scores(cases: Sequence[InspectedCase]) -> bool:
-    """Return whether the first output is a table of floats, with a column for each of several classes."""
-    for inspected in cases:
-        if isinstance(inspected.expected, list):
-            output = inspected.expected[0][0]
-            return len(output.shape) == 2 and output.shape[1] > 1 and "float" in output.dtype
-    return False
+def _describe_shapes(inputs: InputSamples) -> str:
+    return ";".join(f"({','.join(map(str, array.shape))})@{array.dtype.name}" for array in inputs.first_batch())
 
 
 def _cast_notes(source: ModelSource, loaded: LoadedModel) -> list[Note]:
@@ -189,12 +251,18 @@ def _check_shapes(source: ModelSource, loaded: LoadedModel, batch: Batch) -> Non
             raise Unsupported(f"The file's input {spec.name!r} has the shape ({shape}), not {array.shape}.")
 
 
-def _save_calibration(request: ModelRequest, loaded: LoadedModel, inputs: InputSamples, prefix: str) -> str | None:
+def _save_calibration(request: ModelRequest, models: _Models, inputs: InputSamples, prefix: str) -> str | None:
     """Save the batches of `--calibration` and return their prefix, or return None if it was not given."""
-    if not request.calibration_file:
+    path = request.calibration_file
+    if not path:
         return None
     input_shapes = [array.shape for array in inputs.first_batch()]
-    calibration = samples.from_file(request.calibration_file, "--calibration", loaded, inputs.batch_size)
+    input_names = inputs.names(models.input_source)
+    if "input_ids" in input_names:  # Texts are padded or cut to the length of the inputs.
+        request = request._replace(seq_len=input_shapes[input_names.index("input_ids")][-1])
+    calibration = samples.from_file(
+        request, path, "--calibration", models.input_source, models.described, inputs.batch_size
+    )
     for number, batch in enumerate(calibration.batches()):
         shapes = [array.shape for array in batch]
         if shapes != input_shapes:
@@ -211,7 +279,9 @@ def _weights_checksum(source: ModelSource, loaded: LoadedModel) -> str:
     return torch_models.checksum(loaded.module)
 
 
-def _cache_key(request: ModelRequest, models: _Models, inputs: InputSamples, names: TensorNames, outputs: Batch) -> str:
+def _cache_key(
+    request: ModelRequest, models: _Models, device: str, inputs: InputSamples, names: TensorNames, outputs: Batch
+) -> str:
     """Return a digest of what the case's builds depend on. The outputs show changes that the rest would miss."""
     files = []
     if request.source.kind in ("pt2", "torchscript"):  # These files hold the model's code.
@@ -221,7 +291,8 @@ def _cache_key(request: ModelRequest, models: _Models, inputs: InputSamples, nam
     files += _imported_user_files()
     shapes = [(array.shape, array.dtype.name) for array in inputs.first_batch()]
     packed_outputs = samples.pack_batch(outputs)
-    return _digest(models.weights_checksum, shapes, inputs.keywords, names, packed_outputs, files=files)
+    card = gpu.card_name(device)  # A machine may have cards of several kinds.
+    return _digest(models.weights_checksum, shapes, inputs.keywords, names, packed_outputs, card, files=files)
 
 
 def _digest(*parts: object, files: Sequence[Path]) -> str:

@@ -1,4 +1,4 @@
-"""Dynamic int8 quantisation of a torch module on the CPU.
+"""int8 quantisation of a torch module on the CPU: dynamic, or of its weights alone.
 
 torchao does the work where it can. It has no recurrent layers, and TorchScript cannot trace its tensors. Those two
 cases use torch's own deprecated quantiser, as long as the installed torch has it.
@@ -20,16 +20,16 @@ _HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
 _TORCHAO_WEIGHTS = ("Int8Tensor", "LinearActivationQuantizedTensor")  # the second is from older releases
 
 
-def quantise(module: Any, device: str, for_tracing: bool) -> None:
+def quantise(module: Any, device: str, for_tracing: bool, weights_only: bool = False) -> None:
     """Quantise the module in place. Raise Unsupported if most of its work would stay in fp32."""
     if device != "cpu":
         raise Unsupported("torch's int8 rows run only on the CPU.")
     has_recurrent_layers = any(type(layer) in _RECURRENT_LAYERS for layer in module.modules())
     torch_has_quantiser = hasattr(getattr(torch.ao, "quantization", None), "quantize_dynamic")
-    if torch_has_quantiser and (for_tracing or has_recurrent_layers):
+    if torch_has_quantiser and not weights_only and (for_tracing or has_recurrent_layers):
         _quantise_with_torch(module)
     else:
-        _quantise_with_torchao(module)
+        _quantise_with_torchao(module, weights_only)
 
 
 def quantiser_of(module: Any) -> str | None:
@@ -60,20 +60,23 @@ def _check_coverage(module: Any, layer_types: Collection[type]) -> None:
         raise Unsupported(f"int8 would cover only the {names} layers, and those do not do most of this model's work.")
 
 
-def _quantise_with_torchao(module: Any) -> None:
+def _quantise_with_torchao(module: Any, weights_only: bool) -> None:
     _check_coverage(module, {nn.Linear})
     require("torchao")
     try:
         from torchao import utils
-        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
     except (ImportError, AttributeError) as error:
         raise Unsupported(
             f"This torchao is too old, or does not work with torch {torch.__version__}. {describe_error(error)}"
         ) from None
 
-    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    if hasattr(utils, "should_reduce_range"):  # the full range overflows on a CPU without VNNI instructions
-        config.reduce_range = utils.should_reduce_range(torch.device("cpu"))
+    if weights_only:
+        config = Int8WeightOnlyConfig(set_inductor_config=False)
+    else:
+        config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+        if hasattr(utils, "should_reduce_range"):  # the full range overflows on a CPU without VNNI instructions
+            config.reduce_range = utils.should_reduce_range(torch.device("cpu"))
     # A subclass of Linear may use its weight in a way that torchao's tensors do not support.
     layers = {layer for layer in module.modules() if type(layer) is nn.Linear}
     quantize_(module, config, lambda layer, _name: layer in layers and not _is_torchao_int8(layer.weight))

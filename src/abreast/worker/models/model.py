@@ -3,17 +3,22 @@
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from abreast.common.errors import Unsupported, UsageError
 from abreast.common.notes import Note
 from abreast.worker.models import onnx_files, samples, sources
 from abreast.worker.models.artifacts import ArtifactCache
 from abreast.worker.models.onnx_builder import OnnxBuilder, Quantiser
+from abreast.worker.models.session import Session
 from abreast.worker.models.spec import TORCH_KINDS, PreparedRow
 
 if TYPE_CHECKING:
     from abreast.worker.models.torch_models import Network
+
+# The shares of a 16-bit row's work that may be done in a wider precision. Many models need a little of that.
+_MAX_WIDE_SHARE = 0.5
+_NOTED_WIDE_SHARE = 0.05
 
 
 class Model:
@@ -25,6 +30,8 @@ class Model:
         self.device = self.case.device
         self.threads = self.case.threads
         self.precision = row.spec.precision
+        self.recipe = row.spec.recipe
+        self.quantiser: str | None = None  # the tool and the recipe that made an int8 build
         self.mode = row.spec.mode
         self.options = dict(row.spec.options)
         self.files = [Path(file) for file in row.files]
@@ -61,12 +68,43 @@ class Model:
             if precision not in ([exported] if is_half else ["fp32", "tf32"]):
                 raise Unsupported(f"An exported program keeps the precision that it was exported in, {exported}.")
             should_cast = not is_half
-        return torch_models.Network(loaded, self.case.keywords, device, precision, should_cast, for_tracing)
+        network = torch_models.Network(
+            loaded, self.case.keywords, device, precision, should_cast, for_tracing, self.recipe
+        )
+        if self._is_building:
+            self._check_precision(network)
+        return network
+
+    def checked_session(self, network: "Network", function: Callable[..., Any], provider: str) -> Session:
+        """Return the session of the module or of a compiled form of it. Reading it back also checks its precision."""
+        session = network.session(function, provider)
+
+        def read_back(result: Any) -> dict[str, Any]:
+            self._check_precision(network)
+            return session.read_back(result)
+
+        return session._replace(read_back=read_back)
+
+    def _check_precision(self, network: "Network") -> None:
+        """Raise Unsupported if the model's own code takes most of its work out of a 16-bit precision."""
+        if network.precision not in ("fp16", "bf16", "autocast"):
+            return
+        shares = network.shares_of_work(self.inputs)
+        wide = {precision: share for precision, share in shares.items() if precision in ("fp32", "fp64")}
+        if not wide:
+            return
+        text = f"{sum(wide.values()):.0%} of its work in {' and '.join(wide)}, as after `.float()`"
+        if sum(wide.values()) >= _MAX_WIDE_SHARE:
+            raise Unsupported(f"The backend was asked for {network.precision}, but the model does {text}.")
+        if sum(wide.values()) >= _NOTED_WIDE_SHARE:
+            self.add_note("mixed-precision", f"The model does {text}.")
 
     def onnx(self, precision: str | None = None, static: bool = False, quantiser: Quantiser = "static") -> list[Path]:
         """Return the ONNX file, followed by the files that hold its weights. `static` fixes the inputs' sizes."""
         builder = OnnxBuilder(self.case, self.cache, self.network, self.add_note)
-        return onnx_files.all_files(builder.file_at(precision or self.precision, static, quantiser))
+        path = builder.file_at(precision or self.precision, static, quantiser)
+        self.quantiser = builder.quantiser
+        return onnx_files.all_files(path)
 
     def artifact(self, name: str, fill: Callable[[Path], object], *key: object) -> Path:
         """Return a cached folder that `fill` fills once. `key` is what it depends on besides the model and packages."""
@@ -74,4 +112,5 @@ class Model:
 
     def row_artifact(self, name: str, fill: Callable[[Path], object], *key: object) -> Path:
         """Return an artifact that also depends on the row's precision, mode, device, threads and options."""
-        return self.artifact(name, fill, self.precision, self.mode, self.device, self.threads, self.options, *key)
+        row = (self.precision, self.recipe, self.mode, self.device, self.threads, self.options)
+        return self.artifact(name, fill, *row, *key)

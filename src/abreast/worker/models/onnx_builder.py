@@ -1,29 +1,25 @@
 """Makes the ONNX file that several runtimes start from: exported or given, and converted to a precision."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from abreast.common.digests import digest_blocks
 from abreast.common.errors import Unsupported, require
-from abreast.worker.models import onnx_files, samples, torch_compat
+from abreast.worker.models import calibration, onnx_files, onnx_int8, samples, torch_compat
 from abreast.worker.models.artifacts import ArtifactCache
 from abreast.worker.models.spec import TORCH_KINDS, ModelCase, TensorNames, reorder_by_name
 
 if TYPE_CHECKING:
     from abreast.worker.models.torch_models import Network
 
-Quantiser = Literal["static", "symmetric", "dynamic", "auto"]
-"""How int8 finds the range of each activation.
+Quantiser = Literal["static", "symmetric", "dynamic", "weights", "auto"]
+"""One of the int8 recipes, or else:
 
-`static` calibrates it beforehand, and `symmetric` also centres it on zero, which is all that TensorRT takes. `dynamic`
-finds it during each call. `auto` is dynamic for a model without convolutions or calibration data, and else static.
+`symmetric` is static with each range centred on zero, which is all that TensorRT takes. `auto` follows ONNX Runtime's
+advice: static for a convolutional model or where there is calibration data, and else dynamic.
 """
 
-_FILE_NAME = "model.onnx"
 _RECURRENT_OPERATORS = ("LSTM", "GRU", "RNN")
 
 
@@ -41,6 +37,7 @@ class OnnxBuilder:
         self._cache = cache
         self._load_network = load_network  # for a precision and a device
         self._add_note = add_note
+        self.quantiser: str | None = None  # what made the int8 file
 
     def file_at(self, precision: str, static: bool, quantiser: Quantiser) -> Path:
         """Return the file at a precision. Its inputs and outputs keep their dtypes."""
@@ -70,7 +67,7 @@ class OnnxBuilder:
         return self._quantised(path, quantiser)
 
     def _cached(self, name: str, build: Callable[[Path], None], *key: object) -> Path:
-        return self._cache.get(name, build, *key) / _FILE_NAME
+        return self._cache.get(name, build, *key) / onnx_files.FILE_NAME
 
     def _first_batch(self) -> samples.Batch:
         return samples.read_batch(self._case.inputs_prefix, 0)
@@ -90,7 +87,7 @@ class OnnxBuilder:
         keywords = self._case.keywords or [""] * len(example)
         names = [keyword or f"input_{index}" for index, keyword in enumerate(keywords)]
         module = network.flat_module(fp32_outputs=True)
-        path = folder / _FILE_NAME
+        path = folder / onnx_files.FILE_NAME
         if isinstance(network.module, torch.jit.ScriptModule):
             with torch_compat.torchscript():
                 traced = torch.jit.trace(module, example, check_trace=False)
@@ -112,7 +109,7 @@ class OnnxBuilder:
             proto = onnx_files.load(path, with_weights=True)
             _sort_by_name(proto.graph.input, ordered.inputs)
             _sort_by_name(proto.graph.output, ordered.outputs)
-            _save(proto, folder)
+            onnx_files.save(proto, folder)
 
         return path if ordered == file_names else self._cached("onnx-ordered", reorder)
 
@@ -122,52 +119,34 @@ class OnnxBuilder:
             for dim, size in zip(value.type.tensor_type.shape.dim, array.shape, strict=True):
                 dim.dim_value = size
         del proto.graph.value_info[:]
-        _save(proto, folder)
+        onnx_files.save(proto, folder)
 
     def _quantised(self, path: Path, quantiser: Quantiser) -> Path:
-        has_convolutions = "Conv" in onnx_files.operators(path)
-        has_calibration = self._case.calibration_prefix is not None
         if quantiser == "auto":
-            quantiser = "static" if has_convolutions or has_calibration else "dynamic"
-        if quantiser == "dynamic":
-            quantised = self._cached("onnx-int8", partial(_quantise_dynamically, path), quantiser, str(path))
+            quantiser = "static" if self._case.calibration_prefix or onnx_files.is_convolutional(path) else "dynamic"
+        reduce_range = quantiser != "weights" and calibration.needs_7_bit_weights(self._case.device)
+        key: list[object] = [quantiser, str(path), reduce_range]
+        if quantiser == "weights":
+            build = partial(onnx_int8.quantise_weights, path)
+        elif quantiser == "dynamic":
+            build = partial(onnx_int8.quantise_dynamically, path, reduce_range)
         else:
-            if not has_calibration:
-                self._add_note(
-                    "calibrated-on-test-inputs",
-                    "int8 was calibrated on the inputs that it is judged on. Give --calibration.",
-                )
-            prefix = self._case.calibration_prefix or self._case.inputs_prefix
-            data_digest = digest_blocks(array.tobytes() for batch in samples.read_batches(prefix) for array in batch)
-            build = partial(_quantise_statically, path, prefix, quantiser == "symmetric", has_convolutions)
-            quantised = self._cached("onnx-int8", build, quantiser, str(path), data_digest)
+            data = calibration.calibration_data(self._case, self._add_note)
+            key.append(data.digest)
+            build = partial(onnx_int8.quantise_statically, path, data.prefix, quantiser == "symmetric", reduce_range)
+        if quantiser in ("weights", "dynamic") and onnx_files.is_convolutional(path):
+            raise Unsupported(f"int8:{quantiser} would leave the model's convolutions in fp32. Give int8:static.")
+        quantised = self._cached("onnx-int8", build, *key)
         for operator in onnx_files.operators(quantised):
             if operator in _RECURRENT_OPERATORS:
                 raise Unsupported(f"Quantisation leaves the model's {operator} layers in fp32.")
+        self.quantiser = f"ONNX Runtime, {quantiser}{', 7-bit weights' if reduce_range else ''}"
         return quantised
 
 
 def _sort_by_name(values: Any, names: Sequence[str]) -> None:
     """Sort a graph's inputs or outputs in place. Those that are not named come last."""
     values.sort(key=lambda value: names.index(value.name) if value.name in names else len(names))
-
-
-@contextlib.contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    """Change the current folder, because onnx refuses to save weights if that has a file of the same name."""
-    previous = os.getcwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(previous)
-
-
-def _save(proto: Any, folder: Path) -> None:
-    import onnx
-
-    with _working_in(folder):
-        onnx.save(proto, _FILE_NAME, save_as_external_data=True, location=f"{_FILE_NAME}.data")
 
 
 def _restore_unused_inputs(path: Path, arrays: dict[str, Any]) -> None:
@@ -192,43 +171,4 @@ def _convert_to_fp16(path: Path, folder: Path) -> None:
     converter = OnnxModel(onnx_files.load(path, with_weights=True))
     converter.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
     converter.topological_sort()
-    _save(converter.model, folder)
-
-
-def _quantise(path: Path, folder: Path, quantise: Callable[..., None], **options: Any) -> None:
-    """Run one of ONNX Runtime's quantisers on the file."""
-    with _working_in(folder):
-        proto = onnx_files.load(path, with_weights=True)
-        del proto.graph.value_info[:]  # The quantiser transposes weights, and would leave their stated shapes stale.
-        quantise(proto, folder / _FILE_NAME, per_channel=True, use_external_data_format=True, **options)
-
-
-def _quantise_dynamically(path: Path, folder: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-
-    _quantise(path, folder, quantize_dynamic, op_types_to_quantize=["MatMul", "Gemm", "LSTM"])
-
-
-def _quantise_statically(path: Path, prefix: str, is_symmetric: bool, has_convolutions: bool, folder: Path) -> None:
-    from onnxruntime.quantization import QuantType, quantize_static
-
-    options: dict[str, Any] = {"calibration_data_reader": _CalibrationReader(path, prefix)}
-    if is_symmetric:
-        options["extra_options"] = {"ActivationSymmetric": True, "QuantizeBias": False}
-    else:
-        options["activation_type"] = QuantType.QUInt8
-    if is_symmetric or not has_convolutions:
-        options["op_types_to_quantize"] = list(onnx_files.HEAVY_OPERATORS)
-    _quantise(path, folder, quantize_static, **options)
-
-
-class _CalibrationReader:
-    """Gives saved batches to ONNX Runtime's quantiser."""
-
-    def __init__(self, path: Path, prefix: str) -> None:
-        self._specs = onnx_files.input_specs(path)
-        self._batches = samples.read_batches(prefix)
-
-    def get_next(self) -> dict[str, Any] | None:
-        batch = next(self._batches, None)
-        return None if batch is None else onnx_files.feeds(self._specs, batch)
+    onnx_files.save(converter.model, folder)

@@ -1,13 +1,16 @@
-"""Reads ONNX files: their inputs, outputs, weights and precision."""
+"""Reads and saves ONNX files, and tells their inputs, outputs, weights and precision."""
 
+import contextlib
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from abreast.common.errors import Unsupported, UsageError, describe_error, require
 from abreast.worker.models.spec import TensorNames, TensorSpec
 
+FILE_NAME = "model.onnx"
 HEAVY_OPERATORS = ("Conv", "MatMul", "Gemm")
 """These do most of a model's work, so their precision counts as the model's."""
 
@@ -21,6 +24,24 @@ def load(path: str | Path, with_weights: bool = False) -> Any:
         return onnx.load(path, load_external_data=with_weights)
     except Exception as error:  # protobuf and onnx share no base class for their errors.
         raise UsageError(f"{path} is not a whole ONNX file. {describe_error(error)}") from None
+
+
+@contextlib.contextmanager
+def working_in(folder: Path) -> Iterator[None]:
+    """Change the current folder, because onnx refuses to save weights if that has a file of the same name."""
+    previous = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(previous)
+
+
+def save(proto: Any, folder: Path) -> None:
+    import onnx
+
+    with working_in(folder):
+        onnx.save(proto, FILE_NAME, save_as_external_data=True, location=f"{FILE_NAME}.data")
 
 
 def graph_inputs(graph: Any) -> list[Any]:
@@ -69,6 +90,13 @@ def operators(path: str | Path) -> list[str]:
     return [node.op_type for node in load(path).graph.node]
 
 
+def is_convolutional(path: str | Path) -> bool:
+    """Return whether the model is built of convolutions, unlike a transformer that only starts with a few."""
+    counts = Counter(operators(path))
+    has_attention = counts["Attention"] or (counts["Softmax"] and counts["MatMul"] > counts["Conv"])
+    return bool(counts["Conv"] and not has_attention)
+
+
 def precision(path: str | Path) -> str:
     """Return the precision of most of the file's weights or, if it has none, of its first float input."""
     from onnx import TensorProto
@@ -88,7 +116,9 @@ def precision(path: str | Path) -> str:
 
 
 def _is_quantised(operator: str) -> bool:
-    return operator.endswith(("QuantizeLinear", "Integer")) or operator.startswith("QLinear")
+    return (
+        operator.endswith(("QuantizeLinear", "Integer")) or operator.startswith("QLinear") or operator == "MatMulNBits"
+    )
 
 
 def feeds(specs: Sequence[TensorSpec], arrays: Sequence[Any]) -> dict[str, Any]:

@@ -13,9 +13,8 @@ from abreast.worker.models.samples import Batch, InputSamples
 from abreast.worker.models.sources import LoadedModel
 from abreast.worker.models.spec import ModelSource, OutputBatches
 
-# No more batches are checked once the reference outputs have taken this much.
+# No more batches are checked once the reference outputs have taken this much, unless the user asked for them.
 _MAX_OUTPUT_BYTES = 1 << 27
-_MAX_SECONDS = 10.0
 # A second call may differ from the first by this much, since threads can add up in another order.
 _REPEAT_RTOL = 1e-4
 _REPEAT_ATOL = 1e-5
@@ -42,7 +41,7 @@ def make_runner(
 
 
 def torch_runner(loaded: LoadedModel, keywords: Sequence[str] | None, device: str, threads: int) -> ReferenceRunner:
-    from abreast.worker.models import torch_models
+    from abreast.worker.models import nested_tensors, torch_models
 
     try:
         torch_models.configure(device, "fp32", threads)
@@ -56,7 +55,8 @@ def torch_runner(loaded: LoadedModel, keywords: Sequence[str] | None, device: st
         result = network.bind(network.module, inputs)()
         after_and_before = zip(torch_models.to_arrays(inputs), batch, strict=True)
         overwrote = not all(np.array_equal(after, before, equal_nan=True) for after, before in after_and_before)
-        return ReferenceCall(torch_models.output_names(result), torch_models.to_arrays(result), overwrote)
+        names = nested_tensors.output_names(result)
+        return ReferenceCall(names, torch_models.to_arrays(result), overwrote or network.takes_objects)
 
     return run
 
@@ -76,19 +76,21 @@ def _onnx_runner(path: str, loaded: LoadedModel) -> ReferenceRunner:
     return lambda batch: ReferenceCall(loaded.output_names, session.run(None, onnx_files.feeds(loaded.inputs, batch)))
 
 
-def compute_outputs(run: Callable[[Batch], Batch], inputs: InputSamples, inputs_prefix: str) -> OutputBatches | str:
+def compute_outputs(
+    run: Callable[[Batch], Batch], inputs: InputSamples, inputs_prefix: str, max_samples: int | None
+) -> OutputBatches | str:
     """Return the outputs for each batch, or why they cannot serve as a reference. Each batch that ran is saved."""
     expected: OutputBatches = []
     total_bytes = 0
-    deadline = time.monotonic() + _MAX_SECONDS
-    for number, batch in enumerate(inputs.batches()):
+    deadline = time.monotonic() + samples.DEFAULT_BUDGET.seconds
+    for number, batch in enumerate(inputs.batches(max_samples)):
         samples.save_batch(inputs_prefix, number, batch)
         outputs = samples.pack_batch(run(batch))
         if not outputs:
             raise UsageError("The model returns no tensor.")
         expected.append(outputs)
         total_bytes += sum(len(tensor.data) for tensor in outputs)
-        if time.monotonic() > deadline or total_bytes > _MAX_OUTPUT_BYTES:
+        if not max_samples and (time.monotonic() > deadline or total_bytes > _MAX_OUTPUT_BYTES):
             break
     return _why_unusable(expected, run(inputs.first_batch())) or expected
 

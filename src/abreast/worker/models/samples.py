@@ -9,17 +9,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from abreast.common.errors import UsageError
+from abreast.common.notes import Note
 from abreast.worker import tensors
-from abreast.worker.models import sources
+from abreast.worker.models import raw_inputs, sources
 from abreast.worker.models.sources import LoadedModel
-from abreast.worker.models.spec import ModelRequest, TensorSpec
+from abreast.worker.models.spec import InputKind, ModelRequest, TensorSpec
 from abreast.worker.protocol import Tensor
 
 Batch = list[Any]
 """A numpy array for each input or output of a model."""
 
 _MIN_RANDOM_SAMPLES = 8  # With several, a backend that ignores new inputs cannot match.
-_MAX_SAMPLES = 256  # Every row runs them all.
+DEFAULT_BUDGET = raw_inputs.Budget(samples=256, seconds=10.0)  # Every row runs them all.
 _MAX_ELEMENTS = 2**31  # in one random input, which is 8 GiB in fp32
 _ALL_ONES_MASK = re.compile("(attention|input|pixel)_mask")  # In other masks, a one may hide its element.
 
@@ -30,12 +31,20 @@ class InputSamples(NamedTuple):
     batch_size: int
     is_batched: Sequence[bool]  # for each input; the others are given whole
     origin: str = ""  # for the log
+    kind: InputKind = "random"
+    unprepared: int = 0  # the raw inputs that come after these
+    notes: Sequence[Note] = ()
 
-    def batches(self) -> Iterator[Batch]:
+    @property
+    def sample_count(self) -> int:
+        lengths = (len(array) for array, is_batched in zip(self.arrays, self.is_batched, strict=True) if is_batched)
+        return next(lengths, self.batch_size)
+
+    def batches(self, max_samples: int | None = None) -> Iterator[Batch]:
         """Yield full batches. The last one is filled up with the first samples."""
         inputs = list(zip(self.arrays, self.is_batched, strict=True))
-        count = next((len(array) for array, is_batched in inputs if is_batched), 0) or 1
-        for start in range(0, min(count, _MAX_SAMPLES), self.batch_size):
+        count = self.sample_count or 1
+        for start in range(0, min(count, max_samples or DEFAULT_BUDGET.samples), self.batch_size):
             rows = np.arange(start, start + self.batch_size) % count
             yield [array[rows] if is_batched else array for array, is_batched in inputs]
 
@@ -57,16 +66,19 @@ class InputMapping(NamedTuple):
     keywords: tuple[str, ...] | None  # as in a ModelCase
 
 
-def choose(request: ModelRequest, loaded: LoadedModel, batch_size: int | None) -> InputSamples:
+def choose(
+    request: ModelRequest, loaded: LoadedModel, with_processor: LoadedModel, batch_size: int | None
+) -> InputSamples:
     """Return the model's inputs. The default batch size is the only one that it takes, or else that of the inputs."""
     if request.inputs_file:
-        return from_file(request.inputs_file, "--inputs", loaded, batch_size or loaded.fixed_batch_size)
+        batch_size = batch_size or loaded.fixed_batch_size
+        return from_file(request, request.inputs_file, "--inputs", loaded, with_processor, batch_size)
     if loaded.example and not request.shapes:
-        return _from_example(loaded, batch_size)._replace(origin="the model's example")
+        return _from_example(loaded, batch_size)._replace(origin="the model's example", kind="example")
     specs = _complete_specs(request.shapes, loaded.inputs) if request.shapes else loaded.inputs
     if not specs:
         raise UsageError("The model does not say what it takes. Give --inputs, such as '(1,3,224,224)@fp32'.")
-    samples = draw_random(specs, batch_size, request.seq_len or sources.DEFAULT_SEQ_LEN)
+    samples = draw_random(specs, batch_size, request.seq_len or sources.DEFAULT_SEQ_LEN, request.max_samples)
     if loaded.example:
         samples = samples._replace(keywords=map_inputs([""] * len(specs), loaded, "--inputs").keywords)
     return samples._replace(origin=f"random, in the shapes that {'--inputs' if request.shapes else 'the model'} gives")
@@ -140,11 +152,13 @@ def _complete_specs(user_specs: Sequence[TensorSpec], model_specs: Sequence[Tens
     return [spec._replace(dtype=spec.dtype or "float32") for spec in completed]
 
 
-def draw_random(specs: Sequence[TensorSpec], batch_size: int | None, seq_len: int) -> InputSamples:
+def draw_random(
+    specs: Sequence[TensorSpec], batch_size: int | None, seq_len: int, count: int | None = None
+) -> InputSamples:
     """Return random samples, which are the same in every run."""
     first_length = specs[0].shape[0] if specs[0].shape else None
     batch_size = (batch_size or first_length or 1) if specs[0].shape else 1
-    sample_count = batch_size * math.ceil(_MIN_RANDOM_SAMPLES / batch_size)
+    sample_count = batch_size * math.ceil((count or _MIN_RANDOM_SAMPLES) / batch_size)
     is_batched = [bool(spec.shape) and spec.shape[0] in (None, first_length) for spec in specs]
     generator = np.random.default_rng(0)
     arrays = []
@@ -174,20 +188,39 @@ def _random_array(spec: TensorSpec, shape: tuple[int, ...], generator: "np.rando
     dtype = "float32" if is_float else spec.dtype
     if _ALL_ONES_MASK.search(spec.name):
         return np.ones(shape, dtype)
+    if spec.name == "token_type_ids":  # Some models know only one type.
+        return np.zeros(shape, dtype)
     if is_float:
         return np.asarray(generator.standard_normal(shape, np.float32))
     return np.asarray(generator.integers(*spec.value_range, shape), dtype)
 
 
-def from_file(path: str, option: str, loaded: LoadedModel, batch_size: int | None) -> InputSamples:
-    """Return the samples in the file that `option` named.
+def from_file(
+    request: ModelRequest,
+    path: str,
+    option: str,
+    loaded: LoadedModel,
+    with_processor: LoadedModel,
+    batch_size: int | None,
+) -> InputSamples:
+    """Return the samples in the file or folder that `option` named. Raw ones go through a model's processor."""
+    if path.endswith(".npz"):
+        with np.load(path) as file:
+            return _from_named_arrays(dict(file), option, loaded, batch_size)
+    budget = raw_inputs.Budget(request.max_samples, math.inf) if request.max_samples else DEFAULT_BUDGET
+    whole_batches = math.ceil(budget.samples / (batch_size or 1)) * (batch_size or 1)
+    raw = raw_inputs.prepare(path, with_processor, request.seq_len, budget._replace(samples=whole_batches))
+    samples = _from_named_arrays(raw.tensors, option, loaded, batch_size or 1)
+    return samples._replace(unprepared=raw.total - samples.sample_count, notes=raw.notes)
 
-    Its tensors go by name if the model knows their names, and in order if they are numbered or there is only one.
-    """
-    with np.load(path) as file:
-        arrays = dict(file)
-    names = list(arrays)
+
+def _from_named_arrays(
+    arrays: dict[str, Any], option: str, loaded: LoadedModel, batch_size: int | None
+) -> InputSamples:
+    """Tensors go by name if the model knows their names, and in order if they are numbered or there is only one."""
     accepted_names = _accepted_names(loaded)
+    arrays = sources.without_tokenizer_extras(arrays, accepted_names)
+    names = list(arrays)
     if not arrays.keys() <= set(accepted_names):
         if len(names) > 1 and not all(re.fullmatch(r"\D*\d+", name) for name in names):
             accepted = ", ".join(accepted_names) or "no names"
@@ -195,12 +228,22 @@ def from_file(path: str, option: str, loaded: LoadedModel, batch_size: int | Non
         names.sort(key=lambda name: int(re.sub(r"\D", "", name) or 0))
     order, keywords = map_inputs(names, loaded, option)
     samples = _from_arrays([arrays[names[index]] for index in order], keywords, batch_size)
-    return samples._replace(origin=f"from the file that {option} names")
+    return samples._replace(origin=f"from the file that {option} names", kind="real")
 
 
 def pack_batch(arrays: Sequence[Any]) -> list[Tensor]:
     """Return the arrays in the form in which workers send tensors."""
     return [cast(Tensor, tensors.pack(array)) for array in arrays]
+
+
+def unpack(tensor: Tensor) -> Any:
+    return np.frombuffer(tensor.data, tensor.dtype).reshape(tensor.shape)
+
+
+def join(parts: Sequence[Any], batch_size: int, sample_count: int) -> Any:
+    """Join the batches of one tensor, without the repeats that fill the last batch."""
+    joined = np.concatenate([np.atleast_1d(part) for part in parts])
+    return joined[:sample_count] if len(joined) == len(parts) * batch_size else joined
 
 
 def save_batch(prefix: str, number: int, batch: Batch) -> None:

@@ -3,11 +3,11 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from abreast.common.errors import Unsupported, UsageError, describe_error, require, suggest
-from abreast.worker import seeds, tensors
+from abreast.worker import seeds, tensors, trees
 from abreast.worker.importing import import_file, module_name
 from abreast.worker.models import onnx_files, tensorrt_files, torch_compat
 from abreast.worker.models.spec import ModelSource, TensorSpec
@@ -16,6 +16,7 @@ from abreast.worker.signatures import signature_of
 DEFAULT_SEQ_LEN = 128
 _DEFAULT_IMAGE_SIDE = 224  # ImageNet's
 _AUDIO_SAMPLES = 16_000  # one second, at the rate of most speech models
+_TOKENIZER_EXTRAS = ("token_type_ids", "special_tokens_mask", "offset_mapping", "length", "overflow_to_sample_mapping")
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and keyword arguments of one call of a model."""
@@ -25,10 +26,15 @@ class LoadedModel(NamedTuple):
     module: Any = None  # a torch module, or None for a file that only its own runtime opens
     inputs: tuple[TensorSpec, ...] = ()
     example: CallArguments | None = None
-    is_classifier: bool | None = None  # None leaves it to the shape of the output
     takes_batch_size: bool = False  # its factory does
     fixed_batch_size: int | None = None  # the only size that it takes
     output_names: tuple[str, ...] = ()  # where a file gives them
+    make_image_transform: Callable[[], Callable[[Any], Any]] | None = None  # timm's or torchvision's own
+
+    @property
+    def config(self) -> Any:
+        """The config of a Hugging Face model, also where a factory made it, or else None."""
+        return self.module.config if hasattr(self.module, "main_input_name") else None
 
 
 def load(
@@ -78,13 +84,30 @@ def _load_hugging_face(source: ModelSource, seq_len: int | None, online: bool) -
             module = model_class(config)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load hf:{source.name}. {describe_error(error)}") from None
-    inputs = _hugging_face_inputs(module, seq_len or _default_seq_len(config))
-    return LoadedModel(module, inputs, is_classifier=type(module).__name__.endswith("Classification"))
+    loaded = LoadedModel(module)
+    limit = max_seq_len(loaded)
+    if seq_len and limit and seq_len > limit and _position_tables(module):
+        raise UsageError(f"--seq-len is {seq_len:,}, but hf:{source.name} takes at most {limit:,} tokens.")
+    default_seq_len = min(DEFAULT_SEQ_LEN, limit or DEFAULT_SEQ_LEN)
+    return loaded._replace(inputs=_hugging_face_inputs(module, seq_len or default_seq_len))
 
 
-def _default_seq_len(config: Any) -> int:
-    limit = getattr(config, "max_position_embeddings", None) or 0  # Some models without a limit give -1.
-    return min(DEFAULT_SEQ_LEN, limit) if limit > 0 else DEFAULT_SEQ_LEN
+def _position_tables(module: Any) -> list[Any]:
+    """Return the model's tables of token positions. It cannot run past their ends."""
+    return [
+        layer
+        for name, layer in module.named_modules()
+        if name.endswith(("position_embeddings", "embed_positions", "wpe")) and hasattr(layer, "num_embeddings")
+    ]
+
+
+def max_seq_len(loaded: LoadedModel) -> int | None:
+    """Return the most tokens that a Hugging Face model says it takes."""
+    limits = [getattr(loaded.config, name, None) for name in ("max_position_embeddings", "max_target_positions")]
+    # As in RoBERTa, a table with a padding index has its first position after that.
+    padded_tables = [table for table in _position_tables(loaded.module) if table.padding_idx is not None]
+    limits += [table.num_embeddings - table.padding_idx - 1 for table in padded_tables]
+    return min((limit for limit in limits if limit and limit > 0), default=None)  # Some without a limit give -1.
 
 
 def _hugging_face_inputs(module: Any, seq_len: int) -> tuple[TensorSpec, ...]:
@@ -128,7 +151,11 @@ def _load_timm(source: ModelSource) -> LoadedModel:
     if ":" not in source.name and not timm.is_model(source.name):
         raise UsageError(f"timm has no model {source.name!r}. {suggest(source.name, timm.list_models())}")
     module = _create_module(source, lambda: timm.create_model(source.name, pretrained=not source.random_weights))
-    return LoadedModel(module, (TensorSpec("", "float32", (None, *module.pretrained_cfg["input_size"])),))
+    return LoadedModel(
+        module,
+        (TensorSpec("", "float32", (None, *module.pretrained_cfg["input_size"])),),
+        make_image_transform=lambda: timm.data.create_transform(**timm.data.resolve_model_data_config(module)),
+    )
 
 
 def _load_torchvision(source: ModelSource) -> LoadedModel:
@@ -146,13 +173,22 @@ def _load_torchvision(source: ModelSource) -> LoadedModel:
         return LoadedModel(module)
     transforms = weights.transforms() if weights else None
     crop_size = getattr(transforms, "crop_size", [_DEFAULT_IMAGE_SIDE])
-    return LoadedModel(module, (TensorSpec("", "float32", (None, 3, crop_size[0], crop_size[-1])),))
+    inputs = (TensorSpec("", "float32", (None, 3, crop_size[0], crop_size[-1])),)
+    return LoadedModel(module, inputs, make_image_transform=weights.transforms if weights else None)
 
 
-def _load_from_factory(source: ModelSource, requested_batch_size: int | None) -> LoadedModel:
+def has_random_example(source: ModelSource, loaded: LoadedModel, batch_size: int | None) -> bool:
+    """Return whether a factory draws its example at random, which shows as another example for another seed."""
+    if source.kind != "factory":
+        return False
+    other = _load_from_factory(source, batch_size, seed=1)
+    return trees.checksum(example_tensors(other)) != trees.checksum(example_tensors(loaded))
+
+
+def _load_from_factory(source: ModelSource, requested_batch_size: int | None, seed: int = 0) -> LoadedModel:
     path, _, name = source.name.rpartition(":")
-    factory = _import_factory(path, name)
-    seeds.seed(0)
+    factory = import_name(path, name)
+    seeds.seed(seed)
     takes_batch_size = False
     batch_size = None
     if tensors.is_module(factory) or not callable(factory):
@@ -175,7 +211,8 @@ def _load_from_factory(source: ModelSource, requested_batch_size: int | None) ->
     return LoadedModel(module, example=example, takes_batch_size=takes_batch_size, fixed_batch_size=batch_size)
 
 
-def _import_factory(path: str, name: str) -> Any:
+def import_name(path: str, name: str) -> Any:
+    """Return what a Python file of the user's defines under this name."""
     dotted_name, folder = module_name(path)
     sys.path[:0] = [entry for entry in (folder, os.getcwd()) if entry not in sys.path]
     python_module = sys.modules.get(dotted_name)
@@ -193,11 +230,19 @@ def _as_arguments(example: Any, module: Any) -> CallArguments:
     """Return the arguments that a factory's example stands for: a tensor, a sequence or a dict of keywords."""
     if isinstance(example, Mapping):
         # Numbered inputs and other tools' exports follow the order of the signature.
-        in_order = {name: example[name] for name in parameter_names(LoadedModel(module)) if name in example}
-        return (), in_order | dict(example)
+        names = parameter_names(LoadedModel(module))
+        in_order = {name: example[name] for name in names if name in example}
+        return (), in_order | without_tokenizer_extras(example, names)
     if isinstance(example, (tuple, list)):
         return tuple(example), {}
     return (example,), {}
+
+
+def without_tokenizer_extras(inputs: Mapping[str, Any], accepted_names: Sequence[str]) -> dict[str, Any]:
+    """Leave out what a tokenizer returns beside the tokens, where the model takes the tokens but not that."""
+    if "input_ids" not in inputs or "input_ids" not in accepted_names:
+        return dict(inputs)
+    return {name: value for name, value in inputs.items() if name in accepted_names or name not in _TOKENIZER_EXTRAS}
 
 
 def _load_exported_program(source: ModelSource) -> LoadedModel:
@@ -233,9 +278,16 @@ def example_leaves(loaded: LoadedModel) -> list[tuple[str, Any]]:
         return []
     from torch.utils import _pytree as pytree
 
+    from abreast.worker.models.nested_tensors import flatten
+
     args, kwargs = loaded.example
     arguments = [*zip(padded_parameter_names(loaded, len(args)), args, strict=True), *kwargs.items()]
-    return [(name if leaf is value else "", leaf) for name, value in arguments for leaf in pytree.tree_leaves(value)]
+    return [
+        (name if part is value else "", part)
+        for name, value in arguments
+        for leaf in pytree.tree_leaves(value)
+        for part in flatten(leaf) or [leaf]
+    ]
 
 
 def example_tensors(loaded: LoadedModel) -> list[tuple[str, Any]]:

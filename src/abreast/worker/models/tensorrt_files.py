@@ -22,7 +22,9 @@ def shared_logger() -> Any:
     require("tensorrt")
     import tensorrt
 
-    return tensorrt.Logger(tensorrt.Logger.WARNING)
+    logger = tensorrt.Logger(tensorrt.Logger.WARNING)
+    tensorrt.init_libnvinfer_plugins(logger, "")  # Without this, an engine that uses a plugin cannot be opened.
+    return logger
 
 
 @cache

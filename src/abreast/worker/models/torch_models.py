@@ -1,73 +1,31 @@
 """A torch module at a precision and on a device, and what the backends that run on torch share."""
 
 import contextlib
-import dataclasses
 import zlib
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from abreast.common.errors import Unsupported
 from abreast.worker import gpu, tensors, trees
-from abreast.worker.models import int8
+from abreast.worker.models import int8, nested_tensors
+from abreast.worker.models.nested_tensors import flatten
+from abreast.worker.models.precisions import PRECISION_OF_DTYPE, shares_of_work
 from abreast.worker.models.session import Session
 from abreast.worker.models.sources import CallArguments, LoadedModel
 
 HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_PRECISION_OF_DTYPE = {torch.float32: "fp32", torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_AMPERE_CAPABILITY = (8, 0)
-
-
-def _is_traced_size(value: Any) -> bool:
-    """Return whether the value may be a size, such as a cache's length, which tracing turns into a tensor."""
-    return isinstance(value, torch.Tensor) and not value.ndim and value.dtype == torch.int64
-
-
-def _fields(value: Any) -> Mapping[Any, Any]:
-    """Return what a mapping or an object holds, by name."""
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
-    elif callable(value) or isinstance(value, (ModuleType, torch.Tensor)):
-        names = []
-    else:
-        slots = [
-            name for name in dir(type(value)) if isinstance(getattr(type(value), name, None), MemberDescriptorType)
-        ]
-        attributes = [*getattr(value, "__dict__", ()), *slots]
-        names = [name for name in attributes if not _is_traced_size(getattr(value, name, None))]
-        if isinstance(value, tuple):
-            names += getattr(value, "_fields", ())
-    return {name: getattr(value, name, None) for name in names}
-
-
-def flatten(value: Any, ancestor_ids: tuple[int, ...] = ()) -> list[Any]:
-    """Return the tensors in a result, in order. Those inside objects count too, or an export would skip their work."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if type(value) in trees.SCALARS or id(value) in ancestor_ids:
-        return []
-    items = value if isinstance(value, (list, tuple, deque)) else _fields(value).values()
-    return [tensor for item in items for tensor in flatten(item, (*ancestor_ids, id(value)))]
-
-
-def output_names(result: Any) -> tuple[str, ...]:
-    """Return a name for each tensor in a result, or none if the result does not name them."""
-    return tuple(str(name) for name, item in _fields(result).items() for _ in flatten(item))
 
 
 def _main_precision(values: Iterable[Any]) -> str | None:
     """Return the precision of most of the floats in these tensors, or None if they hold no floats."""
     sizes: Counter[str] = Counter()
     for tensor in values:
-        if tensor.dtype in _PRECISION_OF_DTYPE:
-            sizes[_PRECISION_OF_DTYPE[tensor.dtype]] += tensor.numel()
+        if tensor.dtype in PRECISION_OF_DTYPE:
+            sizes[PRECISION_OF_DTYPE[tensor.dtype]] += tensor.numel()
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
@@ -100,8 +58,8 @@ def configure(device: str, precision: str, threads: int) -> None:
         accelerator = getattr(torch, device_type)
         if not accelerator.is_available() or index >= accelerator.device_count():
             raise Unsupported(f"torch finds no device {device}.")
-    if precision == "tf32" and (device_type != "cuda" or torch.cuda.get_device_capability(device) < _AMPERE_CAPABILITY):
-        raise Unsupported("tf32 needs an NVIDIA GPU, Ampere or later.")
+    if precision == "tf32" and (device_type != "cuda" or not gpu.has_tf32(device)):
+        raise Unsupported("tf32 needs a GPU that computes in it, such as NVIDIA's from Ampere on.")
     if device_type == "cuda":
         torch.cuda.set_device(index)
     torch.set_num_threads(threads)
@@ -129,6 +87,7 @@ class Network:
         precision: str,
         should_cast: bool = True,
         for_tracing: bool = False,
+        recipe: str = "",
     ) -> None:
         self.device = device
         self.precision = precision
@@ -144,13 +103,12 @@ class Network:
                 if weight.is_floating_point():
                     weight.data = weight.data.to(self.dtype)
         if precision == "int8":
-            int8.quantise(self.module, device, for_tracing)
+            int8.quantise(self.module, device, for_tracing, weights_only=recipe == "weights")
 
     def arguments(self, inputs: Sequence[Any]) -> CallArguments:
         """Return the arguments that pass these tensors to the module."""
         if self._keywords is None:
-            remaining = iter(inputs)
-            replaced: CallArguments = pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self._example)
+            replaced: CallArguments = nested_tensors.replace_tensors(self._example, inputs)
             return replaced
         pairs = list(zip(self._keywords, inputs, strict=True))
         args = tuple(tensor for keyword, tensor in pairs if not keyword)
@@ -183,32 +141,53 @@ class Network:
         call = partial(function, *args, **kwargs)
         return torch.autocast(torch.device(self.device).type)(call) if self.precision == "autocast" else call
 
+    def shares_of_work(self, arrays: Sequence[Any]) -> dict[str, float]:
+        """Call the module, and return each precision's share of its work, the largest first."""
+        return shares_of_work(self.bind(self.module, self.tensors(arrays)))
+
     def session(self, function: Callable[..., Any], provider: str) -> Session:
-        return _session(partial(self.bind, function), provider, self.module, self.device, self.precision)
+        read_back = partial(_read_back, provider, self.module, self.precision)
+        return _session(partial(self.bind, function), read_back, self.device, self.precision, self.takes_objects)
+
+    @property
+    def takes_objects(self) -> bool:
+        """Whether an argument is an object that holds tensors. A call may change it, as it extends a KV cache."""
+        return self._keywords is None and nested_tensors.has_tensors_in_objects(self._example)
 
 
 def flat_session(function: Any, provider: str, device: str, precision: str) -> Session:
     """Return the session of a function that was built from `Network.flat_module`."""
     module = function if isinstance(function, torch.jit.ScriptModule) else None
-    return _session(lambda inputs: partial(function, *inputs), provider, module, device, precision)
+    read_back = partial(_read_back, provider, module, precision)
+    return _session(lambda inputs: partial(function, *inputs), read_back, device, precision, takes_objects=False)
 
 
 def _session(
-    bind_tensors: Callable[[Sequence[Any]], Callable[[], Any]], provider: str, module: Any, device: str, precision: str
+    bind_tensors: Callable[[Sequence[Any]], Callable[[], Any]],
+    read_back: Callable[[Any], dict[str, Any]],
+    device: str,
+    precision: str,
+    takes_objects: bool,
 ) -> Session:
     bound_inputs: list[tuple[Any, Any]] = []  # each tensor, with the array that it was made from
+    call: Callable[[], Any]
 
     def bind(arrays: Sequence[Any]) -> Callable[[], Any]:
+        nonlocal call
         inputs = to_tensors(arrays, device, precision)
         bound_inputs[:] = zip(inputs, arrays, strict=True)
-        return bind_tensors(inputs)
+        call = bind_tensors(inputs)
+        return (lambda: call()) if takes_objects else call
 
     def restore() -> None:
+        nonlocal call
         for tensor, array in bound_inputs:
             original = torch.from_numpy(array)
             tensor.as_strided_(original.shape, original.stride()).copy_(original)
+        if takes_objects:
+            call = bind_tensors([tensor for tensor, _ in bound_inputs])
 
-    return Session(bind, to_arrays, partial(_read_back, provider, module, precision), restore)
+    return Session(bind, to_arrays, read_back, restore)
 
 
 def _read_back(provider: str, module: Any, requested_precision: str, result: Any) -> dict[str, Any]:
@@ -223,7 +202,7 @@ def _read_back(provider: str, module: Any, requested_precision: str, result: Any
         runtime["quantiser"] = quantiser
     elif precision == "fp32" and requested_precision == "autocast":
         precision = "autocast"
-        runtime["autocast"] = _PRECISION_OF_DTYPE[torch.get_autocast_dtype(device.type)]
+        runtime["autocast"] = PRECISION_OF_DTYPE[torch.get_autocast_dtype(device.type)]
     elif precision == "fp32" and device.type == "cuda" and gpu.uses_tf32():
         precision = "tf32"
     return runtime | {"precision": precision}
