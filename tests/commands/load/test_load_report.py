@@ -30,15 +30,15 @@ def test_a_long_conversation_is_drawn_by_turn():
 
 
 @pytest.mark.parametrize(
-    ("ratio", "margin", "verdict", "ending"),
+    ("ratio", "margin", "verdict", "words"),
     [
-        (1.005, 0.001, "same", ", where a and b tie."),
-        (1.05, 0.1, "inconclusive", ", where a and b tie."),
-        (1.5, 0.1, "better", " (b)."),
-        (0.5, 0.1, "worse", " (a)."),
+        (1.005, 0.001, "same", "a and b cannot be told apart, and reach about"),
+        (1.05, 0.1, "inconclusive", "a and b cannot be told apart, and reach about"),
+        (1.5, 0.1, "better", "OSL=128 (b)."),
+        (0.5, 0.1, "worse", "OSL=128 (a)."),
     ],
 )
-def test_only_a_server_that_is_surely_faster_is_named_the_highest(ratio, margin, verdict, ending):
+def test_only_a_server_that_is_surely_faster_is_named_the_highest(ratio, margin, verdict, words):
     rows = [
         samples.load_point(2, 0.05, variant="a"),
         samples.load_point(2, 0.05, 10 / ratio, variant="b", baseline=False, verdict=verdict),
@@ -46,7 +46,7 @@ def test_only_a_server_that_is_surely_faster_is_named_the_highest(ratio, margin,
     judgement = {"ratio": ratio, "interval": [ratio - margin, ratio + margin], "verdict": verdict}
     rows[1]["metrics"]["output_throughput"] |= judgement
     run = LoadRun(started="", ending="complete", sides=[{"label": "a"}, {"label": "b"}], rows=rows)
-    assert run.report().closing.endswith(f"OSL=128{ending}")
+    assert words in run.report().closing
 
 
 def test_the_workbook_draws_the_slo_and_the_capacity():

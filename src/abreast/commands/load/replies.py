@@ -127,7 +127,7 @@ class ReplyCollector:
 
 def _option_sets(endpoint: Endpoint) -> list[Mapping[str, Any]]:
     """Return the fields that ask for a short greedy reply, in the order in which they are tried."""
-    plain = {endpoint.dialects[0].limit_field: REPLY_TOKENS, "temperature": 0}
+    plain = {str(endpoint.dialects[0].limit_field): REPLY_TOKENS, "temperature": 0}
     if endpoint.name in _LOGPROB_FIELDS:
         return [plain | _LOGPROB_FIELDS[endpoint.name], plain]
     return [plain]

@@ -219,7 +219,7 @@ def _agreement_lines(row: Row) -> Iterator[Line]:
     share = metric_value(row, "reply_agreement")
     line = Line(spec_of("reply_agreement").label, [Cell(), Cell(f"{share:.0%}", share, SHARE), Cell()])
     if load_sentences.is_wrong(row):
-        yield line._replace(verdict="OUTPUT DIFFERS", tone="bad")
+        yield line._replace(verdict="WRONG", tone="bad")
     elif row["outputs"] == "match":
         yield line._replace(verdict="match")
     else:

@@ -158,23 +158,26 @@ def _throughput_sentence(run: RunRecord) -> str:
     if has_too_few_requests(best):
         point = f"less than {point}"
     labels = server_labels(rows)
+    condition = _condition(rows)
     if ties := _ties(run, best, clean, name):
-        point += f", where {' and '.join(labels[rows.index(row)] for row in clean if row in [best, *ties])} tie"
-    elif server := labels[rows.index(best)]:
-        point += f" ({server})"
-
-    highest = f"The highest {name.replace('_', ' ')}"
-    if len(rows) == 1:
-        lead = "Output:" if name == "output_throughput" else "Throughput:"
-    elif any(row.get("slo_misses") for row in rows):
-        lead = f"{highest} within the SLO is"
-    elif failed:
-        lead = f"{highest} without failures is"
-    elif any(map(is_wrong, rows)):
-        lead = f"{highest} with right replies is"
+        names = " and ".join(labels[rows.index(row)] for row in clean if row in [best, *ties])
+        sentence = f"{names} cannot be told apart, and reach about {_throughput(best)}{condition}, at {point}."
+    elif len(rows) == 1:
+        sentence = f"{'Output' if name == 'output_throughput' else 'Throughput'}: {_throughput(best)}, at {point}."
     else:
-        lead = f"{highest} is"
-    return f"{lead} {_throughput(best)}, at {point}. {failures}".strip()
+        if server := labels[rows.index(best)]:
+            point += f" ({server})"
+        sentence = f"The highest {name.replace('_', ' ')}{condition} is {_throughput(best)}, at {point}."
+    return f"{sentence} {failures}".strip()
+
+
+def _condition(rows: list[Row]) -> str:
+    """Return the words that say why some points could not be the best."""
+    if any(row.get("slo_misses") for row in rows):
+        return " within the SLO"
+    if any(map(failed_requests, rows)):
+        return " without failures"
+    return " with right replies" if any(map(is_wrong, rows)) else ""
 
 
 def _ties(run: RunRecord, best: Row, clean: list[Row], name: str) -> list[Row]:

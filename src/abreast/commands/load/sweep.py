@@ -17,6 +17,7 @@ from abreast.commands.load.client.statistics import RequestStatistics
 from abreast.commands.load.client.vocabulary import Vocabulary
 from abreast.commands.load.comparison import ServerComparison
 from abreast.commands.load.details import Capacity
+from abreast.commands.load.diagnosis import Diagnosis
 from abreast.commands.load.early_stop import EarlyStop
 from abreast.commands.load.plan import LoadLevel, LoadPlan
 from abreast.commands.load.result import LoadRun
@@ -40,6 +41,7 @@ class Sweep:
         self._recorder = recorder
         self._settings = recorder.settings
         self._results = results
+        self._diagnosis = Diagnosis(plan, recorder, launches, results.is_resumed)
         self._total_points = len(plan.lengths) * len(plan.loads) * max(1, launches)
         self._finished_points = 0
         self._deadline = recorder.start_time + (self._settings.max_time or math.inf)
@@ -72,6 +74,7 @@ class Sweep:
             return
         for server in servers:
             self._results.check_unchanged(server)
+        self._diagnosis.add_servers(servers, self._check_time)
         self._measure_blocks(servers)
 
     def _check_time(self) -> None:
@@ -151,6 +154,7 @@ class Sweep:
     def _record(self, rows: Sequence[Row]) -> None:
         for row in rows:
             row["threshold"] = self._settings.threshold
+            self._diagnosis.annotate(row, self._results.row)
             self._results.add_row(row)
         self._results.save("unfinished")
 
@@ -193,10 +197,16 @@ class Sweep:
             show_progress(tick)
             return "finish" if stability and stability.should_stop(tick) else None
 
-        row = make_row(plan, server, workload, load, server.run_window(workload, load, count, 0, watch))
+        row = make_row(plan, server, workload, load, self._run_window(server, workload, load, count, 0, watch))
         if stability and not stability.has_been_stable and row["status"] == "ok":
             add_note(row, "not-stable", "The figures had not become stable when this point ended.")
         return row
+
+    def _run_window(
+        self, server: Server, workload: Workload, load: LoadLevel, count: int | None, number: int, watch: Watcher
+    ) -> RequestStatistics:
+        run = partial(server.run_window, workload, load, count, number)
+        return self._diagnosis.observe(server, workload.point_name(load), number, run, watch)
 
     def _compare_servers(self, workloads: dict[Server, Workload], load: LoadLevel) -> None:
         """Give the servers windows in turn until they can be judged. The finished rounds are kept in any case."""
@@ -231,7 +241,7 @@ class Sweep:
         for server, workload in turns:
             activity = f"{_activity(workload, load)}, window {round_number + 1} of {server.name}"
             watch = self._progress_watcher(activity, count)
-            windows[server] = server.run_window(workload, load, count, round_number, watch)
+            windows[server] = self._run_window(server, workload, load, count, round_number, watch)
         return windows
 
     def _record_comparison(self, comparison: ServerComparison, rows: Sequence[Row]) -> None:
