@@ -390,3 +390,31 @@ def test_memory_that_cases_share_is_charged_to_each(repo):
     repo.change(benchmark, "MIB = 10", "MIB = 100")
     memories = [row["metrics"]["peak_memory"] for row in rows(abreast.ab()).values()]
     assert [(memory["verdict"], round(memory["value"] / 2**20)) for memory in memories].count(("worse", 100)) >= 1
+
+
+@pytest.mark.full
+def test_work_that_returns_nothing_is_judged_by_what_the_project_gave_it(repo):
+    benchmark = """
+        import abreast, lib
+
+        @abreast.benchmark(params={"name": ["Refactored", "Wrong", "items", "third_call", "idle"]})
+        def call(name):
+            def work():
+                result = getattr(lib, name)()
+                if name == "items":
+                    list(result)
+                return result if name == "third_call" else None
+            return work
+    """
+    library = """
+        HEAD, calls = {}, []
+        class Refactored:
+            def __init__(self): setattr(self, "_rows" if HEAD else "_data", [1, 2])
+        class Wrong:
+            def __init__(self): self._rows = [1, 2 + HEAD]
+        def items(): yield from (1, 2 + HEAD)
+        def third_call(): return calls.append(1) or bool(HEAD and len(calls) % 10 == 3)
+        def idle(): pass
+    """
+    repo.change(benchmark, library.format(0), library.format(1))
+    assert list(outputs(abreast.ab(smoke=True)).values()) == ["match", "differ", "differ", "differ", "unchecked"]

@@ -1,6 +1,7 @@
 """The `golden` fixture. pytest imports this in every run, so the rest of abreast waits until the fixture is used."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 _OUTCOME_PROPERTY = "golden"
 """A test's report carries each golden's state under this name, which is how it leaves an xdist worker."""
+_PARTIAL_PROPERTY = "golden-unchecked"
+"""Under this name it says what a golden that did not differ has left unchecked."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,6 +46,13 @@ def pytest_configure(config: pytest.Config) -> None:
     is_xdist_worker = hasattr(config, "workerinput")
     if config.getoption("golden_record") and not is_xdist_worker:
         config.pluginmanager.register(_RecordingSummary())
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    for report in terminalreporter.stats.get("passed", ()):
+        for name, text in getattr(report, "user_properties", ()):
+            if name == _PARTIAL_PROPERTY:
+                terminalreporter.write_line(f"golden partly unchecked: {text}")
 
 
 @pytest.fixture
@@ -97,6 +107,8 @@ class Golden:
             if outcome.state == "missing":
                 message += " Record it with --golden-record."
             raise AssertionError(sanitize(message))
+        if outcome.is_partial:
+            self._item.user_properties.append((_PARTIAL_PROPERTY, sanitize(f"{subject.id}: {outcome.text}")))
         return work.fn(*work.args, **work.kwargs)
 
     def _subject(self, work: Work, options: _Options) -> GoldenCall:
@@ -201,15 +213,21 @@ class _CollectionWriter:
         self._config = config
         self._tests: list[tuple[str, str]] = []
         self._files: list[str] = []
+        self._open_ended: list[tuple[str, str]] = []  # the tests with params that their own decorators do not list
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         file = _project_relative_path(item.path)
         self._tests.append((file, _test_name(item)))
         self._tests.append((file, ""))  # This is the owner of the file's named goldens.
+        own_marks = [mark for mark in item.own_markers if mark.name == "parametrize"]
+        listed = re.findall(r"\w+", " ".join(str(mark.kwargs.get("argnames") or mark.args[0]) for mark in own_marks))
+        if set(getattr(getattr(item, "callspec", None), "params", ())) - set(listed):
+            self._open_ended.append((file, without_params(_test_name(item))))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.passed and report.nodeid.endswith(".py"):
             self._files.append(_project_relative_path(self._config.rootpath / report.nodeid))
 
     def pytest_collection_finish(self) -> None:
-        Path(self._config.getoption("golden_list")).write_text(json.dumps({"tests": self._tests, "files": self._files}))
+        listing = {"tests": self._tests, "files": self._files, "open_ended": self._open_ended}
+        Path(self._config.getoption("golden_list")).write_text(json.dumps(listing))

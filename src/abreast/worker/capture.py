@@ -22,6 +22,7 @@ class OutputCapture:
         self.tap = gradients.GradientRecorder(work)
         self.notes: list[Note] = []
         self.is_training = False
+        self.updates_in_place = False
         self.changes: dict[str, StateFact] = {}
         self._caught_gradients: dict[str, Any] = {}
         self._facts: dict[str, StateFact] = {}
@@ -37,15 +38,15 @@ class OutputCapture:
         self._facts, self._changed_values = self.watch.look()
         self.changes = {path: self._facts[path] for path in self._changed_values}
         self.is_training = self.training.is_training(self.changes)
+        self.updates_in_place = self._updates_several_tensors()
 
     @property
     def overwritten(self) -> list[str]:
         """The names of the arguments whose data the call changed. The state of an object is not data."""
         return _arguments_among(self._work, self.changes)
 
-    @property
-    def updates_in_place(self) -> bool:
-        """Whether the call updates several tensors in its arguments, as an optimizer's kernel does.
+    def _updates_several_tensors(self) -> bool:
+        """Return whether the call updates several tensors in its arguments, as an optimizer's kernel does.
 
         Work that writes its results into one tensor, or into tensors of zeros, needs them restored for each call.
         """

@@ -363,6 +363,7 @@ class Replay(NamedTuple):
     is_recording: bool = False  # make the extra calls that recording a golden needs
     check_gradients: bool = True  # compare its gradients with finite differences
     version: int = 2  # of the golden's format; version 1 holds no state and no later calls
+    trace_submodules: bool = False  # return only the outputs of its torch submodules
 
 
 class ReplayResult(NamedTuple):
@@ -374,6 +375,7 @@ class ReplayResult(NamedTuple):
     operators: dict[str, list[str]] | None = None
     state: StateFacts = {}  # noqa: RUF012  (It is never changed in place.)
     gaps: tuple[str, ...] = ()  # a sentence for each thing that could not be observed
+    submodules: dict[str, Tensor] | None = None  # their outputs, in a recording or if they were asked for
     omits_state: bool = False  # the work changes state that the request's format version cannot hold
     # The rest come from the extra calls for recording.
     repeats: Sequence[Leaves] = ()  # the results under other seeds

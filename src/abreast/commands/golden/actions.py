@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from abreast.commands.golden import comparison
+from abreast.commands.golden import comparison, submodules
 from abreast.commands.golden.calibration import GOLDEN_RTOL, calibrate
 from abreast.commands.golden.outcome import GoldenOutcome
 from abreast.commands.golden.storage import entries
@@ -57,9 +57,12 @@ def check(folder: GoldenFolder, subject: GoldenCall, lists_operators: bool = Fal
         return GoldenOutcome("differs", text)
     faults, gaps = comparison.compare(stored, folder.read_tensor, replayed)
     if faults:
-        return GoldenOutcome(
-            "differs", f"{_list_first(faults)}. {replayed.gradient_error or ''}".strip(), replayed.operators
-        )
+        sentences = [f"{_list_first(faults)}.", replayed.gradient_error or ""]
+        if stored.submodules:
+            traced = subject.replay(_stored_inputs(folder, stored, subject)._replace(trace_submodules=True))
+            if name := submodules.first_that_differs(stored.submodules, traced.submodules or {}):
+                sentences.append(f"The first submodule whose output differs is {name}.")
+        return GoldenOutcome("differs", " ".join(filter(None, sentences)), replayed.operators)
     if replayed.omits_state:
         return GoldenOutcome("matches", _LACKS_STATE, replayed.operators, is_partial=True)
     return GoldenOutcome("matches", " ".join(gaps[:1]), replayed.operators, is_partial=bool(gaps))
@@ -231,6 +234,7 @@ def _build_golden(
         state=comparison.encode_state(replayed.state),
         user_tolerance=_as_dict(subject.tolerance),
         operators=replayed.operators or {},
+        submodules=submodules.summaries(replayed.submodules or {}),
         history=history,
     )
     return manifest, files

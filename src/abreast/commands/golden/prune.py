@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from abreast.commands.golden.fixed_params import SourceFile
 from abreast.commands.golden.outcome import GoldenOutcome, golden_row
 from abreast.commands.golden.result import GoldenPruneRun
 from abreast.commands.golden.storage.folder import open_folder
@@ -47,11 +48,16 @@ def prune(
     existing = _existing_benchmarks(benchmarks, home, settings, python, progress)
     existing |= _existing_tests(owners - benchmarks, location, python)
     existing = set(map(masked_owner, existing))
-    orphans = {file: golden for file, golden in goldens.items() if masked_owner(golden.owner) not in existing}
+    absent = {file: golden for file, golden in goldens.items() if masked_owner(golden.owner) not in existing}
+    elsewhere = _may_exist_elsewhere({golden.owner for golden in absent.values()}, home)
+    orphans = {file: golden for file, golden in absent.items() if golden.owner not in elsewhere}
     for golden in orphans.values():
         logger.info("%s is an orphan, because %s no longer has its benchmark or test.", golden.id, golden.owner.file)
 
     recorder = Recorder(GoldenPruneRun, resolved, None, progress)
+    for file in sorted(absent.keys() - orphans.keys()):
+        text = f"{absent[file].id} is kept, because another machine may have that case. If none has, delete {file}."
+        recorder.run.add_note("golden-kept", text)
     if not dry_run:
         for file in orphans:
             file.unlink()
@@ -61,6 +67,19 @@ def prune(
             recorder.run.add_note("tensors-removed", f"{freed_bytes / 1e3:,.0f} kB of tensors were removed.")
     outcome = GoldenOutcome("orphan" if dry_run else "removed")
     return recorder.save("complete", rows=[golden_row(golden.id, outcome) for golden in orphans.values()])
+
+
+def _may_exist_elsewhere(owners: set[Owner], home: Path) -> set[Owner]:
+    """Return the owners whose function has cases that can depend on the machine, such as one for each GPU."""
+    kept = set()
+    for file in _existing_files(owners, home):
+        in_file = {owner for owner in owners if home / owner.file == file}
+        try:
+            source = SourceFile(file)
+            kept |= {owner for owner in in_file if source.may_vary(without_params(owner.name))}
+        except SyntaxError, RecursionError:  # It is written for a newer Python, or its constants refer to each other.
+            kept |= in_file
+    return kept
 
 
 def _is_under(owner: Owner, home: Path, paths: list[Path]) -> bool:
@@ -123,7 +142,9 @@ def _existing_tests(owners: set[Owner], location: Location, python: str | Path |
         listing = json.loads(listing_file.read_text())
     tests = {Owner("pytest", file, name) for file, name in listing["tests"]}
     skipped_files = set(files) - {home / file for file in listing["files"]}
-    return tests | _owners_in(skipped_files, owners, home)
+    open_ended = {tuple(test) for test in listing["open_ended"]}
+    unknown = {owner for owner in owners if (owner.file, without_params(owner.name)) in open_ended}
+    return tests | unknown | _owners_in(skipped_files, owners, home)
 
 
 def _owners_in(skipped_files: set[Path], owners: set[Owner], home: Path) -> set[Owner]:

@@ -1,11 +1,12 @@
 """Runs a work on a golden's stored inputs."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
 
 from abreast.common.errors import Skip
-from abreast.worker import gradients, inputs, tensors
+from abreast.worker import gradients, inputs, seeds, submodules, tensors
 from abreast.worker.api import Work
 from abreast.worker.goldens import leaves
 from abreast.worker.goldens.calls import call, output_of, preserving_inputs, replace_tensors
@@ -23,11 +24,29 @@ def replay(work: Work, request: Replay) -> ReplayResult:
         result = ReplayResult(arguments, mismatches, {}, upstream, None)
         if mismatches and not request.is_recording:
             return result
+        if request.is_recording or request.trace_submodules:
+            result = result._replace(submodules=_submodule_outputs(work))
+        if request.trace_submodules:
+            return result
         if request.is_recording or request.trace_operators:
             from abreast.worker.goldens.study import study  # It imports numpy, which a plain check does not need.
 
             return study(work, request, result)
         return call(work, work.fn, upstream, version=request.version).added_to(result)
+
+
+def _submodule_outputs(work: Work) -> dict[str, Tensor]:
+    recorder = submodules.SubmoduleRecorder()
+    if submodules.models(work):
+        # This call only adds detail to a difference, so it must not fail the case.
+        with (
+            contextlib.suppress(Exception),
+            seeds.RandomState(),
+            preserving_inputs(work) as keeper,
+            recorder.recording(work),
+        ):
+            output_of(work.fn, keeper.work())
+    return recorder.outputs
 
 
 def _prepare(work: Work, request: Replay) -> Work:

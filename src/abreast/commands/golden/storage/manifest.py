@@ -77,6 +77,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     state: dict[str, str] = {}  # about the state that the call leaves
     user_tolerance: dict[str, float] = msgspec.field(name="given", default_factory=dict)
     operators: dict[str, list[str]] = {}  # torch's, under `forward` and `backward`
+    submodules: dict[str, str] = {}  # figures about the output of each torch submodule
     history: list[Replacement] = []
 
     @property
@@ -104,7 +105,7 @@ def encode(manifest: Manifest) -> bytes:
     if masked_id != manifest.id:
         manifest = msgspec.structs.replace(manifest, id=masked_id, id_digest=manifest.key)
     content = msgspec.to_builtins(msgspec.structs.replace(manifest, owner=masked_owner(manifest.owner)))
-    for name in ("id_digest", "state"):
+    for name in ("id_digest", "state", "submodules"):
         if not content[name]:
             del content[name]
     fields = [f'  "{name}": {_encode_field(name, value)}' for name, value in content.items()]
