@@ -375,6 +375,14 @@ def test_finite_differences_reach_complex_masked_and_missing_gradients(work, dty
     assert ("finite differences" in outcome.text) == (state == "refused")
 
 
+@pytest.mark.parametrize("shape", [(6, 3), (3, 6)])
+@pytest.mark.parametrize("svd", [torch.linalg.svd, partial(torch.svd, some=False)])
+def test_finite_differences_cover_a_full_svd(svd, shape):
+    torch.manual_seed(0)
+    assert record(svd, random(*shape)).state == "recorded"
+    assert "finite differences" in record(lambda x: svd(Scaled.apply(x, 2.5)), random(*shape), name="wrong").text
+
+
 def test_finite_differences_follow_jax_convention_for_complex_gradients():
     x = jax.numpy.asarray(np.arange(1, 9) * (1 + 0.5j), "complex64")
     assert record(Work(lambda x: jax.numpy.fft.fft(x * x), (x,), grad=True)).state == "recorded"

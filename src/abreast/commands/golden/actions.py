@@ -25,6 +25,7 @@ _LACKS_STATE = (
     "The golden has format version 1, which lacks the state that this call changes. Record again to add it, which "
     "needs no reason."
 )
+_SVD_HINT = "The work runs an SVD, whose extra vectors have no derivative. If it uses them, give full_matrices=False."
 _UPDATE = Replacement("Brought up to date, with results that still matched", "The state that the call changes is new.")
 
 
@@ -174,7 +175,10 @@ def _require_correct(replayed: ReplayResult, tolerances: dict[str, Tolerance], u
     if faults := _reference_faults(replayed, tolerances, user_tolerance):
         raise RecordingRefused(f"The result contradicts its reference: {_list_first(faults)}.")
     if replayed.gradcheck_error:
-        raise RecordingRefused(f"{replayed.gradcheck_error} If that is intended, turn finite differences off.")
+        sentences = [replayed.gradcheck_error, "If that is intended, turn finite differences off."]
+        if "aten::_linalg_svd" in (replayed.operators or {}).get("forward", ()):
+            sentences.insert(1, _SVD_HINT)
+        raise RecordingRefused(" ".join(sentences))
 
 
 def _reference_faults(replayed: ReplayResult, tolerances: dict[str, Tolerance], user_tolerance: Tolerance) -> list[str]:

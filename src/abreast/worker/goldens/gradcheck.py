@@ -180,7 +180,23 @@ def _outputs_after_change(work: Work, argument: Any, change: Array | float) -> l
 
 def _differentiable_outputs(work: Work, is_jax: bool) -> list[Any]:
     output = work.fn(*work.args, **work.kwargs)
-    return gradients.differentiable_outputs(output.output if isinstance(output, Timed) else output, is_jax)
+    output = output.output if isinstance(output, Timed) else output
+    return gradients.differentiable_outputs(_without_arbitrary_vectors(output), is_jax)
+
+
+def _without_arbitrary_vectors(output: Any) -> Any:
+    """Return the result of a full SVD with zeros for the vectors that only complete its bases.
+
+    Any others would do as well, so they have no derivative, and torch's backward pass ignores them.
+    """
+    if type(output).__module__ != "torch.return_types" or type(output).__name__ not in ("svd", "linalg_svd"):
+        return output
+    left, values, right = (part.clone() for part in output)
+    rank = values.shape[-1]
+    if left.ndim > 1:  # `compute_uv=False` may leave them empty.
+        left[..., rank:] = 0
+        (right if type(output).__name__ == "svd" else right.mT)[..., rank:] = 0
+    return left, values, right
 
 
 def _is_sparse(tensor: Any) -> bool:
