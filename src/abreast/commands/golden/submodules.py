@@ -36,4 +36,4 @@ def _figures(tensor: Tensor) -> NDArray[np.float64]:
     values = np.nan_to_num(decode(tensor).real.astype(float), posinf=0, neginf=0)
     indices = np.arange(values.size)
     sums = [np.linalg.norm(values), *(values @ scramble(indices, salt) for salt in range(_PROJECTIONS))]
-    return np.array(sums, float) / float(np.sqrt(max(1, values.size)))
+    return np.array([total / max(1, values.size) ** 0.5 for total in sums], float)
