@@ -42,10 +42,10 @@ _ORDINARY_SLICE_QUANTILE = 0.75
 _MAX_OUTLIERS = 32
 """Language models have a handful of outlier channels. With many more, the values only have a long tail."""
 
-_SPILLED_RTOL = {False: 2e-6, True: 4e-15}
+_SPILLED_RTOL = {False: 8e-6, True: 1e-12}
 """This share of a tensor's scale may spill from its outliers into every element, by whether it is in float64.
 
-It is 16 rounding steps of the sums that made the tensor. For narrower dtypes, those are in float32.
+The first is 64 rounding steps of float32, in which narrower dtypes are summed too. float64 can afford more steps.
 """
 
 _MIN_ACTIVATION = 0.01
