@@ -1,6 +1,5 @@
 """Waits for a server, and asks it what it serves."""
 
-import contextlib
 import http.client
 import json
 import ssl
@@ -8,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from abreast.commands.load.client import plain_http
 from abreast.commands.load.client.target import ServerTarget
 from abreast.common.errors import AbreastError
 
 _STARTING_STATUSES = (502, 503, 504)
-_MAX_BYTES = 1 << 20
 _MIN_TIMEOUT = 1.0  # seconds for one try, however short the wait is
 _MAX_TIMEOUT = 10.0
 _RETRY_SECONDS = 0.2
@@ -30,7 +29,7 @@ class ModelList(NamedTuple):
 def is_answering(target: ServerTarget) -> bool:
     try:
         _get_models(target, timeout=2)
-    except OSError, http.client.HTTPException:
+    except plain_http.NETWORK_ERRORS:
         return False
     return True
 
@@ -66,17 +65,8 @@ def _tls_failure(target: ServerTarget, error: ssl.SSLError) -> str:
 
 
 def _get_models(target: ServerTarget, timeout: float) -> ModelList:
-    connection = http.client.HTTPConnection(target.host, target.port, timeout=timeout)
-    if target.tls:
-        connection = http.client.HTTPSConnection(target.host, target.port, timeout=timeout, context=target.tls)
-    with contextlib.closing(connection):
-        connection.request("GET", f"{target.root}/v1/models", headers=dict(target.headers))
-        response = connection.getresponse()
-        deadline = time.monotonic() + timeout
-        body = b""
-        while len(body) < _MAX_BYTES and time.monotonic() < deadline and (data := response.read1(_MAX_BYTES)):
-            body += data
-    return ModelList(response.status, _entries(body))
+    response = plain_http.fetch(target, f"{target.root}/v1/models", timeout)
+    return ModelList(response.status, _entries(response.body))
 
 
 def _entries(body: bytes) -> list[dict[str, Any]]:
