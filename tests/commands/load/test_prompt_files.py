@@ -61,6 +61,11 @@ def test_every_turn_of_messages_is_sent():
     assert {body["max_tokens"] for _, body in turns} == {5}
 
 
+def test_a_role_may_be_spelled_as_in_sharegpt():
+    turns = sent({"messages": [{"role": role, "content": "a"} for role in (" USER", "gpt", "Human")]})
+    assert [message["role"] for message in turns[1][1]["messages"]] == ["user", "assistant", "user"]
+
+
 def test_a_long_conversation_takes_memory_in_proportion():
     contents = json.dumps(chat(2000))
     tracemalloc.start()

@@ -131,6 +131,18 @@ def test_sharegpt_is_sampled_as_vllm_does(run, datasets):
     assert bodies[0].keys().isdisjoint(("ignore_eos", "temperature"))
 
 
+def test_the_result_file_leaves_the_clients_queue_out(command):
+    mock = servers.MockServer(lambda body: full_reply(body, pause=0.02))
+    flags = f"--port {mock.server_port} --random-output-len 2 --num-prompts 20 --request-rate 1000 --max-concurrency 1"
+    try:
+        command.main([*flags.split(), "--save-result"], "load", standalone_mode=False)
+    finally:
+        mock.close()
+    [path] = Path().glob("openai-1000.0qps-concurrency1-mock-*.json")
+    saved = json.loads(path.read_text())
+    assert saved["median_ttft_ms"] < saved["median_client_queue_time_ms"] / 2
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     "flags",

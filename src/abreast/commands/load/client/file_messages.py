@@ -93,13 +93,18 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role", value.get("from")), str)
 
 
+def _role(speaker: str) -> str:
+    speaker = speaker.strip().lower()
+    return _ROLES.get(speaker, speaker)
+
+
 def _from_sharegpt(message: Message) -> Message:
-    speaker = message["from"].strip().lower()
     value = message.get("value")
-    return {"role": _ROLES.get(speaker, speaker), "content": "" if value is None else str(value)}
+    return {"role": _role(message["from"]), "content": "" if value is None else str(value)}
 
 
 def _checked(message: Message, location: str, image_url: _ImageUrl) -> Message:
+    message = {**message, "role": _role(message["role"])}
     calls = message.get("tool_calls") or []
     if not (isinstance(calls, list) and all(map(_is_tool_call, calls))):
         raise UsageError(f"{location}: each of a message's `tool_calls` needs a `function` with its name.")

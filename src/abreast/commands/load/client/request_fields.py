@@ -66,7 +66,8 @@ def _checked(value: Any, name: str, location: str) -> Any:
     except msgspec.ValidationError as error:
         if isinstance(value, str) and name in ("model", "stop", "seed"):
             return value
-        raise UsageError(f"{location}: `{name}` cannot be {describe(value)}. {error}.") from None
+        advice = "Give a number, such as 0.7." if name in _SAMPLING else f"{error}."
+        raise UsageError(f"{location}: `{name}` cannot be {describe(value)}. {advice}") from None
 
 
 def decode_if_json(value: Any) -> Any:
