@@ -626,7 +626,13 @@ def test_each_server_is_marked_at_its_own_capacity(serve):
     def script(most):
         return lambda body: full_reply(body, 0.05) if body["active"] <= most else (429, {})
 
-    run = load([serve(script(most)).url for most in (1, 2)], slo="e2e<9s", find_capacity=True, requests="1x")
+    run = load(
+        [serve(script(most)).url for most in (1, 2)],
+        slo="e2e.max<9s",
+        find_capacity=True,
+        requests="1x",
+        replies="skip",
+    )
     marked = [[line.name for line in table.lines if line.verdict == "capacity"] for table in run.report().tables]
     assert marked == [["1"], ["2"]]
 
@@ -779,7 +785,18 @@ def test_a_saved_run_keeps_every_fact_about_its_servers(serve, monkeypatch):
     model = {"id": "mock", "owned_by": "vllm", "max_model_len": 4096}
     monkeypatch.setattr(servers.Handler, "do_GET", lambda self: self.answer(200, {"data": [model]}))
     runs = [load(serve(), tokenizer="tokenizer.json"), load(None, launch="a=exit 1 # {port}")]
-    facts = {"label", "url", "endpoint", "command", "model", "software", "context", "tokenizer", "length_forced_by"}
+    facts = {
+        "label",
+        "url",
+        "endpoint",
+        "command",
+        "model",
+        "software",
+        "context",
+        "tokenizer",
+        "length_forced_by",
+        "log",
+    }
     assert {name for run in runs for name in run.sides[0]} == facts
     for run in runs:
         run.save("run.json")
