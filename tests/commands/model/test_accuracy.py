@@ -158,10 +158,17 @@ def test_a_limit_is_read_as_it_is_written(sign, thousandths):
     assert read_limit(str(limit)) == limit
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_texts_are_read_as_editors_save_them(encoding):
     Path("a.txt").write_text("un café\n\na\u2028b\n \n", encoding, newline="\r\n")
     assert raw_inputs.read_lines("a.txt") == ["un café", "a\u2028b"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_text_in_another_encoding_is_refused(encoding):
+    Path("a.txt").write_text("un café", encoding)
+    with pytest.raises(abreast.UsageError, match="not UTF-8"):
+        raw_inputs.read_lines("a.txt")
 
 
 def test_labels_may_be_the_names_of_classes_and_must_fit_the_model():

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import onnx
 import openpyxl
 import pytest
 import safetensors.numpy
@@ -225,6 +226,20 @@ def test_a_files_fixed_batch_size_is_the_default(model):
     [row] = abreast.model(doubler("two.onnx", batch=2), backend="right", inputs="x.npz", smoke=True).rows
     assert row["case"] == "two.onnx[batch_size=2]"
     assert row["outputs"] == "match"
+
+
+@pytest.mark.full
+def test_each_length_and_number_of_threads_is_a_case():
+    ports = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, ["batch", "length"])] for name in "xy"]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "net", *ports)
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=9), "a.onnx")
+    run = abreast.model("a.onnx", backend="onnxruntime", seq_len="4,8", threads=[1, 2], smoke=True, select="len=8")
+    assert [(row["case"], row["runtime"]["input_shapes"], row["runtime"]["threads"]) for row in run.rows] == [
+        ("a.onnx[batch_size=1,seq_len=8,threads=1]", "(1,8)@int64", 1),
+        ("a.onnx[batch_size=1,seq_len=8,threads=2]", "(1,8)@int64", 2),
+    ]
+    with pytest.raises(abreast.UsageError, match="--seq-len does not change the inputs"):
+        abreast.model(doubler(), seq_len=[4, 8])
 
 
 @pytest.mark.full

@@ -39,7 +39,7 @@ def model(
     precision: _Texts | None = None,
     batch_size: int | str | Sequence[int | str] | None = None,
     inputs: _Path | Mapping[str, Any] | None = None,
-    seq_len: int | None = None,
+    seq_len: int | str | Sequence[int | str] | None = None,
     calibration: _Path | Mapping[str, Any] | None = None,
     max_samples: int | None = None,
     labels: _Path | None = None,
@@ -51,7 +51,7 @@ def model(
     tolerance: float | _Texts | Mapping[str, float | str] | None = None,
     random_weights: bool | None = None,
     device: str | int | None = None,
-    threads: int | None = None,
+    threads: int | str | Sequence[int | str] | None = None,
     min_block_size: int | None = None,
     optimization_level: int | None = None,
     save_artifacts: _Path | None = None,
@@ -103,6 +103,9 @@ def model(
         save_artifacts = save_artifacts or from_file.save_artifacts
     else:
         matrices = [read_matrix(options | {"model": model}, Path.cwd())]
+    settings.pop("threads", None)  # Each runtime is told its row's threads, but one number also holds for the rest.
+    if threads is not None and len(matrices[0].thread_counts) == 1:
+        settings["threads"] = matrices[0].thread_counts[0]
     if save_artifacts:
         check_folder(Path(save_artifacts))
     return _measure(matrices, settings, python, save_artifacts, progress)

@@ -64,7 +64,7 @@ def command(
         ),
     ] = None,
     seq_len: Annotated[
-        int | None, option("--seq-len", metavar="N", help="Tokens in a text input. Default: 128, or the longest text.")
+        Texts, option("--seq-len", metavar="LIST", help="Tokens in a text input. Default: 128, or the longest text.")
     ] = None,
     calibration: Annotated[Text, option("--calibration", metavar="FILE", help="Real inputs for int8.")] = None,
     max_samples: Annotated[
@@ -86,7 +86,7 @@ def command(
     ] = None,
     random_weights: Annotated[bool, option("--random-weights", help="Fetch no weights.")] = False,
     device: Annotated[Text, option("--device", metavar="NAME", help="Default: the first GPU, or else cpu.")] = None,
-    threads: options.Threads = None,
+    threads: Annotated[Texts, option("--threads", metavar="LIST", help="Default: the physical cores.")] = None,
     cpus: options.Cpus = None,
     save_artifacts: Annotated[
         Text, option("--save-artifacts", metavar="FOLDER", help="Copy each row's exported or compiled files here.")

@@ -1,5 +1,6 @@
 """Checks the options of one model, which have the same names on the command line, in Python and in a config."""
 
+import math
 import os
 import re
 import reprlib
@@ -79,6 +80,10 @@ _Flag = Annotated[bool, Meta(description="Give true or false.")]
 _Count = Annotated[
     Annotated[int, Meta(ge=1, le=_MAX_COUNT)] | None, Meta(description=f"Give a whole number from 1 to {_MAX_COUNT:,}.")
 ]
+_Counts = Annotated[
+    Annotated[list[Annotated[int, Meta(ge=1, le=_MAX_COUNT)]], Meta(min_length=1)] | None,
+    Meta(description=f"Give a whole number from 1 to {_MAX_COUNT:,}, or several."),
+]
 _Level = Annotated[
     Annotated[int, Meta(ge=0, le=_MAX_COUNT)] | None, Meta(description=f"Give a whole number from 0 to {_MAX_COUNT:,}.")
 ]
@@ -101,9 +106,9 @@ class _Options(msgspec.Struct, kw_only=True):
     require: Any = None
     reference: _Text = None
     onnx: _Text = None
-    seq_len: _Count = None
+    seq_len: _Counts = None
     device: _TextOrNumber = None
-    threads: _Count = None
+    threads: _Counts = None
     tolerance: Any = None
     random_weights: _Flag = False
     min_block_size: _Count = None
@@ -133,9 +138,9 @@ class Matrix(NamedTuple):
     required: list[Limit]
     reference: ModelSource | None
     onnx: Path | None
-    seq_len: int | None
+    seq_lens: list[int]
     device: str | None
-    threads: int | None
+    thread_counts: list[int]
     tolerances: dict[str, float]  # those that the user gave, by precision
     min_block_size: int | None
     optimization_level: int | None
@@ -150,8 +155,13 @@ def read_matrix(values: Mapping[str, Any], folder: Path) -> Matrix:
     precisions = _read_list(options.precision, "precision", _precision_and_recipe)
     batch_sizes = _read_list(options.batch_size, "batch size", lambda word: count(word, "batch size"))
     required = _read_list(options.require, "requirement", read_limit)
-    if len(backends) * len(precisions) * len(batch_sizes) > MAX_ROWS:
-        raise UsageError(f"These backends, precisions and batch sizes make more rows than the limit, {MAX_ROWS:,}.")
+    seq_lens = list(dict.fromkeys(options.seq_len or ()))
+    thread_counts = list(dict.fromkeys(options.threads or ()))
+    if (
+        math.prod(len(values) or 1 for values in (backends, precisions, batch_sizes, seq_lens, thread_counts))
+        > MAX_ROWS
+    ):
+        raise UsageError(f"These backends, precisions and sizes make more rows than the limit, {MAX_ROWS:,}.")
     return Matrix(
         source=_source(options.model, folder, options.random_weights),
         name=_default_name(options.model) if options.name is None else str(options.name),
@@ -167,9 +177,9 @@ def read_matrix(values: Mapping[str, Any], folder: Path) -> Matrix:
         required=required,
         reference=None if options.reference is None else _source(options.reference, folder, options.random_weights),
         onnx=None if options.onnx is None else _existing_file(options.onnx, folder),
-        seq_len=options.seq_len,
+        seq_lens=seq_lens,
         device=None if options.device is None else _device(str(options.device)),
-        threads=options.threads,
+        thread_counts=thread_counts,
         tolerances={} if options.tolerance is None else _tolerances(options.tolerance),
         min_block_size=options.min_block_size,
         optimization_level=options.optimization_level,
@@ -188,11 +198,19 @@ def _validate(values: Mapping[str, Any]) -> _Options:
         elif isinstance(value, Mapping):  # such as what a tokenizer returns
             value = dict(value)
         try:
-            converted[field.name] = msgspec.convert(value, field.type, strict=False)
+            converted[field.name] = msgspec.convert(
+                _as_list(value) if field.type == _Counts else value, field.type, strict=False
+            )
         except msgspec.ValidationError:
             advice = field.type.__metadata__[0].description
             raise UsageError(f"{field.name} cannot be {reprlib.repr(value)}. {advice}") from None
     return _Options(**converted)
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Return the items of a value, of a list, or of a text with commas."""
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return [part for item in items for part in (item.replace(" ", "").split(",") if isinstance(item, str) else [item])]
 
 
 def _read_list[T](value: Any, name: str, read_word: Callable[[str], T]) -> list[T]:

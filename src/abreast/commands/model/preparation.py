@@ -7,6 +7,9 @@ import math
 import os
 import re
 import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,35 +72,56 @@ class RowPreparer:
         self.built_rows: dict[Variant, PreparedRow] = {}
 
     def add_model(self, matrix: Matrix, name: str, cache: Path) -> None:
+        """Add a comparison for each of the model's batch sizes, sequence lengths and numbers of threads."""
+        shapes_seen: set[tuple[int, str]] = set()
+        seq_lens: Sequence[int | None] = [*matrix.seq_lens] or [None]
+        thread_counts: Sequence[int | None] = [*matrix.thread_counts] or [None]
+        for seq_len, threads in product(seq_lens, thread_counts):
+            # A single value stays out of the rows' ids, which earlier runs share.
+            params = {"seq_len": seq_len} if seq_len and len(matrix.seq_lens) > 1 else {}
+            params |= {"threads": threads} if threads and len(matrix.thread_counts) > 1 else {}
+            for inspected in self._add_cases(matrix, name, self._request(matrix, cache, seq_len, threads), params):
+                key = (inspected.case.threads, inspected.input_shapes)
+                if "seq_len" in params and key in shapes_seen:
+                    raise UsageError(f"--seq-len does not change the inputs of {name}, which are {key[1]}.")
+                shapes_seen.add(key)
+
+    def _add_cases(
+        self, matrix: Matrix, name: str, request: ModelRequest, params: dict[str, int]
+    ) -> list[InspectedCase]:
         """Inspect the model in a worker, and add a comparison for each of its batch sizes."""
         self._session.recorder.announce(f"Loading {name}")
         try:
             self._pool.call("abreast.common.errors:require", "numpy")
-            model_info: ModelInfo = self._run_task("inspect_model", self._request(matrix, cache))
+            model_info: ModelInfo = self._run_task("inspect_model", request)
         except WorkerFailed as error:
             _raise_if_usage_error(error.failure)
             for batch_size in matrix.batch_sizes or [1]:
-                self._add_comparison(name, batch_size, _row_specs(matrix, [], must_be_known=False), error.failure)
-            return
+                specs = _row_specs(matrix, [], must_be_known=False)
+                self._add_comparison(name, {"batch_size": batch_size} | params, specs, error.failure)
+            return []
+        for code, text in model_info.input_notes:
+            self._session.recorder.run.add_note(code, f"{name}: {text}")
         for inspected in model_info.cases:
             case = inspected.case
             failure = inspected.expected if isinstance(inspected.expected, Failure) else None
             if failure:
                 _raise_if_usage_error(failure)
-            _log_case(name, inspected, model_info)
+            case_params = {"batch_size": case.batch_size} | params
+            _log_case(_row_id(name, case_params), inspected, model_info)
             if isinstance(inspected.expected, Reference):
                 check_names(inspected.expected, matrix.required)
             specs = _row_specs(matrix, model_info.plugin_backends, must_be_known=not failure)
-            for spec, variant in self._add_comparison(name, case.batch_size, specs, failure, case).items():
+            for spec, variant in self._add_comparison(name, case_params, specs, failure, case).items():
                 if not failure:
                     self._pending_rows.append(
                         _PendingRow(variant, spec, inspected, model_info, _criteria(matrix, spec))
                     )
+        return model_info.cases
 
-    def _request(self, matrix: Matrix, cache: Path) -> ModelRequest:
+    def _request(self, matrix: Matrix, cache: Path, seq_len: int | None, threads: int | None) -> ModelRequest:
         settings = self._session.settings
-        scratch = self._session.supervisor.scratch / f"model-{len(self.comparisons)}"
-        scratch.mkdir(exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix="model-", dir=self._session.supervisor.scratch))
 
         def for_workers(source: Samples | None, name: str) -> str | None:
             return None if source is None else copy_for_workers(source, scratch / f"{name}.npz")
@@ -114,22 +138,27 @@ class RowPreparer:
             task=matrix.task,
             max_samples=matrix.max_samples,
             batch_sizes=tuple(matrix.batch_sizes),
-            seq_len=matrix.seq_len,
+            seq_len=seq_len,
             device=matrix.device,
-            threads=matrix.threads or settings.threads or len(settings.cpus) or _default_threads(),
+            threads=threads or settings.threads or len(settings.cpus) or _default_threads(),
             scratch=str(scratch),
             cache=str(cache),
         )
 
     def _add_comparison(
-        self, name: str, batch_size: int, specs: list[RowSpec], failure: Failure | None, case: ModelCase | None = None
+        self,
+        name: str,
+        case_params: dict[str, int],
+        specs: list[RowSpec],
+        failure: Failure | None,
+        case: ModelCase | None = None,
     ) -> dict[RowSpec, Variant]:
         """Add the comparison of the selected rows at one batch size. There is no `case` if the model did not load."""
-        comparison_id = _comparison_id(name, batch_size)
+        comparison_id = _row_id(name, case_params)
         variants = {}
         for spec in specs:
-            params = {"batch_size": batch_size, "backend": spec.backend_label, "precision": spec.precision_label}
-            row_id = f"{name}[{','.join(f'{key}={value}' for key, value in params.items())}]"
+            params = {**case_params, "backend": spec.backend_label, "precision": spec.precision_label}
+            row_id = _row_id(name, params)
             if not self._session.is_selected(row_id):
                 continue
             info = CaseInfo(row_id, row_id, SUITE_LABEL, params, comparison_id, spec.label, group=name)
@@ -185,7 +214,10 @@ class RowPreparer:
             is_wrong = variant.outputs == "differ" and not variant.is_lossy
             if not row.files or variant.failure or is_wrong:
                 continue
-            row_name = _safe_file_name(f"{variant.label}-batch{row.case.batch_size}")
+            sizes = [
+                f"-{key}{variant.case.params[key]}" for key in ("seq_len", "threads") if key in variant.case.params
+            ]
+            row_name = _safe_file_name(f"{variant.label}-batch{row.case.batch_size}{''.join(sizes)}")
             row_folder = folder / folder_names[variant.case.group or ""] / row_name
             for file in map(Path, row.files):
                 copy = row_folder / file.relative_to(Path(row.files[0]).parent)
@@ -194,8 +226,8 @@ class RowPreparer:
                     shutil.copyfile(file, copy)
 
 
-def _comparison_id(name: str, batch_size: int) -> str:
-    return f"{name}[batch_size={batch_size}]"
+def _row_id(name: str, params: Mapping[str, object]) -> str:
+    return f"{name}[{','.join(f'{key}={value}' for key, value in params.items())}]"
 
 
 def _criteria(matrix: Matrix, spec: RowSpec) -> Criteria:
@@ -267,9 +299,8 @@ def _judge_outputs(row: _PendingRow, check: RowCheck) -> None:
     logger.info("%s %s: outputs %s. %s", variant.name, variant.label, variant.outputs, reason)
 
 
-def _log_case(name: str, inspected: InspectedCase, model_info: ModelInfo) -> None:
+def _log_case(subject: str, inspected: InspectedCase, model_info: ModelInfo) -> None:
     case = inspected.case
-    subject = _comparison_id(name, case.batch_size)
     logger.info("%s: the device is %s, because %s.", subject, case.device, model_info.device_reason)
     logger.info("%s: the inputs are %s: %s.", subject, inspected.inputs_origin, inspected.input_shapes)
     if isinstance(inspected.expected, Reference):

@@ -61,7 +61,6 @@ def inspect_model(request: ModelRequest, plugin_backends: list[str]) -> ModelInf
     batch_sizes = request.batch_sizes or (None,)
     models = _load_models(request, batch_sizes[0])
     cases = []
-    notes = list(models.notes)
     inputs = None
     for index, batch_size in enumerate(batch_sizes):
         if index and (models.measured.takes_batch_size or models.reference.takes_batch_size):
@@ -70,11 +69,16 @@ def inspect_model(request: ModelRequest, plugin_backends: list[str]) -> ModelInf
             inputs = inputs._replace(batch_size=batch_size)
         else:
             inputs = _choose_inputs(request, models, batch_size)
-            notes += inputs.notes
         inputs_prefix = os.path.join(request.scratch, f"samples-{index}")
         cases.append(_inspect_case(request, models, device, inputs, batch_size, inputs_prefix))
     # The metric's file is imported last, so that it is no part of any cache key.
-    return ModelInfo(list(map(_with_user_metrics, cases)), plugin_backends, device_reason, notes)
+    return ModelInfo(
+        list(map(_with_user_metrics, cases)),
+        plugin_backends,
+        device_reason,
+        models.notes,
+        inputs.notes if inputs else (),
+    )
 
 
 def _choose_inputs(request: ModelRequest, models: _Models, batch_size: int | None) -> InputSamples:

@@ -1,8 +1,6 @@
 """Turns lines of text, and folders of images or audio, into tensors with the model's own processor."""
 
-import codecs
 import importlib.util
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -59,13 +57,13 @@ def prepare(path: str, loaded: LoadedModel, seq_len: int | None, budget: Budget)
 
 def read_lines(path: str) -> list[str]:
     """Return the lines of a text file that are not blank."""
-    data = Path(path).read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    lines = [line for line in re.split("\r\n|[\r\n]", text) if line.strip()]
+        text = None
+    if text is None or "\0" in text:  # UTF-16 without a mark decodes, but is full of zeros.
+        raise UsageError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
+    lines = [line for line in text.split("\n") if line.strip()]
     if not lines:
         raise UsageError(f"{path} is empty.")
     return lines

@@ -139,6 +139,7 @@ class ModelInfo(NamedTuple):
     plugin_backends: list[str]  # those that other packages offer
     device_reason: str  # for the log
     notes: list[Note]  # for every row
+    input_notes: Sequence[Note]  # for the run
 
 
 class RowSpec(NamedTuple):
