@@ -172,6 +172,7 @@ def build(seed, change):
     return value
 
 
+@pytest.mark.full
 def test_a_change_to_any_part_of_a_nested_value_shows():
     for seed in range(10 * len(LEAVES)):
         first, again, changed = (snapshot(build(seed, change)) for change in (0, 0, 1))

@@ -144,7 +144,8 @@ def _pickled_parts(value: Any) -> dict[Any, Any]:
     reduced: Any = reducer(value) if reducer else value.__reduce_ex__(_PICKLE_PROTOCOL)
     if isinstance(reduced, str):  # It is a constant of its module, such as torch.float32.
         return {"name": reduced}
-    _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    padded: list[Any] = [*reduced, None, None, None]
+    _, arguments, state, items, pairs = padded[:5]
 
     parts: dict[Any, Any] = {}
     if arguments := [argument for argument in arguments if argument is not type(value)]:
