@@ -67,6 +67,7 @@ def test_gauges_are_of_the_counted_time_and_counters_of_its_growth():
         ([5, 9, 7, 6], 9, 0.2, "scheduler", "varied up to 9"),
         ([16, 16, 15, 16], 0, 0.95, "no-queue", "with no queue"),
         ([2, 2, 2, 2], 0, 0.1, "outside-engine", "2.0 of 16 open requests"),
+        ([0, 0, 0, 0], 0, 0.0, None, ""),
         ([4, 4], 12, 0.2, None, ""),
     ],
 )
@@ -75,7 +76,9 @@ def test_the_limit(running, waiting, cache, limit, words):
     figures.moments = [
         {"server.running": each, "server.waiting": waiting, "server.kv_cache_usage": cache} for each in running
     ]
-    metrics = figures.metrics() | {"achieved_concurrency": new_metric("achieved_concurrency", value=16)}
+    metrics = figures.metrics() | {
+        name: new_metric(name, value=16) for name in ("achieved_concurrency", "output_tokens")
+    }
     row = new_row("load", metrics, params={"concurrency": 16})
     assert limits.find_limit(row, figures.moments) == limit
     assert words in limits.limit_sentence(row | {"limit": limit})

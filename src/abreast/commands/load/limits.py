@@ -32,18 +32,21 @@ def find_limit(row: Row, moments: Sequence[Figures]) -> Limit | None:
     moments = [moment for moment in moments if WAITING in moment and RUNNING in moment]
     if metric_value(row, PREEMPTIONS):
         return Limit.KV_CACHE
-    if len(moments) < _MIN_READINGS:
+    # An engine reports between its steps, so it never shows a request that takes a single step, such as an embedding.
+    if len(moments) < _MIN_READINGS or not any(moment[RUNNING] for moment in moments):
         return None
     queued = [moment for moment in moments if moment[WAITING]]
     if len(queued) < max(2, _MIN_QUEUED_SHARE * len(moments)):
         open_requests = metric_value(row, "achieved_concurrency")
         in_engine = fmean(moment[RUNNING] + moment[WAITING] for moment in moments)
         is_outside = in_engine < min(_MIN_SHARE_IN_ENGINE * open_requests, open_requests - _MIN_REQUESTS_OUTSIDE)
-        return Limit.OUTSIDE if is_outside else Limit.NO_QUEUE
+        if not is_outside:
+            return Limit.NO_QUEUE
+        return Limit.OUTSIDE if metric_value(row, "output_tokens") > 1 else None
     if fmean(moment.get(KV_CACHE_USAGE, 0.0) for moment in queued) >= _FULL_CACHE:
         return Limit.KV_CACHE
     ceiling = max(moment[RUNNING] for moment in moments)
-    if ceiling and fmean(moment[RUNNING] == ceiling for moment in queued) >= _MIN_SHARE_AT_CEILING:
+    if fmean(moment[RUNNING] == ceiling for moment in queued) >= _MIN_SHARE_AT_CEILING:
         return Limit.SLOTS
     return Limit.SCHEDULER
 
