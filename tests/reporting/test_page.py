@@ -85,6 +85,51 @@ def test_the_page_follows_the_colour_scheme_and_fits_a_phone(show):
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
 
 
+VERDICTS_IN_VIEW = """verdicts => verdicts.map(verdict => {
+    const box = verdict.getBoundingClientRect(), frame = verdict.closest('.scroll').getBoundingClientRect();
+    return box.width > 0 && box.left >= 0 && box.right <= Math.min(frame.right + 1, innerWidth);
+})"""
+
+
+def test_every_kind_of_page_shows_its_verdicts_on_a_laptop_on_a_phone_and_on_paper(show):
+    saved = samples.SAVED.with_name("version-1-mixed.json")
+    samples.load_test().save("load.json")
+    page = show(abreast.report([samples.SAVED, saved, "load.json"]))
+    assert {"LOAD TEST", "BACKENDS AND PRECISIONS"} <= set(page.locator(".kind").all_inner_texts())
+    for media, width in [("screen", 1280), ("screen", 390), ("print", 718)]:
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(media=media)
+        in_view = page.locator(".verdict > span:not(:empty)").evaluate_all(VERDICTS_IN_VIEW)
+        assert len(in_view) > 10
+        assert all(in_view), (media, width)
+    widths = page.locator("table").evaluate_all("all => all.map(table => table.getBoundingClientRect().right)")
+    assert max(widths) <= 718  # Paper cannot scroll.
+
+
+def test_the_filter_knows_the_closing_sentences_words_and_a_line_shows_its_samples(show):
+    page = show(samples.saved())
+    assert page.locator("header input").bounding_box()["y"] < 200
+    for word, case in {"regression": "work[kind=slow]", "wrong output": "work[kind=wrong]"}.items():
+        page.fill("header input", word)
+        assert visible_cases(page) == [case]
+    page = show(samples.sized())
+    page.fill("header input", "sort[10]")
+    page.locator(".results tbody tr:visible").click()
+    assert page.input_value(".samples select") == "sort[10]"
+    assert page.locator(".distribution").is_visible()
+
+
+def test_a_load_page_draws_its_slo_its_capacity_and_a_timeline(show):
+    page = show(samples.load_test())
+    chart = page.locator("figure", has_text="Time to the first token, p90").locator(".chart")
+    line, limit = chart.evaluate("element => element.data")
+    assert line["text"] == ["", "capacity", ""]
+    assert (limit["name"], limit["y"]) == ("SLO: ttft.p90&lt;100ms", [100, 100])
+    page.locator(".results tbody tr", has_text="capacity").click()
+    assert page.input_value(".views select").endswith("concurrency 4")
+    assert page.locator(".views .js-plotly-plot").evaluate_all(TRACES)[1][0]["y"] == [4, 4, 4]
+
+
 def test_users_text_stays_text(show):
     page = show(samples.failing(samples.MARKUP))
     assert page.title() == f"main → {samples.MARKUP}"
