@@ -870,7 +870,12 @@ def test_several_processes_start_without_forking_a_caller_that_has_threads(serve
 
 
 def test_every_option_of_the_command_is_a_keyword():
-    renamed = {"header": "headers", "no_stream": "stream", "no_force_length": "force_length"}
+    renamed = {
+        "header": "headers",
+        "no_stream": "stream",
+        "no_force_length": "force_length",
+        "no_server_metrics": "server_metrics",
+    }
     options = {renamed.get(name, name) for name in inspect.signature(_visible_options).parameters}
     assert options - inspect.signature(abreast.load).parameters.keys() == {"format", "output"}
 
