@@ -89,6 +89,14 @@ def test_a_child_python_has_the_modules_and_the_prefix_of_the_users(repo, observ
     assert observed()[1] == expected
 
 
+def test_benchmark_helpers_on_pythonpath_stay_the_heads(repo, observed, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(repo.path / "benchmarks" / "support"))
+    benchmark = observing("__import__('sizes').SIZE")
+    repo.commit({"lib.py": "COST = 1", "benchmarks/support/sizes.py": "SIZE = 1", "benchmarks/bench_it.py": benchmark})
+    repo.write({"lib.py": "COST = 2", "benchmarks/support/sizes.py": "SIZE = 5"})
+    assert observed() == {1: [5], 2: [5]}
+
+
 def test_relative_paths_lead_to_the_sides_own_files(repo, observed):
     names = ["data/changed.txt", "benchmarks/sizes.txt", "data/ignored.bin", "datasets/big.txt", "untracked.txt"]
     benchmark = observing(*(f"Path({name!r}).read_text()" for name in names), "Path('written.txt').write_text('')")

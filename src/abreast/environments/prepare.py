@@ -137,7 +137,7 @@ class SidePreparer:
             **_environment_facts(builder.layers),
             "packages": {name: version for name in packages if (version := builder.version_of(name))},
         }
-        rules = self._import_rules(builder, modules, suite_tree)
+        rules = self._import_rules(builder, modules, suite, suite_tree)
         launcher = side_launcher(request.interpreter, rules, suite, self.cache, self._bytecode)
         workspace = suite_tree
         if request.code.source:
@@ -182,7 +182,9 @@ class SidePreparer:
         packages = [interpreter.path, interpreter.packages, builder.layers.folders]
         return cache_variables(self.cache, code, code_digests(suite.code), builds, packages)
 
-    def _import_rules(self, builder: EnvironmentBuilder, modules: set[str], suite_tree: Path) -> ImportRules:
+    def _import_rules(
+        self, builder: EnvironmentBuilder, modules: set[str], suite: Suite, suite_tree: Path
+    ) -> ImportRules:
         pins: dict[str, list[Path]] = {}
         if builder.import_roots:
             # A module that only another side has must fail here, not fall through to an editable install of that side.
@@ -197,7 +199,7 @@ class SidePreparer:
             libraries=builder.library_folders,
             suite_cwd=self._cwd_in(suite_tree),
             sources=builder.source_roots,
-            exempt=builder.shared_folders,
+            exempt=[*suite.code, *builder.shared_folders],
         )
 
     def _cwd_in(self, tree: Path) -> Path:

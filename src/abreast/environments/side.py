@@ -37,7 +37,7 @@ class ImportRules(NamedTuple):
     libraries: list[Path]  # for the dynamic loader
     suite_cwd: Path
     sources: Sequence[Path] = ()
-    exempt: Sequence[Path] = ()  # besides the benchmarks and the environment
+    exempt: Sequence[Path] = ()  # besides the environment
 
 
 def side_launcher(interpreter: Interpreter, rules: ImportRules, suite: Suite, cache: Cache, bytecode: Path) -> Launcher:
@@ -65,7 +65,7 @@ def worker_variables(
 def _on_side(folder: str, rules: ImportRules, interpreter: Interpreter) -> str:
     """Return the side's own copy of a folder in another checkout, if it has one."""
     path = Path(folder).resolve()
-    if os.path.isabs(folder) and not path.is_relative_to(interpreter.prefixes[0]):
+    if os.path.isabs(folder) and not any(map(path.is_relative_to, [*rules.exempt, interpreter.prefixes[0]])):
         for checkout in filter(path.is_relative_to, rules.checkouts):
             if (copy := rules.tree / path.relative_to(checkout)).exists():
                 return str(copy)

@@ -19,6 +19,8 @@ _OPEN = partial(open)
 
 def shield_worker() -> None:
     """Make the worker's modules that are loaded so far use private copies of the standard library's."""
+    # Such tools read every name that a module lists, which would import all of abreast's commands into the worker.
+    vars(sys.modules["abreast"]).pop("__dir__", None)
     for name, module in list(sys.modules.items()):
         if name.startswith(("abreast.worker.", "abreast.common.")):
             variables = vars(module)
