@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import uv
-from helpers import COST_BENCHMARK, contents, make_venv, make_wheel, only, pyproject, ratio, rows, write
+from helpers import COST_BENCHMARK, make_venv, make_wheel, only, pyproject, ratio, rows, write
 
 import abreast
 from abreast.environments.project import Project, benchmark_groups
@@ -60,13 +60,13 @@ def editable_venv(repo, *folders):
 def test_a_child_python_gets_its_side_whatever_its_flags(repo, observed, monkeypatch):
     code = "'-c', 'import lib; print(lib.COST)'"
     calls = [f"output(sys.executable, '{flag}', {code})" for flag in ("-I", "-E", "-S", "-IB")]
-    calls += [f"output('{python}', '-I', {code})" for python in ("python", "python3", ".venv/bin/python")]
+    calls += [f"output('{python}', '-I', {code})" for python in ("python", "python3")]
     calls += [f"output(sys.executable, {code}, env={{}}, cwd='/')"]
     repo.commit({"src/lib.py": "COST = 1", "benchmarks/bench_it.py": observing(*calls)})
     repo.write({"src/lib.py": "COST = 2"})
     editable_venv(repo, "src")
     monkeypatch.setenv("PYTHONPATH", str(repo.path / "src"))
-    assert observed() == {1: ["1"] * 8, 2: ["2"] * 8}
+    assert observed() == {1: ["1"] * 7, 2: ["2"] * 7}
 
 
 @pytest.mark.full
@@ -97,16 +97,19 @@ def test_benchmark_helpers_on_pythonpath_stay_the_heads(repo, observed, monkeypa
     assert observed() == {1: [5], 2: [5]}
 
 
-def test_relative_paths_lead_to_the_sides_own_files(repo, observed):
-    names = ["data/changed.txt", "benchmarks/sizes.txt", "data/ignored.bin", "datasets/big.txt", "untracked.txt"]
-    benchmark = observing(*(f"Path({name!r}).read_text()" for name in names), "Path('written.txt').write_text('')")
-    files = {"data/changed.txt": "old", "benchmarks/sizes.txt": "old", ".gitignore": "*.bin\ndatasets/"}
-    repo.commit({**files, "lib.py": "COST = 1", "benchmarks/bench_it.py": benchmark})
-    repo.write({"lib.py": "COST = 2", **dict.fromkeys(names, "new")})
-    before = contents(repo.path)
-    assert observed() == {1: ["old", "new", "new", "new", "new", 0], 2: ["new", "new", "new", "new", "new", 0]}
-    (repo.path / "written.txt").unlink()
-    assert contents(repo.path) == before
+def test_a_changed_data_file_is_each_sides_own_and_all_else_is_shared(repo, observed):
+    names = ["data/changed.txt", "benchmarks/sizes.txt", "data/raw/ignored.txt", "untracked.txt"]
+    reads = [f"Path({name!r}).read_text()" for name in names]
+    reads += ["open(Path(__file__).parents[1] / 'data/changed.txt').read()"]
+    reads += ["Path('log.txt').write_text('same') and open('log.txt', 'r+').read()", "Path('log.txt').read_text()"]
+    places = ["os.getcwd()", "sys.executable", "open('data/changed.txt').name"]
+    files = {"data/changed.txt": "old", "benchmarks/sizes.txt": "old", "log.txt": "old", ".gitignore": "raw/"}
+    repo.commit({**files, "lib.py": "COST = 1", "benchmarks/bench_it.py": observing(*places, *reads)})
+    repo.write({"lib.py": "COST = 2", **dict.fromkeys([*names, "log.txt"], "new")})
+    values = observed(one_at_a_time=True)
+    assert values[1][:3] == values[2][:3]
+    assert values[1][3:] == ["old", "new", "new", "new", "old", "same", "same"]
+    assert values[2][3:] == ["new"] * 5 + ["same", "same"]
 
 
 @pytest.mark.full

@@ -13,7 +13,6 @@ _SETTING_TYPES = {"benchmark_dir": str, "repo_subdir": str, "matrix": dict}
 class AsvConfig(NamedTuple):
     """Its variables and requirements are those of the first combination of the matrix."""
 
-    folder: Path  # the one that holds the configuration
     benchmark_folder: Path
     project_folder: str  # within the repository; empty for its root
     variables: dict[str, str]
@@ -24,10 +23,10 @@ def read_asv_config(file: Path) -> AsvConfig:
     settings = _read_settings(file)
     matrix = dict(settings.get("matrix", {}))
     variables = {"ASV": "true", "ASV_PROJECT": str(settings.get("project", "")), "ASV_ENV_TYPE": "existing"}
+    variables["ASV_CONF_DIR"] = str(file.parent.resolve())
     variables |= _first_values(matrix.pop("env", {})) | _first_values(matrix.pop("env_nobuild", {}))
     packages = _first_values(matrix.pop("req", matrix))  # An older matrix lists its packages without `req`.
     return AsvConfig(
-        folder=file.parent.resolve(),
         benchmark_folder=(file.parent / settings.get("benchmark_dir", "benchmarks")).resolve(),
         project_folder=settings.get("repo_subdir", ""),
         variables=variables,

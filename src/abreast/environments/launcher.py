@@ -1,10 +1,11 @@
-"""Makes the folder through which every Python that a side starts gets that side's import rules.
+"""Makes the folder through which every Python that a side starts gets that side's rules.
 
-A Python finds the rules in one of two ways. PYTHONPATH names the folder `boot`, which holds a `sitecustomize`. That
-fails under `python -I`, or if the work sets its own variables. So the folder is also a venv that loads the same
-`sitecustomize`, and its `python` is what PATH and `sys.executable` give. It then becomes the user's environment.
+PYTHONPATH names its subfolder `boot`, which holds a `sitecustomize`. That fails under `python -I`, or if the work sets
+its own variables. So the folder is also a venv that loads the same `sitecustomize`, and its `python` is what PATH and
+`sys.executable` give. All sides of one interpreter share it, because outputs may hold `sys.executable`.
 """
 
+import marshal
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,13 +16,14 @@ from abreast.environments.cache import Cache
 from abreast.environments.interpreters import Interpreter
 
 _BOOT_SOURCE = Path(__file__).resolve().parents[1] / "worker" / "boot" / "sitecustomize.py"
+_MARSHAL_VERSION = 4  # Every Python from 3.4 on reads it.
 # This is short, because a Python that may not write bytecode compiles it at every start.
 _SITECUSTOMIZE = """\
 import sys
 from _frozen_importlib_external import SourceFileLoader
 sys.pycache_prefix = {bytecode!a}
 exec(SourceFileLoader(__name__, {source!a}).get_code(__name__))
-install({rules!a}, {environment!a})
+install({environment!a})
 """
 
 
@@ -39,8 +41,16 @@ class Launcher(NamedTuple):
         return self.folder / "bin"
 
 
-def make_launcher(cache: Cache, interpreter: Interpreter, rules: Mapping[str, object], bytecode: Path) -> Launcher:
-    """Return the launcher for these rules, which must hold only strings, lists and dicts."""
+def save_rules(cache: Cache, rules: Mapping[str, object]) -> Path:
+    """Return a file that holds the rules, in the one format that Python can read without importing anything."""
+
+    def fill(folder: Path) -> None:
+        (folder / "rules").write_bytes(marshal.dumps(dict(rules), _MARSHAL_VERSION))
+
+    return cache.entry(f"rules-{digest(rules)}", fill, is_small=True) / "rules"
+
+
+def make_launcher(cache: Cache, interpreter: Interpreter, bytecode: Path) -> Launcher:
     programs = sorted(os.listdir(interpreter.path.parent))
 
     def fill(folder: Path) -> None:
@@ -53,13 +63,11 @@ def make_launcher(cache: Cache, interpreter: Interpreter, rules: Mapping[str, ob
         }
         launcher.boot.mkdir()
         (launcher.boot / "sitecustomize.py").write_text(
-            _SITECUSTOMIZE.format(
-                bytecode=str(bytecode), source=str(_BOOT_SOURCE), rules=rules, environment=environment
-            )
+            _SITECUSTOMIZE.format(bytecode=str(bytecode), source=str(_BOOT_SOURCE), environment=environment)
         )
         _make_venv(launcher, interpreter, programs)
 
-    key = digest(interpreter._replace(chosen_as=""), programs, rules, bytecode, _SITECUSTOMIZE, _BOOT_SOURCE)
+    key = digest(interpreter._replace(chosen_as=""), programs, bytecode, _SITECUSTOMIZE, _BOOT_SOURCE)
     return Launcher(cache.entry(f"launcher-{key}", fill, is_small=True))
 
 

@@ -18,18 +18,17 @@ from abreast.environments.builds import ProjectBuilder
 from abreast.environments.cache import Cache
 from abreast.environments.checkout import check_out
 from abreast.environments.compiler_caches import cache_variables, code_digests
+from abreast.environments.data_files import differing_data, redirects
 from abreast.environments.dependencies import PackageLayers
 from abreast.environments.installer import list_versions
 from abreast.environments.interpreters import Interpreter
-from abreast.environments.launcher import Launcher
 from abreast.environments.needs import SideNeeds
 from abreast.environments.requirements import PackageRequest, parse_requirements
-from abreast.environments.side import ImportRules, Side, side_launcher, worker_variables
+from abreast.environments.side import ImportRules, Side, worker_variables
 from abreast.environments.source import Source, changed_files, working_tree
 from abreast.environments.suite import Suite, is_environment
 from abreast.environments.supervisor import Supervisor
 from abreast.environments.untracked import UntrackedFiles
-from abreast.environments.working_folder import SharedFiles, working_folder
 from abreast.results.sides import SideFacts
 
 logger = logging.getLogger(__name__)
@@ -71,18 +70,17 @@ class SidePreparer:
 
         modules = {name for builder in builders for name in builder.project_modules} - sys.stdlib_module_names
         packages = _compared_packages(builders)
-        return [self._side(builder, modules, packages, suite, suite_tree) for builder in builders]
+        data = self._differing_data(requests, suite, suite_tree)
+        return [self._side(builder, modules, packages, data, suite, suite_tree) for builder in builders]
 
     def bare_side(self, interpreter: Interpreter, suite: Suite, with_packages: Sequence[str]) -> Side:
         """Return a side that runs the interpreter as it is, in the current folder, without building a project."""
         cwd = Path.cwd().resolve()
         layers = self._layers(interpreter, cwd)
         layers.add(PackageRequest(parse_requirements(with_packages, "--with")), "--with")
-        rules = ImportRules(cwd, layers.folders, pins={}, checkouts=[], installed={}, libraries=[], suite_cwd=cwd)
-        launcher = side_launcher(interpreter, rules, suite, self.cache, self._bytecode)
-        variables = self._variables(interpreter, rules, launcher, suite.variables)
+        rules = ImportRules(cwd, layers.folders, pins={}, checkouts=[], installed={}, libraries=[], uses_launcher=False)
         facts: SideFacts = {"label": "this machine", **_environment_facts(layers)}
-        return Side(interpreter.path, cwd, cwd, variables, facts, launcher.folder.name)
+        return Side(interpreter.path, cwd, cwd, self._variables(interpreter, rules, suite), facts)
 
     def published_versions(self, interpreter: Interpreter, name: str, options: Sequence[str]) -> list[Version]:
         """Return the versions of a package that the index has for an interpreter, oldest first."""
@@ -120,10 +118,26 @@ class SidePreparer:
             builders.append(builder)
         return builders
 
+    def _differing_data(self, requests: Sequence[SideRequest], suite: Suite, suite_tree: Path) -> list[str]:
+        sources = {request.code.tree: request.code.source for request in requests if request.code.source}
+        if not sources:
+            return []
+        suite_source = sources.get(suite_tree) or self._working_tree
+        return differing_data(sources.values(), suite_source, suite.code_in(suite_tree))
+
     def _side(
-        self, builder: EnvironmentBuilder, modules: set[str], packages: list[str], suite: Suite, suite_tree: Path
+        self,
+        builder: EnvironmentBuilder,
+        modules: set[str],
+        packages: list[str],
+        data: list[str],
+        suite: Suite,
+        suite_tree: Path,
     ) -> Side:
-        """Return the finished side. `modules` are the project's on any side, and `packages` those to report."""
+        """Return the finished side.
+
+        `modules` are the project's on any side, `packages` are those to report, and the files in `data` differ.
+        """
         request, options = builder.request, self._options
         source = request.code.source
         if not source and options.git:
@@ -138,37 +152,15 @@ class SidePreparer:
             "packages": {name: version for name in packages if (version := builder.version_of(name))},
         }
         rules = self._import_rules(builder, modules, suite, suite_tree)
-        launcher = side_launcher(request.interpreter, rules, suite, self.cache, self._bytecode)
-        workspace = suite_tree
-        if request.code.source:
-            if builder.origin == "source":
-                self._untracked.lend_libraries(request.code.source, builder.tree, request.label)
-            workspace = self._working_folder(builder, launcher, suite, suite_tree)
-        own_variables = suite.variables | self._compiler_caches(builder, source, suite)
-        if suite.asv_folder:
-            own_variables |= _asv_variables(
-                suite.asv_folder, suite_tree, workspace, builder.tree, facts, request.interpreter
-            )
-        variables = self._variables(request.interpreter, rules, launcher, own_variables)
-        cwd, folder = self._cwd_in(workspace), builder.tree / options.home
+        rules = rules._replace(redirects=redirects(data, suite_tree, request.code.tree))
+        if request.code.source and builder.origin == "source":
+            self._untracked.lend_libraries(request.code.source, builder.tree, request.label)
+        variables = self._variables(request.interpreter, rules, suite) | self._compiler_caches(builder, source, suite)
+        if "ASV" in suite.variables:
+            variables |= _asv_variables(builder.tree, facts["commit"], request.interpreter)
         lock_file = builder.lock.path.relative_to(builder.lock.tree).as_posix() if builder.lock else None
-        return Side(request.interpreter.path, cwd, folder, variables, facts, launcher.folder.name, lock_file)
-
-    def _working_folder(self, builder: EnvironmentBuilder, launcher: Launcher, suite: Suite, suite_tree: Path) -> Path:
-        """Return the root of a folder in which relative paths lead to the files of this side."""
-        root = self._options.root
-        folder = self.cache.workspace(f"cwd-{digest(root)}") / root.name
-        prefix = builder.request.interpreter.prefixes[0]
-        untracked = {
-            name: launcher.folder if target == prefix else target  # This serves `.venv/bin/python -I`.
-            for name, target in self._untracked.data().items()
-        }
-        shared = SharedFiles(suite_tree, suite.code_in(suite_tree), untracked)
-        assert builder.request.code.source
-        # The working tree's snapshot has copies of untracked files. The originals serve it as they do the other sides.
-        copies = untracked.keys() & builder.request.code.source.changed
-        self._supervisor.cleanup.enter_context(working_folder(folder, builder.tree, shared, copies))
-        return folder
+        folder = builder.tree / options.home
+        return Side(request.interpreter.path, self._cwd_in(suite_tree), folder, variables, facts, lock_file)
 
     def _compiler_caches(self, builder: EnvironmentBuilder, source: Source | None, suite: Suite) -> dict[str, str]:
         interpreter = builder.request.interpreter
@@ -197,7 +189,6 @@ class SidePreparer:
             checkouts=[tree for tree in dict.fromkeys([suite_tree, self._options.root]) if tree != builder.tree],
             installed=builder.installed_modules,
             libraries=builder.library_folders,
-            suite_cwd=self._cwd_in(suite_tree),
             sources=builder.source_roots,
             exempt=[*suite.code, *builder.shared_folders],
         )
@@ -208,10 +199,8 @@ class SidePreparer:
         folder = tree / (cwd.relative_to(root) if cwd.is_relative_to(root) else self._options.home)
         return folder if folder.is_dir() else tree
 
-    def _variables(
-        self, interpreter: Interpreter, rules: ImportRules, launcher: Launcher, own_variables: dict[str, str]
-    ) -> dict[str, str]:
-        unpinned = worker_variables(interpreter, rules, launcher, self._bytecode, own_variables)
+    def _variables(self, interpreter: Interpreter, rules: ImportRules, suite: Suite) -> dict[str, str]:
+        unpinned = worker_variables(interpreter, rules, suite, self.cache, self._bytecode)
         return {name: value for name, value in {**unpinned, **self._options.pinning}.items() if value is not None}
 
     def _remove_stale_bytecode(self, tree: Path) -> None:
@@ -231,19 +220,14 @@ class SidePreparer:
                         compiled.unlink()
 
 
-def _asv_variables(
-    conf_folder: Path, suite_tree: Path, workspace: Path, tree: Path, facts: SideFacts, interpreter: Interpreter
-) -> dict[str, str]:
+def _asv_variables(tree: Path, commit: str | None, interpreter: Interpreter) -> dict[str, str]:
     """Return those of asv's variables that depend on the side."""
-    if conf_folder.is_relative_to(suite_tree):
-        conf_folder = workspace / conf_folder.relative_to(suite_tree)
     variables = {
-        "ASV_CONF_DIR": str(conf_folder),
         "ASV_BUILD_DIR": str(tree),
         "ASV_ENV_DIR": interpreter.prefix,
         "ASV_ENV_NAME": f"existing-py{interpreter.markers['python_version']}",
     }
-    if commit := facts["commit"]:
+    if commit:
         variables["ASV_COMMIT"] = commit
     return variables
 

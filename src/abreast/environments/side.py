@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from abreast.environments.cache import Cache
 from abreast.environments.interpreters import Interpreter
-from abreast.environments.launcher import Launcher, make_launcher
+from abreast.environments.launcher import make_launcher, save_rules
 from abreast.environments.suite import Suite
 from abreast.results.sides import SideFacts
 from abreast.worker.importing import module_name
 
 _ABREAST_FOLDER = Path(__file__).resolve().parents[1]
+RULES_VARIABLE = "ABREAST_SIDE"
 
 
 class Side(NamedTuple):
@@ -22,8 +23,12 @@ class Side(NamedTuple):
     folder: Path  # the project's folder in this side's source
     variables: dict[str, str]
     facts: SideFacts
-    identity: str = ""  # equal for sides with the same interpreter, packages and code
     lock_file: str | None = None  # the one that was applied, within the source
+
+    @property
+    def identity(self) -> tuple[Path, str]:
+        """A value that is equal for sides with the same interpreter, packages and code."""
+        return self.python, self.variables[RULES_VARIABLE]
 
 
 class ImportRules(NamedTuple):
@@ -35,20 +40,19 @@ class ImportRules(NamedTuple):
     checkouts: list[Path]
     installed: dict[str, list[Path]]
     libraries: list[Path]  # for the dynamic loader
-    suite_cwd: Path
     sources: Sequence[Path] = ()
     exempt: Sequence[Path] = ()  # besides the environment
-
-
-def side_launcher(interpreter: Interpreter, rules: ImportRules, suite: Suite, cache: Cache, bytecode: Path) -> Launcher:
-    return make_launcher(cache, interpreter, _complete_rules(interpreter, rules, suite, cache.folder), bytecode)
+    redirects: Mapping[str, tuple[str, int]] = {}
+    uses_launcher: bool = True
 
 
 def worker_variables(
-    interpreter: Interpreter, rules: ImportRules, launcher: Launcher, bytecode: Path, added: dict[str, str]
+    interpreter: Interpreter, rules: ImportRules, suite: Suite, cache: Cache, bytecode: Path
 ) -> dict[str, str]:
-    """Return the environment variables of a side's workers, with the `added` ones."""
-    variables = activated_variables(interpreter, rules.paths, os.environ) | added
+    """Return the environment variables of a side's workers."""
+    launcher = make_launcher(cache, interpreter, bytecode)
+    variables = activated_variables(interpreter, rules.paths, os.environ) | suite.variables
+    variables[RULES_VARIABLE] = str(save_rules(cache, _complete_rules(interpreter, rules, suite, cache.folder)))
     variables["PATH"] = _prepend([*_command_folders(rules.paths), launcher.bin], variables["PATH"])
     # `python -S` loads no rules, and follows only PYTHONPATH.
     entries = [_on_side(entry, rules, interpreter) for entry in variables.get("PYTHONPATH", "").split(os.pathsep)]

@@ -31,7 +31,6 @@ class Suite:
     requirements: set[str] = field(default_factory=set)
     variables: dict[str, str] = field(default_factory=dict)
     project: Path | None = None  # the package's folder, where an asv configuration names it
-    asv_folder: Path | None = None  # the folder of that configuration
 
     @property
     def code(self) -> list[Path]:
@@ -140,7 +139,6 @@ def _nearest_asv_config(path: Path, root: Path) -> AsvConfig | None:
 
 def _apply_asv_config(suite: Suite, asv: AsvConfig, root: Path, benchmark_text: bytes) -> None:
     suite.folders.add(asv.benchmark_folder)
-    suite.asv_folder = asv.folder
     suite.variables |= asv.variables
     suite.requirements |= asv.requirements
     if b"asv_runner" in benchmark_text:

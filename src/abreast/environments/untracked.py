@@ -15,7 +15,6 @@ _NATIVE_SOURCE = re.compile(
     r"\.(c|cc|cpp|cxx|cu|h|hh|hpp|hxx|cuh|inc|inl|tcc|pyx|pxd|pxi|rs|go|zig|[fF](90|95)?|[sS]|asm|cmake|mk)(\.in)?$"
     r"|(^|/)(setup\.py|[mM]akefile|CMakeLists\.txt|meson\.build|Cargo\.(toml|lock))$"
 )
-_NOT_DATA = ("__pycache__", ".abreast")
 
 
 class UntrackedFiles:
@@ -23,14 +22,6 @@ class UntrackedFiles:
         """`checkout` is the user's working tree."""
         self._checkout = checkout
         self._paths = _untracked_paths(checkout)
-
-    def data(self) -> dict[str, Path]:
-        """Return the files and folders that all sides share, by their paths in the tree. Code is not among them."""
-        return {
-            path: self._checkout.folder / path
-            for path in self._paths
-            if not (_LIBRARY.search(path) or path.endswith(".py") or PurePosixPath(path).name in _NOT_DATA)
-        }
 
     def lend_libraries(self, source: Source, tree: Path, label: str) -> None:
         """Link the libraries that were compiled in the checkout into the tree of a side that is not built.

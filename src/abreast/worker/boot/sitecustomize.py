@@ -1,10 +1,10 @@
 """Directs the imports of a worker, and of any Python that it starts, to its own side's code.
 
-`environments/launcher.py` writes a `sitecustomize` for each side, which runs this file and calls `install`. That
+`environments/launcher.py` writes a `sitecustomize` that runs this file and calls `install`. That
 follows the environment's `.pth` files, so the finder below comes before those that editable installs add.
 
 This file imports only what Python has loaded anyway. Any other module would be free for the measured code to import,
-and would hide that cost. The rules are:
+and would hide that cost. ABREAST_SIDE names the file of the rules, which are:
 
     paths      folders to search ahead of site-packages: the side's build, its dependencies, its source
     pins       module name -> the only folders that it may come from
@@ -14,9 +14,12 @@ and would hide that cost. The rules are:
     installed  module name -> folders of the environment that it comes from, whatever the checkouts hold
     benchmarks the part of `exempt` that is benchmark code
     sources    the folders of `tree` from which the project's modules were built
-    suite_cwd  the user's current folder, in the tree that the benchmarks come from
+    redirects  data file -> this side's copy of it, and when the file itself was last changed
+    uses_launcher  whether `sys.executable` becomes the launcher
 """
 
+import builtins
+import marshal
 import os
 import sys
 from _frozen_importlib import ModuleSpec, module_from_spec
@@ -26,6 +29,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Any
+
+_OPENER_POSITION = 7  # among the arguments of `open`, from 0
 
 
 def _enclosing_folder(path: str, folders: "Iterable[str]") -> str | None:
@@ -136,6 +141,58 @@ class SideFinder:
         return spec
 
 
+class SideOpen:
+    """Replaces `open`, so that a data file in which the sides differ is read from this side's source.
+
+    It is not a function, because that would turn into a method where a class holds `open` as an attribute.
+    """
+
+    def __init__(self, redirects: "dict[str, tuple[str, int]]") -> None:
+        self.__module__ = "builtins"  # pickle then finds it by its name.
+        self._open = open
+        self._redirects = redirects
+        self._names = set(map(os.path.basename, redirects))
+
+    def __call__(self, file: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        if isinstance(file, (str, os.PathLike)) and len(args) < _OPENER_POSITION and not kwargs.get("opener"):
+            path = os.fspath(file)
+            if isinstance(path, str) and path.rpartition(os.sep)[2] in self._names:
+                kwargs["opener"] = self._open_descriptor
+        return self._open(file, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._open, name)
+
+    def __reduce__(self) -> str:
+        return "open"
+
+    def _open_descriptor(self, path: str, flags: int) -> int:
+        redirect = self._redirects.get(os.path.realpath(path))
+        if redirect and not flags & (os.O_WRONLY | os.O_RDWR):
+            copy, changed_at = redirect
+            # If the work has written the file since the run began, it must read what it wrote.
+            if changed_at == (os.stat(path).st_mtime_ns if os.path.exists(path) else 0):
+                path = copy
+        return os.open(path, flags, 0o666)
+
+
+def _rules_file() -> str | None:
+    """Return the file of this side's rules. If the work dropped the variable, a parent process on Linux has it."""
+    if file := os.environ.get("ABREAST_SIDE"):
+        return file
+    process = os.getppid()
+    try:
+        while process > 1:
+            with open(f"/proc/{process}/environ", "rb") as variables:
+                if value := (b"\0" + variables.read()).partition(b"\0ABREAST_SIDE=")[2]:
+                    return os.fsdecode(value.partition(b"\0")[0])
+            with open(f"/proc/{process}/stat", "rb") as status:
+                process = int(status.read().rpartition(b")")[2].split()[1])
+    except OSError:
+        pass
+    return None
+
+
 def _also_read_installed_bytecode() -> None:
     """Let Python use a library's own `__pycache__` when abreast's bytecode cache lacks a file.
 
@@ -177,16 +234,25 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module_from_spec(spec))
 
 
-def install(rules: "dict[str, Any]", environment: "dict[str, Any]") -> None:
+def install(environment: "dict[str, Any]") -> None:
     """Apply a side's rules to this process. `environment` describes the launcher and the user's environment."""
     _also_read_installed_bytecode()
     this_folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != this_folder]
     if sys.prefix == environment["launcher"]:
         _become_users_environment(environment)
-    elif sys.prefix == environment["prefix"]:
-        sys.executable = environment["launcher_python"]
     _run_hidden_sitecustomize()
+    rules_file = _rules_file()
+    if not rules_file:
+        return
+    with open(rules_file, "rb") as file:
+        rules = marshal.loads(file.read())
+    if rules["uses_launcher"] and sys.prefix == environment["prefix"]:
+        sys.executable = environment["launcher_python"]
+    if rules["redirects"]:
+        import io
+
+        vars(builtins)["open"] = vars(io)["open"] = SideOpen(rules["redirects"])
     # The side's folders go after the standard library, and before site-packages.
     position = next((index for index, entry in enumerate(sys.path) if entry.endswith("-packages")), len(sys.path))
     sys.path[position:position] = rules["paths"]

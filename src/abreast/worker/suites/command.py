@@ -10,7 +10,6 @@ from functools import partial
 from typing import IO
 
 from abreast.common.names import CaseId
-from abreast.common.redaction import redact
 from abreast.worker.api import Work
 from abreast.worker.case_runner import Job
 from abreast.worker.failures import CaseEnded
@@ -25,7 +24,7 @@ _QUOTED_LINES = 4
 
 
 def cases(file: SuiteFile, request: LoadSuite) -> Iterator[Case]:
-    name = redact(file.path)
+    name = file.path
     info = CaseInfo(str(CaseId("command", name)), name, file.label, {}, name)
     yield Case(info, partial(_run, _with_own_python(file.path), request.tree))
 

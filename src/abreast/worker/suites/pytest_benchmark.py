@@ -15,7 +15,6 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
-from abreast.common.libraries import side_finder
 from abreast.common.names import CaseId
 from abreast.worker import seeds
 from abreast.worker.api import Timed, Work
@@ -91,7 +90,6 @@ class _Plugin:
         """`labels` has the label of each test file, by its path."""
         self._labels = labels
         self._serve = serve
-        self._side_cwd = os.getcwd()
         self._has_served = False
         self._startup_error: BaseException | None = None
         self._file_failures: dict[str, Failure] = {}
@@ -103,11 +101,8 @@ class _Plugin:
         self._test_failure: Failure | None = None
 
     def run_pytest(self, arguments: list[str]) -> None:
-        if finder := side_finder():  # pytest finds its root folder from the current one.
-            os.chdir(finder.rules["suite_cwd"])
         with redirect_stderr(io.StringIO()) as stderr:
             status = pytest.main(arguments, plugins=[self, codspeed])
-        os.chdir(self._side_cwd)
         if not self._has_served:
             startup_failure = _startup_failure(self._startup_error, stderr.getvalue(), status)
             self._serve([], dict.fromkeys(self._labels.values(), startup_failure) | self._file_failures)
@@ -118,11 +113,6 @@ class _Plugin:
         outcome = yield
         if outcome.excinfo:
             self._startup_error = outcome.excinfo[1]
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_load_initial_conftests(self) -> Generator[None, Any, None]:
-        os.chdir(self._side_cwd)
-        yield
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
