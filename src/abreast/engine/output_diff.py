@@ -5,6 +5,7 @@ are close enough is decided in results/outputs.py.
 """
 
 import itertools
+import re
 from typing import NamedTuple
 
 from abreast.engine import constants
@@ -92,17 +93,24 @@ class RandomOutputs:
     def learn(self, case: CaseInfo, first: Snapshot, second: Snapshot) -> None:
         """Take every difference between two outputs of the same code to be random."""
         for path, difference in diff_outputs(case, first, second, same_dtype=True).items():
-            self._structure_varies[path] = self._structure_varies.get(path, False) or difference.structural
+            key = _for_any_call(path)
+            self._structure_varies[key] = self._structure_varies.get(key, False) or difference.structural
 
     def unexplained(self, candidates: Differences) -> list[Difference]:
         """Return the differences that randomness does not explain. Random values do not explain another shape."""
         varying_items = tuple(f"{path}[" for path, varies in self._structure_varies.items() if varies)
 
         def is_explained(difference: Difference) -> bool:
-            if difference.path.removeprefix(ORDER_PREFIX).startswith(varying_items):
+            key = _for_any_call(difference.path)
+            if key.removeprefix(ORDER_PREFIX).startswith(varying_items):
                 return True
-            if difference.path not in self._structure_varies:
+            if key not in self._structure_varies:
                 return False
-            return self._structure_varies[difference.path] or not difference.structural
+            return self._structure_varies[key] or not difference.structural
 
         return [difference for difference in candidates.values() if not is_explained(difference)]
+
+
+def _for_any_call(path: str) -> str:
+    """Return a path without the number of its call. Runs make more or fewer later calls, as their time allows."""
+    return re.sub(r"\bcall \d+", "a later call", path, count=1)

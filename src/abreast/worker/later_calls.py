@@ -28,6 +28,7 @@ SAME_OUTPUT = "the same as the first output"
 """This stands for such a later output among the results for a golden."""
 
 _SLOW_CALL_SECONDS = 1.0
+_QUICK_CALL_SECONDS = 0.05
 _SPARE_SECONDS = 0.01  # This is far less than it takes to start a process.
 _PROFILER_SLOWDOWN = 5  # Code that makes many small calls is about this much slower under `sys.setprofile`.
 
@@ -88,11 +89,15 @@ class LaterCalls:
 
     def _repeat(self) -> None:
         """Add more outputs of work that seems to have no state. It may still have some, such as a global cache."""
-        needs_second = self._plan.needs_second_call and self._last_seconds < _SLOW_CALL_SECONDS
+        # A first call says little about the others' time, because it may have had to warm up.
+        limit = _SLOW_CALL_SECONDS if self._plan.needs_second_call else _QUICK_CALL_SECONDS
+        if self._last_seconds >= limit or not self._add_output(2, restores=True):
+            return
         deadline = time.perf_counter() + _SPARE_SECONDS
-        for number in range(2, (FEW_CALLS if self._plan.is_for_golden else CALLS) + 1):
+        for number in range(3, (FEW_CALLS if self._plan.is_for_golden else CALLS) + 1):
             is_cheap = time.perf_counter() + self._last_seconds < deadline
-            if not (is_cheap or (number == 2 and needs_second)) or not self._add_output(number, restores=True):
+            is_third = number == FEW_CALLS and self._plan.needs_second_call and self._last_seconds < _QUICK_CALL_SECONDS
+            if not (is_cheap or is_third) or not self._add_output(number, restores=True):
                 return
 
     def _train(self) -> None:
