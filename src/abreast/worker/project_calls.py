@@ -79,6 +79,7 @@ class ProjectCalls:
         assert frame.f_back
         if type(value) in _CONTAINER_ITERATORS:
             value = list(itertools.islice(copy.copy(value), _MAX_ITERATOR_ITEMS))  # The benchmark still needs it.
-        results = self._results[f"{noun} of {code.co_name}() in line {frame.f_back.f_lineno}"]
+        name = code.co_name.rstrip("0123456789")  # Generated wrappers are numbered in the order of their first use.
+        results = self._results[f"{noun} of {name}() in line {frame.f_back.f_lineno}"]
         if len(results) < _MAX_RESULTS:
             results.append(value)

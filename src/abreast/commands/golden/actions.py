@@ -15,6 +15,7 @@ from abreast.common.errors import Skip, UsageError
 from abreast.common.redaction import sanitize
 from abreast.results.outputs import Tolerance
 from abreast.worker.goldens import constants, leaves
+from abreast.worker.later_calls import SAME_OUTPUT
 from abreast.worker.protocol import Leaves, Replay, ReplayResult, Tensor
 
 logger = logging.getLogger(__name__)
@@ -140,7 +141,7 @@ def _write(folder: GoldenFolder, subject: GoldenCall, request: Replay, history: 
 
 def _skip_if_nothing_to_compare(replayed: ReplayResult) -> None:
     """Raise `Skip` if there are no values, because comparing nothing must not count as a match."""
-    if all(leaf == "None" or leaves.is_opaque(leaf) for leaf in replayed.results.values()):
+    if all(leaf == "None" or leaves.is_opaque(leaf) for leaf in replayed.results.values() if leaf != SAME_OUTPUT):
         raise Skip("The call returns nothing that can be compared.")
 
 

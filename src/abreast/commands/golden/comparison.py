@@ -101,7 +101,7 @@ def first_call_results(replayed: ReplayResult) -> Leaves:
 
 
 def _is_repeat(name: str, part: Leaves) -> bool:
-    return part == {name: repr(SAME_OUTPUT)}
+    return part == {name: SAME_OUTPUT}
 
 
 def _spelled_out(name: str, parts: Mapping[str, Leaves]) -> Leaves:

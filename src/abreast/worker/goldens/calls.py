@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from abreast.worker import capture, gradients, inputs, restoring, trees, waiting
 from abreast.worker.api import Timed, Work
 from abreast.worker.goldens import leaves
-from abreast.worker.later_calls import LaterCalls, Plan
+from abreast.worker.later_calls import SAME_OUTPUT, LaterCalls, Plan
 from abreast.worker.protocol import Leaves, ReplayResult, Snapshot, StateFacts, Tensor
 
 
@@ -77,7 +77,9 @@ def call(
         else:
             snapshot = copy(parts | buffers)
             omits_state = first.is_training or first.updates_in_place or bool(first.state()[1].keys() - buffers.keys())
-        results = leaves.flatten(snapshot.parts, are_results=True, version=version)
+        repeats = {name: part for name, part in snapshot.parts.items() if part is SAME_OUTPUT}
+        others = {name: part for name, part in snapshot.parts.items() if name not in repeats}
+        results = leaves.flatten(others, are_results=True, version=version) | repeats
         gradient_error = first.notes[0].text if first.notes else None
         return CallResult(results, gradient_error, snapshot.state, snapshot.gaps, omits_state)
 
