@@ -1,9 +1,11 @@
 """State that calls leave, in this process: what counts as a difference, what as a gap, and what is put back."""
 
+import argparse
 import io
 import json
-import random
-from collections import deque
+import queue
+import time
+from collections import UserDict, deque
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -106,6 +108,41 @@ def test_state_is_judged_wherever_it_is_kept(judge, place, change, expected):
     assert judge(partial(store_work, place), change) == expected
 
 
+class Settings(dict):
+    pass
+
+
+HOLDERS = {
+    "namespace": (argparse.Namespace, lambda holder, n: setattr(holder, "rate", n)),
+    "queue": (queue.Queue, queue.Queue.put),
+    "user dict": (UserDict, lambda holder, n: holder.update(rate=n)),
+    "dict subclass": (Settings, lambda holder, n: setattr(holder, "rate", n)),
+    "nested subclass": (lambda: [Settings()], lambda holder, n: setattr(holder[0], "rate", n)),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_state_in_the_standard_librarys_holders(judge, kind, monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: 1)
+    create, write = HOLDERS[kind]
+    assert (
+        judge(lambda change: Work(lambda holder: write(holder[0], len(change)) or 1, ([create()],)), "wrong")
+        == "differ"
+    )
+
+
+@pytest.mark.full
+def test_a_changed_option_of_an_optimizer_differs():
+    import torch
+
+    def make(change):
+        optimizer = torch.optim.AdamW([torch.ones(1, requires_grad=True)])
+        return Work(lambda: optimizer.param_groups[0].update(weight_decay=len(change)))
+
+    assert by_ab(make, "wrong") == "differ"
+
+
 def test_variants_may_keep_different_state():
     assert by_ab(partial(store_work, "self"), "starts writing", same_work=False) == "match"
     assert by_ab(partial(store_work, "self"), "wrong public", same_work=False) == "differ"
@@ -137,7 +174,7 @@ def test_an_output_buffer_of_zeros_is_cleared_before_each_call(judge):
 def test_a_golden_leaves_the_callers_state_alone_and_omits_what_varies():
     class Clocked(Store):
         def add(self, x):
-            self.stamp = random.random()
+            self.stamp = time.time()
             super().add(x)
 
     store = Clocked("")

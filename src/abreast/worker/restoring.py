@@ -43,7 +43,7 @@ class SavedArguments:
                 self._jax_arguments[name] = arguments[name]
             else:
                 self._restorers[name] = list(filter(None, map(_save, parts)))
-                saved_ids.update(id(part) for part in parts if not state.has_attributes(part))
+                saved_ids.update(map(id, filter(tensors.is_tensor, parts)))
         others = [part for part in reachable(work) if id(part) not in saved_ids] if all_state else []
         self._restore_state = save_all(others) if others else None
 
@@ -147,7 +147,8 @@ def reachable(work: Work) -> list[Any]:
 
 def _contents(value: Any) -> Iterable[Any]:
     if isinstance(value, state.CONTAINERS):
-        return list(value.values() if isinstance(value, dict) else value)
+        attributes = objects.attributes(value) if state.is_custom_container(value) else {}
+        return [*(value.values() if isinstance(value, dict) else value), *attributes.values()]
     if not state.has_attributes(value):
         return ()
     # Hooks are not state, and abreast's own come and go.
@@ -159,6 +160,8 @@ def save_all(parts: list[Any]) -> Restore:
     if any(map(tensors.is_uninitialised, parts)):  # A lazy module's first call cannot be undone.
         return lambda: None
     restorers = list(filter(None, map(_save_state, parts)))
+    subclassed = filter(state.is_custom_container, parts)
+    restorers += [partial(_set_attributes, part, objects.attributes(part)) for part in subclassed]
     jax_arrays = list(filter(tensors.is_jax, parts))
 
     def restore() -> None:

@@ -12,6 +12,7 @@ import io
 import pickle
 import re
 import sys
+import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -191,7 +192,7 @@ def _is_handle(value: object) -> bool:
     """Return whether the value holds no data of the work's: it is code, a thread, a file or the like."""
     if type(value) in trees.SCALARS or isinstance(value, (*CONTAINERS, enum.Enum)) or tensors.is_module(value):
         return False
-    if isinstance(value, (SimpleNamespace, bytearray, io.BytesIO, io.StringIO)):
+    if isinstance(value, (SimpleNamespace, bytearray, io.BytesIO, io.StringIO)) or _is_standard_holder(value):
         return False
     if isinstance(value, (type, ModuleType)) or objects.is_function(value) or _is_random_generator(value):
         return True
@@ -201,6 +202,21 @@ def _is_handle(value: object) -> bool:
     # A library's callable, such as a Triton kernel, keeps compiled code and statistics in its attributes.
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
     return library in _TEST_TOOLS or (callable(value) and is_library(file))
+
+
+def _is_standard_holder(value: object) -> bool:
+    """Return whether this is one of the standard library's classes whose attributes hold the user's data."""
+    return _library(value) == "collections" or _is_queue(value) or tensors.is_instance(value, "argparse", "Namespace")
+
+
+def _is_queue(value: object) -> bool:
+    return tensors.is_instance(value, "queue", "Queue") or tensors.is_instance(value, "asyncio", "Queue")
+
+
+def is_custom_container(value: object) -> bool:
+    """Return whether this is a subclass of a container that can have attributes beside its items."""
+    has_dict = bool(type(value).__dictoffset__)
+    return has_dict and isinstance(value, CONTAINERS) and _library(value) not in sys.stdlib_module_names
 
 
 def _is_random_generator(value: object) -> bool:
@@ -228,6 +244,9 @@ def variables(values: Mapping[str, Any]) -> dict[str, Variable]:
         if id(value) in split or _is_handle(value):
             continue
         has_room = len(table) + len(pending) < _MAX_VARIABLES and depth < _MAX_DEPTH
+        if has_room and is_custom_container(value):
+            split[id(value)] = value
+            pending += reversed(_attribute_places(place))
         if plain := _plain_variable(value, scope):
             table[path] = plain
         elif has_room and (has_attributes(value) or (_is_indexable(value) and len(value) <= _MAX_ITEMS)):
@@ -268,15 +287,21 @@ def _split(place: _Place) -> tuple[Any, list[_Place]]:
             _Place(f"{path}[{key!r}]", item, scope, depth + 1) for key, item in zip(keys, items.values(), strict=True)
         ]
         return sorted(keys, key=repr) if isinstance(value, dict) else f"{len(keys)} items", children
+    return "an object", _attribute_places(place)
 
+
+def _attribute_places(place: _Place) -> list[_Place]:
+    path, value, scope, depth = place
     if scope == "data" and trees.record_fields(value) is None:
         scope = "public"
+    if _is_queue(value) and threading.active_count() > 1:  # What it holds depends on when another thread has run.
+        scope = "memo"
     children = []
     for name, part in _attributes(value).items():
         is_private = name.startswith(("_", "state[") if is_optimizer(value) else "_") or scope == "private"
         part_scope = _private_scope(name, part) if is_private and scope != "memo" else scope
         children.append(_Place(f"{path}.{name}", part, part_scope, depth + 1))
-    return "an object", children
+    return children
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -289,6 +314,8 @@ def _attributes(value: Any) -> dict[str, Any]:
         for name, part in objects.attributes(value).items()
         if isinstance(name, str) and not isinstance(getattr(cls, name, None), functools.cached_property)
     }
+    if _is_queue(value):
+        return {"queue": names.get("queue", names.get("_queue"))}
     if is_optimizer(value):
         names = _optimizer_attributes(value, names)
     return dict(sorted(names.items(), key=lambda item: (item[0].startswith("_"), item[0])))
@@ -306,11 +333,12 @@ def _module_bookkeeping() -> set[str]:
 
 
 def _optimizer_attributes(optimizer: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    """Return an optimizer's rates and state, without the options that only choose how it computes."""
+    """Return an optimizer's options and state one by one, so that only those that a call changes are compared."""
     left_out = ("defaults", "state", "param_groups", "_optimizer_", "_opt_called", "_zero_grad_", "_warned_")
     parts = {name: part for name, part in attributes.items() if not name.startswith(left_out)}
     groups = optimizer.param_groups
-    parts |= {f"param_groups[{index}]['lr']": _as_float(group.get("lr")) for index, group in enumerate(groups)}
+    for index, group in enumerate(groups):
+        parts |= {f"param_groups[{index}][{key!r}]": _as_float(part) for key, part in group.items() if key != "params"}
     for index, weight in enumerate(weight for group in groups for weight in group["params"]):
         parts[f"weights[{index}]"] = weight
         parts |= {f"state[{index}][{key!r}]": part for key, part in optimizer.state.get(weight, {}).items()}
@@ -318,7 +346,7 @@ def _optimizer_attributes(optimizer: Any, attributes: dict[str, Any]) -> dict[st
 
 
 def _as_float(rate: Any) -> Any:
-    return float(rate) if tensors.is_torch(rate) else rate
+    return float(rate) if tensors.is_torch(rate) and rate.numel() == 1 else rate
 
 
 def _comparable(value: Any) -> Any:
@@ -373,8 +401,10 @@ class _Checksum(pickle.Pickler):
         self._attributes = attributes
         self._finds_zeros = finds_zeros
         self._total = 0
+        self._root: Any = None
 
     def of(self, value: Any) -> int:
+        self._root = value
         try:
             self.dump(value)
         except RecursionError:
@@ -388,6 +418,8 @@ class _Checksum(pickle.Pickler):
         if value is list or value is str:  # The reductions below use these.
             return NotImplemented
         if isinstance(value, CONTAINERS):
+            if self._attributes == "none" and value is not self._root and is_custom_container(value):
+                raise _FoundObject
             return list, (), None, iter(list(value.items() if isinstance(value, dict) else value))
         if _is_handle(value):
             return str, (type(value).__name__,)
