@@ -98,6 +98,44 @@ def atom(concurrency=4, input_len=1000, output_len=100, completed=None, **more):
     return document | more
 
 
+def sglang(**more):
+    document = {"backend": "sglang", "dataset_name": "random", "request_rate": float("inf"), "max_concurrency": None}
+    document |= {"random_input_len": 1000, "random_output_len": 100, "random_range_ratio": 1.0}
+    document |= {"duration": 10.0, "completed": 40, "total_input_tokens": 20_000, "total_output_tokens": 2000}
+    document |= {"total_output_tokens_retokenized": 1990, "output_throughput": 200.0, "mean_ttft_ms": 90.0}
+    return document | more
+
+
+def guidellm(**strategy):
+    def by_status(mean):
+        figures = dict.fromkeys(("mean", "median", "min", "max"), mean) | {"std_dev": 0, "percentiles": {"p90": mean}}
+        return dict.fromkeys(("successful", "errored", "total"), figures)
+
+    means = {"request_latency": 0.5, "time_to_first_token_ms": 50, "inter_token_latency_ms": 10}
+    means |= {"time_per_output_token_ms": 11, "prompt_token_count": 128, "output_token_count": 46}
+    means |= {"requests_per_second": 8, "request_concurrency": 4, "output_tokens_per_second": 368}
+    metrics = {name: by_status(mean) for name, mean in (means | {"tokens_per_second": 1392}).items()}
+    metrics["request_totals"] = {"successful": 80, "errored": 1, "incomplete": 4, "total": 85}
+    config = {"strategy": strategy or {"type_": "concurrent", "streams": 4}, "backend": {"model": "org/model"}}
+    benchmark = {"type_": "generative_benchmark", "config": config, "metrics": metrics, "duration": 10.0}
+    benchmark |= {"start_time": 1.8e9, "requests": {"errored": [{"info": {"error": "HTTP 500"}}]}}
+    return {"metadata": {"version": 2}, "benchmarks": [benchmark]}
+
+
+def aiperf(**config):
+    milliseconds = {"request_latency": 500, "time_to_first_token": 50, "inter_token_latency": 10}
+    document = {name: {"unit": "ms", "avg": mean, "p90": mean} for name, mean in milliseconds.items()}
+    counts = {"request_count": 80, "input_sequence_length": 128, "output_sequence_length": 46}
+    document |= {name: {"unit": "count", "avg": count} for name, count in counts.items()}
+    phases = [{"name": "warmup", "concurrency": 1}, {"name": "profiling", "type": "concurrency", "concurrency": 4}]
+    return document | {
+        "benchmark_duration": {"unit": "sec", "avg": 10.0},
+        "input_config": config or {"phases": phases, "models": {"items": [{"name": "org/model"}]}},
+        "error_summary": [{"error_details": {"message": "HTTP 500"}, "count": 1}],
+        "was_cancelled": False,
+    }
+
+
 ALL = {
     "pytest-benchmark": pytest_benchmark({"test_a": 0.001, "test_b": 2.0}),
     "asv": asv(),
@@ -106,4 +144,7 @@ ALL = {
     "hyperfine": hyperfine(),
     "torchbench": torchbench(),
     "atom": atom(),
+    "sglang": sglang(),
+    "guidellm": guidellm(),
+    "aiperf": aiperf(),
 }

@@ -150,7 +150,6 @@ def _run_level(metric: Metric, statistic: Statistic, is_timing: bool) -> _Level:
     if not interval or processes < 2 or interval[0] <= 0:
         return _Level(figure, error, scatter, is_replicated=False)
     margin = math.log(interval[1] / interval[0]) / 2
-    process_scatter = (
-        margin * math.sqrt(processes) / statistics.t_critical_value(processes - 1, statistics.INTERVAL_TAIL)
-    )
+    tail = metric.get("interval_tail", statistics.INTERVAL_TAIL)
+    process_scatter = margin * math.sqrt(processes) / statistics.t_critical_value(processes - 1, tail)
     return _Level(figure, margin / _DEVIATIONS_PER_MARGIN, max(scatter, process_scatter), is_replicated=True)

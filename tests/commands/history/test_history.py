@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import foreign
 import fsspec
 import numpy as np
 import pytest
@@ -206,7 +207,44 @@ def test_many_jobs_write_to_s3_at_once(bucket, repo):
     assert abreast.run(store=bucket).exit_status == 0
     run = abreast.history(bucket)
     assert len(run.timeline) == 41
+    assert len(fsspec.filesystem("s3", skip_instance_cache=True).find(bucket)) == 41
     assert [step["commit"] for step in run.changes] == [commits[20]]
+
+
+@pytest.mark.full
+def test_a_store_with_wrong_credentials_is_refused_before_measuring(bucket, repo, monkeypatch):
+    repo.commit({"benchmarks/bench_it.py": COST_BENCHMARK, "lib.py": "COST = 1"})
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-one")
+    with pytest.raises(abreast.UsageError, match="cannot be used"):
+        abreast.run(store=bucket)
+    assert not Path(".abreast/runs").exists()
+
+
+def save_asv(number, seconds, machine="one", python="3.12", version="abc"):
+    document = foreign.asv(seconds, version) | {"commit_hash": f"{number:040x}", "date": 1.7e12 + number * 1e8}
+    document["params"] |= {"machine": machine, "python": python}
+    foreign.save(f"results/{machine}/{-number % 7}-{number}-{python}.json", document)
+
+
+def test_each_of_asvs_machines_and_environments_has_its_own_series():
+    for number in range(16):
+        save_asv(number, 1.2 if number >= 10 else 1.0)
+        save_asv(number, 3.0, python="3.9")
+        if number >= 8:
+            save_asv(number, 2.0, machine="two")
+    run = abreast.history("results")
+    [change] = run.changes
+    assert change["machine"] == "one, A CPU, Python 3.12, by asv"
+    assert change["ratio"] == pytest.approx(1.2)
+    assert run.reports()[0].trends()["each"][0]["steps"] == [[22, f"{10:040x}"[:7]]]
+
+
+def test_a_rewritten_benchmark_starts_a_new_series():
+    for number in range(16):
+        save_asv(number, 1.0 if number < 8 else 2.0, version="old" if number < 8 else "new")
+    run = abreast.history("results", select="time_sort")
+    assert run.changes == []
+    assert sorted(trend["id"].rpartition(" ")[2] for trend in run.trends) == ["new", "old"]
 
 
 @pytest.mark.full
@@ -216,6 +254,9 @@ def test_a_store_that_fails_loses_nothing(repo):
         abreast.run(store="nowhere://me:password@host/runs")
     with pytest.raises(abreast.UsageError, match="would be gone"):
         abreast.run(store="memory://runs")
-    run = abreast.run(store="team")
+    with pytest.raises(abreast.UsageError, match="Cannot write to"):
+        abreast.run(store="team")
+    Path("team/runs").unlink()
+    run = abreast.run(store="team", progress=lambda _: Path("team/runs").touch())
     assert run.exit_status == 3
     assert Path(run.notes[-1].partition("--add ")[2]).exists()

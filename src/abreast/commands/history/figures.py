@@ -14,6 +14,7 @@ from abreast.results.metrics import Direction, judged_metrics
 from abreast.results.row import Row, main_value
 from abreast.results.sides import SideFacts
 
+_VERSION_LENGTH = 12  # asv's versions are long hashes.
 _DEFAULT_TIMING_MODES = {"timer": "wall", "l2": "warm"}
 
 
@@ -35,6 +36,7 @@ class SeriesKey(NamedTuple):
     metric: str
     unit: str
     better: Direction
+    work: str = ""  # the shapes of the inputs or the version of the benchmark, where the run records one
 
 
 class SideFigures(NamedTuple):
@@ -61,11 +63,18 @@ def _side_figures(run: Run, side: SideFacts, rows: list[Row]) -> SideFigures:
     values = {}
     for row in filter(_is_valid, rows):
         series_id = _series_id(row, has_variants=id_counts[row["id"]] > 1)
+        work = _work(row)
         judged = judged_metrics(row["metrics"])
         for name, metric in row["metrics"].items():
             if name in judged and (value := main_value(metric)) is not None:
-                values[SeriesKey(measured.machine, series_id, name, metric["unit"], metric["better"])] = value
+                values[SeriesKey(measured.machine, series_id, name, metric["unit"], metric["better"], work)] = value
     return SideFigures(measured, values)
+
+
+def _work(row: Row) -> str:
+    if shapes := row.get("runtime", {}).get("input_shapes"):
+        return str(shapes)
+    return f"version {row['code'][:_VERSION_LENGTH]}" if "code" in row else ""
 
 
 def _is_valid(row: Row) -> bool:
@@ -95,7 +104,7 @@ def _measured_side(run: Run, side: SideFacts) -> MeasuredSide:
         machine=_machine_name(run, side),
         commit=commit,
         uncommitted=bool(side.get("uncommitted")),
-        started=run.started,
+        started=run.metadata.get("commit_date") or run.started,  # asv measures old commits in any order.
         versions={name: str(version) for name, version in versions.items() if version},
     )
 
@@ -112,5 +121,6 @@ def _machine_name(run: Run, side: SideFacts) -> str:
                 number = run.machine[plural]
                 parts.append(f"{number} {singular if number == 1 else plural}")
         parts.append(run.machine.get("gpu"))
+    parts.append(run.metadata.get("environment"))
     name = ", ".join(str(part) for part in parts if part) or "an unknown machine"
     return name if run.tool == "abreast" else f"{name}, by {run.tool}"

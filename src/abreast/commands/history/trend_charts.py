@@ -25,7 +25,7 @@ def chart_data(history: History) -> dict[str, Any] | None:
     has_several_machines = len({trend["machine"] for trend in trends}) > 1
     return {
         "moments": [[_axis_label(point), date_of(point)] for point in history.timeline],
-        "each": [_chart(trend, has_several_machines) for trend in trends],
+        "each": [_chart(trend, history.timeline, has_several_machines) for trend in trends],
     }
 
 
@@ -39,7 +39,7 @@ def _axis_label(point: TimelinePoint) -> str:
     return f"{commit_or_date(point)}+edits" if point["uncommitted"] else commit_or_date(point)
 
 
-def _chart(trend: Trend, has_several_machines: bool) -> dict[str, Any]:
+def _chart(trend: Trend, timeline: list[TimelinePoint], has_several_machines: bool) -> dict[str, Any]:
     values, moments = trend["values"], trend["moments"]
     bounds = [0, *trend["steps"], len(values)]
     shown = _shown_positions(len(values), bounds)
@@ -57,6 +57,7 @@ def _chart(trend: Trend, has_several_machines: bool) -> dict[str, Any]:
             [moments[start], moments[end - 1], statistics.median(values[start:end]) / factor]
             for start, end in itertools.pairwise(bounds)
         ],
+        "steps": [[moments[step], _axis_label(timeline[moments[step]])] for step in trend["steps"]],
     }
 
 

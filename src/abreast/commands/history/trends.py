@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -102,15 +103,34 @@ class _CachedStepFinder:
 
 
 def _split_into_series(index: Index, entries: Sequence[IndexEntry]) -> Iterator[_TimeSeries]:
-    key_numbers = np.concatenate([index.series[entry.figures] for entry in entries])
+    keys, new_numbers = _name_by_work(index.keys)
+    key_numbers = new_numbers[np.concatenate([index.series[entry.figures] for entry in entries])]
     values = np.concatenate([index.values[entry.figures] for entry in entries])
     sizes = [entry.figures.stop - entry.figures.start for entry in entries]
     moments = np.repeat(np.arange(len(entries), dtype=np.int32), sizes)
-    narrow_numbers = key_numbers.astype(np.min_scalar_type(len(index.keys)))  # These sort faster.
+    narrow_numbers = key_numbers.astype(np.min_scalar_type(len(keys)))  # These sort faster.
     order = np.argsort(narrow_numbers, kind="stable")
-    for key, members in zip(index.keys, np.split(order, np.cumsum(np.bincount(key_numbers))), strict=False):
+    for key, members in zip(keys, np.split(order, np.cumsum(np.bincount(key_numbers))), strict=False):
         if len(members):
             yield _TimeSeries(key, moments[members], values[members])
+
+
+def _name_by_work(keys: Sequence[SeriesKey]) -> tuple[list[SeriesKey], NDArray[np.int32]]:
+    """Return the keys of the series to show, and for each of `keys` the number of its series.
+
+    A case whose work has changed gets a series for each version of it. Otherwise, runs that do not record their work
+    join those that do.
+    """
+    works: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    for key in keys:
+        if key.work:
+            works[key.machine, key.id].add(key.work)
+    numbers: dict[SeriesKey, int] = {}
+    new_numbers = []
+    for key in keys:
+        name = f"{key.id} {key.work}".strip() if len(works[key.machine, key.id]) > 1 else key.id
+        new_numbers.append(numbers.setdefault(key._replace(id=name, work=""), len(numbers)))
+    return list(numbers), np.array(new_numbers, np.int32)
 
 
 def _select(all_series: list[_TimeSeries], select: Sequence[str]) -> list[_TimeSeries]:

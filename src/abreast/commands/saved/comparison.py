@@ -22,7 +22,7 @@ from abreast.results.verdicts import row_verdict
 logger = logging.getLogger(__name__)
 
 _NOT_GIVEN = "not given"
-_EXPECTED_TO_DIFFER = ("Started", "Commit")
+_EXPECTED_TO_DIFFER = ("Started", "Commit", "commit_date")
 _LENGTH_TOLERANCE = 0.05  # Lengths that are drawn at random differ a little by chance.
 _LENGTH_EXPONENT = 2  # The cost of attention can grow with the square of a length.
 _LENGTH_EFFECTS = (  # the metric of a length, what it is the length of, and the metrics that depend on it

@@ -9,8 +9,10 @@ from typing import Any
 import msgspec
 
 from abreast.commands.saved.readers import (
+    aiperf,
     asv,
     google_benchmark,
+    guidellm,
     hyperfine,
     pyperf,
     pytest_benchmark,
@@ -26,7 +28,17 @@ from abreast.results.run import FORMAT
 
 logger = logging.getLogger(__name__)
 
-READERS: Sequence[Reader] = (pytest_benchmark, asv, pyperf, google_benchmark, hyperfine, torchbench, serving)
+READERS: Sequence[Reader] = (
+    pytest_benchmark,
+    asv,
+    pyperf,
+    google_benchmark,
+    hyperfine,
+    torchbench,
+    serving,
+    guidellm,
+    aiperf,
+)
 """To read another tool's files, add a module to `readers/` and list it here."""
 
 

@@ -15,7 +15,7 @@ from abreast.results.row import Row, Samples
 CONFOUNDING_FACTS = (*HARDWARE, "Measured by", "model", "tensor_parallel_size", "data_parallel_size")
 """A difference in one of these facts can explain any change of speed, so the code cannot be blamed for it."""
 
-_SAME_IN_REPEATS = ("Commit", *CONFOUNDING_FACTS, "backend", "benchmark_backend")
+_SAME_IN_REPEATS = ("Commit", *CONFOUNDING_FACTS, "backend", "benchmark_backend", "machine", "environment")
 
 
 class SavedSide:

@@ -13,6 +13,7 @@ import msgspec
 from abreast.commands.saved.readers.common import (
     ImportedCase,
     imported_run,
+    iso_time,
     new_samples,
     side_facts,
     unknown_version_error,
@@ -55,6 +56,8 @@ class _Description(msgspec.Struct):
 class _File(msgspec.Struct):
     results: dict[str, Any]
     commit_hash: str
+    date: float | None = None  # of the commit, in milliseconds
+    python: str | float | None = None
     params: dict[str, Any] = {}
     requirements: dict[str, Any] = {}
     env_vars: dict[str, Any] = {}
@@ -91,7 +94,21 @@ def read(document: dict[str, Any], path: Path) -> Run:
     side = side_facts(
         file.commit_hash, python_version=python if python[:1].isdigit() else None, versions=file.requirements
     )
-    return imported_run(TOOL, cases, started=started, machine=machine, side=side)
+    metadata = {
+        "machine": file.params.get("machine"),
+        "environment": _environment(file),
+        "commit_date": iso_time(file.date and file.date / 1000),
+    }
+    return imported_run(TOOL, cases, started=started, machine=machine, side=side, metadata=metadata)
+
+
+def _environment(file: _File) -> str:
+    """Return what tells the file's environment from the others of asv's matrix, such as `Python 3.12, numpy 2.1`."""
+    python = file.params.get("python") or file.python
+    parts = [f"Python {python}"] if python else []
+    parts += [f"{name} {version or ''}".strip() for name, version in sorted(file.requirements.items())]
+    parts += [f"{name}={value}" for name, value in sorted(file.env_vars.items())]
+    return ", ".join(parts)
 
 
 def _from_format_1(old: Any, version: str | None) -> dict[str, Any]:

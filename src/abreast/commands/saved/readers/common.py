@@ -59,7 +59,7 @@ def imported_run(
             samples["id"] = name
     run = run_type(
         tool=tool,
-        started=_iso_time(started),
+        started=iso_time(started),
         side_by_side=False,
         ending="complete",
         machine={name: value if isinstance(value, int) else str(value) for name, value in _non_empty(machine).items()},
@@ -99,7 +99,7 @@ def _as_texts(facts: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in _non_empty(facts).items()}
 
 
-def _iso_time(time: object) -> str:
+def iso_time(time: object) -> str:
     """Return a timestamp or a date in ISO format, or an empty text for anything else."""
     with contextlib.suppress(ValueError, OverflowError, OSError):
         if isinstance(time, (int, float)):

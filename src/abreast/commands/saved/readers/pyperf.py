@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 import msgspec
@@ -25,6 +25,7 @@ from abreast.results.row import new_row
 TOOL = "pyperf"
 _UNITS = {"second": ("time", "s"), "byte": ("peak_memory", "B"), "integer": ("value", "unit")}
 _MACHINE_KEYS = {"cpu": "cpu_model_name", "cores": "cpu_count", "system": "platform", TOOL: "perf_version"}
+_INTERVAL_TAIL = 0.025  # The number of processes was fixed beforehand, so there is no stopping rule to allow for.
 _MAX_EXPONENT = 100  # keeps `math.exp` from overflowing on a damaged file
 
 
@@ -79,6 +80,7 @@ def _case(benchmark: _Benchmark, file_metadata: dict[str, Any]) -> ImportedCase:
     metric = summarize(samples["seconds"], unit, calls=sum(samples["calls"]), processes=len(processes))
     if len(processes) > 1:
         metric["mean_interval"] = _mean_interval(metric["mean"], processes)
+        metric["interval_tail"] = _INTERVAL_TAIL
     row = new_row(name, {metric_name: metric})
     if isinstance(tags := metadata.get("tags"), list) and tags:
         row["group"] = str(tags[0])
@@ -90,8 +92,12 @@ def _calls(metadata: dict[str, Any]) -> int:
     return msgspec.convert(metadata.get("loops", 1), int) * msgspec.convert(metadata.get("inner_loops", 1), int)
 
 
-def _mean_interval(mean: float, processes: list[_Process]) -> list[float]:
-    """Return an interval around the mean, as wide as the scatter between the processes makes it."""
+def _mean_interval(mean: float, processes: list[_Process]) -> list[float] | None:
+    """Return a 95% interval around the mean, as wide as the scatter between the processes makes it."""
     means = {number: fmean(process.values or process.samples) for number, process in enumerate(processes)}
-    center, low, high = statistics.interval(list(summaries.logarithms(means).values()))
-    return [mean * math.exp(min(end - center, _MAX_EXPONENT)) for end in (low, high)]
+    logarithms = list(summaries.logarithms(means).values())
+    if len(logarithms) < 2:
+        return None
+    error = stdev(logarithms) / math.sqrt(len(logarithms))
+    margin = min(statistics.t_critical_value(len(logarithms) - 1, _INTERVAL_TAIL) * error, _MAX_EXPONENT)
+    return [mean * math.exp(-margin), mean * math.exp(margin)]

@@ -5,19 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import msgspec
 
 from abreast.commands.load import points
 from abreast.commands.load.result import LoadRun
 from abreast.commands.saved.readers.common import Amount, ImportedCase, imported_run, parse_number
+from abreast.commands.saved.readers.load_points import Load, note_failures, point_row
 from abreast.commands.shared.run import Run
-from abreast.common.redaction import redact
-from abreast.results.row import Metric, Row, add_note, metric_value, new_metric
+from abreast.results.row import Metric, Row, metric_value, new_metric
 from abreast.worker.protocol import Runtime
 
-TOOL = "vLLM's and ATOM's serving benchmarks"
+TOOL = "the serving benchmarks of vLLM, SGLang and ATOM"
 _LATENCY_KEY = re.compile(
     r"(?P<statistic>mean|median|std|p[\d.]+)_(?P<latency>ttft|tpot|itl|e2el|e2e_latency)(?P<ms>_ms)?"
 )
@@ -27,9 +27,12 @@ _STATISTICS = {"std": "stdev", "p50": "median", "p99.9": "p999"} | {
 _INPUT_LENGTH_KEYS = ("random_input_len", "input_len", "isl")
 _OUTPUT_LENGTH_KEYS = ("random_output_len", "output_len", "osl")
 _LENGTHS_IN_FILE_NAME = (r"(?i)isl[-_=]?(\d+)[-_,]osl[-_=]?(\d+)", r"-(\d+)-(\d+)-\d+-[01](?:\.\d+)?\.json")
+_SGLANG_SERVER_KEYS = {"model_id": "model_path", "tensor_parallel_size": "tp_size", "data_parallel_size": "dp_size"}
 _METADATA_KEYS = (*points.SERVER_SETTINGS, "tokenizer_id", "burstiness")
-_MAX_CAUSES = 3  # of failed requests, in a row's notes
-_MAX_CAUSE_LENGTH = 200
+
+_MIN_RANGE_RATIO = 0.8
+"""SGLang draws each length between this part of the one asked for and all of it. With a smaller ratio, such as its
+default of 0, the length that was asked for misleads, so the middle of the range is shown."""
 
 # Numbers in a file's name are taken for lengths only if the mean prompt is between these multiples of the first.
 _PLAUSIBLE_LENGTH_RATIOS = (0.4, 1.6)
@@ -48,7 +51,7 @@ class _File(msgspec.Struct):
     num_prompts: int | None = None
     failed: Amount | None = None
     max_concurrency: int | None = None
-    request_rate: float | None = None
+    request_rate: float | Literal["trace"] | None = None
     concurrency: Amount | None = None
     output_throughput: Amount | None = None
     total_token_throughput: Amount | None = None
@@ -58,7 +61,9 @@ class _File(msgspec.Struct):
     data_parallel_size: int | None = None
     model_id: str = ""
     date: str = ""
-    errors: list[str | None] = []
+    errors: list[str | None] = []  # one for each request
+    dataset_name: str = "random"
+    random_range_ratio: Amount | None = None
 
 
 def recognises(document: dict[str, Any]) -> bool:
@@ -68,24 +73,30 @@ def recognises(document: dict[str, Any]) -> bool:
 
 def read(document: dict[str, Any], path: Path) -> Run:
     document = {key.removesuffix(":"): value for key, value in document.items()}  # One key has a stray colon.
-    file = msgspec.convert(document, _File, strict=False)  # --metadata gives numbers as text, and the rate is "inf".
-    asked_lengths = _lengths_in_keys(document) or _lengths_in_file_name(file, path)
-    params = _params(file, asked_lengths)
-    gpus = file.tensor_parallel_size if file.data_parallel_size in (None, 1) else None
-    row = points.point_row(params, _latencies(document, int(file.completed)), _totals(file), gpus)
-    reported_throughputs = {
+    document = _server_settings(document) | document
+    if document.get("request_rate") == "inf":
+        document["request_rate"] = math.inf
+    file = msgspec.convert(document, _File, strict=False)  # --metadata gives numbers as text.
+    asked_lengths = _lengths_in_keys(file, document) or _lengths_in_file_name(file, path)
+    drawn_lengths = asked_lengths and _middle_of_range(file, document, asked_lengths)
+    reported = {
         "output_throughput": file.output_throughput,
         "total_throughput": file.total_token_throughput,
         "request_throughput": file.request_throughput,
     }
-    for name, value in reported_throughputs.items():
-        if value is not None and file.completed:
-            row["metrics"][name] = new_metric(name, value=value)
-    row["estimated_lengths"] = asked_lengths is None
+    row = point_row(
+        _load(file),
+        _latencies(document, int(file.completed)),
+        _totals(file),
+        reported,
+        model=file.model_id,
+        lengths=drawn_lengths or asked_lengths,
+        gpus=file.tensor_parallel_size if file.data_parallel_size in (None, 1) else None,
+    )
+    if drawn_lengths:
+        row["estimated_lengths"] = True
     row["runtime"] = cast(Runtime, {name: str(document[name]) for name in points.SERVER_SETTINGS if document.get(name)})
-    if file.model_id:
-        row["variant"] = file.model_id
-    _note_failures(row, file.errors)
+    note_failures(row, Counter(filter(None, file.errors)))
     return imported_run(
         "a serving benchmark",
         [ImportedCase(row)],
@@ -95,10 +106,19 @@ def read(document: dict[str, Any], path: Path) -> Run:
     )
 
 
+def _server_settings(document: dict[str, Any]) -> dict[str, Any]:
+    """Return what SGLang records about the server, under vLLM's keys."""
+    server = document.get("server_info")
+    if not isinstance(server, dict):
+        server = {}
+    settings = {key: server.get(name) for key, name in _SGLANG_SERVER_KEYS.items()} | {"label": document.get("tag")}
+    return {key: value for key, value in settings.items() if value}
+
+
 def _totals(file: _File) -> dict[str, float | None]:
     failed = file.failed
-    if failed is None:
-        failed = file.num_prompts and max(0, file.num_prompts - file.completed)
+    if failed is None and (sent := file.num_prompts or len(file.errors)):
+        failed = max(0, sent - file.completed)
     return {
         "duration": file.duration,
         "completed": file.completed,
@@ -110,22 +130,13 @@ def _totals(file: _File) -> dict[str, float | None]:
     }
 
 
-def _params(file: _File, asked_lengths: tuple[int, int] | None) -> dict[str, Any]:
-    """Return the point's params. Where the lengths that were asked for are unknown, the mean lengths stand in."""
-    params: dict[str, Any] = {"input_len": "?", "output_len": "?"}
-    if asked_lengths:
-        params["input_len"], params["output_len"] = asked_lengths
-    elif file.completed:
-        params["input_len"] = round((file.total_input_tokens or 0) / file.completed)
-        params["output_len"] = round((file.total_output_tokens or 0) / file.completed)
-    is_paced = file.request_rate is not None and math.isfinite(file.request_rate)
-    if file.max_concurrency:
-        params["concurrency"] = file.max_concurrency
-    elif file.num_prompts and not is_paced:  # Without a limit or a rate, all the requests are sent at once.
-        params["concurrency"] = file.num_prompts
-    if is_paced:
-        params["rate"] = file.request_rate
-    return params
+def _load(file: _File) -> Load:
+    if file.request_rate == "trace":
+        return Load(file.max_concurrency, is_trace=True)
+    if file.request_rate is not None and math.isfinite(file.request_rate):
+        return Load(file.max_concurrency, file.request_rate)
+    # Without a limit or a rate, all the requests are sent at once.
+    return Load(file.max_concurrency or file.num_prompts or len(file.errors) or int(file.completed))
 
 
 def _latencies(document: dict[str, Any], completed: int) -> dict[str, Metric]:
@@ -144,15 +155,19 @@ def _latencies(document: dict[str, Any], completed: int) -> dict[str, Metric]:
     }
 
 
-def _note_failures(row: Row, errors: list[str | None]) -> None:
-    last_lines = [error.strip().splitlines()[-1] for error in errors if error and error.strip()]
-    causes = Counter(redact(line)[:_MAX_CAUSE_LENGTH] for line in last_lines)
-    for cause, count in causes.most_common(_MAX_CAUSES):
-        add_note(row, "failed-requests", f"{count} failed: {cause}")
+def _middle_of_range(file: _File, document: dict[str, Any], asked: tuple[int, int]) -> tuple[int, int] | None:
+    """Return the mean lengths that SGLang draws, if they are well below those that were asked for."""
+    is_sglang = "total_output_tokens_retokenized" in document  # vLLM's ratio means something else.
+    if not is_sglang or file.random_range_ratio is None or file.random_range_ratio >= _MIN_RANGE_RATIO:
+        return None
+    share = (1 + file.random_range_ratio) / 2
+    return round(asked[0] * share), round(asked[1] * share)
 
 
-def _lengths_in_keys(document: dict[str, Any]) -> tuple[int, int] | None:
-    """Return the input and output lengths that were asked for, if the user added them as metadata."""
+def _lengths_in_keys(file: _File, document: dict[str, Any]) -> tuple[int, int] | None:
+    """Return the input and output lengths that were asked for, if the tool or the user's metadata gives them."""
+    if not file.dataset_name.startswith("random"):  # SGLang writes these options even where they have no effect.
+        document = {key: value for key, value in document.items() if not key.startswith("random_")}
     values = {key.lower(): parse_number(value) for key, value in document.items() if isinstance(value, (str, int))}
     input_len = next((values[key] for key in _INPUT_LENGTH_KEYS if key in values), None)
     output_len = next((values[key] for key in _OUTPUT_LENGTH_KEYS if key in values), None)
