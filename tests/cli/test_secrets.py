@@ -1,12 +1,13 @@
 """No command prints or writes a credential, in any format. Every secret here is made up."""
 
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import foreign
 import pytest
 from helpers import cli
-from servers import serving
+from servers import MockServer
 
 pytestmark = pytest.mark.full
 
@@ -89,9 +90,10 @@ def test_another_tools_file(tmp_path_factory):
 
 
 def test_load():
-    with serving(lambda body: [(500, {"error": f"Refused {body['headers']['Authorization']}"})]) as server:
+    with closing(MockServer(lambda body: (500, {"error": f"Refused {body['headers']['Authorization']}"}))) as server:
         url = f"{server.url}?key={MARK}1"
-        assert_nothing_leaks("load", url, "--requests", 2, "--save-requests", "../out/requests.jsonl", *METADATA)
+        options = ["--api-key", f"{MARK}2", "--requests", 2, "--save-requests", "../out/requests.jsonl"]
+        assert_nothing_leaks("load", url, *options, *METADATA)
 
 
 def test_a_mistake_in_the_options():

@@ -31,6 +31,7 @@ _HARMLESS_NAME = re.compile(
 )
 
 # Values.
+_JUDGED_LENGTH = 64  # A value is judged by its start. Reading each to its end could take quadratic time.
 _SETTING = re.compile(r"-?\d{1,3}|true|false|none|null|yes|no|on|off|\*\*\*(?:#\d+)?|", re.IGNORECASE)
 _COUNT = re.compile(r"\d{1,7}")
 _ORDINARY = re.compile(r".{0,5}|[-+.\d]{1,11}|[A-Z]?[a-z]{1,11}|[A-Z]{1,11}|\*\*\*.*")
@@ -128,14 +129,17 @@ def _is_credential(name: str, value: str, is_telling_place: bool) -> bool:
 
 def _named_values(text: str) -> Iterator[Span]:
     """Yield the credentials that follow a name, as in `DB_PASS=x`, `?key=x`, `--token x` and `X-Api-Key: x`."""
-    for match in _NAME_AND_SEPARATOR.finditer(text):
+    position = 0
+    while match := _NAME_AND_SEPARATOR.search(text, position):
+        position = match.end()
         name, separator = match["option"] or match["name"], match["separator"] or " "
         if _kind_of_name(name) is None or (match["option"] and _PROSE.match(text, match.end())):
             continue
         scheme = _AUTH_SCHEME.match(text, match.end())
         start = scheme.end() if scheme else match.end()
         is_header = separator.startswith(":") and bool(re.search("-|^Authorization$|^Cookie$", name, re.IGNORECASE))
-        value = (_REST_OF_HEADER if is_header and name.lower().endswith("cookie") else _VALUE).match(text, start)
+        pattern = _REST_OF_HEADER if is_header and name.lower().endswith("cookie") else _VALUE
+        value = pattern.match(text, start, start + _JUDGED_LENGTH) or pattern.match(text, start)
         if not value:
             continue
         if separator.startswith(":") and not (is_header or is_distinctive(value[0])):
@@ -146,6 +150,8 @@ def _named_values(text: str) -> Iterator[Span]:
             is_header or before in ("?", "&") or name.isupper() or (name.endswith("token") and not is_parameter)
         )
         if _is_credential(name, value[0].strip("\\\"'"), is_telling_place):
+            position = (pattern.match(text, start) or value).end()
             takes_several = re.fullmatch("--.*api.?keys?", name)  # vLLM does.
-            more = _MORE_WORDS.match(text, value.end()) if takes_several else None
-            yield start, (more or value).end()
+            if takes_several and (more := _MORE_WORDS.match(text, position)):
+                position = more.end()
+            yield start, position

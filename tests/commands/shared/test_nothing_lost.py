@@ -3,6 +3,7 @@
 import errno
 import os
 import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import foreign
@@ -11,6 +12,7 @@ import pytest
 from helpers import COST_BENCHMARK, cli, write
 from pytest import approx
 from scipy import stats
+from servers import MockServer
 from typer.testing import CliRunner
 
 import abreast
@@ -27,9 +29,9 @@ from abreast.results import store
 @pytest.mark.parametrize(
     "command",
     [
-        "load unused --prompts in.csv -o ./in.csv",
-        "load unused --trace in.csv --save-requests in.csv",
-        "load unused --dataset-path in.csv -o link.csv",
+        "load URL --prompts in.csv -o ./in.csv",
+        "load URL --trace in.csv --save-requests in.csv",
+        "load URL --dataset-path in.csv -o link.csv",
         "model folder/in.json --report folder/in.json",
         "history --add folder -o folder/in.json",
         "compare folder other -o folder/in.json",
@@ -39,7 +41,9 @@ from abreast.results import store
 def test_no_output_may_be_an_input(command):
     write(".", {"in.csv": "input", "folder/in.json": "input"})
     Path("link.csv").symlink_to("in.csv")
-    assert "one of the files being read" in str(CliRunner().invoke(app, command).exception)
+    with closing(MockServer()) as server:
+        result = CliRunner().invoke(app, command.replace("URL", server.url))
+    assert "one of the files being read" in str(result.exception)
 
 
 def saved_result(name="a.json", mean=1.0):

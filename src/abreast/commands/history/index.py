@@ -1,6 +1,7 @@
 """Keeps the figures of all runs in a store in the cache, so that each run is read only once."""
 
 import contextlib
+import functools
 import io
 import logging
 import zipfile
@@ -20,7 +21,7 @@ from abreast.common.digests import digest
 from abreast.common.errors import UsageError
 from abreast.common.files import write_atomically
 from abreast.common.version import VERSION
-from abreast.results.masking import masked_run
+from abreast.results.masking import masked
 from abreast.results.metrics import METRICS
 
 logger = logging.getLogger(__name__)
@@ -109,6 +110,7 @@ class Index:
             return
         self._contents.files = files
         key_numbers = {key: number for number, key in enumerate(self.keys)}
+        mask_keys = functools.lru_cache(_mask_keys)  # Most runs have the same keys as the one before.
         series_chunks = [self.series]
         value_chunks = [self.values]
         end = len(self.values)
@@ -118,10 +120,10 @@ class Index:
                 sides, error = _read_figures(Path(name), data)
                 file = _IndexedFile(listing[name].fingerprint, error=error)
                 for side, values in sides:
-                    numbers = [key_numbers.setdefault(key, len(key_numbers)) for key in values]
+                    numbers = [key_numbers.setdefault(key, len(key_numbers)) for key in mask_keys(tuple(values))]
                     series_chunks.append(np.array(numbers, np.int32))
                     value_chunks.append(np.array(list(values.values()), float))
-                    file.sides.append((side, end, end + len(values)))
+                    file.sides.append((masked(side), end, end + len(values)))
                     end += len(values)
                 files[name] = file
         finally:
@@ -136,6 +138,10 @@ class Index:
         np.savez(buffer, contents=contents, series=self.series, values=self.values)
         with contextlib.suppress(OSError):
             write_atomically(self._file, buffer.getvalue())
+
+
+def _mask_keys(keys: tuple[SeriesKey, ...]) -> tuple[SeriesKey, ...]:
+    return masked(keys, names=[key.id for key in keys])
 
 
 def _fetch(team_store: TeamStore, sizes: dict[str, int]) -> Iterator[tuple[str, bytes | None]]:
@@ -160,4 +166,4 @@ def _read_figures(path: Path, data: bytes | None) -> tuple[list[SideFigures], st
         return [], None
     except UsageError as error:
         return [], str(error)
-    return [side for run in runs for side in figures(masked_run(run)) if side.values], None
+    return [side for run in runs for side in figures(run) if side.values], None

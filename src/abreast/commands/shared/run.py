@@ -28,15 +28,18 @@ class Run(RunRecord, frozen=True, kw_only=True):
 
     def reports(self) -> list[Report]:
         """Return a report for each section. The last one also gets the notes that belong to no section."""
-        masked = masked_run(self)
-        reports = [section.report() for section in masked.sections()]
+        return masked_run(self)._reports_as_they_are()
+
+    def _reports_as_they_are(self) -> list[Report]:
+        reports = [section.report() for section in self.sections()]
         shown = {note for report in reports for note in report.run.notes}
-        reports[-1].notes.extend(note for note in masked.notes if note not in shown)
+        reports[-1].notes.extend(note for note in self.notes if note not in shown)
         return reports
 
     def render(self, format: str) -> bytes:
         """Return the content of a `json`, `xlsx`, `html`, `md` or `csv` file."""
-        return files.render(masked_run(self), self.reports, format)
+        masked = masked_run(self)
+        return files.render(masked, masked._reports_as_they_are, format)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run in the format that the file's ending names."""

@@ -18,6 +18,7 @@ from abreast.commands.shared.run import Run
 from abreast.common.digests import digest_bytes
 from abreast.common.errors import UsageError, describe_error, install_advice
 from abreast.common.files import check_folder, write_atomically
+from abreast.common.redaction import Redactor
 from abreast.results import formats, store
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class StoredFile(NamedTuple):
 class TeamStore:
     def __init__(self, url: str) -> None:
         self.url = url
+        self._paths: dict[str, str] = {}  # of the files that `listing` has named
         with self._explaining_errors():
             self._filesystem, self._root = fsspec.url_to_fs(url, skip_instance_cache=True)
         if self._filesystem.protocol == "memory":
@@ -83,15 +85,18 @@ class TeamStore:
         with self._explaining_errors():
             details = self._filesystem.find(self._root, detail=True)
         files = {}
+        names = Redactor().sanitize_names(path.removeprefix(self._root).lstrip("/") for path in details)
         for path, info in details.items():
             relative_path = path.removeprefix(self._root)
             if path.lower().endswith(".json") and "/." not in relative_path:
                 fingerprint = repr([info.get(key) for key in _FINGERPRINT_KEYS])
-                files[relative_path.lstrip("/")] = StoredFile(info["size"], fingerprint)
+                name = names[relative_path.lstrip("/")]  # The index saves it.
+                files[name] = StoredFile(info["size"], fingerprint)
+                self._paths[name] = path
         return files
 
     def read(self, names: Sequence[str]) -> list[bytes]:
         """Return the content of some of the files that `listing` names."""
-        paths = [posixpath.join(self._root, name).removesuffix("/") for name in names]
+        paths = [self._paths[name] for name in names]
         with self._explaining_errors(), ThreadPoolExecutor(1 if self._is_local else _REMOTE_READ_THREADS) as threads:
             return list(threads.map(self._filesystem.cat_file, paths))
