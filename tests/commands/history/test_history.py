@@ -15,7 +15,7 @@ import fsspec
 import numpy as np
 import pytest
 from helpers import COST_BENCHMARK, cli
-from histories import saved_run
+from histories import saved_run, wandering_series
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,6 +53,15 @@ def test_a_large_step_inside_a_block_is_reported_once(position):
 )
 def test_noise_alone_seldom_gives_a_step(count, kind):
     assert sum(bool(steps.find(series(count, seed, **kind), 0.02, 0.01)) for seed in range(100)) <= 3
+
+
+@pytest.mark.parametrize("count", [12, 30, 60])
+def test_noise_that_wanders_seldom_gives_a_step_and_hides_no_large_one(count):
+    generator = np.random.default_rng(1)
+    samples = [wandering_series(generator, count, 0.03, 0.8) for _ in range(150)]
+    assert sum(bool(steps.find(values, 0.02, 0.01)) for values in samples) <= 6
+    step = np.where(np.arange(count) < count // 2, 1, 1.2)
+    assert all(steps.find(values * step, 0.02, 0.01) for values in samples[:20])
 
 
 @given(st.integers(3, 80), st.integers(1, 3), st.floats(0.5, 20), st.integers(0, 999))

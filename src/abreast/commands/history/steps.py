@@ -1,7 +1,8 @@
 """Finds the steps in a series of figures from separate runs.
 
 A least-squares segmentation proposes positions. A position is kept if the runs just before it surely differ from those
-just after it, so that neither an outlier nor a slow creep is blamed on a commit. `tuning.py` explains the constants.
+just after it, so that no outlier, slow creep or wandering noise is blamed on a commit. `tuning.py` explains the
+constants.
 """
 
 import functools
@@ -179,6 +180,7 @@ class _StepTest:
 
     def examine(self, start: int, proposed: int, end: int) -> _Candidate:
         """Test for a step near a proposed position, between the neighbouring proposals at `start` and `end`."""
+        first, stretch = start, self.clipped[start:end]
         reach = self._window_runs(start, proposed, end)
         start = max(start, proposed - reach)
         end = min(end, proposed + reach)
@@ -196,6 +198,9 @@ class _StepTest:
             return _Candidate(_ALMOST_A_STEP, None)
         if strength >= 1 and self._may_be_outliers(start, position, end, size):
             logger.debug("The change at run %d is no step, because outliers can explain it.", position + 1)
+            return _Candidate(_ALMOST_A_STEP, None)
+        if strength >= 1 and self._may_be_wander(stretch, position - first):
+            logger.debug("The change at run %d is no step, because noise that wanders can explain it.", position + 1)
             return _Candidate(_ALMOST_A_STEP, None)
         margin = error * statistics.t_critical_value(freedom, _INTERVAL_TAIL)
         interval = [math.exp(size - margin), math.exp(size + margin)]
@@ -234,6 +239,17 @@ class _StepTest:
         variance = (freedom * variance + tuning.PRIOR_RUNS * tuning.PRIOR_NOISE**2) / pooled_freedom
         return math.sqrt(variance * (1 / len(before) + 1 / len(after))), min(pooled_freedom, len(self.clipped))
 
+    def _may_be_wander(self, values: Series, position: int) -> bool:
+        """Return whether correlated noise alone fits the runs nearly as well as correlated noise with a step.
+
+        A step that is fitted to a slow swing removes the very correlation that would show it to be one. So here each
+        explanation chooses its own correlation, and their likelihoods are compared in the form of a t statistic.
+        """
+        without_step, with_step = _least_squares_with_correlation(values, position)
+        freedom = len(values) - 2
+        critical = tuning.WANDER_MARGIN * statistics.t_critical_value(freedom, self._tail)
+        return freedom * (without_step - with_step) < critical**2 * with_step
+
     def _may_be_outliers(self, start: int, position: int, end: int, size: float) -> bool:
         """Return whether outliers are so common in the series that the shorter side may consist of them by chance."""
         from scipy.special import bdtrc
@@ -250,6 +266,30 @@ class _StepTest:
         jumped_runs = int(((shorter_side - other_level) / jump > 0.5).sum())
         outlier_rate = min(1.0, tuning.OUTLIER_RATE_MARGIN * (self._jumps / jump > 0.5).mean())
         return bool(bdtrc(jumped_runs - 1, len(shorter_side), outlier_rate) > self._tail)
+
+
+def _least_squares_with_correlation(values: Series, position: int) -> tuple[float, float]:
+    """Return the least squared errors of one level and of two, each at the correlation that suits it best.
+
+    The noise is taken to be AR(1), and the Prais-Winsten transformation makes it independent.
+    """
+    correlations = np.array(tuning.WANDER_CORRELATIONS)[:, None]
+    first_weight = np.sqrt(1 - correlations**2)
+
+    def transformed(series: Series) -> Series:
+        return np.hstack([first_weight * series[0], series[1:] - correlations * series[:-1]])
+
+    def residuals(series: Series, predictor: Series) -> Series:
+        slopes: Series = np.vecdot(series, predictor) / np.vecdot(predictor, predictor)
+        return series - slopes[:, None] * predictor
+
+    level = transformed(np.ones(len(values)))
+    step = transformed(np.heaviside(np.arange(len(values)) - position, 1))
+    around_one = residuals(transformed(values), level)
+    around_two = residuals(around_one, residuals(step, level))
+    jacobian = first_weight[:, 0] ** (-2 / len(values))  # With it, the least error is the greatest likelihood.
+    one, two = (float((np.vecdot(errors, errors) * jacobian).min()) for errors in (around_one, around_two))
+    return one, two
 
 
 def _is_creep(before: Series, after: Series) -> bool:

@@ -74,5 +74,14 @@ MAX_AUTOCORRELATION = 0.7
 AUTOCORRELATION_BIAS = 4
 """The autocorrelation of n runs around their own means comes out too low, by up to about this much divided by n."""
 
+WANDER_CORRELATIONS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.88, 0.95)
+"""The correlations between neighbouring runs that are tried as an explanation in place of a step."""
+
+WANDER_MARGIN = 1.1
+"""Student's t ignores that the correlation was fitted too, so its critical value is raised by this factor.
+
+A larger one gives fewer false steps and misses more small ones. `benchmarks/histories.py --short` measures both.
+"""
+
 OUTLIER_RATE_MARGIN = 1.3
 """The counted rate of outliers is raised by this factor, because a running median misses those that come together."""
