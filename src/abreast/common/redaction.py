@@ -34,7 +34,7 @@ class Redactor:
 
     def redact(self, text: str) -> str:
         """Return the text with `***` in place of each credential."""
-        pieces = []
+        pieces: list[str] = []
         position = 0
         for start, end in sorted([*patterns.find(text), *self._find_values(text)]):
             if start > position or not pieces:  # Otherwise it overlaps the credential before it.

@@ -73,4 +73,4 @@ class _Masker:
         new_items = [self.mask(item) for item in items]
         if all(new is old for new, old in zip(new_items, items, strict=True)):
             return items
-        return getattr(items, "_make", type(items))(new_items)  # type: ignore[no-any-return]
+        return getattr(items, "_make", type(items))(new_items)

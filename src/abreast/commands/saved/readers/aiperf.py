@@ -144,7 +144,8 @@ def _load(config: _Config) -> Load:
     }
     if len(loads) > 1:
         raise ValueError("its figures mix phases with different loads")
-    load = loads.pop() if loads else Load(*msgspec.structs.astuple(config.loadgen), config.input.fixed_schedule)
+    early_load = Load(config.loadgen.concurrency, config.loadgen.request_rate, config.input.fixed_schedule)
+    load = loads.pop() if loads else early_load
     return Load(concurrency=1) if load == Load() else load  # aiperf leaves its default out of the file.
 
 
