@@ -14,6 +14,7 @@ import abreast
 from abreast.commands.golden import actions
 from abreast.commands.golden.storage.folder import GoldenFolder
 from abreast.commands.golden.storage.manifest import Owner
+from abreast.common.digests import digest_bytes
 from abreast.worker.goldens.replay import replay
 
 PASSWORD = "hunter2"
@@ -157,3 +158,37 @@ def test_a_golden_that_was_saved_without_masking_still_matches():
     manifest["results"] = {f"output[{URL!r}]": shortened}
     file.write_text(json.dumps(manifest))
     assert check(work).state == "matches"
+
+
+def test_a_text_that_was_masked_by_a_secret_of_the_environment_matches_without_it(monkeypatch):
+    work = abreast.Work(lambda _: "made-up-Zq81x", (1,))
+    monkeypatch.setenv("MY_TOKEN", "made-up-Zq81x")
+    record(work)
+    monkeypatch.delenv("MY_TOKEN")
+    assert "Zq81x" not in saved_text()
+    assert check(work).state == "matches"
+
+
+@pytest.mark.full
+def test_goldens_with_a_password_in_their_name_are_found_kept_and_renamed():
+    urls = [f"pg://me:{PASSWORD}{number}@db" for number in range(2)]
+    suite = f"import abreast\n@abreast.benchmark(params={{'url': {urls}}})\n"
+    suite += "def f(url): return abreast.Work(lambda n: n + 1, (int(url[-4]),))"
+    write(".", {"benchmarks/bench_it.py": suite})
+    abreast.record_goldens()
+    assert PASSWORD not in f"{list(Path('goldens').rglob('*'))} {saved_text()}"
+    for url in urls:  # Give each the name that it had before names were masked.
+        name = f"f[url={url}]"
+        digest = digest_bytes(f"bench_it.py::{name}".encode())[:8]
+        [file] = Path("goldens").glob(f"*/*-{digest}.json")
+        manifest = json.loads(file.read_text()) | {"id": f"bench_it.py::{name}"}
+        manifest["owner"]["name"] = name
+        del manifest["id_digest"]
+        file.rename(file.with_name(f"f_url=pg_me_{url[8:-3]}_db-{digest}.json")).write_text(json.dumps(manifest))
+
+    assert abreast.prune_goldens().rows == []
+    assert [row["golden"] for row in abreast.check_goldens().rows] == ["matches", "matches"]
+    write(".", {"benchmarks/bench_it.py": suite.replace("n + 1", "n + 2")})
+    assert [row["golden"] for row in abreast.record_goldens(reason="More").rows] == ["replaced", "replaced"]
+    assert len(list(Path("goldens").glob("*/*.json"))) == 2
+    assert PASSWORD not in f"{list(Path('goldens').rglob('*'))} {saved_text()}"
