@@ -7,7 +7,7 @@ from pathlib import Path
 import foreign
 import pytest
 from helpers import cli
-from servers import MockServer
+from servers import MockServer, full_reply
 
 pytestmark = pytest.mark.full
 
@@ -90,13 +90,16 @@ def test_another_tools_file(tmp_path_factory):
 
 
 def test_load():
-    with closing(MockServer(lambda body: (500, {"error": f"Refused {body['headers']['Authorization']}"}))) as server:
+    def script(body):
+        return (500, {"error": f"Refused {MARK}2"}) if body["number"] > 4 else full_reply(body)
+
+    with closing(MockServer(script)) as server:
         url = f"{server.url}?key={MARK}1"
-        options = ["--api-key", f"{MARK}2", "--requests", 2, "--save-requests", "../out/requests.jsonl"]
+        options = ["--api-key", f"{MARK}2", "--requests", 6, "--save-requests", "../out/requests.jsonl"]
         assert_nothing_leaks("load", url, *options, *METADATA)
 
 
 def test_a_mistake_in_the_options():
-    done = cli("run", "--max-pairs", f"made-up-{MARK}0")
+    done = cli(f"made-up-{MARK}0")
     assert "***" in done.stderr
     assert MARK not in done.stderr

@@ -27,6 +27,10 @@ def test_sglangs_lengths_and_load(changes, params):
     assert open_point(foreign.sglang(**changes))["id"] == f"load[{params}]"
 
 
+def test_a_trace_has_the_rate_that_it_reached():
+    assert open_point(foreign.sglang(request_rate="trace"))["params"]["rate"] == 4
+
+
 @pytest.mark.parametrize("document", [foreign.guidellm(), foreign.aiperf()], ids=["guidellm", "aiperf"])
 def test_the_same_point_reads_alike_from_either_tool(document):
     row = open_point(document)

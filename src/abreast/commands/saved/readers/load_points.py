@@ -48,6 +48,8 @@ def point_row(
     if load.rate is not None:
         params["rate"] = load.rate
     row = points.point_row(params, latencies, totals, gpus)
+    if load.is_trace and completed and (seconds := totals["duration"]):
+        row["params"]["rate"] = float(f"{completed / seconds:.3g}")
     for name, value in reported.items():
         if value is not None and completed:
             row["metrics"][name] = new_metric(name, value=value)
@@ -55,6 +57,11 @@ def point_row(
     if model:
         row["variant"] = model
     return row
+
+
+def point_name(params: Mapping[str, Any]) -> str:
+    """Return a point's id. It leaves out a trace's rate, which is measured and so differs from run to run."""
+    return points.point_name({key: value for key, value in params.items() if key != "rate" or "trace" not in params})
 
 
 def note_failures(row: Row, errors: Mapping[str, int]) -> None:

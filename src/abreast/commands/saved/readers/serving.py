@@ -12,7 +12,7 @@ import msgspec
 from abreast.commands.load import points
 from abreast.commands.load.result import LoadRun
 from abreast.commands.saved.readers.common import Amount, ImportedCase, imported_run, parse_number
-from abreast.commands.saved.readers.load_points import Load, note_failures, point_row
+from abreast.commands.saved.readers.load_points import Load, note_failures, point_name, point_row
 from abreast.commands.shared.run import Run
 from abreast.results.row import Metric, Row, metric_value, new_metric
 from abreast.worker.protocol import Runtime
@@ -199,7 +199,7 @@ def align_lengths(runs: Sequence[Run]) -> None:
         for row in others:
             row["params"] |= {name: first["params"][name] for name in ("input_len", "output_len")}
             if row["id"].startswith("load[") and row["id"].endswith("]"):
-                row["id"] = row["case"] = row["comparison"] = points.point_name(row["params"])
+                row["id"] = row["case"] = row["comparison"] = point_name(row["params"])
 
 
 def _group_into_sweeps(rows: list[Row]) -> list[list[Row]]:
