@@ -49,6 +49,7 @@ def assert_nothing_leaks(*arguments):
     done = cli(*arguments, "--verbose", *OUTPUTS)
     assert MARK not in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
+    assert done.returncode != 2, done.stderr
     assert "***" in Path("../out/run.json").read_text()
     # The cache's copies of the source hold what the source holds.
     files = [file for file in Path("..").rglob("*") if file.is_file() and file.suffix not in (".py", ".pyc")]
@@ -91,11 +92,11 @@ def test_another_tools_file(tmp_path_factory):
 
 def test_load():
     def script(body):
-        return (500, {"error": f"Refused {MARK}2"}) if body["number"] > 4 else full_reply(body)
+        return (500, {"error": f"Refused made-up-{MARK}0"}) if body["number"] > 4 else full_reply(body)
 
     with closing(MockServer(script)) as server:
         url = f"{server.url}?key={MARK}1"
-        options = ["--api-key", f"{MARK}2", "--requests", 6, "--save-requests", "../out/requests.jsonl"]
+        options = ["--requests", 6, "--save-requests", "../out/requests.jsonl"]
         assert_nothing_leaks("load", url, *options, *METADATA)
 
 

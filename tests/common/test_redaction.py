@@ -69,6 +69,7 @@ def test_a_credential_is_masked_by_its_place(template):
         "http://host:8000/a/long/pa…",
         "docker run -u 1000:1000 python -u script.py:main",
         "Give --api-key or set OPENAI_API_KEY.",
+        "No such option: --api-key (Possible options: --api-key-env)",
         "Wrong password: try again. KeyError: 'key'. Bearer authentication failed.",
         "serve --pass fuse --key tls.pem --tokenizer gpt2",
     ],

@@ -45,7 +45,7 @@ _VALUE = re.compile(rf"""{_QUOTED}|\[[^\]\n]*\]|{_BARE}""")
 _AUTH_SCHEME = re.compile(r"(?:Bearer|Basic|Token|Digest|Negotiate|Api-?Key|Key) +", re.IGNORECASE)
 _REST_OF_HEADER = re.compile(r"""[^\n'"`]+""")
 _MORE_WORDS = re.compile(rf"(?:{_SPACE}(?![-#\\]|\d?[<>]){_WORD})*")  # up to the next option, comment or redirection
-_PROSE = re.compile(r"(?:or|and|to|is|with|for|if|in|was|must|needs|takes) ")  # as in "Give --api-key or set..."
+_PROSE = re.compile(r"(?:or|and|to|is|with|for|if|in|was|must|needs|takes|\(\w+) ")  # as in "Give --api-key or set..."
 
 _NAME_AND_SEPARATOR = re.compile(
     rf"""(?<![\w.-]) (?: (?P<option>--[\w-]+) {_SPACE} (?!-)
