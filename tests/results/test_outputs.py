@@ -176,3 +176,14 @@ def test_a_gradient_that_is_only_rounding_error_matches_another_but_not_a_real_o
 
     assert compare_biases(X[0] * 2e-6, X[1] * 2e-6) == []
     assert compare_biases(X[0] * 1e-4, X[1] * 2e-6)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, 1e9, np.finfo("float32").min])
+def test_the_zeros_of_a_mask_are_not_judged_by_its_fill_value(fill):
+    mask = np.triu(np.full((8, 8), fill, "float32"), 1)
+    assert compare(mask, changed(mask, (3, 0), 1e-7)) == []
+    assert compare(mask, changed(mask, (3, 0), -0.1))
+
+
+def test_a_message_has_enough_digits_to_show_the_difference():
+    assert compare(1800000000.5, 1800000010.5) == ["1800000010.5, expected 1800000000.5"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from abreast.results.outputs import Tolerance, decode, differences
+from abreast.results.outputs import Tolerance, decode, differences, undecided
 from abreast.worker import trees
 
 pytestmark = pytest.mark.full
@@ -58,3 +58,17 @@ def test_variants_may_differ_in_dtype():
 def test_narrow_floats_are_decoded_as_torch_does(dtype):
     tensor = torch.arange(256).byte().view(getattr(torch, dtype))
     np.testing.assert_array_equal(decode(trees.snapshot({"": tensor}).parts[""]), tensor.float().numpy())
+
+
+def test_a_returned_module_is_compared_in_its_frozen_weights_and_hooks():
+    def module(is_frozen=False, factor=None):
+        layer = torch.nn.LayerNorm(2).requires_grad_(not is_frozen)
+        if factor:
+            layer.register_forward_hook(lambda _, __, output: output * factor)
+        return layer
+
+    assert compare(module(factor=2), module(factor=2)) == []
+    assert compare(module(factor=2), module(factor=3))
+    assert compare(module(), module(is_frozen=True)) == ["has the extra key 'frozen parameters'"]
+    hooked, plain = (trees.snapshot({"output": module(factor=factor)}) for factor in (2, None))
+    assert "_forward_hooks" in next(undecided(hooked, plain)).text

@@ -35,6 +35,11 @@ _OUTLIER_FACTOR = 1e3
 _SMALL_VALUE_QUANTILE = 0.1
 """The small values are taken from this low, because fill values can make up most of a masked tensor."""
 
+_WEAKEST_NEGATIVE_FILL = -9e3
+_WEAKEST_POSITIVE_FILL = 1e8
+_MAX_FILL_VALUES = 4
+"""A mask holds zeros and a few fill values, such as -1e4, -1e9 and their sums."""
+
 _OUTLIER_SLICE_FACTOR = 8
 _ORDINARY_SLICE_QUANTILE = 0.75
 """A row or a channel is an outlier if it is this many times as large as three quarters of them."""
@@ -202,13 +207,22 @@ def _to_float64(values: NDArray[Any]) -> NDArray[Any]:
 def scale(values: NDArray[Any]) -> float:
     """Return the root mean square, without infinities or fill values such as an attention mask's -1e9."""
     with np.errstate(invalid="ignore"):
-        sizes = np.abs(_to_float64(_sample(values)))
-    sizes = sizes[np.isfinite(sizes)]
-    if not sizes.any():
+        values = _to_float64(_sample(values))
+    values = values[np.isfinite(values)]
+    if not values.any():
         return 0.0
+    if _is_mask(values):
+        return 1.0  # Its zeros are added to scores of about this size.
+    sizes = np.abs(values)
     sizes = _without_fill_values(sizes)
     largest = sizes.max()  # Dividing by it keeps the squares from overflowing.
     return float(largest * np.sqrt(np.mean((sizes / largest) ** 2)))
+
+
+def _is_mask(values: NDArray[Any]) -> bool:
+    fills = values.real[values != 0]
+    are_large = (fills <= _WEAKEST_NEGATIVE_FILL) | (fills >= _WEAKEST_POSITIVE_FILL)
+    return fills.size < values.size and bool(are_large.all()) and np.unique(fills).size <= _MAX_FILL_VALUES
 
 
 def _without_fill_values(sizes: NDArray[Any]) -> NDArray[Any]:

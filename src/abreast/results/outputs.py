@@ -306,7 +306,7 @@ class _TreeComparer(NamedTuple):
                 index = failures[2] if isinstance(places, slice) else int(np.flatnonzero(places)[failures[2]])
         if not count:
             return
-        text = f"{_format_number(actual.values[index])}, expected {_format_number(expected.values[index])}"
+        text = _describe_numbers(expected.values[index].item(), actual.values[index].item())
         if expected.shape:
             position = [int(coordinate) for coordinate in np.unravel_index(index, expected.shape)]
             if positions:
@@ -442,8 +442,10 @@ def _is_numeric(tree: Tree) -> bool:
     return type(tree) in _NUMBER_TYPES
 
 
-def _format_number(value: Any) -> str:
-    return f"{value.item():.8g}" if value.dtype.kind in "fc" else str(value.item())
+def _describe_numbers(expected: complex, actual: complex) -> str:
+    """Quote two numbers, with all their digits if the usual number would not tell them apart."""
+    short = [str(number) if isinstance(number, int) else f"{number:.8g}" for number in (actual, expected)]
+    return ", expected ".join(short) if short[0] != short[1] else f"{actual}, expected {expected}"
 
 
 def _quote(key: object) -> str:

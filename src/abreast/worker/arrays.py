@@ -58,7 +58,7 @@ def _numpy_parts(array: Any) -> Any:
 
 
 def module_parts(module: Any) -> Fields:
-    """Return a torch module's own weights, layers and attributes, without the tables of hooks that every module has."""
+    """Return a torch module's own weights, layers, attributes and hooks."""
     bookkeeping = vars(sys.modules["torch"].nn.Module()).keys() - {"training"}
     parts = {name: part for name, part in vars(module).items() if name not in bookkeeping}
     for name, buffer in module.named_buffers(recurse=False):
@@ -66,4 +66,11 @@ def module_parts(module: Any) -> Fields:
         parts[f"_{name}" if name in getattr(module, "_non_persistent_buffers_set", ()) else name] = buffer
     parts.update(module.named_parameters(recurse=False))
     parts.update(module._modules.items())
+    parameters = module.named_parameters(recurse=False)
+    if frozen := [name for name, parameter in parameters if not parameter.requires_grad]:
+        parts["frozen parameters"] = frozen
+    for name in bookkeeping:
+        # A table of hooks has keys from a counter for the whole process.
+        if name.endswith("_hooks") and (hooks := vars(module).get(name)):
+            parts[name] = list(hooks.values())
     return Fields(type(module).__name__, parts, "object")

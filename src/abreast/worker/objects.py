@@ -9,7 +9,7 @@ import functools
 import inspect
 import types
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, MappingView, Set
 from typing import Any
 
@@ -67,6 +67,8 @@ def take_apart(value: Any) -> Items | Fields:
         return _mapping(value)
     if (contents := builtin_contents(value)) is not None:
         state = _without_derived(cls, attributes(value))
+        if isinstance(value, deque) and value.maxlen is not None:
+            state["maxlen"] = value.maxlen
         if isinstance(contents, Items) and not state:
             return contents
         if isinstance(value, Set):
@@ -120,6 +122,8 @@ def _mapping(mapping: Mapping[Any, Any]) -> Fields:
         # Some mappings, such as the outputs of Hugging Face's models, repeat each item as an attribute.
         if part is not None and not is_storage and not (name in items and id(part) in item_ids):
             items[Attribute(name)] = part
+    if isinstance(mapping, defaultdict) and isinstance(mapping.default_factory, type):
+        items[Attribute("default_factory")] = mapping.default_factory
     return Fields(type(mapping).__name__, items, "ordered" if isinstance(mapping, OrderedDict) else "container")
 
 
@@ -129,10 +133,12 @@ def _function(function: Any) -> Fields:
         return Fields(
             "partial", {"func": function.func, "args": function.args, "keywords": function.keywords}, "object"
         )
-    parts = {"name": getattr(function, "__name__", type(function).__name__)}
+    parts: dict[str, Any] = {"name": getattr(function, "__name__", type(function).__name__)}
     if inspect.ismethod(function):
         parts["_self"] = function.__self__
     elif inspect.isfunction(function):
+        defaults = {"_default arguments": function.__defaults__, "_default keywords": function.__kwdefaults__}
+        parts |= {name: values for name, values in defaults.items() if values}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 parts[f"_{name}"] = cell.cell_contents

@@ -161,3 +161,17 @@ def test_an_impossible_entry_is_an_error(damage):
     text, _ = store(tensors.pack(values))
     with pytest.raises(UsageError, match=r"a\.json cannot be read"):
         manifest.decode(text.replace(b'"outliers": [1, [7]]', damage), "a.json")
+
+
+def test_a_golden_of_a_mask_keeps_its_zeros():
+    mask = np.triu(np.full((8, 8), -1e9, "float32"), 1)
+    _, check = store(tensors.pack(mask), mask.astype(float))
+    assert check(tensors.pack(mask - np.tri(8, dtype="float32")))
+
+
+def test_a_clock_is_seen_to_move_and_rounding_is_not():
+    def moves(first, second):
+        return entries.moving_numbers(*({"time": tensors.pack(np.float64(value))} for value in (first, second)))
+
+    assert moves(1800000000.5, 1800000000.501)
+    assert moves(0.3, 0.1 + 0.2) == []

@@ -53,6 +53,9 @@ TRUE_FLOAT64_RTOL = 1e-12
 REPEAT_CALLS = 3
 """Calls under other seeds. One would often miss a random choice among a few values."""
 
+REPEAT_RTOL = 1e-14
+"""A single float64 must repeat this closely. That is 45 rounding steps, or 18 microseconds of `time.time()`."""
+
 MAX_WHOLE_BYTES = 128 << 10
 """A larger result is stored as a fingerprint, so that a folder of goldens stays small enough to commit."""
 

@@ -1,6 +1,7 @@
 """Converts between results and a manifest's entries, and compares results with entries."""
 
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from abreast.commands.golden.storage import fingerprint
 from abreast.commands.golden.storage.manifest import StoredTensor
 from abreast.common.digests import digest_bytes
 from abreast.results import outputs, tensor_store
+from abreast.results.floats import fits_float32
 from abreast.results.outputs import Tolerance, decode
 from abreast.worker import gradients
 from abreast.worker.goldens import constants, leaves
@@ -117,6 +119,19 @@ def value_differences(expected: Leaves, actual: Leaves, tolerances: Mapping[str,
             tolerance = tolerances.get(path, Tolerance())
             differences = outputs.differences(_as_snapshot(leaf), _as_snapshot(actual[path]), tolerance)
             messages += [f"{path}: {difference.text}" for difference in differences]
+    return messages
+
+
+def moving_numbers(first: Leaves, second: Leaves) -> list[str]:
+    """Return how the single float64 values differ between two runs of the same call, whatever their tolerance.
+
+    A clock moves too little during a recording to leave its tolerance, and far more before the next check.
+    """
+    messages = []
+    for path, leaf in first.items():
+        is_single_float64 = isinstance(leaf, Tensor) and (leaf.dtype, leaf.shape) == ("float64", ())
+        if is_single_float64 and not fits_float32(decode(cast(Tensor, leaf))):
+            messages += value_differences({path: leaf}, second, {path: Tolerance(constants.REPEAT_RTOL, 0.0)})
     return messages
 
 
