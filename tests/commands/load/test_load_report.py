@@ -53,3 +53,15 @@ def test_the_workbook_draws_the_slo_and_the_capacity():
     book = openpyxl.load_workbook(io.BytesIO(samples.load_test().render("xlsx")))
     names = {cell.value for cell in book["Chart figures"]["A"]}
     assert {"SLO: ttft.p90<100ms", "capacity", "Time to the first token, p90"} <= names
+
+
+def test_a_tie_in_throughput_does_not_hide_a_worse_latency():
+    rows = [
+        samples.load_point(2, 0.05, variant="a"),
+        samples.load_point(2, 0.2, variant="b", baseline=False, verdict="worse"),
+    ]
+    rows[1]["metrics"]["output_throughput"] |= {"ratio": 1.0, "interval": [0.99, 1.01], "verdict": "same"}
+    rows[1]["metrics"]["ttft"] |= {"ratio": 4.0, "interval": [3.9, 4.1], "verdict": "worse"}
+    closing = LoadRun(started="", ending="complete", sides=[{"label": "a"}, {"label": "b"}], rows=rows).report().closing
+    assert "a and b cannot be told apart in throughput" in closing
+    assert "b is worse in TTFT." in closing

@@ -9,6 +9,7 @@ from abreast.commands.load.points import failed_requests, has_too_few_requests, 
 from abreast.reporting import sentences
 from abreast.reporting.numbers import count, significant
 from abreast.reporting.tables import statistic
+from abreast.results.metrics import spec_of
 from abreast.results.row import Row, metric_value
 from abreast.results.run import RunRecord
 from abreast.results.verdicts import choose_winner
@@ -161,14 +162,26 @@ def _throughput_sentence(run: RunRecord) -> str:
     condition = _condition(rows)
     if ties := _ties(run, best, clean, name):
         names = " and ".join(labels[rows.index(row)] for row in clean if row in [best, *ties])
-        sentence = f"{names} cannot be told apart, and reach about {_throughput(best)}{condition}, at {point}."
+        differs = any(row["verdict"] in ("worse", "better") for row in [best, *ties])
+        tie = "cannot be told apart in throughput" if differs else "cannot be told apart"
+        sentence = f"{names} {tie}, and reach about {_throughput(best)}{condition}, at {point}."
     elif len(rows) == 1:
         sentence = f"{'Output' if name == 'output_throughput' else 'Throughput'}: {_throughput(best)}, at {point}."
     else:
         if server := labels[rows.index(best)]:
             point += f" ({server})"
         sentence = f"The highest {name.replace('_', ' ')}{condition} is {_throughput(best)}, at {point}."
-    return f"{sentence} {failures}".strip()
+    return " ".join(filter(None, [sentence, *_worse_sentences(rows, labels), failures]))
+
+
+def _worse_sentences(rows: list[Row], labels: list[str]) -> list[str]:
+    """Return a sentence for each server that is worse than the first one, which names the metrics."""
+    worse: dict[str, dict[str, None]] = {}
+    for row, server in zip(rows, labels, strict=True):
+        for name, metric in row["metrics"].items():
+            if metric["verdict"] == "worse":
+                worse.setdefault(server, {})[spec_of(name).label] = None
+    return [f"{server} is worse in {', '.join(metrics)}." for server, metrics in worse.items()]
 
 
 def _condition(rows: list[Row]) -> str:

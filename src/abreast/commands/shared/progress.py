@@ -24,6 +24,7 @@ class ProgressLine:
         is_logging = logging.getLogger("abreast").isEnabledFor(logging.INFO)  # Log lines would break a redrawn one.
         self._redraws = stream.isatty() and os.environ.get("TERM") != "dumb" and not is_logging
         self._next_update = 0.0
+        self._last_text = ""
 
     def show(self, progress: Progress) -> None:
         now = time.monotonic()
@@ -34,6 +35,9 @@ class ProgressLine:
             self._next_update = now + (_REDRAW_SECONDS if self._redraws else _LOG_SECONDS)
             left = "" if progress.seconds_left is None else f", about {_rough_duration(progress.seconds_left)} left"
             text = f"{progress.done} of {progress.total} {progress.count_label}{left}: {text}"
+        if text == self._last_text and not progress.total:  # A stage may be announced again and again.
+            return
+        self._last_text = text
         if self._redraws:
             columns = os.get_terminal_size(self._stream.fileno()).columns or _DEFAULT_COLUMNS
             self._stream.write(f"\r{set_cell_size(text, columns - 1)}")
