@@ -58,6 +58,7 @@ def make_launcher(cache: Cache, interpreter: Interpreter, bytecode: Path) -> Lau
         environment = {
             "launcher": str(folder),
             "launcher_python": str(launcher.bin / "python"),
+            "ancestors_source": str(_BOOT_SOURCE.parents[1] / "system" / "ancestors.py"),
             "prefix": interpreter.prefix,
             "site_folders": interpreter.site_folders,
         }
@@ -67,7 +68,7 @@ def make_launcher(cache: Cache, interpreter: Interpreter, bytecode: Path) -> Lau
         )
         _make_venv(launcher, interpreter, programs)
 
-    key = digest(interpreter._replace(chosen_as=""), programs, bytecode, _SITECUSTOMIZE, _BOOT_SOURCE)
+    key = digest(interpreter._replace(chosen_as=""), programs, bytecode, _BOOT_SOURCE, Path(__file__).read_text())
     return Launcher(cache.entry(f"launcher-{key}", fill, is_small=True))
 
 

@@ -176,21 +176,14 @@ class SideOpen:
         return os.open(path, flags, 0o666)
 
 
-def _rules_file() -> str | None:
+def _rules_file(ancestors_source: str) -> str | None:
     """Return the file of this side's rules. If the work dropped the variable, a parent process on Linux has it."""
     if file := os.environ.get("ABREAST_SIDE"):
         return file
-    process = os.getppid()
-    try:
-        while process > 1:
-            with open(f"/proc/{process}/environ", "rb") as variables:
-                if value := (b"\0" + variables.read()).partition(b"\0ABREAST_SIDE=")[2]:
-                    return os.fsdecode(value.partition(b"\0")[0])
-            with open(f"/proc/{process}/stat", "rb") as status:
-                process = int(status.read().rpartition(b")")[2].split()[1])
-    except OSError:
-        pass
-    return None
+    ancestors: dict[str, Any] = {}
+    exec(SourceFileLoader("ancestors", ancestors_source).get_code("ancestors") or "", ancestors)
+    inherited: str | None = ancestors["inherited_variable"]("ABREAST_SIDE")
+    return inherited
 
 
 def _also_read_installed_bytecode() -> None:
@@ -242,7 +235,7 @@ def install(environment: "dict[str, Any]") -> None:
     if sys.prefix == environment["launcher"]:
         _become_users_environment(environment)
     _run_hidden_sitecustomize()
-    rules_file = _rules_file()
+    rules_file = _rules_file(environment["ancestors_source"])
     if not rules_file:
         return
     with open(rules_file, "rb") as file:
