@@ -14,6 +14,9 @@ from abreast.commands.load.client.prompts import Prompt
 from abreast.commands.load.client.schedule import Pacing, Ticket, make_schedule, repeating
 from abreast.commands.load.client.statistics import Distribution, Sketch
 from abreast.commands.load.comparison import STREAMED_METRICS, ServerComparison
+from abreast.commands.load.plan import LoadLevel
+from abreast.commands.load.points import has_too_few_requests
+from abreast.commands.load.rows import _is_client_bound
 from abreast.commands.load.tails import estimate_tail
 from abreast.results.row import new_metric, new_row
 from abreast.results.statistics import VerdictCriteria
@@ -102,9 +105,17 @@ def test_the_load_stays_on_until_the_last_counted_request_ends():
     assert sum(start < last_end <= start + 1 + 1e-6 for start in starts) == 8
 
 
-def test_users_who_are_refused_do_not_use_up_the_count():
-    schedule, counted = simulate(Pacing(64, 192, ramp=1), slots(7, lambda: 1, refuses=True))
-    assert len(counted) / schedule.duration == approx(7, rel=0.2)
+@pytest.mark.parametrize("users", [9, 32, 64])
+def test_users_who_are_refused_do_not_change_the_throughput(users):
+    schedule, counted = simulate(Pacing(users, 3 * users, ramp=0.1), slots(7, lambda: 0.1, refuses=True))
+    assert len(counted) / schedule.duration == approx(70, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("rate", "grows"), [(32, False), (52, True)])
+def test_an_overload_shows_in_a_window_of_few_latencies(rate, grows, seed):
+    schedule, _ = simulate(Pacing(requests=156, arrivals=poisson(rate, 156, seed), ramp=2), slots(80, lambda: 2))
+    assert bool(schedule.queue_growth) == grows
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -207,3 +218,17 @@ def test_one_stalled_window_widens_a_tails_interval_down_to_no_change():
     assert math.exp(estimate.center) == approx(5.94 / 0.199, rel=0.01)
     assert estimate.low == approx(0)
     assert estimate.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("achieved", "is_too_few"), [(20, True), (39.9, False)])
+def test_few_counted_requests_can_have_met_the_whole_concurrency(achieved, is_too_few):
+    figures = {"completed": 20, "achieved_concurrency": achieved}
+    metrics = {name: new_metric(name, value=value) for name, value in figures.items()}
+    assert has_too_few_requests(new_row("", metrics, params={"concurrency": 40})) == is_too_few
+
+
+@pytest.mark.parametrize(("delay", "ttft", "is_bound"), [(0.008, 0.06, False), (0.03, 3.6, False), (2, 2.1, True)])
+def test_the_client_is_blamed_only_for_a_large_share_of_the_latency(delay, ttft, is_bound):
+    figures = {"send_delay": delay, "read_delay": 0, "ttft": ttft, "e2e": ttft + 0.15}
+    row = new_row("", {name: new_metric(name, p90=value) for name, value in figures.items()})
+    assert _is_client_bound(row, LoadLevel(rate=5)) == is_bound

@@ -65,6 +65,8 @@ def make_pacing(
             arrivals = partial(repeating, arrivals, int(period), load.rate)
     elif concurrency and count:  # A user without a counted request would only raise the load beyond what was asked.
         concurrency = min(concurrency, count)
+    elif concurrency:  # However short the duration, every user gets a counted request.
+        min_requests = max(min_requests, concurrency)
     return Pacing(
         concurrency=concurrency,
         requests=count,

@@ -53,7 +53,10 @@ def failed_requests(row: Row) -> float:
 def has_too_few_requests(row: Row) -> bool:
     """Return whether a point had too few requests to reach its concurrency."""
     params = row["params"]
-    return params.keys().isdisjoint(("rate", "trace")) and sent_requests(row) < params.get("concurrency", 0)
+    sent = sent_requests(row)
+    # With uncounted requests around them, a few counted ones can still have met the whole concurrency.
+    had_company = metric_value(row, "achieved_concurrency") > sent + 0.5
+    return params.keys().isdisjoint(("rate", "trace")) and sent < params.get("concurrency", 0) and not had_company
 
 
 def length_ratio(base: Row, row: Row, name: str) -> float:

@@ -13,6 +13,9 @@ from abreast.common.notes import Note
 from abreast.results.row import Row, add_note, metric_value, new_metric
 
 _LATE_SECONDS = 0.005  # A longer delay in the client is more than ordinary scheduling noise.
+# The client's lateness must also be this share of the latency that it adds to.
+_LATE_SEND_SHARE = 0.25
+_LATE_READ_SHARE = 0.05
 _MAX_SHARED_READS = 0.01
 _MIN_SECONDS_TO_JUDGE_BUSY = 0.1  # A shorter window is all start-up, during which the client is always busy.
 # A server may count this many more tokens in a prompt than the client, for its chat template, plus this share.
@@ -73,10 +76,16 @@ def _is_client_bound(row: Row, load: LoadLevel) -> bool:
     is_saturated = (
         metric_value(row, "client_busy") > SATURATED and metric_value(row, "duration") > _MIN_SECONDS_TO_JUDGE_BUSY
     )
-    reads_late = metrics["read_delay"]["p90"] > _LATE_SECONDS and metric_value(row, "shared_reads") > _MAX_SHARED_READS
+
+    def is_late(delay: str, share: float, latency: str) -> bool:
+        return delay in metrics and metrics[delay]["p90"] > max(_LATE_SECONDS, share * metrics[latency]["p90"])
+
+    reads_late = (
+        is_late("read_delay", _LATE_READ_SHARE, "e2e") and metric_value(row, "shared_reads") > _MAX_SHARED_READS
+    )
     # A limit on concurrency, or a burst in a trace, also delays requests.
     can_send_on_time = not load.concurrency and "trace" not in row["params"]
-    sends_late = can_send_on_time and "send_delay" in metrics and metrics["send_delay"]["p90"] > _LATE_SECONDS
+    sends_late = can_send_on_time and is_late("send_delay", _LATE_SEND_SHARE, "ttft" if "ttft" in metrics else "e2e")
     return is_saturated or reads_late or sends_late
 
 

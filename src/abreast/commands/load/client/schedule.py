@@ -21,6 +21,8 @@ from abreast.commands.load.client.prompts import Prompt, Prompts
 
 _QUEUED_SECONDS = 0.01  # A request that is later than this has waited for a free slot, not for the client.
 
+_LATENCIES_WITH_REFUSALS = 4  # If most requests fail, the counting lasts as long as this many successes in a row.
+
 # At a rate, the warming lasts until this many requests have ended for each open one, which takes three latencies.
 _ENDED_PER_OPEN = 2
 _MAX_WARMING_LATENCIES = 6  # An overloaded server never gets there.
@@ -223,19 +225,36 @@ class _UserSchedule(Schedule):
         self._counts_whole_conversations = self._pacing.counts_whole_conversations
         self._user_seconds = 0.0  # that the users spent on counted requests, and on the pause after each
         self._counted_failures = 0
-        self._has_counted_success = False
-        self._last_latency = 0.0
+        self._counted_successes = 0
+        self._last_latency = 0.0  # of a success
+        self._counting_ended = math.inf
+        self._success_seconds = 0.0  # that the counted successes took
+        self._served_seconds = 0.0  # that any success was open during the counting
 
     @property
     def duration(self) -> float:
-        # This is Little's law. Unlike the time from the first request to the last reply, it has no idle edges.
+        # Both are Little's law. Unlike the time from the first request to the last reply, it has no idle edges.
+        if self._is_mostly_failures and self._served_seconds and self._counting_ended < math.inf:
+            # The users are not alike, since some spend all their time on refusals. So only those being served count.
+            mean_served = self._served_seconds / (self._counting_ended - self.counting_began)
+            return self._success_seconds / mean_served
         return self._user_seconds / len(self._own_users)
+
+    @property
+    def weight(self) -> int:
+        return self._counted_successes if self._is_mostly_failures else super().weight
+
+    @property
+    def _is_mostly_failures(self) -> bool:
+        return 2 * self._counted_failures > self._counted
 
     def take(self, now: float) -> Ticket | float:
         if self._phase is _Phase.WARMING and self._required_ends <= 0 and self._is_warm():
             self._begin_counting(now)
         if self._phase is _Phase.COUNTING and self._has_counted_enough(now):
             self._phase = _Phase.CLOSING
+        if self._phase is _Phase.CLOSING:
+            self._counting_ended = min(self._counting_ended, now)
         if self._is_over() or not self._turns:
             return math.inf
         if self._turns[0].ready > now:
@@ -267,8 +286,8 @@ class _UserSchedule(Schedule):
     def _has_counted_enough(self, now: float) -> bool:
         seconds = now - self.counting_began
         # A user who is refused at once could use up the whole count before any other user has had a turn.
-        is_mostly_refusals = not self._has_counted_success and 2 * self._counted_failures > self._counted
-        if is_mostly_refusals and self._open and seconds < 2 * self._last_latency:
+        lacks_successes = self._is_mostly_failures and self._counted_successes < self._max_counted
+        if lacks_successes and self._open and seconds < _LATENCIES_WITH_REFUSALS * self._last_latency:
             return False
         return self._counted >= self._max_counted or (seconds >= self._duration and self._counted >= self._min_counted)
 
@@ -279,10 +298,12 @@ class _UserSchedule(Schedule):
         self._has_first_ended |= ticket is self._first_ticket
         if has_succeeded:
             self._last_latency = now - ticket.issued
+            self._success_seconds += self._last_latency if ticket.is_counted else 0.0
+            self._served_seconds += max(0.0, min(now, self._counting_ended) - max(ticket.issued, self.counting_began))
         if ticket.is_counted:
             self._user_seconds += now - ticket.issued + (self._pacing.think_time if next_turn else 0)
             self._unfinished += bool(next_turn and self._counts_whole_conversations)
-            self._has_counted_success |= has_succeeded
+            self._counted_successes += has_succeeded
             self._counted_failures += not has_succeeded
         if not self._unstarted:
             self._left_to_warm = max(0, self._left_to_warm - 1)
@@ -315,6 +336,9 @@ class _RateSchedule(Schedule):
         # The server's pace is taken from the last end before the counting, over about as many ends as were counted.
         self._pace_from = 0.0
         self._pace_ends = 0
+        # The open requests at each arrival of the warming, halfway through it, and at its end.
+        self._open_in_warming: list[int] = []
+        self._open_halfway = 0
         self._open_at_first = 0
 
     @property
@@ -327,12 +351,12 @@ class _RateSchedule(Schedule):
         if not self.duration:
             return 0.0
         growth = self._counted * (1 - self._seconds_offered / self.duration)
-        by_chance = max(
-            math.sqrt(self._counted),  # A queue that only just keeps up wanders this far.
-            _GROWTH_DEVIATIONS * math.sqrt(2 * self._open_at_first),
-            _MIN_GROWTH_SHARE * self._counted,
-        )
-        return growth if growth > by_chance else 0.0
+        # A queue that only just keeps up wanders by the square root of its arrivals.
+        has_grown = growth > max(math.sqrt(self._counted), _MIN_GROWTH_SHARE * self._counted)
+        # The counting may last only a latency or two, so the second half of the warming is evidence too.
+        long_growth = growth + max(0, self._open_at_first - self._open_halfway)
+        is_beyond_chance = long_growth > _GROWTH_DEVIATIONS * math.sqrt(2 * self._open_halfway)
+        return growth if has_grown and is_beyond_chance else 0.0
 
     def take(self, now: float) -> Ticket | float:
         if self._phase is _Phase.COUNTING and self._has_counted_enough(now):
@@ -345,7 +369,9 @@ class _RateSchedule(Schedule):
         if self._phase is _Phase.WARMING and self._required_ends <= 0 and self._is_warm(now):
             self._begin_counting(now)
         self._next_due = next(self._arrivals, math.inf)
-        if self._phase is _Phase.COUNTING:
+        if self._phase is _Phase.WARMING:
+            self._open_in_warming.append(self._open)
+        elif self._phase is _Phase.COUNTING:
             self._seconds_offered = self._next_due - self._first_due
         elif self._phase is _Phase.CLOSING and self._open >= self._peak_open:
             return 0.0  # The load is kept on, but an overloaded server's queue need not grow any further.
@@ -364,6 +390,8 @@ class _RateSchedule(Schedule):
         self._first_due = self._next_due
         self._pace_from = self._last_end
         self._open_at_first = self._open
+        if history := self._open_in_warming:
+            self._open_halfway = history[len(history) // 2]
         self._ended = 0
 
     def _has_counted_enough(self, now: float) -> bool:
