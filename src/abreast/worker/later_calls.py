@@ -17,7 +17,7 @@ from abreast.worker import gradients, state
 from abreast.worker.capture import OutputCapture, merged, with_state
 from abreast.worker.project_calls import ProjectCalls
 from abreast.worker.protocol import Snapshot, StateFact, later_output
-from abreast.worker.training import MadeUpGradients
+from abreast.worker.training import MadeUpGradients, comparable_state
 
 CALLS = 10
 """This many calls show a wrong momentum or decay, and reach a branch that runs only every few steps."""
@@ -164,6 +164,8 @@ class LaterCalls:
         if made_up:
             for path in self._first.training.holders:
                 facts.pop(path, None)
+            private = [path for path in values if path in facts and facts[path].scope == "private"]
+            values |= {path: comparable_state(values[path]) for path in private}
             observed = _training_results(made_up, self.result)
             facts |= {path: state.observation(value) for path, value in observed.items()}
             values |= observed

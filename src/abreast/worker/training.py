@@ -154,6 +154,15 @@ def _made_up(gradient: Any, step: int) -> Any:
     return (values * _GRADIENT_SIZE).to(gradient.dtype)
 
 
+def comparable_state(value: Any) -> Any:
+    """Return a private part of the state after training as it is compared, which for a 16-bit tensor is by its norm.
+
+    A momentum gathers the rounding of every step, and in 16 bits some of its elements then exceed any useful tolerance.
+    """
+    is_dense_float = tensors.is_torch(value) and value.is_floating_point() and not value.is_sparse
+    return _norm([value.detach()]) if is_dense_float and _has_few_bits(value) else value
+
+
 def _norm(parts: list[Any]) -> Any:
     norms = [part.abs().float().norm().cpu() for part in parts]
     return sys.modules["torch"].stack(norms).norm().to(parts[0].dtype.to_real())

@@ -68,7 +68,7 @@ if tile == 4: time.sleep(99)
 if tile == 5: return lambda: Timed(0.01, 8)
 if tile == 6:
     calls = itertools.count()
-    return lambda: Timed(0.01, 7) if next(calls) < 3 else time.sleep(99)
+    return lambda: Timed(0.01, 7) if next(calls) < 11 else time.sleep(99)
 if tile == 7: raise abreast.Skip("not here")
 return lambda: Timed({1: 2, 8: 1, 9: 9}[tile], 7)"""
     write_benchmark(body, "{'tile': range(1, 10)}")
