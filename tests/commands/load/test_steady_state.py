@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from abreast.commands.load.client import slo
 from abreast.commands.load.client.prompts import Prompt
 from abreast.commands.load.client.schedule import Pacing, Ticket, make_schedule, repeating
 from abreast.commands.load.client.statistics import Distribution, Sketch
@@ -232,3 +233,17 @@ def test_the_client_is_blamed_only_for_a_large_share_of_the_latency(delay, ttft,
     figures = {"send_delay": delay, "read_delay": 0, "ttft": ttft, "e2e": ttft + 0.15}
     row = new_row("", {name: new_metric(name, p90=value) for name, value in figures.items()})
     assert _is_client_bound(row, LoadLevel(rate=5)) == is_bound
+
+
+@pytest.mark.parametrize(
+    ("limits", "goodput", "allowed"),
+    [
+        ("ttft.p99<1s", {"ttft": 1}, 11),
+        ("ttft.p99<1s,e2e.p90<2s", {"ttft": 1, "e2e": 2}, 112),
+        ("ttft.mean<1s", {"ttft": 1}, math.inf),
+        ("ttft.p99<1s", {"ttft": 0.5}, math.inf),
+        ("itl.p99<1s", {}, math.inf),
+    ],
+)
+def test_a_probe_ends_early_only_when_it_has_surely_missed(limits, goodput, allowed):
+    assert slo.most_not_good(slo.parse_limits([limits]), goodput, 1000) == allowed

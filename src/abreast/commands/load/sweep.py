@@ -33,6 +33,8 @@ from abreast.results.row import Row, add_note, new_row
 
 logger = logging.getLogger(__name__)
 
+_MIN_PROBE_SECONDS = 3.0  # A probe that has surely missed still counts for this long, so that its row has figures.
+
 
 class Sweep:
     def __init__(self, plan: LoadPlan, recorder: Recorder[LoadRun], results: SweepResults, launches: int) -> None:
@@ -190,11 +192,17 @@ class Sweep:
         if plan.until_stable:
             stability = StabilityCheck(load, self._settings.threshold, plan.duration, slo.min_requests(plan.slo))
 
+        most_not_good = math.inf
+        if plan.find_capacity and count:
+            most_not_good = slo.most_not_good(plan.slo, plan.goodput_limits, count)
+
         def watch(tick: Tick) -> StopMode | None:
             if early_stop and early_stop.should_stop(tick):
                 self._show_progress("finishing the open requests; Ctrl-C drops this point")
                 return "hurry"
             show_progress(tick)
+            if tick.not_good > most_not_good and tick.counting_seconds > _MIN_PROBE_SECONDS:
+                return "finish"
             return "finish" if stability and stability.should_stop(tick) else None
 
         row = make_row(plan, server, workload, load, self._run_window(server, workload, load, count, 0, watch))

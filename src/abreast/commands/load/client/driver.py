@@ -84,6 +84,7 @@ class Tick(NamedTuple):
     busy: float = 0.0  # the share of the time since the last tick that the client worked
     seconds: float = 0.0  # since the first request
     counting_seconds: float = 0.0  # since the first counted request
+    not_good: int = 0  # failed, or missed a limit of goodput
     has_paused: bool = False
     has_finished_counting: bool = False
 
@@ -256,6 +257,7 @@ class LoadDriver:
             busy=busy,
             seconds=seconds,
             counting_seconds=max(0.0, seconds - self._schedule.counting_began),
+            not_good=self._stats.failures.total() + self._stats.counts["completed"] - self._stats.counts["good"],
             has_paused=self._has_paused(seconds),
             has_finished_counting=self._schedule.has_finished_counting,
         )

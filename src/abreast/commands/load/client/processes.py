@@ -178,6 +178,7 @@ def _combine(ticks: Sequence[Tick]) -> Tick:
         busy=max(tick.busy for tick in ticks),
         seconds=max(tick.seconds for tick in ticks),
         counting_seconds=max(tick.counting_seconds for tick in ticks),
+        not_good=sum(tick.not_good for tick in ticks),
         has_paused=any(tick.has_paused for tick in ticks),
         has_finished_counting=all(tick.has_finished_counting for tick in ticks),
     )

@@ -1,7 +1,8 @@
 """Service-level objectives, such as `ttft.p99<500ms`."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from abreast.commands.load.client.statistics import RequestStatistics
@@ -50,6 +51,19 @@ def _parse_limit(text: str) -> SloLimit:
 
 def min_requests(limits: Sequence[SloLimit]) -> int:
     return max((limit.min_requests for limit in limits), default=0)
+
+
+def most_not_good(limits: Sequence[SloLimit], goodput_limits: Mapping[str, float], requests: int) -> float:
+    """Return how many of these requests can miss a limit of goodput while the SLO can still be met."""
+    allowed = 0.0 if goodput_limits else math.inf
+    for metric, seconds in goodput_limits.items():
+        tails = [
+            _TAILS[limit.statistic]
+            for limit in limits
+            if limit.metric == metric and limit.statistic != "mean" and limit.seconds <= seconds
+        ]
+        allowed += min(tails, default=math.inf) * requests + 1  # A percentile lies between two requests.
+    return allowed
 
 
 def misses(stats: RequestStatistics, limits: Sequence[SloLimit], is_capacity: bool) -> list[str]:
