@@ -98,6 +98,6 @@ def fake_ab(pool, folder, cases=1, side=HEAD, **budget):
     for name in map(str, range(cases)):
         case = CaseInfo(name, name, "file", {}, name)
         variants = [Variant(BASE, case, name, "base", is_base=True), Variant(HEAD, case, name, "head")]
-        comparisons.append(Comparison(name, variants, threshold=0.02, timeout=600, compares_revisions=True))
+        comparisons.append(Comparison(name, variants, threshold=0.02, timeout=600, runs_same_benchmark=True))
     Engine(comparisons, pool, Budget(**budget), folder, pool.rng).measure(lambda progress: None)
     return [rows.rows(comparison, False, "")[side] for comparison in comparisons]

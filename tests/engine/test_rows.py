@@ -2,7 +2,7 @@ import pytest
 
 from abreast.engine import rows
 from abreast.engine.comparison import Comparison, TimedBlock, Variant
-from abreast.worker.protocol import Block, CaseInfo
+from abreast.worker.protocol import Block, CaseInfo, Failure
 
 
 @pytest.mark.parametrize(
@@ -31,3 +31,11 @@ def test_two_speeds_are_the_hosts_if_both_sides_are_slow_in_the_same_pairs(head_
             variant.blocks.append(TimedBlock(pair, 0, "kept", Block([seconds], 1, seconds, False)))
     for row in rows.rows(Comparison("case", [base, head], threshold=0.02, timeout=1), False, ""):
         assert ("two-modes" in row.get("note_codes", [])) == has_two_modes
+
+
+@pytest.mark.parametrize(("base_is_nan", "status"), [(False, "failed"), (True, "skipped")])
+def test_a_value_fails_only_if_it_turns_nan(base_is_nan, status):
+    case = CaseInfo("case", "case", "file", {}, "case", metric="value")
+    nan = Failure("failed", "The benchmark returned nan.", "not-finite")
+    variants = [Variant(0, case, "case", "base", nan if base_is_nan else None), Variant(1, case, "case", "head", nan)]
+    assert rows.rows(Comparison("case", variants, threshold=0.02, timeout=1), False, "")[1]["status"] == status

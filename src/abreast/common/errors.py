@@ -64,7 +64,9 @@ def install_advice(packages: str) -> str:
     """Return a message that says how to install packages in this environment. Spaces separate their names."""
     from importlib.util import find_spec
 
-    python = shlex.quote(sys.executable)
+    # In a worker, `sys.executable` is abreast's launcher, which must not get the packages.
+    is_in_environment = sys.executable.startswith(os.path.join(sys.prefix, ""))
+    python = shlex.quote(sys.executable if is_in_environment else os.path.join(sys.prefix, "bin", "python3"))
     if find_spec("pip"):
         installer = f"{python} -m pip install"
     else:  # An environment that uv has made has no pip.

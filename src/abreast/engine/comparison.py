@@ -92,7 +92,7 @@ class Comparison:
     variants: list[Variant]  # the first is the baseline
     threshold: float
     timeout: float
-    compares_revisions: bool = False  # the variants run one benchmark on different code
+    runs_same_benchmark: bool = False  # the variants differ in their side, and not in their benchmark
     risk: float = statistics.FALSE_ALARM_RATE  # the chance of a false alarm that each variant is allowed
     gpu_timing: GpuTiming = field(default_factory=GpuTiming)
     only_needs_timing: bool = False  # the command has dealt with outputs and memory, so only the timing is left

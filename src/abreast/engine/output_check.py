@@ -57,7 +57,7 @@ class OutputCheck:
         self._baseline_results = 0
         self._all_calls_agree = False
         # A benchmark's own variants seldom agree to the last bit, so checksums would be of no use for them.
-        self._uses_checksums = comparison.compares_revisions or len(comparison.variants) == 1
+        self._uses_checksums = comparison.runs_same_benchmark or len(comparison.variants) == 1
         self._checksums: Snapshot | None = None  # what every call has given so far
 
     @property
@@ -76,7 +76,8 @@ class OutputCheck:
         """Open every variant and judge its output. Return whether the variants, which stay open, are fit for timing."""
         comparison = self._comparison
         captures = {
-            variant: self._capture(visit, variant, abridge=self._uses_checksums) for variant in comparison.running
+            variant: self._capture(visit, variant, checksums_only=self._uses_checksums)
+            for variant in comparison.running
         }
         if self._checksums_differ(captures):
             # These processes have made their first call, which may be the wrong one, so the next pair starts over.
@@ -103,16 +104,16 @@ class OutputCheck:
     # Capturing outputs.
 
     def _capture(
-        self, visit: Visit, variant: Variant, *, abridge: bool = False, shared_inputs: SharedInputs | None = None
+        self, visit: Visit, variant: Variant, *, checksums_only: bool = False, shared_inputs: SharedInputs | None = None
     ) -> CapturedOutputs:
         is_first_pair = self._pairs_checked == 0
         opened = visit.open(
             variant,
             measure_memory=True,
             check=True,
-            recheck=not (is_first_pair and self._is_smoke_test),
-            abridge=abridge,
-            probe=is_first_pair and not self._is_smoke_test,
+            check_second_call=not (is_first_pair and self._is_smoke_test),
+            checksums_only=checksums_only,
+            probe_setup=is_first_pair and not self._is_smoke_test,
             seed=self._pairs_checked,
             shared_inputs=shared_inputs,
         )
@@ -147,7 +148,7 @@ class OutputCheck:
         shared_inputs = SharedInputs(str(file), random_inputs(captures[baseline], baseline_again))
         agreed_before = self._outputs_agree(baseline, captures)
 
-        if shared_inputs.random or self._comparison.compares_revisions or not agreed_before:
+        if shared_inputs.random or self._comparison.runs_same_benchmark or not agreed_before:
             others = [variant for variant in captures if variant is not baseline]
             shared_captures = {baseline: baseline_again}
             try:
@@ -203,7 +204,7 @@ class OutputCheck:
     def _diff_with_baseline(self, variant: Variant, baseline: CapturedOutputs, capture: CapturedOutputs) -> Differences:
         """Revisions must keep their dtypes, but a benchmark's variants may differ in them."""
         return diff_outputs(
-            variant.case, baseline.result, capture.result, same_dtype=self._comparison.compares_revisions
+            variant.case, baseline.result, capture.result, same_dtype=self._comparison.runs_same_benchmark
         )
 
     def _compare(self, variant: Variant, capture: CapturedOutputs, baseline: CapturedOutputs | None) -> None:
@@ -219,7 +220,7 @@ class OutputCheck:
             record.against_reference = compared[-1].differences | record.against_reference
         if baseline and variant is not comparison.baseline:
             results.append(baseline.result)
-            same_dtype = comparison.compares_revisions
+            same_dtype = comparison.runs_same_benchmark
             compared.append(compare_outputs(variant.case, baseline.result, capture.result, same_dtype=same_dtype))
             record.against_baseline = compared[-1].differences | record.against_baseline
 

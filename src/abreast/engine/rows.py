@@ -89,6 +89,8 @@ def _status(
     comparison: Comparison, variant: Variant, has_result: bool, unmeasured_reason: str
 ) -> tuple[Status, str | None]:
     if failure := variant.failure:
+        if all(other.failure and other.failure.code == "not-finite" for other in comparison.variants):
+            return "skipped", failure.reason  # asv suites return NaN where a case does not apply.
         if _is_base_of_new_case(comparison, variant) and failure.code != "absent":
             return "skipped", f"The case does not run on the base. {failure.reason}"
         return failure.status, failure.reason

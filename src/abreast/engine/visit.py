@@ -51,9 +51,9 @@ class Visit:
         *,
         measure_memory: bool = False,
         check: bool = False,
-        recheck: bool = False,
-        abridge: bool = False,
-        probe: bool = False,
+        check_second_call: bool = False,
+        checksums_only: bool = False,
+        probe_setup: bool = False,
         seed: int = 0,
         shared_inputs: SharedInputs | None = None,
     ) -> OpenedCase:
@@ -71,10 +71,10 @@ class Visit:
             seed=seed,
             measure_memory=measure_memory,
             check=check,
-            check_second_call=recheck,
+            check_second_call=check_second_call,
             check_seconds=_LATER_CALLS_TIMEOUT_SHARE * comparison.timeout,
-            checksums_only=abridge,
-            probe_setup=probe,
+            checksums_only=checksums_only,
+            probe_setup=probe_setup,
             overwritten=variant.overwritten,
             shared_inputs=shared_inputs or comparison.shared_inputs,
             gpu_timing=comparison.gpu_timing,
@@ -206,9 +206,9 @@ class Visit:
             variant.facts = cast(SideFacts, dict(opened.captured.facts))
         variant.runtime = (opened.runtime or Runtime()) | variant.runtime
         if opened.peak_memory is not None:
-            variant.add_reading("peak_memory", self._process, opened.peak_memory, "B")
+            variant.add_reading("peak_memory", self._process, opened.peak_memory)
         if opened.device_memory is not None:
-            variant.add_reading("device_memory", self._process, opened.device_memory, "B")
+            variant.add_reading("device_memory", self._process, opened.device_memory)
         if opened.value:
             variant.add_reading("value", self._process, *opened.value)
 

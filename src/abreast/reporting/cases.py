@@ -212,6 +212,6 @@ def row_name(run: RunRecord, name: str, row: Row) -> str:
     """Return a row's label: its case's `name`, its variant, or both."""
     if run.has_one_case and ("knobs" in row or row["variant"] != NO_VARIANT):
         return row["variant"]
-    if row["variant"] == NO_VARIANT or run.is_pair:
+    if row["variant"] == NO_VARIANT or run.is_two_sided:
         return name
     return f"{name} {row['variant']}"

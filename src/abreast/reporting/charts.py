@@ -35,7 +35,7 @@ def suite_charts(report: Report) -> list[Chart]:
 
 def overview(report: Report) -> list[Chart]:
     """Return a chart of the ratios or, where there are none, of the times."""
-    chart = ratio_chart(report, "the base" if report.run.is_pair else "each case's baseline") or _time_bars(report)
+    chart = ratio_chart(report, "the base" if report.run.is_two_sided else "each case's baseline") or _time_bars(report)
     return [chart] if chart else []
 
 

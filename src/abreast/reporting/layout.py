@@ -153,24 +153,24 @@ def with_scores(report: Report, needs_groups: bool = False) -> Report:
     for score in scores(report.run):
         if score["cases"] >= min_cases and (not needs_groups or len(score["groups"]) > 1):
             metric_label = spec_of(score["metric"]).label
-            lines += _score_lines(score, report.run.is_pair)
+            lines += _score_lines(score, report.run.is_two_sided)
             notes += sentences.score_notes(score)
     table = Table([Column("cases"), Column(f"change in {metric_label}")], lines, "", "suite score")
     return report._replace(scores=table, notes=[*dict.fromkeys(notes), *report.notes])
 
 
-def _score_lines(score: Score, is_pair: bool) -> list[Line]:
+def _score_lines(score: Score, is_two_sided: bool) -> list[Line]:
     """Return the line of a score, and those of its groups unless they would repeat it or the cases."""
 
     def line(name: str, subscore: Subscore, parent: str = "") -> Line:
         case_count = Cell(f"{subscore['cases']:,}", subscore["cases"], digits=0)
         return Line(name, [case_count, change(subscore["ratio"], subscore["interval"])], parent=parent)
 
-    name = "all" if is_pair else f"{score['variant']} against {score['baseline']}"
+    name = "all" if is_two_sided else f"{score['variant']} against {score['baseline']}"
     if score["source"]:
         name += f" ({score['source']})"
     lines = [line(name, score)]
     if 1 < len(score["groups"]) < score["cases"]:
-        parent = "" if is_pair else name
+        parent = "" if is_two_sided else name
         lines += [line(f"  {group}", subscore, parent) for group, subscore in score["groups"].items()]
     return lines

@@ -30,12 +30,12 @@ def report(
 ) -> Report:
     """Return the report of a suite. `all_notes` replaces the usual notes, and `can_add_pairs` allows that advice."""
     groups = group_rows(run, partial(_lines, run))
-    compares_sides = run.is_test or run.is_pair
+    compares_sides = run.is_test or run.is_two_sided
 
     def is_folded(group: Group) -> bool:
         return (compares_sides or run.smoke) and is_unchanged(run, group)
 
-    columns = cases.PAIR_COLUMNS if run.is_pair else cases.row_columns(run)
+    columns = cases.PAIR_COLUMNS if run.is_two_sided else cases.row_columns(run)
     base = base_report(run, heading, columns, groups, is_folded, by_urgency=run.is_test)
     return with_scores(
         base._replace(
@@ -48,7 +48,7 @@ def report(
 
 
 def _lines(run: RunRecord, name: str, source: str, rows: list[Row]) -> list[Line]:
-    if run.is_pair:
+    if run.is_two_sided:
         return list(cases.pair_lines(run, name, rows[0], rows[-1]))
     stand_in = next((row["variant"] for row in rows[1:] if row["baseline"]), None)
     return [cases.row_line(run, name, row, source, stand_in) for row in rows]

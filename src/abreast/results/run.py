@@ -78,7 +78,7 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
         return [Note(*pair) for pair in zip_longest(self.note_codes, self.notes, fillvalue=UNCODED)]
 
     @property
-    def is_pair(self) -> bool:
+    def is_two_sided(self) -> bool:
         """Whether each case has a base and a head."""
         return self.has_base_and_head and len(self.sides) == 2
 

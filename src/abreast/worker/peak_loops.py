@@ -8,6 +8,8 @@ import subprocess
 import tempfile
 from typing import Any
 
+from abreast.worker.system import shared_libraries
+
 _SOURCE = """
 #include <stddef.h>
 #if defined(__AVX512F__)
@@ -70,7 +72,7 @@ def compile_loops() -> Any:
         command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, "-o", path]
         try:
             subprocess.run(command, input=_SOURCE, text=True, capture_output=True, check=True)
-            library = ctypes.CDLL(path)
+            library = shared_libraries.load(path)
         except (OSError, subprocess.CalledProcessError):
             return None
     library.multiply_and_add.argtypes = [ctypes.c_size_t]

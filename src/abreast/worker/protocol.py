@@ -59,6 +59,7 @@ FailureCode = Literal[
     "missing-module",  # it imports a module that this version of the code lacks
     "missing-name",  # it imports a name that a module lacks
     "skipped",  # it cannot or should not run here
+    "not-finite",  # the value that it tracks is NaN or infinite
     "not-measured",  # the run ended before its turn
     "requests",  # no request of a load test succeeded
 ]

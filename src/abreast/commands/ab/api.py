@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from abreast.commands.ab import profiling
 from abreast.commands.ab.acceptance import accepted_cases, reasons_by_name
-from abreast.commands.ab.pairing import pair_cases
+from abreast.commands.ab.matching import match_cases
 from abreast.commands.ab.result import AbRun
 from abreast.commands.ab.sides import choose_head, choose_revisions, environment_requests, revision_requests
 from abreast.commands.ab.suite_changes import SuiteChanges
@@ -133,7 +133,7 @@ def _pair_revisions(
 
     pool = session.pool(sides, suite)
     listings = session.discover(pool, sides, older=[0])
-    comparisons = pair_cases(session, listings, ["base", "head"], compares_revisions=True)
+    comparisons = match_cases(session, listings, ["base", "head"], compares_revisions=True)
     changes.record(listings[0], listings[1], [side.lock_file for side in sides])
     if changes.is_suite_unchanged:  # The base has these very benchmarks, so a missing package there is a failure.
         for comparison in comparisons:
@@ -152,4 +152,4 @@ def _pair_environments(
     pool = session.pool(sides, suite)
     listings = session.discover(pool, sides)
     labels = ["base", "head"] if len(sides) == 2 else number_repeats(request.label for request in requests)
-    return pool, pair_cases(session, listings, labels, compares_revisions=False)
+    return pool, match_cases(session, listings, labels, compares_revisions=False)

@@ -30,6 +30,3 @@ class AbRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.report(self, self.loosened, self.accepted)
-
-
-RUN_TYPES = [AbRun]

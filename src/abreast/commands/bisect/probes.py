@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from abreast.commands.ab.pairing import pair_cases
+from abreast.commands.ab.matching import match_cases
 from abreast.commands.bisect.ranges import RevisionRange
 from abreast.commands.shared.resume import ResumeLog
 from abreast.commands.shared.session import SuiteSession
@@ -152,7 +152,7 @@ class ProbeRunner:
         listings = pool.discover(older=(0, 1)) if case_ids else session.discover(pool, sides, older=(0, 1))
         self._start_seconds = min(self._start_seconds, pool.now() - started)
 
-        comparisons = pair_cases(session, listings, ["base", "head"], compares_revisions=True)
+        comparisons = match_cases(session, listings, ["base", "head"], compares_revisions=True)
         if case_ids:
             comparisons = [comparison for comparison in comparisons if comparison.id in case_ids]
         for comparison in comparisons:

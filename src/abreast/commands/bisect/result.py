@@ -17,6 +17,3 @@ class BisectRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.report(self, self.culprits)
-
-
-RUN_TYPES = [BisectRun]

@@ -10,7 +10,7 @@ from abreast.commands.bisect.ranges import RevisionRange
 from abreast.commands.bisect.search import Reading, Step, explains, find_steps
 from abreast.results import statistics
 from abreast.results.facts import short_revision
-from abreast.results.metrics import MEMORY_FLOOR, MEMORY_METRICS
+from abreast.results.metrics import spec_of
 from abreast.results.row import main_value
 
 logger = logging.getLogger(__name__)
@@ -41,9 +41,9 @@ class BisectTarget(NamedTuple):
         if self.metric == "outputs":
             return -1  # Outputs may change again after their first change, so no step ever explains the total.
         size = _MIN_SHARE * total.size
-        if self.metric in MEMORY_METRICS and total.ratio and total.ratio != 1:
-            base_bytes = total.size / abs(total.ratio - 1)
-            return min(size, max(MEMORY_FLOOR, self.threshold * base_bytes))
+        if (floor := spec_of(self.metric).floor) and total.ratio and total.ratio != 1:
+            base_value = total.size / abs(total.ratio - 1)
+            return min(size, max(floor, self.threshold * base_value))
         return size
 
     def explains(self, part: Reading, total: Reading) -> bool:

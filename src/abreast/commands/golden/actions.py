@@ -184,19 +184,20 @@ def _require_correct(replayed: ReplayResult, tolerances: dict[str, Tolerance], u
 
 def _reference_faults(replayed: ReplayResult, tolerances: dict[str, Tolerance], user_tolerance: Tolerance) -> list[str]:
     """Compare the results with the reference's, which may have other dtypes, no gradients and no side effects."""
-    reference = replayed.reference
-    if reference is None:
+    if replayed.reference is None:
         return []
+    reference = _in_form_of(replayed.results, replayed.reference)
     if unshared := _output_paths(reference) ^ _output_paths(replayed.results):
         return [f"{min(unshared)} is in only one of them"]
     reference_tolerances = {}
     if replayed.float64_reference:
         # The reference's error is known, so an inaccurate result need not be judged by its own error.
         inputs = replayed.inputs
+        float64_reference = _in_form_of(replayed.results, replayed.float64_reference)
         tolerances = calibrate(
             inputs, replayed.results, replayed.float64_results, user_tolerance, allows_inaccuracy=False
         )
-        reference_tolerances = calibrate(inputs, reference, replayed.float64_reference, user_tolerance)
+        reference_tolerances = calibrate(inputs, reference, float64_reference, user_tolerance)
 
     combined = {}
     for path, tolerance in tolerances.items():
@@ -210,6 +211,20 @@ def _reference_faults(replayed: ReplayResult, tolerances: dict[str, Tolerance], 
         reference_atol = reference_tolerances.get(path, Tolerance()).atol or 0.0
         combined[path] = tolerance._replace(rtol=rtol, atol=max(atol, reference_atol), same_dtype=False)
     return entries.value_differences(reference, replayed.results, combined)
+
+
+def _in_form_of(results: Leaves, reference: Leaves) -> Leaves:
+    """Return the reference with a Series where the results have one in place of its array, and the reverse."""
+    adapted = dict(reference)
+    for path in _output_paths(reference):
+        if f"{path}.values" in results:  # An array has no index or name, so the results' own stand.
+            adapted |= {part: leaf for part, leaf in results.items() if part.startswith(f"{path}[")}
+            adapted[f"{path}.values"] = adapted.pop(path)
+    for path in _output_paths(results):
+        if f"{path}.values" in reference:
+            adapted = {part: leaf for part, leaf in adapted.items() if not part.startswith(f"{path}[")}
+            adapted[path] = adapted.pop(f"{path}.values")
+    return adapted
 
 
 def _output_paths(results: Leaves) -> set[str]:

@@ -45,6 +45,3 @@ class GoldenCoverageRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.coverage_report(self)
-
-
-RUN_TYPES = [GoldenRun, GoldenDiffRun, GoldenPruneRun, GoldenCoverageRun]

@@ -18,6 +18,3 @@ class HistoryRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.report(self, History(self.timeline, self.trends, self.changes))
-
-
-RUN_TYPES = [HistoryRun]

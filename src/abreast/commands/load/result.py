@@ -30,6 +30,3 @@ class LoadRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return load_report(self, self.capacities, self.is_gate)
-
-
-RUN_TYPES = [LoadRun]

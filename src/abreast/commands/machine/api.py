@@ -76,7 +76,7 @@ def _comparisons(session: SuiteSession[MachineRun], cases: Sequence[CaseInfo]) -
     for case in cases:
         variants = groups.setdefault(case.problem, [])
         variants.append(Variant(len(variants), case, case.problem, case.variant or ""))
-    comparisons = [session.comparison(name, variants, False) for name, variants in groups.items()]
+    comparisons = [session.comparison(name, variants) for name, variants in groups.items()]
     for comparison in comparisons:
         comparison.only_needs_timing = True  # Only the times matter, so outputs and memory are left out.
     return comparisons

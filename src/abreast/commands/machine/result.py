@@ -16,6 +16,3 @@ class MachineRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.report(self, self.noise)
-
-
-RUN_TYPES = [MachineRun]

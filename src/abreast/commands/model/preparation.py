@@ -166,7 +166,7 @@ class RowPreparer:
             if failure:
                 _log_failure(variants[spec], failure)
         if variants:
-            comparison = self._session.comparison(comparison_id, list(variants.values()), False)
+            comparison = self._session.comparison(comparison_id, list(variants.values()))
             comparison.only_needs_timing = True
             self.comparisons.append(comparison)
         return variants

@@ -14,6 +14,3 @@ class ModelRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.report(self)
-
-
-RUN_TYPES = [ModelRun]

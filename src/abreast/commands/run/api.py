@@ -100,4 +100,4 @@ def _comparisons(session: SuiteSession[SuiteRun], listing: CaseListing) -> list[
     for file, failure in listing.failures.items():
         logger.info("%s gets a single row, because its cases could not be listed: %s", file, failure.reason)
         groups[file] = [Variant(0, placeholder_case(file), file, NO_VARIANT, failure)]
-    return [session.comparison(name, variants, False) for name, variants in groups.items()]
+    return [session.comparison(name, variants) for name, variants in groups.items()]

@@ -26,6 +26,3 @@ class InProcessRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return suites.report(self, can_add_pairs=False)
-
-
-RUN_TYPES = [SuiteRun, InProcessRun]

@@ -29,6 +29,3 @@ class CompareRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.report(self, self.differences)
-
-
-RUN_TYPES = [CompareRun]

@@ -165,12 +165,12 @@ class SuiteSession[R: Run = Run]:
             if name not in settable:
                 raise UsageError(f"No benchmark has a parameter {name!r} to set. {suggest(name, settable)}")
 
-    def comparison(self, name: str, variants: list[Variant], revisions: bool) -> Comparison:
+    def comparison(self, name: str, variants: list[Variant], *, runs_same_benchmark: bool = False) -> Comparison:
         """Return the comparison of these variants. A benchmark's own threshold and timeout override the run's."""
         case = variants[-1].case
         threshold = case.threshold or self.settings.threshold
         timeout = case.timeout or self.settings.timeout or DEFAULT_TIMEOUT
-        return Comparison(name, variants, threshold, timeout, revisions, gpu_timing=self.gpu_timing)
+        return Comparison(name, variants, threshold, timeout, runs_same_benchmark, gpu_timing=self.gpu_timing)
 
     def measure(self, comparisons: list[Comparison], pool: ProcessPool, accepted: Mapping[str, str] | None = None) -> R:
         for comparison in comparisons:

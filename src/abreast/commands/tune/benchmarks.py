@@ -89,7 +89,7 @@ class BenchmarkTuner:
             if cluster:
                 runner = ClusterRunner(session, cluster, {**self._given_settings, "python": python})
             comparisons = [
-                session.comparison(file, [Variant(0, placeholder_case(file), file, NO_VARIANT, failure)], False)
+                session.comparison(file, [Variant(0, placeholder_case(file), file, NO_VARIANT, failure)])
                 for file, failure in listing.failures.items()
             ]
             cases = self._cases(listing, function_name)
@@ -124,7 +124,7 @@ class BenchmarkTuner:
         for done, case in enumerate(cases):
             seconds = (deadline - time.monotonic() - self._seconds_for_finals) / (len(cases) - done)
             name = case.id if names.count(case.name) > 1 else case.name
-            finals.append(session.comparison(case.id, self._search(pool, runner, case, name, seconds), False))
+            finals.append(session.comparison(case.id, self._search(pool, runner, case, name, seconds)))
             pool.stop()
         return finals
 

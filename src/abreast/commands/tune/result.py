@@ -21,6 +21,3 @@ class TuneRun(Run, frozen=True, kw_only=True):
 
     def report(self) -> Report:
         return report.report(self, self.searches, self.best)
-
-
-RUN_TYPES = [TuneRun]

@@ -73,7 +73,7 @@ class LocalRunner:
     def prepare(self, problem: TuningProblem, jobs: int | None) -> PreparedCase:
         session = self._session
         case = problem.case
-        comparison = session.comparison(case.id, [Variant(0, case, case.name, NO_VARIANT)], False)
+        comparison = session.comparison(case.id, [Variant(0, case, case.name, NO_VARIANT)])
         self._measurer = TrialMeasurer(
             self._pool,
             comparison,
@@ -108,7 +108,7 @@ class LocalRunner:
         variant = Variant(1, case, case.name, case.variant or "")
         scratch = session.supervisor.scratch / f"variants-{id(case)}"
         scratch.mkdir()
-        comparison = session.comparison(case.id, [baseline, variant], False)
+        comparison = session.comparison(case.id, [baseline, variant])
         Engine([comparison], self._pool.empty_copy(), Budget(smoke=True), scratch).measure(lambda _: None)
         return f"Against {first.variant}: {variant.outputs_reason}" if variant.outputs == "differ" else None
 

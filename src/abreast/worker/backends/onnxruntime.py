@@ -1,7 +1,6 @@
 """ONNX Runtime, on the execution provider that follows the colon, or else on the device's own."""
 
 import contextlib
-import ctypes
 import json
 import re
 from collections import Counter
@@ -18,6 +17,7 @@ from abreast.worker.models.model import Model
 from abreast.worker.models.onnx_builder import Quantiser
 from abreast.worker.models.session import Session
 from abreast.worker.models.spec import INT8_RECIPES, TensorSpec
+from abreast.worker.system import shared_libraries
 
 PACKAGES = ("onnxruntime",)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
@@ -55,7 +55,7 @@ def _load_tensorrt_libraries() -> None:
     with contextlib.suppress(ImportError):
         import_module("tensorrt_libs")  # It loads the libraries of its wheel.
     try:
-        ctypes.CDLL(f"libnvinfer.so.{major}")
+        shared_libraries.load(f"libnvinfer.so.{major}")
     except OSError:
         raise Unsupported(
             f"{_TENSORRT} of ONNX Runtime {onnxruntime.__version__} needs TensorRT {major}. "

@@ -31,4 +31,4 @@ def calibration_data(case: ModelCase, add_note: Callable[[str, str], None]) -> C
 def needs_7_bit_weights(device: str) -> bool:
     """Return whether int8 products can overflow. Without VNNI, an x86 processor adds pairs of them in 16 bits."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return device == "cpu" and is_x86 and _VNNI_FLAGS.isdisjoint(kernel.read("proc/cpuinfo").split())
+    return device == "cpu" and is_x86 and _VNNI_FLAGS.isdisjoint(kernel.cpu_flags())

@@ -246,7 +246,7 @@ def _tracked_value(scopes: list[Any], result: Any) -> TrackedValue:
     if result is None:
         raise Skip("The benchmark returned None.")
     if not math.isfinite(result):
-        raise CaseEnded(Failure("failed", f"The benchmark returned {result}."))
+        raise CaseEnded(Failure("failed", f"The benchmark returned {result}.", "not-finite"))
     return TrackedValue(*units.normalise(float(result), str(_attribute(scopes, "unit", "unit"))))
 
 

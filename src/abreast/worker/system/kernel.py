@@ -70,6 +70,11 @@ def _field_values(text: str, name: str) -> list[str]:
     return [value.strip() for key, _, value in lines if key.strip() == name]
 
 
+def cpu_flags() -> list[str]:
+    """Return the names of an x86 processor's features, or none where they cannot be read."""
+    return next(iter(_field_values(read("proc/cpuinfo"), "flags")), "").split()
+
+
 def cpu_name() -> str:
     cpuinfo = read("proc/cpuinfo")
     if names := _field_values(cpuinfo, "model name"):

@@ -5,7 +5,7 @@ from abreast.engine.comparison import Comparison, Variant
 from abreast.worker.protocol import CaseInfo, CaseListing, Failure
 
 
-def pair_cases(
+def match_cases(
     session: SuiteSession, listings: list[CaseListing], labels: list[str], *, compares_revisions: bool
 ) -> list[Comparison]:
     """Return a comparison for each case that any side has, and for each file that no side could import.
@@ -24,7 +24,7 @@ def pair_cases(
             is_base = has_base and slot == 0
             failure = None if case.id in ids_by_side[slot] else _why_missing(case, listings[slot], is_base)
             variants.append(Variant(slot, case, case.name, label, failure, is_base=is_base))
-        comparisons.append(session.comparison(case.id, variants, True))
+        comparisons.append(session.comparison(case.id, variants, runs_same_benchmark=True))
     return comparisons
 
 
