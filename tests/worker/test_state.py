@@ -243,6 +243,7 @@ def training(change):
     """A step whose first bias, before a batch norm, has a gradient that is all rounding error."""
     import torch
 
+    torch.manual_seed(0)  # `seeds.seed` cannot reach torch before it is imported.
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2))
     options = {"beta2": {"betas": (0.9, 0.99)}, "decay": {"weight_decay": 0}, "ascent": {"maximize": True}}
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=change == "fused", **options.get(change, {}))

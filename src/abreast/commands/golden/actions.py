@@ -164,7 +164,8 @@ def _repeatable_results(subject: GoldenCall, replayed: ReplayResult, tolerances:
     calls = comparison.steady_results(calls, replayed.state, tolerances)
     results, *repeats = entries.without_varying_step(calls, tolerances)
     for repeat in repeats:
-        if faults := leaves.mismatches(results, repeat) or entries.value_differences(results, repeat, tolerances):
+        faults = leaves.mismatches(results, repeat) or entries.value_differences(results, repeat, tolerances)
+        if faults := faults or entries.moving_numbers(results, repeat):
             raise RecordingRefused(
                 f"The call is nondeterministic: on the same inputs, {faults[0]}. Pass random values in as arguments."
             )

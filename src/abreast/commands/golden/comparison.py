@@ -20,7 +20,6 @@ from abreast.worker.protocol import (
     StateFact,
     StateFacts,
     StateScope,
-    Tensor,
     later_output,
     state_part,
 )
@@ -88,8 +87,7 @@ def steady_results(calls: Sequence[Leaves], facts: StateFacts, tolerances: Mappi
         if all(_is_repeat(name, parts[name]) for parts in (first, *repeats) if name in parts):
             continue
         varies = any(_differ(part, version, part_tolerances(name)) for version in versions[1:])
-        # A clock moves less than its tolerance between repeats, but not between runs.
-        varies |= name not in _LATER_OUTPUTS and any(_floats(version) != _floats(part) for version in versions[1:])
+        varies |= any(entries.moving_numbers(part, version) for version in versions[1:])
         if varies or any(map(leaves.is_opaque, part.values())):
             kept[name] = NOT_RECORDED
         elif name not in _LATER_OUTPUTS or _differ(first["output"], _renamed(part, name, "output"), tolerances):
@@ -101,13 +99,6 @@ def first_call_results(replayed: ReplayResult) -> Leaves:
     """Return the results without the state and the later outputs."""
     parts = _by_part(replayed.results, _optional_parts(_stored_facts(replayed.state)))
     return parts.get("output", {}) | parts.get("", {})
-
-
-def _floats(part: Leaves) -> list[Tensor]:
-    """Return the values that may be Python's own floats, alone or in a list."""
-    return [
-        leaf for leaf in part.values() if isinstance(leaf, Tensor) and leaf.dtype == "float64" and len(leaf.shape) < 2
-    ]
 
 
 def _is_repeat(name: str, part: Leaves) -> bool:
