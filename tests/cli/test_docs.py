@@ -5,6 +5,7 @@ What would take a download, a GPU or minutes has a stand-in. Other tests run the
 
 import contextlib
 import ensurepip
+import json
 import os
 import re
 import shutil
@@ -25,6 +26,13 @@ PAGES = {file.name: file for file in [ROOT / "README.md", *sorted(ROOT.glob("doc
 PROJECT = {
     ".gitignore": "*.json\n*.html\n*.xlsx\n*.md\nresults\nserving_results\n",
     "setup.py": "",
+    "chats.jsonl": '{"prompt": "Hello."}',
+    "production.jsonl": "\n".join(
+        json.dumps({"timestamp": 50 * n, "input_length": 8, "output_length": 4}) for n in range(9)
+    ),
+    "ShareGPT.json": json.dumps(
+        [{"conversations": [{"from": speaker, "value": "Some words. " * 6} for speaker in ("human", "gpt")]}]
+    ),
     "pyproject.toml": "[tool.abreast]\nbuild = false\nthreshold = '20%'",
     "lib.py": "COST = 1",
     "benchmarks/bench_it.py": """
@@ -37,6 +45,10 @@ PROJECT = {
 }
 STAND_INS = {
     r"self_attention\[seq=1024\]": "self_attention_resnet50",
+    r"--inputs reviews\.txt": "",
+    "fp32,int8,int8:weights": "fp32,fp16",
+    "--think-time 5 --concurrency 32": "--think-time 0.01 --concurrency 2",
+    "--endpoint embeddings --batch-size 16": "--endpoint completions",  # The mock only generates text.
     r"hf:[\w/-]+": "net.onnx",
     r"nets\.py:detector": "net.onnx",
     "builtin:models": "benchmarks",
@@ -93,7 +105,8 @@ def project(repo, tmp_path, monkeypatch):
     for name, value in (variables | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}).items():
         monkeypatch.setenv(name, str(value))
     with contextlib.closing(servers.MockServer()) as server:
-        yield {r"http://127\.0\.0\.1:8000|localhost:8000|\bURL\b": server.url}
+        port = server.url.rpartition(":")[2]
+        yield {"--port 8000": f"--port {port}", r"http://127\.0\.0\.1:800\d|localhost:8000|\bURL\b": server.url}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "measurements.md"])
@@ -102,6 +115,8 @@ def test_the_commands(page, project, request):
     if page == "ci.md":
         project["tcp://scheduler:8786"] = request.getfixturevalue("cluster")
     for command in commands(page):
+        if "--trace" in command or "--num-prompts" in command:  # These have their own number of requests.
+            project |= {" --requests 2x": "", "--num-prompts 500": "--num-prompts 16"}
         done = subprocess.run(adapted(command, project), shell=True, capture_output=True, text=True)
         assert done.returncode in (0, 1), (command, done.stderr, done.stdout)
         assert done.stdout, (command, done.stderr, done.stdout)
@@ -156,15 +171,17 @@ def test_the_benchmarks_and_the_golden():
 
 @pytest.mark.full
 def test_the_tuning_code():
-    benchmark, look_up, search = blocks("tuning.md", "python")
+    benchmark, look_up, look_up_in_file, search = blocks("tuning.md", "python")
     start = "import abreast, numpy as np\nrand = lambda *_: np.eye(2)\n"
     start += "compile_matmul = lambda n, tile, *_: lambda a, b: abreast.Timed(1 / tile, a @ b)\n"
     write(".", {"benchmarks/bench_it.py": start + benchmark})
-    assert cli("tune", "-k", "1024", "--trials=2").returncode == 0
+    assert cli("tune", "-k", "1024", "--trials=2", "--export=winners.json").returncode == 0
     names = {"abreast": abreast, "objective": lambda tile: abs(tile - 16)}
     names["objective"].__name__ = "objective"
     exec(look_up + search, names)
     assert names["run"].best == {"objective": {"tile": 16}}
+    assert list(names["knobs"]) == ["tile", "unroll", "order"]
+    exec(look_up_in_file, names)
     assert list(names["knobs"]) == ["tile", "unroll", "order"]
 
 
@@ -178,7 +195,7 @@ def test_the_backend(tmp_path, monkeypatch):
             run = lambda arrays: session.run(None, {"x": arrays[0]})
             return types.SimpleNamespace(run=run, device=device, precision="fp32")
     """
-    files = {"myruntime.py": runtime, "mine.py": "from myruntime import *\n" + blocks("models.md", "python")[0]}
+    files = {"myruntime.py": runtime, "mine.py": "from myruntime import *\n" + blocks("models.md", "python")[-1]}
     files["mine-1.dist-info/entry_points.txt"] = "[abreast.backends]\nmine = mine"
     write("site", files | {"mine-1.dist-info/METADATA": "Name: mine\nVersion: 1"})
     monkeypatch.setenv("PYTHONPATH", pythonpath(tmp_path / "site"))

@@ -141,7 +141,7 @@ def test_users_text_stays_text(show):
 def test_runs_of_every_tool_together(show):
     paths = [foreign.save(f"{tool}.json", document) for tool, document in foreign.ALL.items()]
     page = show(abreast.report([*paths, samples.SAVED]))
-    assert page.locator("article").count() == 8
+    assert page.locator("article").count() == 10  # ATOM's and SGLang's points share one.
     assert page.locator(".chart").count() == page.locator(".chart.js-plotly-plot").count() >= 8
 
 

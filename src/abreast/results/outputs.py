@@ -153,6 +153,10 @@ class _TreeComparer(NamedTuple):
         opaque_count = isinstance(expected, Opaque) + isinstance(actual, Opaque)
         if opaque_count == 2 or (opaque_count and self.is_lenient):
             return
+        if kind_of(actual) == "iterator" and isinstance(expected, (list, Tensor)) and kind_of(expected) != "iterator":
+            # Its work is done after the call and is not timed, so it would win against the finished result.
+            yield _class_difference(expected, actual, path)
+            return
         if self.is_lenient and kind_of(expected) != kind_of(actual):
             expected, actual = _unwrap(expected), _unwrap(actual)
         are_lists = isinstance(expected, list) and isinstance(actual, list)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from abreast.commands.load import limits, prometheus
-from abreast.commands.load.server_metrics import Reading, ServerFigures
+from abreast.commands.load.server_metrics import ServerFigures, ServerReading
 from abreast.results.row import new_metric, new_row
 
 VLLM = """# HELP vllm:num_requests_waiting 99
@@ -48,7 +48,7 @@ def test_damaged_text_gives_only_sound_figures(pieces):
 def test_gauges_are_of_the_counted_time_and_counters_of_its_growth():
     def reading(time, waiting, count):
         counters = {"server.preemptions": count, "cached tokens": 10 * count, "prompt tokens": 40 * count}
-        return Reading(time, {"server.waiting": waiting, **counters})
+        return ServerReading(time, {"server.waiting": waiting, **counters})
 
     figures = ServerFigures()
     readings = [reading(0, 90, 0), reading(1, 90, 50), reading(3, 2, 51), reading(4, 6, 52), reading(6, 90, 53)]

@@ -17,7 +17,7 @@ _MIN_SHARE_IN_ENGINE = 0.5  # of the requests that the client has open
 _MIN_REQUESTS_OUTSIDE = 2
 
 
-class Limit(StrEnum):
+class Bottleneck(StrEnum):
     """The values of a row's `limit`."""
 
     KV_CACHE = "kv-cache"
@@ -27,11 +27,11 @@ class Limit(StrEnum):
     NO_QUEUE = "no-queue"
 
 
-def find_limit(row: Row, moments: Sequence[Figures]) -> Limit | None:
+def find_limit(row: Row, moments: Sequence[Figures]) -> Bottleneck | None:
     """Return what made a point's requests wait, or None if the server's metrics are too few to tell."""
     moments = [moment for moment in moments if WAITING in moment and RUNNING in moment]
     if metric_value(row, PREEMPTIONS):
-        return Limit.KV_CACHE
+        return Bottleneck.KV_CACHE
     # An engine reports between its steps, so it never shows a request that takes a single step, such as an embedding.
     if len(moments) < _MIN_READINGS or not any(moment[RUNNING] for moment in moments):
         return None
@@ -41,18 +41,18 @@ def find_limit(row: Row, moments: Sequence[Figures]) -> Limit | None:
         in_engine = fmean(moment[RUNNING] + moment[WAITING] for moment in moments)
         is_outside = in_engine < min(_MIN_SHARE_IN_ENGINE * open_requests, open_requests - _MIN_REQUESTS_OUTSIDE)
         if not is_outside:
-            return Limit.NO_QUEUE
-        return Limit.OUTSIDE if metric_value(row, "output_tokens") > 1 else None
+            return Bottleneck.NO_QUEUE
+        return Bottleneck.OUTSIDE if metric_value(row, "output_tokens") > 1 else None
     if fmean(moment.get(KV_CACHE_USAGE, 0.0) for moment in queued) >= _FULL_CACHE:
-        return Limit.KV_CACHE
+        return Bottleneck.KV_CACHE
     ceiling = max(moment[RUNNING] for moment in moments)
     if fmean(moment[RUNNING] == ceiling for moment in queued) >= _MIN_SHARE_AT_CEILING:
-        return Limit.SLOTS
-    return Limit.SCHEDULER
+        return Bottleneck.SLOTS
+    return Bottleneck.SCHEDULER
 
 
 def has_queue(row: Row) -> bool:
-    return row.get("limit", Limit.NO_QUEUE) != Limit.NO_QUEUE
+    return row.get("limit", Bottleneck.NO_QUEUE) != Bottleneck.NO_QUEUE
 
 
 def limit_sentence(row: Row, where: str = "") -> str:
@@ -60,23 +60,23 @@ def limit_sentence(row: Row, where: str = "") -> str:
     at = f"at {load_label(row)}"
     waited = f"{_mean(row, WAITING)} waited on average"
     match row.get("limit"):
-        case Limit.KV_CACHE:
+        case Bottleneck.KV_CACHE:
             return f"The KV cache is the limit{where}: {at} {_cache_evidence(row)}."
-        case Limit.SLOTS:
+        case Bottleneck.SLOTS:
             slots = round(row["metrics"][RUNNING]["max"])
             ran = f"it ran at most {count(slots, 'request')} at once"
             return f"The server's slots are the limit{where}: {at} {ran}, and {waited}."
-        case Limit.SCHEDULER:
+        case Bottleneck.SCHEDULER:
             return (
                 f"The rate at which the server starts requests, usually its prefill, is the limit{where}: {at} "
                 f"{waited}, while the number running varied up to {row['metrics'][RUNNING]['max']:,.0f}."
             )
-        case Limit.OUTSIDE:
+        case Bottleneck.OUTSIDE:
             return (
                 f"The limit{where} lies outside the engine, or its metrics cover only one replica: {at} it ran "
                 f"{_mean(row, RUNNING)} of {_mean(row, 'achieved_concurrency')} open requests, with no queue."
             )
-        case Limit.NO_QUEUE:
+        case Bottleneck.NO_QUEUE:
             ran = f"it ran {_mean(row, RUNNING)} requests at once, with no queue"
             return f"The server's speed is the limit{where}: {at} {ran}."
     return ""

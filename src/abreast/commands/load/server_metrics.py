@@ -25,7 +25,7 @@ _PAUSE_PER_READ_TIME = 200  # so that answering takes at most 0.5% of the server
 _PAUSE_PER_ELAPSED = 0.002  # A long window needs no more than a few thousand readings.
 
 
-class Reading(NamedTuple):
+class ServerReading(NamedTuple):
     time: float  # on the wall clock
     figures: Figures
 
@@ -39,9 +39,9 @@ class MetricsReader:
         self._quickest_read = math.inf
 
     @contextlib.contextmanager
-    def sampling(self) -> Iterator[list[Reading]]:
+    def sampling(self) -> Iterator[list[ServerReading]]:
         """Yield a list that gets a reading before the block, many during it, and one after it."""
-        readings: list[Reading] = []
+        readings: list[ServerReading] = []
         if self._has_metrics is not False:
             self._read_into(readings)
         if not self._has_metrics:
@@ -57,7 +57,7 @@ class MetricsReader:
         thread.join()
         self._read_into(readings)
 
-    def _keep_reading(self, readings: list[Reading], is_over: threading.Event) -> None:
+    def _keep_reading(self, readings: list[ServerReading], is_over: threading.Event) -> None:
         began = time.monotonic()
         chance = random.Random()  # Regular readings could fall into step with a server's waves of requests.
         while not is_over.wait(self._pause(time.monotonic() - began) * chance.uniform(0.5, 1.5)):
@@ -67,7 +67,7 @@ class MetricsReader:
         pause = max(_MIN_PAUSE_SECONDS, _PAUSE_PER_READ_TIME * self._quickest_read, _PAUSE_PER_ELAPSED * elapsed)
         return min(pause, _MAX_PAUSE_SECONDS)
 
-    def _read_into(self, readings: list[Reading]) -> None:
+    def _read_into(self, readings: list[ServerReading]) -> None:
         began = time.monotonic()
         try:
             response = plain_http.fetch(self._target, f"{self._target.root}/metrics", _TIMEOUT_SECONDS)
@@ -81,7 +81,7 @@ class MetricsReader:
             logger.info("%s/metrics answers HTTP %d, with %s.", self._target.label, response.status, known)
         if figures:
             self._quickest_read = min(self._quickest_read, time.monotonic() - began)
-            readings.append(Reading(time.time(), figures))
+            readings.append(ServerReading(time.time(), figures))
 
 
 class ServerFigures:
@@ -91,7 +91,7 @@ class ServerFigures:
         self.moments: list[Figures] = []
         self._growth: dict[str, float] = {}  # of each counter
 
-    def add_window(self, readings: Sequence[Reading], began: float, ended: float) -> None:
+    def add_window(self, readings: Sequence[ServerReading], began: float, ended: float) -> None:
         """Add the readings between two times. Counters are taken from the nearest readings around them."""
         inside = [reading.figures for reading in readings if began <= reading.time <= ended]
         before = [reading.figures for reading in readings if reading.time < began]

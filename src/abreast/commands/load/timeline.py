@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from abreast.commands.load.client.driver import StopMode, Tick, Watcher
 from abreast.commands.load.prometheus import KV_CACHE_USAGE, RUNNING, WAITING
-from abreast.commands.load.server_metrics import Reading
+from abreast.commands.load.server_metrics import ServerReading
 from abreast.results.row import Timeline
 
 _MAX_STEPS = 60
@@ -33,7 +33,7 @@ class TickRecorder:
         self._moments.append(_Moment(now, tick))
         return self._watch(tick)
 
-    def timeline(self, readings: Sequence[Reading], began: float, ended: float) -> Timeline | None:
+    def timeline(self, readings: Sequence[ServerReading], began: float, ended: float) -> Timeline | None:
         """Return the timeline, or None for a window that was too short. It was counted from `began` to `ended`."""
         moments = self._moments
         if len(moments) < 3:
@@ -58,7 +58,7 @@ def _client_figures(start: _Moment, end: _Moment) -> dict[str, float]:
     return {name: total / completed for name, total in sums.items() if completed > 0 and total > 0}
 
 
-def _server_figures(readings: Sequence[Reading], start: _Moment, end: _Moment) -> dict[str, float]:
+def _server_figures(readings: Sequence[ServerReading], start: _Moment, end: _Moment) -> dict[str, float]:
     inside = [reading.figures for reading in readings if start.time <= reading.time < end.time]
     by_name = {name: [each[name] for each in inside if name in each] for name in (RUNNING, WAITING, KV_CACHE_USAGE)}
     return {name: fmean(values) for name, values in by_name.items() if values}

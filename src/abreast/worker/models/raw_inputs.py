@@ -27,14 +27,14 @@ class RawInputs(NamedTuple):
     notes: list[Note]
 
 
-class Budget(NamedTuple):
+class SampleBudget(NamedTuple):
     """How many samples are prepared."""
 
     samples: int
     seconds: float
 
 
-def prepare(path: str, loaded: LoadedModel, seq_len: int | None, budget: Budget) -> RawInputs:
+def prepare(path: str, loaded: LoadedModel, seq_len: int | None, budget: SampleBudget) -> RawInputs:
     """Return the tensors that the model's processor makes of a file of text, or of a folder of images or audio."""
     notes: list[Note] = []
     if Path(path).is_file():

@@ -20,7 +20,7 @@ Batch = list[Any]
 """A numpy array for each input or output of a model."""
 
 _MIN_RANDOM_SAMPLES = 8  # With several, a backend that ignores new inputs cannot match.
-DEFAULT_BUDGET = raw_inputs.Budget(samples=256, seconds=10.0)  # Every row runs them all.
+DEFAULT_BUDGET = raw_inputs.SampleBudget(samples=256, seconds=10.0)  # Every row runs them all.
 _MAX_ELEMENTS = 2**31  # in one random input, which is 8 GiB in fp32
 _ALL_ONES_MASK = re.compile("(attention|input|pixel)_mask")  # In other masks, a one may hide its element.
 
@@ -207,7 +207,7 @@ def from_file(
     if path.endswith(".npz"):
         with np.load(path) as file:
             return _from_named_arrays(dict(file), option, loaded, batch_size)
-    budget = raw_inputs.Budget(request.max_samples, math.inf) if request.max_samples else DEFAULT_BUDGET
+    budget = raw_inputs.SampleBudget(request.max_samples, math.inf) if request.max_samples else DEFAULT_BUDGET
     whole_batches = math.ceil(budget.samples / (batch_size or 1)) * (batch_size or 1)
     raw = raw_inputs.prepare(path, with_processor, request.seq_len, budget._replace(samples=whole_batches))
     samples = _from_named_arrays(raw.tensors, option, loaded, batch_size or 1)

@@ -89,7 +89,7 @@ def repeating(arrivals: Arrivals, count: int, rate: float) -> Iterator[float]:
 
 def make_schedule(
     pacing: Pacing, prompts: Prompts, uncounted_prompts: Prompts | None = None, rank: int = 0, processes: int = 1
-) -> Schedule:
+) -> SendSchedule:
     """Return the share of a window that belongs to one of several processes."""
     if pacing.is_replay:
         return _ReplaySchedule(pacing, prompts, None, rank, processes)
@@ -97,7 +97,7 @@ def make_schedule(
     return kind(pacing, prompts, uncounted_prompts, rank, processes)
 
 
-class Schedule(ABC):
+class SendSchedule(ABC):
     def __init__(
         self, pacing: Pacing, prompts: Prompts, uncounted_prompts: Prompts | None, rank: int, processes: int
     ) -> None:
@@ -208,7 +208,7 @@ class Schedule(ABC):
         return Ticket(prompt or self._new_conversation(is_counted), is_counted, now, due)
 
 
-class _UserSchedule(Schedule):
+class _UserSchedule(SendSchedule):
     """A fixed number of users, each of whom sends a request when the last one has ended.
 
     The users start one after another, over the time of one conversation, so that they do not move in step.
@@ -319,7 +319,7 @@ class _UserSchedule(Schedule):
             self._unfinished -= sum(bool(turn.prompt and turn.follows_counted) for turn in self._turns)
 
 
-class _RateSchedule(Schedule):
+class _RateSchedule(SendSchedule):
     """Requests arrive whatever the server does. A conversation's next turn takes the first arrival after its pause."""
 
     def _prepare(self) -> None:
