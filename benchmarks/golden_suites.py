@@ -20,7 +20,7 @@ import numpy as np
 from common import timed
 
 from abreast import Skip, Work
-from abreast.commands.golden import actions
+from abreast.commands.golden import actions, comparison
 from abreast.commands.golden.calibration import calibrate
 from abreast.commands.golden.storage import entries
 from abreast.commands.golden.storage.folder import GoldenFolder
@@ -54,8 +54,9 @@ def torch_samples(most, device="cpu"):
                 )
 
 
-def alarms(folder, stored, results):
+def alarms(folder, stored, played):
     """Whether each judge objects."""
+    results = played.results
     expected = entries.to_leaves(stored.results, folder.read_tensor)
 
     def peer(rtol, atol):
@@ -70,7 +71,7 @@ def alarms(folder, stored, results):
 
     whole = {path: leaf for path, leaf in expected.items() if isinstance(leaf, Tensor) and leaf.data}
     return [
-        bool(entries.compare_results(stored.results, folder.read_tensor, results)),
+        bool(comparison.compare(stored, folder.read_tensor, played).faults),
         any(differences(Snapshot(whole, True, ()), Snapshot(results, True, ()), Tolerance())),
         *(peer(*own) for own in PEERS.values()),
     ]
@@ -116,12 +117,13 @@ def record_torch(folder, most):
         outcomes[outcome][name] += 1
         if outcome == "recorded":
             stored, draw = folder.read(subject.id), np.random.default_rng(zlib.crc32(subject.id.encode()))
-            results = subject.replay(Replay("", {}, {})).results
+            played = subject.replay(Replay("", {}, {}))
+            results = played.results
             for path, leaf in results.items():
                 for kind, values in planted(path, leaf, draw) if isinstance(leaf, Tensor) and leaf.data else ():
                     if values is None or not np.array_equal(values.ravel(), decode(leaf), equal_nan=True):
                         wrong = "None" if values is None else leaf._replace(data=encoded(values, leaf))
-                        faults[kind] += [1, *alarms(folder, stored, results | {path: wrong})]
+                        faults[kind] += [1, *alarms(folder, stored, played._replace(results=results | {path: wrong}))]
     for outcome, names in outcomes.items():
         print(
             f"{outcome}: {names.total():,} samples of {len(names)} operators", *names if outcome != "recorded" else ""
@@ -137,7 +139,7 @@ def check_torch(folder, most, device):
         if stored := folder.read(subject.id):
             upstream = entries.to_leaves(stored.upstream, folder.read_tensor)
             played = subject.replay(Replay("", entries.to_leaves(stored.inputs, folder.read_tensor), upstream))
-            counts += (own := alarms(folder, stored, played.results))
+            counts += (own := alarms(folder, stored, played))
             checked += 1
             if own[1]:
                 print("    ab:", subject.id)
@@ -145,9 +147,7 @@ def check_torch(folder, most, device):
                 print(
                     "   ",
                     subject.id,
-                    (played.mismatches or entries.compare_results(stored.results, folder.read_tensor, played.results))[
-                        0
-                    ],
+                    (played.mismatches or comparison.compare(stored, folder.read_tensor, played).faults)[0],
                 )
     print(f"False alarms in {checked:,}:", dict(zip(JUDGES, counts.tolist(), strict=True)))
 
