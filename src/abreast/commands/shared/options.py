@@ -32,7 +32,7 @@ Paths = Annotated[
 ]
 Select = Annotated[Texts, option("-k", metavar="TEXT", help="Only cases whose id contains TEXT. Repeatable.")]
 Command = Annotated[Texts, option("--command", metavar="COMMAND", help="Benchmark a shell command. Repeatable.")]
-Smoke = Annotated[bool, option("--smoke", help="Run each case once and check it, without timing.")]
+Smoke = Annotated[bool, option("--smoke", help="Check each case's outputs, without timing.")]
 Threshold = Annotated[
     str | None, option("--threshold", metavar="PERCENT", help="The smallest change that matters. Default: 2%.")
 ]
